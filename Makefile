@@ -20,6 +20,7 @@ lab: $(INSTALLED)
 
 tune: $(INSTALLED)
 	$(BIN)/python benchmarks/tune.py
+	$(BIN)/python benchmarks/tune_paper2.py
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11, 4) or sys.exit("cbmlib needs Python 3.11.4 or newer. Name one: make PYTHON=python3.12")'

@@ -1,5 +1,8 @@
 """Choosing where tensors live."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from cbmlib.errors import CbmlibError
@@ -20,3 +23,12 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     if int(index or 0) >= present[kind]:
         raise CbmlibError(f"PyTorch finds no device {name!r} on this machine. Use auto or cpu.")
     return torch.device(name)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the CPU's and the device's generators, and hand the caller's back afterwards."""
+    accelerators = [] if device.type == "cpu" else [device.index or 0]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
+        yield

@@ -9,6 +9,8 @@ import nbformat
 from cbmlib.folders import atomic_path
 from cbmlib.report import summary, tables
 
+UNPUBLISHED = "keep-local"  # tags a cell whose outputs may not be shared, such as CUB's photographs
+
 
 def publish(notebooks: Sequence[Path], out: Path, root: Path) -> list[Path]:
     """Returns the notebooks that were published. It says why it leaves any other alone."""
@@ -54,6 +56,8 @@ def cleaned(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     for count, cell in enumerate(code, start=1):
         cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        if UNPUBLISHED in cell.metadata.get("tags", []):
+            cell.outputs = []
         for numbered in (cell, *cell.outputs):
             if "execution_count" in numbered:
                 numbered.execution_count = count

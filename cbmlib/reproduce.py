@@ -24,7 +24,16 @@ from cbmlib.runs import datasets
 from cbmlib.study import Study
 
 KERNEL = "cbmlib"
-STUDY_PARAMETERS = ("scale", "seeds", "device", "out", "max_steps", "max_rows", "weights")
+STUDY_PARAMETERS = (
+    "scale",
+    "seeds",
+    "device",
+    "out",
+    "max_steps",
+    "max_rows",
+    "weights",
+    "image_size",
+)
 
 
 def find_notebooks(names: Sequence[str]) -> list[Path]:
@@ -85,6 +94,7 @@ def run_notebooks(notebooks: Sequence[Path], parameters: dict[str, Any], out: Pa
 def _check_ahead(notebooks: dict[Path, nbformat.NotebookNode], parameters: dict[str, Any]) -> None:
     """Fail now on what would stop a later notebook. Each lists its datasets in its metadata."""
     study = Study("", **{name: parameters[name] for name in STUDY_PARAMETERS if name in parameters})
+    Study("", scale=study.scale_name, out=study.out, weights=parameters.get("resnet18_weights"))
     missing: dict[str, str] = {}
     ready: list[str] = []
     for path, notebook in notebooks.items():

@@ -2,7 +2,8 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -13,14 +14,16 @@ from cbmlib.data import ConceptData
 from cbmlib.device import choose_device
 from cbmlib.errors import CbmlibError
 from cbmlib.folders import atomic_path, checkout, output_folder
+from cbmlib.interventions import Expert
 from cbmlib.models import ConceptModel, Settings
 from cbmlib.options import parse_cap, parse_scale, parse_seeds
 from cbmlib.report import figures, summary, tables
 from cbmlib.report.claims import NOT_RUN, Claim, judge
-from cbmlib.runs import cache, datasets
-from cbmlib.runs.grid import run_grid, scored_splits
-from cbmlib.runs.results import Results, Variant, variant
-from cbmlib.runs.scales import SCALES, is_smoke_run, settings_for
+from cbmlib.runs import cache, datasets, evaluate
+from cbmlib.runs.grid import Scorer, run_grid
+from cbmlib.runs.lint import WeightSearch, awaits_weight
+from cbmlib.runs.results import LINT, Results, Variant, variant
+from cbmlib.runs.scales import SCALES, SCALES_2, is_smoke_run, settings_for
 
 __all__ = ["Study", "variant"]
 
@@ -28,7 +31,10 @@ MIN_SEEDS = 3  # for a verdict
 
 
 class Study:
-    """One notebook's experiment. The keyword arguments are the notebook's parameters."""
+    """One notebook's experiment. The keyword arguments are the notebook's parameters.
+
+    `paper` says whose backbone and settings to use.
+    """
 
     def __init__(
         self,
@@ -41,18 +47,29 @@ class Study:
         max_steps: int | str | None = None,
         max_rows: int | str | None = None,
         weights: str | Path | None = None,
+        image_size: int | str | None = None,
+        paper: int = 1,
     ) -> None:
+        if paper not in (1, 2):
+            raise CbmlibError(f"paper must be 1 or 2, not {paper!r}.")
         self.notebook = notebook
         self.scale_name = parse_scale(scale)
-        self.scale = SCALES[self.scale_name]
+        self.scale = (SCALES if paper == 1 else SCALES_2)[self.scale_name]
+        self._image_size = parse_cap("image_size", image_size)
+        if self._image_size:
+            self.scale = replace(self.scale, image_size=self._image_size)
         self.seeds = parse_seeds(self.scale.seeds if seeds is None else seeds)
         self.device = choose_device(device)
         self.out = Path(str(out)).expanduser().resolve() if out else output_folder(self.scale_name)
         if self.out == checkout():
             raise CbmlibError("That would overwrite the committed results. Choose another `out`.")
         if weights is not None and not Path(str(weights)).expanduser().is_file():
-            raise CbmlibError(f"There is no file {weights}. Give `weights` a state dict's path.")
+            raise CbmlibError(
+                f"There is no file {weights}. Give the weights as a state dict's path."
+            )
         self.results = Results(self.seeds)
+        validate = partial(self._score, score=evaluate.validation_area)
+        self._lint = WeightSearch(self.scale.lint_weights, self.results, validate)
         self._max_steps = parse_cap("max_steps", max_steps)
         self._max_rows = parse_cap("max_rows", max_rows)
         self._weights = weights
@@ -71,7 +88,7 @@ class Study:
         return self.read(datasets.xray_dataset(source, self.scale))
 
     def features(self, data: ConceptData) -> ConceptData:
-        """The data with its images replaced by this scale's frozen features."""
+        """The data with frozen features in place of its images, unless this scale fine-tunes."""
         return datasets.as_features(data, self.scale, self._weights, self.device)
 
     def overview(self, data: ConceptData) -> pd.DataFrame:
@@ -89,8 +106,17 @@ class Study:
 
     def settings(self, data: ConceptData, model: str | Variant) -> Settings:
         chosen = variant(model)
-        main = settings_for(self.scale, data.name, chosen.model)
-        return main.changed(**{"max_steps": self._max_steps, **dict(chosen.changes)})
+        changes = {"max_steps": self._max_steps, **dict(chosen.changes)}
+        if awaits_weight(chosen):
+            changes["lint_weight"] = self._lint.weight(data, chosen)
+        return settings_for(self.scale, data.name, chosen.recipe).changed(**changes)
+
+    def lint_weights(self, data: ConceptData, models: Sequence[str | Variant]) -> pd.DataFrame:
+        """Each model's validation area at each weight of L_int, and the one that "+lint" takes."""
+        plain = [variant(model, lint_weight=0) for model in models]
+        return self._lint.table(
+            data, [replace(model, model=model.recipe + LINT) for model in plain]
+        )
 
     def settings_table(self, data: ConceptData, models: Sequence[str | Variant]) -> pd.DataFrame:
         """Each model's settings, but for those that all of them leave at the default."""
@@ -101,19 +127,35 @@ class Study:
         return table[table.ne(defaults, axis=0).any(axis=1)].T
 
     def run(
-        self, data: ConceptData, models: Sequence[str | Variant], *, leakage: bool = False
+        self,
+        data: ConceptData,
+        models: Sequence[str | Variant],
+        *,
+        leakage: bool = False,
+        experts: Sequence[Expert] = (),
     ) -> Results:
-        """Train and score each model with each seed. Returns all of this study's results so far."""
-        grid = {variant(model): self.settings(data, model) for model in models}
-        self.results.samples |= run_grid(data, grid, self.seeds, self.device, leakage)
-        for name in scored_splits(data):
+        """Train and score each model with each seed, with an intervention curve for each expert.
+
+        Returns all of this study's results so far.
+        """
+        for name, split in evaluate.scored_splits(data).items():
             self.results.descriptions[name] = data.title
+            for baseline, scores in evaluate.trivial_accuracies(data["train"], data[split]).items():
+                for metric, sample in scores.items():
+                    self.results[name, baseline, metric] = sample
+        variants = [variant(model) for model in models]
+        self._lint.choose(data, variants)  # in one grid, and not model by model
+        score = partial(evaluate.held_out_scores, with_leakage=leakage, experts=experts)
+        self._score(data, variants, score)
         return self.results
 
-    def models(self, data: ConceptData, model: str | Variant) -> list[ConceptModel]:
-        """The trained model for each seed."""
-        name, key, settings = variant(model).model, cache.data_key(data), self.settings(data, model)
-        return [cache.trained(name, data, key, settings, seed, self.device) for seed in self.seeds]
+    def models(
+        self, data: ConceptData, model: str | Variant, seeds: Sequence[int] | None = None
+    ) -> list[ConceptModel]:
+        """The trained model for each of the study's seeds, or for each of `seeds`."""
+        weights, settings = self._tuned_weights, self.settings(data, model)
+        run = (variant(model).recipe, data, cache.data_key(data, weights), settings)
+        return [cache.trained(*run, seed, self.device, weights) for seed in seeds or self.seeds]
 
     def show(self, figure: Figure, name: str, *data: ConceptData, caption: str = "") -> None:
         """Label the figure with its data and scale, save it as PNG and PDF, and display it."""
@@ -131,6 +173,15 @@ class Study:
         for suffix, metadata in ((".png", {}), (".pdf", {"CreationDate": None})):
             with atomic_path(Path(f"{stem}{suffix}")) as scratch:
                 figure.savefig(scratch, dpi=130, metadata=metadata)
+        self.display(figure)
+
+    @property
+    def bands(self) -> str:
+        """The caption of a figure of curves."""
+        return f"the mean of {len(self.seeds)} seeds and its 95% interval"
+
+    def display(self, figure: Figure) -> None:
+        """Display the figure, and save nothing."""
         preview = io.BytesIO()
         figure.savefig(preview, format="png", dpi=90)
         display(Image(preview.getvalue()))
@@ -150,16 +201,27 @@ class Study:
         pd.options.display.max_colwidth = 120  # or the rules are cut off
         return summary.readable(judged).set_index(["Where", "Claim"])
 
+    def _score(self, data: ConceptData, variants: Sequence[Variant], score: Scorer) -> None:
+        grid = {model: self.settings(data, model) for model in variants}
+        weights = self._tuned_weights
+        self.results.descriptions[data.name] = data.title
+        self.results.samples |= run_grid(data, grid, self.seeds, self.device, score, weights)
+
+    @property
+    def _tuned_weights(self) -> str | Path | None:
+        """On frozen features the backbone's weights have done their work before training."""
+        return self._weights if self.scale.fine_tunes else None
+
     @property
     def _capped(self) -> bool:
-        return bool(self._max_steps or self._max_rows)
+        return bool(self._max_steps or self._max_rows or self._image_size)
 
     @property
     def _scale_label(self) -> str:
         return f"capped {self.scale_name}" if self._capped else self.scale_name
 
     def _withheld(self, claim: Claim) -> str:
-        if is_smoke_run(self.scale, claim.quantity.dataset, claim.quantity.model.model):
+        if is_smoke_run(self.scale, claim.quantity.dataset, claim.quantity.model.recipe):
             return f"only a smoke run at the {self.scale_name} scale"
         if self._capped:
             return "the run was capped"

@@ -4,7 +4,7 @@ import pytest
 
 from cbmlib import CbmlibError
 from cbmlib.measures import Sample
-from cbmlib.report import paper1, tables
+from cbmlib.report import paper1, paper2, tables
 from cbmlib.report.claims import Quantity, above, below, judge, within
 from cbmlib.runs.results import Results, variant
 
@@ -53,6 +53,48 @@ def test_both_bottlenecks_must_beat_every_other_setting():
     assert (row["verdict"], row["tested_value"]) == ("not reproduced", -5)
     accuracies[variant(paper1.BL, beta_cib=0)] = 0.85
     assert judge(claim, results_with(accuracies))["verdict"] == "reproduced"
+
+
+def judged(claim, values):
+    """`values` is by dataset, model and metric."""
+    results = Results([0, 1, 2], descriptions={key[0]: "made up" for key in values})
+    for key, value in values.items():
+        results[key] = Sample(np.full((3, 10), value))
+    results[claim.quantity.dataset, "majority", "task_accuracy"] = Sample(np.zeros(10))
+    row = judge(claim, results)
+    return row["verdict"], row["tested_value"]
+
+
+def test_figure_3_compares_two_losses():
+    accuracies = {"independent-cbm": (0.7, 0.1), "joint-cbm": (0.8, 0.3)}
+    values = {
+        (dataset, model, "task_accuracy"): value
+        for model, pair in accuracies.items()
+        for dataset, value in zip(("cub", "few"), pair, strict=True)
+    }
+    assert judged(paper2.figure_3("few")[0], values) == ("reproduced", 10)
+
+
+def test_l_int_must_beat_both_conventions_of_correction():
+    areas = {"logit-cbm+lint": 0.6, "logit-cbm": 0.4, paper2.fixed("logit-cbm"): 0.65}
+    values = {("cub-incomplete", model, "intervention_auc"): area for model, area in areas.items()}
+    assert judged(paper2.figures_6_and_8()[0], values) == ("not reproduced", -5)
+
+
+@pytest.mark.parametrize(
+    ("task", "auc", "expected"),
+    [
+        (0.85, 0.9, ("reproduced", 5)),
+        (0.9, 0.87, ("reproduced", 3)),
+        (0.89, 0.9, ("not reproduced", 1)),
+    ],
+)
+def test_one_fall_is_enough_for_randint_to_cost_fidelity(task, auc, expected):
+    values = {}
+    for metric, value in (("task_accuracy", task), ("concept_auc", auc)):
+        values["cub-incomplete", "hybrid-cbm", metric] = 0.9
+        values["cub-incomplete", paper2.HYBRID_RANDINT, metric] = value
+    assert judged(paper2.section_6_1()[-1], values) == expected
 
 
 def test_withheld_and_absent_runs_get_no_verdict():

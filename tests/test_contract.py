@@ -13,8 +13,10 @@ from cbmlib.models.heads import AdditiveHead
 from cbmlib.models.recipes import build
 from cbmlib.training import Rows, outcome, train
 
-SETTINGS = Settings(learning_rate=0.02, epochs=40, batch_size=64, embedding_size=4, samples=5)
-PURE = ("hard-cbm", "static-cem")
+SETTINGS = Settings(
+    concept_weight=5, learning_rate=0.02, epochs=40, batch_size=64, embedding_size=4, samples=5
+)
+PURE = ("hard-cbm", "static-cem", "independent-cbm", "independent-logit-cbm")
 CASES = [(name, "linear") for name in RECIPES] + [("static-cem-bl", "prototype")]
 ACCELERATORS = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"needs {name}"))
@@ -105,13 +107,28 @@ def test_a_pure_bottleneck_follows_its_corrections(name, easy):
         assert (predict(model, easy["test"].x, {"a": a, "b": b, "c": c}).labels == 2 * a + b).all()
 
 
+@pytest.mark.parametrize(
+    "option", [{"lint_weight": 5}, {"use_randint": True, "randint": 0.6}], ids=str
+)
+@pytest.mark.parametrize("name", [name for name in RECIPES if not name.startswith("independent")])
+def test_l_int_and_randint_reach_every_model(name, option, easy):
+    """An independent head is left out: it sees every concept corrected as it is."""
+    brief = SETTINGS.changed(max_steps=4)
+    plain, other = (train(name, easy, s, device="cpu") for s in (brief, brief.changed(**option)))
+    pairs = zip(plain.head.parameters(), other.head.parameters(), strict=True)
+    assert not all(torch.equal(*pair) for pair in pairs)
+
+
 def test_no_tensor_is_made_on_the_cpu(model, easy):
     """The meta device stands in for a GPU: mixing it with the CPU is an error too."""
     rows = Rows.of(easy["test"], "meta")
-    elsewhere = build(model.spec).to("meta").train()
-    for stage in RECIPES[model.spec.recipe].stages:
+    settings = model.spec.settings.changed(lint_weight=1, use_randint=True)
+    elsewhere = build(replace(model.spec, settings=settings)).to("meta").train()
+    for stage in (stage for stage in RECIPES[model.spec.recipe].stages if not stage.fit):
         # An edit asks whether it has converged, which a tensor without values cannot answer.
-        stage = stage if model.bottleneck.size else replace(stage, corrections=None)
+        stage = (
+            stage if model.bottleneck.size else replace(stage, corrections=None, correctable=False)
+        )
         loss, _, penalty = outcome(elsewhere, stage, rows)
         (loss + penalty).backward()
         assert loss.is_meta

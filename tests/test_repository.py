@@ -10,8 +10,10 @@ import pandas as pd
 import pytest
 
 from cbmlib.models import RECIPES, Settings
-from cbmlib.report import paper1, summary, tables
-from cbmlib.runs.scales import CHOSEN_FILE
+from cbmlib.publish import UNPUBLISHED
+from cbmlib.report import paper1, paper2, summary, tables
+from cbmlib.runs.results import factor
+from cbmlib.runs.scales import CHOSEN_FILE, CHOSEN_FILE_2
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -32,7 +34,9 @@ def metrics():
 def test_a_notebook_is_committed_clean_with_its_standard_outputs(path):
     notebook = nbformat.read(path, as_version=4)
     tags = [tag for cell in notebook.cells for tag in cell.metadata.get("tags", [])]
-    assert tags == ["parameters"]
+    assert [tag for tag in tags if tag != UNPUBLISHED] == ["parameters"]
+    local = [cell for cell in notebook.cells if UNPUBLISHED in cell.metadata.get("tags", [])]
+    assert not any(cell.outputs for cell in local)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
     outputs = [output for cell in code for output in cell.outputs]
@@ -68,16 +72,37 @@ def test_every_published_number_has_a_row(claims):
     assert not claims.duplicated(["where", "claim"]).any()
 
 
+def test_every_figure_and_number_of_the_second_paper_has_a_verdict(claims):
+    judged = claims[(claims["paper"] == 2) & (claims["verdict"] != "not run")]
+    places = {*(f"Figure {number}" for number in range(3, 9)), "Section 6.1", "Section 6.2"}
+    assert set(judged["where"]) == places
+    assert set(judged["published"].dropna()) == {80.79, 93.65, 93.9, 73.31, 47.61, 4.31, 4.45, 2.01}
+
+
+def test_each_weight_of_l_int_won_on_validation_data(metrics):
+    trials = metrics[metrics["metric"] == "validation_intervention_auc"]
+    chosen = metrics[metrics["metric"] == "lint_weight"].drop_duplicates(["notebook", "model"])
+    assert len(chosen) >= 7
+    for row in chosen.itertuples():
+        names = (row.model, row.model.removesuffix("+lint"))
+        own = trials[(trials["notebook"] == row.notebook) & trials["model"].isin(names)]
+        areas = own.groupby("setting")["value"].mean()
+        assert len(areas) == 4
+        assert areas.idxmax() == (f"lint_weight={row.value:g}" if row.value else "")
+
+
 def test_the_claims_rest_on_the_metrics(claims, metrics):
     assert set(metrics["scale"]) == set(claims["scale"]) == {"standard"}
     by_run = metrics.groupby(["notebook", "dataset", "model", "setting", "metric"])
     assert by_run["seed"].nunique().min() >= 3
     means, ours = by_run["value"].mean(), claims.set_index(["where", "claim"])["ours"]
-    for claim in [*paper1.table_2("cub"), *paper1.table_2("mnist"), *paper1.table_8()]:
+    notebooks = claims.set_index(["where", "claim"])["notebook"]
+    first = [*paper1.table_2("cub"), *paper1.table_2("mnist"), *paper1.table_8()]
+    for claim in [*first, *paper2.figures_6_and_8(), *paper2.section_6_2()]:
         quantity = claim.quantity
         key = (quantity.dataset, quantity.model.model, quantity.model.setting, quantity.metric)
-        measured = 100 * means.droplevel("notebook").sort_index().loc[[key]]
-        assert measured.to_numpy() == pytest.approx(ours[claim.where, claim.text], abs=1e-3)
+        measured = factor(quantity.metric) * means[notebooks[claim.where, claim.text], *key]
+        assert measured == pytest.approx(ours[claim.where, claim.text], abs=1e-3)
 
 
 def test_the_chosen_settings_won_equally_long_searches():
@@ -90,6 +115,16 @@ def test_the_chosen_settings_won_equally_long_searches():
     for (dataset, model), search in searches:
         best = search[search["validation"] == search["validation"].min()]
         assert chosen[dataset][model] in [json.loads(changes) for changes in best["changes"]]
+
+
+def test_the_second_papers_rates_won_equally_long_searches():
+    trials = pd.read_csv(ROOT / "results" / "tuning_paper2.csv")
+    searches = trials[trials["search"] == "rate"].groupby("model")
+    chosen = json.loads(CHOSEN_FILE_2.read_text())["models"]
+    assert searches.size().nunique() == 1
+    for model, search in searches:
+        best = search.loc[search["validation_area"].idxmax(), "setting"]
+        assert best == f"learning_rate={chosen[model]['learning_rate']}"
 
 
 @pytest.mark.parametrize("page", ["library.md", "adding-a-model.md"])

@@ -15,8 +15,9 @@ from safetensors.torch import save_file
 
 from cbmlib import CbmlibError
 from cbmlib.folders import output_folder
+from cbmlib.models import load
 from cbmlib.options import parse_seeds
-from cbmlib.publish import publish
+from cbmlib.publish import UNPUBLISHED, cleaned, publish
 from cbmlib.study import Study
 
 ROOT = Path(__file__).parent.parent
@@ -40,10 +41,13 @@ def test_the_paper_scale_runs_on_generated_folders(cli, tmp_path, monkeypatch):
     for write in (write_mnist, write_cub, write_chexpert, write_mimic):
         write(root)
     monkeypatch.setenv("CBMLIB_DATA", str(root))
-    weights = tmp_path / "resnet50.safetensors"
-    save_file(timm.create_model("resnet50", num_classes=0).state_dict(), weights)
     options = ["--scale", "paper", "--seeds", "1", "--out", out]
-    caps = ["-p", "max_steps=2", "-p", "max_rows=32", "-p", f"weights={weights}"]
+    caps = ["-p", "max_steps=2", "-p", "max_rows=32", "-p", "image_size=32"]
+    for parameter, backbone in (("weights", "resnet50"), ("resnet18_weights", "resnet18")):
+        weights = tmp_path / f"{backbone}.safetensors"
+        save_file(timm.create_model(backbone, num_classes=0).state_dict(), weights)
+        caps += ["-p", f"{parameter}={weights}"]
+    monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path / "cache"))
 
     code, printed = cli("reproduce", *options, *caps)
 
@@ -53,11 +57,22 @@ def test_the_paper_scale_runs_on_generated_folders(cli, tmp_path, monkeypatch):
         pd.read_csv(out / "results" / f"{name}.csv") for name in ("metrics", "claims")
     )
     assert set(metrics["notebook"]) == {path.stem for path in (ROOT / "notebooks").glob("*.ipynb")}
-    assert {"mnist-shift", "cub", "chexpert", "mimic"} <= set(metrics["dataset"])
+    assert {"mnist-shift", "cub", "cub-incomplete", "chexpert", "mimic"} <= set(metrics["dataset"])
     assert metrics["value"].notna().all()
     assert claims["ours"].notna().all()  # CheXpert's and MIMIC's rows too
     assert set(claims["verdict"]) == {"not run"}
     assert set(claims["scale"]) == {"capped paper"}
+    fine_tuned = load(next((tmp_path / "cache").rglob("cub-incomplete-pcbm-*")))
+    assert fine_tuned.spec.settings.backbone.startswith("resnet18")
+    shutil.rmtree(tmp_path / "cache")  # gigabytes, which pytest would keep
+
+    def photographs(notebook):
+        (cell,) = (cell for cell in notebook.cells if UNPUBLISHED in cell.metadata.get("tags", []))
+        return [output for output in cell.outputs if "image/png" in output.get("data", {})]
+
+    executed = nbformat.read(out / "notebooks" / "08_concept_weights.ipynb", as_version=4)
+    assert photographs(executed)
+    assert not photographs(cleaned(executed))
 
 
 @pytest.fixture
@@ -146,6 +161,8 @@ def test_a_copied_or_damaged_notebook_is_refused(cli, clone):
         (["01", "-p", "source=chexpert"], "Unknown parameter 'source'"),
         (["--out", ROOT], "overwrite the committed results"),
         (["-p", "weights=absent.pth"], "no file absent.pth"),
+        (["-p", "resnet18_weights=absent.pth"], "no file absent.pth"),
+        (["-p", "image_size=large"], "image_size must be"),
         (["--scale", "standard"], "cbmlib data fetch cub"),
         (["--scale", "standard"], "can run now: 01."),
     ],

@@ -10,19 +10,26 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from cbmlib import CbmlibError
-from cbmlib.models import load, predict
+from cbmlib.models import RECIPES, load, predict
 from cbmlib.report.tables import read_table
 
 STORED = Path(__file__).parent / "stored" / "version-1"
-EXPECTED = json.loads((STORED / "expected.json").read_text())
+EXPECTED = {
+    folder: json.loads((folder / "expected.json").read_text()) for folder in STORED.parent.iterdir()
+}
+MODELS = sorted(STORED.parent.glob("*/*.safetensors"))
 
 
-@pytest.mark.parametrize("name", EXPECTED["logits"])
-def test_a_version_1_model_gives_the_predictions_it_gave(name):
-    model = load(STORED / f"{name}.safetensors", "cpu")
-    plain, corrected = EXPECTED["logits"][name]
-    assert np.allclose(predict(model, EXPECTED["x"]).logits, plain, atol=1e-3)
-    assert np.allclose(predict(model, EXPECTED["x"], {"a": 0}).logits, corrected, atol=0.05)
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_stored_model_gives_the_predictions_it_gave(path):
+    model, x = load(path, "cpu"), EXPECTED[path.parent]["x"]
+    plain, corrected = EXPECTED[path.parent]["logits"][path.stem]
+    assert np.allclose(predict(model, x).logits, plain, atol=1e-3)
+    assert np.allclose(predict(model, x, {"a": 0}).logits, corrected, atol=0.05)
+
+
+def test_every_recipe_has_a_stored_model():
+    assert {path.stem for path in MODELS} == set(RECIPES)
 
 
 @pytest.mark.parametrize("name", ["metrics", "claims"])
@@ -35,9 +42,9 @@ def test_a_version_1_table_opens_whole(name):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     with safe_open(STORED / "cem.safetensors", "pt") as file:
-        header = {**file.metadata(), "format_version": "2"}
+        header = {**file.metadata(), "format_version": "99"}
     save_file(load_file(STORED / "cem.safetensors"), tmp_path / "newer", header)
-    with pytest.raises(CbmlibError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(CbmlibError, match=r"format version 99.*Upgrade"):
         load(tmp_path / "newer")
 
 

@@ -1,10 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from cbmlib import CbmlibError
+from cbmlib.data import keep_groups
+from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.measures import clm
 from cbmlib.models import predict
-from cbmlib.report import paper1
+from cbmlib.report import paper1, paper2
 from cbmlib.runs import grid
 from cbmlib.study import Study, variant
 
@@ -40,6 +45,9 @@ def test_results_match_scoring_each_model_by_hand(tmp_path, monkeypatch):
         ({}, paper1.table_2("chexpert")[0], "smoke run"),
         ({}, paper1.section_2_2("dot", (0, 1))[0], "smoke run"),
         ({"seeds": 2}, paper1.theorem_1("dot")[0], "fewer than 3 seeds"),
+        ({"paper": 2}, paper2.figure_5()[0], "smoke run"),
+        ({"paper": 2, "scale": "paper", "image_size": 64}, paper2.figure_5()[0], "capped"),
+        ({"paper": 2, "scale": "standard"}, paper2.figure_5()[0], ""),
         ({"scale": "standard"}, paper1.table_2("mnist")[0], ""),
         ({"scale": "paper", "max_steps": 5}, paper1.table_2("mnist")[0], "capped"),
     ],
@@ -47,3 +55,39 @@ def test_results_match_scoring_each_model_by_hand(tmp_path, monkeypatch):
 def test_only_a_full_run_earns_a_verdict(options, claim, reason):
     withheld = Study("test", **options)._withheld(claim)
     assert reason in withheld if reason else not withheld
+
+
+def test_the_weight_of_l_int_is_chosen_on_validation_rows_alone(tmp_path):
+    study = Study("test", seeds=2, paper=2, out=tmp_path)
+    data = keep_groups(study.read("cub"), 2)
+    areas = {
+        weight: np.mean(
+            [
+                intervention_curve(network, data, split="val").area.mean
+                for network in study.models(data, variant("logit-cbm", lint_weight=weight))
+            ]
+        )
+        for weight in (0, 1, 5, 10)
+    }
+    best, test = max(areas, key=areas.get), data["test"]
+    assert best > 0
+    scrambled = replace(data, splits={**data.splits, "test": replace(test, y=test.y[::-1])})
+    assert study.lint_weights(scrambled, ["logit-cbm"])["chosen"].tolist() == [str(best)]
+
+    results = study.run(data, ["logit-cbm+lint"], experts=[Expert()])
+    trained = study.models(data, "logit-cbm+lint")
+    assert {network.spec.settings.lint_weight for network in trained} == {best}
+    curves = [[p.mean for p in intervention_curve(network, data).points] for network in trained]
+    stored = [point.per_seed for point in results.curve(data.name, "logit-cbm+lint").points]
+    assert np.allclose(np.transpose(stored), curves, atol=0.005)
+    table = results.table().query("metric == 'intervention_auc'")
+    assert set(zip(table["model"], table["setting"], strict=True)) == {("logit-cbm+lint", "")}
+
+
+def test_a_weight_of_l_int_names_the_variant():
+    assert variant("cem", lint_weight=5) == variant("cem+lint", lint_weight=5.0)
+    assert variant("cem", lint_weight=5).model == "cem+lint"
+    assert variant("cem+lint", lint_weight=0) == variant("cem")
+    for name in ("cme+lint", "majority+lint", "cem+lint+lint"):
+        with pytest.raises(CbmlibError, match="Unknown model"):
+            variant(name)

@@ -4,17 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from cbmlib import CbmlibError, training
+from cbmlib import CbmlibError
 from cbmlib.data import Split
 from cbmlib.device import choose_device
 from cbmlib.models import RECIPES, Settings, predict
 from cbmlib.runs import cache
-from cbmlib.training import Rows, train
+from cbmlib.training import Rows, train, trainer
 
 BRIEF = Settings(epochs=2, embedding_size=4, samples=3)
 
 
-@pytest.mark.parametrize("name", ["hard-cbm", "probcbm"])
+@pytest.mark.parametrize(
+    "name", ["hard-cbm", "probcbm", "independent-cbm", "sequential-cbm", "sequential-logit-cbm"]
+)
 def test_labels_cannot_reach_a_sequential_models_concepts(name, easy):
     relabelled = {key: replace(split, y=split.y[::-1]) for key, split in easy.splits.items()}
     one, other = (
@@ -27,7 +29,7 @@ def test_labels_cannot_reach_a_sequential_models_concepts(name, easy):
 
 def test_beyond_cbm_probes_on_rows_its_black_box_never_saw(easy, monkeypatch):
     seen = []
-    monkeypatch.setattr(training, "_run_stage", lambda m, s, rows, v: seen.append(rows.x.tolist()))
+    monkeypatch.setattr(trainer, "_descend", lambda m, s, rows, v: seen.append(rows.x.tolist()))
     train("beyond-cbm", easy, BRIEF)
     black_box, probe, fine_tuning = ({tuple(row) for row in rows} for rows in seen)
     assert probe == fine_tuning
@@ -35,8 +37,8 @@ def test_beyond_cbm_probes_on_rows_its_black_box_never_saw(easy, monkeypatch):
 
 
 def test_the_best_validation_epoch_is_kept(easy, monkeypatch):
-    scores, validate = [], training.validate
-    monkeypatch.setattr(training, "validate", lambda *a: scores.append(validate(*a)) or scores[-1])
+    scores, validate = [], trainer.validate
+    monkeypatch.setattr(trainer, "validate", lambda *a: scores.append(validate(*a)) or scores[-1])
     misleading = replace(easy["val"], y=3 - easy["val"].y)  # so that training makes it worse
     data = replace(easy, splits={**easy.splits, "val": misleading})
     model = train("cem", data, Settings(monitor="loss", patience=3, learning_rate=0.01))
@@ -47,9 +49,9 @@ def test_the_best_validation_epoch_is_kept(easy, monkeypatch):
 
 
 def test_max_steps_caps_each_stage(easy, monkeypatch):
-    steps, outcome = [], training.outcome
+    steps, outcome = [], trainer.outcome
     monkeypatch.setattr(
-        training, "outcome", lambda m, *a: steps.append(m.training) or outcome(m, *a)
+        trainer, "outcome", lambda m, *a: steps.append(m.training) or outcome(m, *a)
     )
     train("hard-cbm", easy, Settings(max_steps=6))
     assert sum(steps) == 12
@@ -63,7 +65,7 @@ def test_divergence_is_an_error_and_not_a_result(easy):
 def test_the_cache_trains_once_per_settings_seed_and_data(easy, monkeypatch, tmp_path):
     monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path))
     calls = []
-    monkeypatch.setattr(cache, "train", lambda *a, **k: calls.append(1) or train(*a, **k))
+    monkeypatch.setattr(cache, "train_from", lambda *a: calls.append(1) or trainer.train_from(*a))
 
     def trains(data=easy, settings=BRIEF, seed=0):
         calls.clear()
@@ -91,6 +93,9 @@ def test_the_cache_trains_once_per_settings_seed_and_data(easy, monkeypatch, tmp
         ({"epochs": 0}, "above 0"),
         ({"beta_cib": float("nan")}, "a number"),
         ({"hidden": 128}, "tuple"),
+        ({"optimiser": "adam"}, "Did you mean 'adamw'"),
+        ({"lint_weight": -1}, "0 or more"),
+        ({"backbone": True}, "a timm name"),
         ({"dropout": 1}, "below 1"),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 from cbmlib.data import synthetic, xray
 from cbmlib.data.base import ConceptData
 from cbmlib.data.cub import load_cub
+from cbmlib.data.incomplete import CUB_INCOMPLETE, keep_groups
 from cbmlib.data.mnist import load_mnist
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.folders import data_folder
@@ -47,7 +48,15 @@ SOURCES = {
         "chexpert and metadata tables into mimic-cxr-jpg/.",
     ),
 }
-LOADABLE = [*synthetic.GENERATORS, "mnist", "cub", "nih", "chexpert", "chexpert+mimic"]
+LOADABLE = [
+    *synthetic.GENERATORS,
+    "mnist",
+    "cub",
+    "cub-incomplete",
+    "nih",
+    "chexpert",
+    "chexpert+mimic",
+]
 
 
 def _locate(name: str, root: Path) -> Path:
@@ -67,6 +76,9 @@ def load(name: str, root: str | Path | None = None) -> ConceptData:
     require_known("dataset", name, LOADABLE)
     if name in synthetic.GENERATORS:
         return synthetic.generate(name)
+    if name == "cub-incomplete":
+        complete, groups, seed = CUB_INCOMPLETE
+        return keep_groups(load(complete, root), groups, seed)
     root = data_folder() if root is None else Path(root).expanduser()
     found, *shifted = (_locate(part, root) for part in name.split("+"))
     if name in ("mnist", "cub"):

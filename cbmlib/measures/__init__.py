@@ -3,5 +3,6 @@
 from cbmlib.measures.estimators import clm, leakage
 from cbmlib.measures.sample import Sample
 from cbmlib.measures.trivial import conditional_entropy
+from cbmlib.measures.weights import top_overlap
 
-__all__ = ["Sample", "clm", "conditional_entropy", "leakage"]
+__all__ = ["Sample", "clm", "conditional_entropy", "leakage", "top_overlap"]

@@ -1,4 +1,4 @@
-"""The bottlenecks of the Hard CBM, the black box, CEM and ProbCBM."""
+"""The bottlenecks of the sigmoid, Hard and Hybrid CBMs, the black box, CEM and ProbCBM."""
 
 import torch
 from torch import Tensor, nn

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from cbmlib.models.model import Spec
 
@@ -17,11 +18,33 @@ class LinearHead(AdditiveHead):
         super().__init__()
         self.linear = nn.Linear(width, classes)
 
+    @property
+    def weight(self) -> Tensor:
+        """(classes, width)"""
+        return self.linear.weight
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.linear(x)
+        return functional.linear(x, self.weight, self.linear.bias)
 
     def terms(self, x: Tensor) -> Tensor:
-        return x[..., None] * self.linear.weight.T
+        return x[..., None] * self.weight.T
+
+
+class PostHocHead(LinearHead):
+    """Linear in the concepts, plus a `residual` that is linear in any side units."""
+
+    def __init__(self, width: int, spec: Spec) -> None:
+        super().__init__(spec.concepts, spec.classes)
+        self.residual = nn.Parameter(torch.zeros(spec.classes, width - spec.concepts))
+
+    @property
+    def weight(self) -> Tensor:
+        return torch.cat([self.linear.weight, self.residual], 1)
+
+    def elastic_net(self) -> Tensor:
+        """Of the concepts' weights, per weight."""
+        weight = self.linear.weight
+        return (0.99 * weight.abs().sum() + 0.01 * weight.norm()) / weight.numel()
 
 
 class PrototypeHead(AdditiveHead):

@@ -1,6 +1,6 @@
 """Using a trained model from NumPy: predictions, corrections by name, and explanations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +8,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from cbmlib.data import Images, pixels
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.models.heads import AdditiveHead
 from cbmlib.models.model import Code, ConceptModel
 
+IMAGE_BATCH = 64
+Inputs = ArrayLike | Images  # images only for a model with a backbone
 # Concept name to 0 or 1: one value for all rows, or one per row with NaN for "leave alone".
 Corrections = Mapping[str, ArrayLike]
 Step = Callable[[Code, Tensor | None, Tensor | None], list[Tensor]]
@@ -33,9 +36,7 @@ class Prediction:
         return self.concept_probabilities >= 0.5
 
 
-def predict(
-    model: ConceptModel, x: ArrayLike, corrections: Corrections | None = None
-) -> Prediction:
+def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = None) -> Prediction:
     def step(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
         representation = model.head_input(code, concepts, mask)
         logits = model.classify(representation)
@@ -45,7 +46,7 @@ def predict(
 
 
 def contributions(
-    model: ConceptModel, x: ArrayLike, corrections: Corrections | None = None
+    model: ConceptModel, x: Inputs, corrections: Corrections | None = None
 ) -> np.ndarray:
     """Each concept's term in each class logit: (rows, k, classes).
 
@@ -65,7 +66,7 @@ def contributions(
     return _in_batches(model, x, corrections, step)[0]
 
 
-def effects(model: ConceptModel, x: ArrayLike) -> np.ndarray:
+def effects(model: ConceptModel, x: Inputs) -> np.ndarray:
     """Each class's probability with a concept set on, minus with it off: (rows, k, classes)."""
 
     def step(code: Code, *_: Tensor | None) -> list[Tensor]:
@@ -79,26 +80,45 @@ def effects(model: ConceptModel, x: ArrayLike) -> np.ndarray:
     return _in_batches(model, x, None, step)[0]
 
 
+def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:
+    """Each batch's rows and its `Code`."""
+    inputs, size = _checked(model, x), model.spec.settings.image_size
+    batch_size = IMAGE_BATCH if isinstance(inputs, Images) else 256
+    model.eval()
+    for start in range(0, len(inputs), batch_size):
+        rows = slice(start, start + batch_size)
+        batch = inputs[rows]
+        array = pixels.whole(batch, size) if isinstance(batch, Images) else batch.copy()
+        yield rows, model.encode(torch.from_numpy(array).to(model.device))
+
+
 @torch.no_grad()
 def _in_batches(
-    model: ConceptModel, x: ArrayLike, corrections: Corrections | None, step: Step
+    model: ConceptModel, x: Inputs, corrections: Corrections | None, step: Step
 ) -> list[np.ndarray]:
+    inputs = _checked(model, x)
+    values = _correction_table(model.spec.concept_names, len(inputs), corrections or {})
+    batches = []
+    for rows, code in encoded(model, inputs):
+        given = torch.tensor(values[rows], device=model.device)
+        concepts, mask = (given.nan_to_num(), ~given.isnan()) if corrections else (None, None)
+        batches.append([output.cpu() for output in step(code, concepts, mask)])
+    return [torch.cat(outputs).numpy() for outputs in zip(*batches, strict=True)]
+
+
+def _checked(model: ConceptModel, x: Inputs) -> np.ndarray | Images:
+    if model.spec.settings.backbone:
+        if not isinstance(x, Images) or not len(x):
+            raise CbmlibError("This model reads images. Give x as cbmlib.data.Images, not empty.")
+        return x
+    if isinstance(x, Images):
+        raise CbmlibError("This model reads features. Call cbmlib.features.extract first.")
     inputs = np.asarray(x.detach().cpu() if isinstance(x, Tensor) else x, dtype=np.float32)
     if inputs.shape[1:] != (model.spec.inputs,) or not len(inputs):
         raise CbmlibError(f"x must have the shape (rows, {model.spec.inputs}), not {inputs.shape}.")
     if not np.isfinite(inputs).all():
         raise CbmlibError("x holds NaN or infinite values. Drop or fill those rows.")
-    values = _correction_table(model.spec.concept_names, len(inputs), corrections or {})
-    model.eval()
-    batches = []
-    for start in range(0, len(inputs), 256):
-        batch, given = (
-            torch.tensor(array[start : start + 256].copy(), device=model.device)
-            for array in (inputs, values)
-        )
-        concepts, mask = (given.nan_to_num(), ~given.isnan()) if corrections else (None, None)
-        batches.append([output.cpu() for output in step(model.encode(batch), concepts, mask)])
-    return [torch.cat(outputs).numpy() for outputs in zip(*batches, strict=True)]
+    return inputs
 
 
 def _correction_table(names: list[str], rows: int, corrections: Corrections) -> np.ndarray:

@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from cbmlib.backbones import normalised, untrained
 from cbmlib.models.settings import Settings
 
 
@@ -15,7 +16,7 @@ class Spec:
     """All that is needed to build a model again."""
 
     recipe: str
-    inputs: int
+    inputs: int  # columns of x, or the width of the backbone's output
     concept_names: list[str]
     class_names: list[str]
     settings: Settings
@@ -71,7 +72,7 @@ class Bottleneck(nn.Module):
 
 
 class ConceptModel(nn.Module):
-    """An encoder, a bottleneck and a head."""
+    """An encoder, a bottleneck and a head. If it reads images, a backbone comes first."""
 
     centre: Tensor
     spread: Tensor
@@ -81,6 +82,9 @@ class ConceptModel(nn.Module):
         self.spec = spec
         self.register_buffer("centre", torch.zeros(spec.inputs))
         self.register_buffer("spread", torch.ones(spec.inputs))
+        self.backbone = (
+            untrained(spec.settings.backbone) if spec.settings.backbone else nn.Identity()
+        )
         self.encoder = _encoder(spec)
         self.bottleneck = bottleneck
         self.head = head
@@ -89,9 +93,16 @@ class ConceptModel(nn.Module):
     def device(self) -> torch.device:
         return self.centre.device
 
-    def encode(self, x: Tensor) -> Code:
+    def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The encoder's output and its input. Images are uint8 (rows, height, width, 3)."""
+        if self.spec.settings.backbone:
+            pooled = self.backbone(normalised(x))
+            return self.encoder(pooled), pooled.detach()
         inputs = (x - self.centre) / self.spread
-        return self.bottleneck(self.encoder(inputs), inputs, self.training)
+        return self.encoder(inputs), inputs
+
+    def encode(self, x: Tensor) -> Code:
+        return self.bottleneck(*self.embed(x), self.training)
 
     def head_input(
         self, code: Code, concepts: Tensor | None = None, mask: Tensor | None = None

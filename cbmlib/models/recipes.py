@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,17 @@ from torch import Tensor, nn
 from cbmlib.errors import require_known
 from cbmlib.models.baselines import EmbeddingBottleneck, ProbabilisticBottleneck, ScalarBottleneck
 from cbmlib.models.beyond import EditingModel, ProbedBottleneck
-from cbmlib.models.heads import ClassEmbeddingHead, chosen_head, hidden_layer_head
+from cbmlib.models.heads import ClassEmbeddingHead, PostHocHead, chosen_head, hidden_layer_head
 from cbmlib.models.model import Bottleneck, Code, ConceptModel, Spec
 from cbmlib.models.settings import Settings
 from cbmlib.models.static import BenignLeakageBottleneck, StaticBottleneck
+from cbmlib.models.unbounded import (
+    LARGE_SIDE,
+    LogitBottleneck,
+    PostHocBottleneck,
+    fit_states,
+    fit_svms,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +34,11 @@ class Stage:
     corrections: Callable[[Code, Settings], Tensor] | None = None  # draws a training mask
     learning_rate: float | None = None  # in place of the settings' own
     stops_early: bool = True
+    true_concepts: bool = False  # the head reads them in place of the predictions
+    correctable: bool = True  # whether L_int and RandInt apply, where the settings ask for them
+    penalty: Callable[[ConceptModel], Tensor] | None = None  # on the weights
+    # In place of gradient steps: called once, with the encoder's output and c for all rows.
+    fit: Callable[[ConceptModel, Tensor, Tensor], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -36,13 +48,15 @@ class Recipe:
     stages: tuple[Stage, ...] = (Stage(),)
     head: Callable[[int, Spec], nn.Module] = chosen_head
     model: type[ConceptModel] = ConceptModel
+    starts_from: str | None = None  # a recipe that is trained first, and lends its weights
 
     @property
     def learns_concepts(self) -> bool:
-        return any(stage.concept_loss for stage in self.stages)
+        inherited = self.starts_from is not None and RECIPES[self.starts_from].learns_concepts
+        return inherited or any(stage.concept_loss for stage in self.stages)
 
 
-def _randint(code: Code, settings: Settings) -> Tensor:
+def randint(code: Code, settings: Settings) -> Tensor:
     return torch.rand_like(code.logits[0]) < settings.randint  # one draw for the whole batch
 
 
@@ -54,18 +68,61 @@ def _random_half(code: Code, settings: Settings) -> Tensor:
     return torch.rand_like(code.logits).argsort(1) < code.logits.shape[1] / 2
 
 
+def _sparsity(weight: float) -> Callable[[ConceptModel], Tensor]:
+    return lambda model: weight * cast(PostHocHead, model.head).elastic_net()
+
+
 _CONCEPTS_FIRST = Stage(learns=("encoder", "bottleneck"), task_loss=False)
 # A small head on fixed inputs would not converge within the epochs at the joint models' rate.
 _head_alone = partial(Stage, learns=("head",), concept_loss=False, learning_rate=0.01)
+# "encoder.0" is the input dropout. Left on, it regularises this head as it does a joint model's.
+_head_with_dropout = partial(_head_alone, learns=("encoder.0", "head"))
+# Its validation accuracy soon reaches the concepts' ceiling, where only ties would pick an epoch.
+_HEAD_ON_TRUTH = _head_alone(true_concepts=True, stops_early=False)
+_STATES = Stage(fit=fit_states, task_loss=False, concept_loss=False)
+_LARGE_HYBRID = partial(ScalarBottleneck, side=LARGE_SIDE)
 
 RECIPES = {
-    "black-box": Recipe(
-        "Black box", partial(ScalarBottleneck, side=500), (Stage(concept_loss=False),)
-    ),
+    "black-box": Recipe("Black box", _LARGE_HYBRID, (Stage(concept_loss=False),)),
     "hard-cbm": Recipe(
         "Hard CBM", partial(ScalarBottleneck, rounded=True), (_CONCEPTS_FIRST, _head_alone())
     ),
-    "cem": Recipe("CEM", EmbeddingBottleneck, (Stage(corrections=_randint),)),
+    "independent-cbm": Recipe(
+        "Independent CBM", ScalarBottleneck, (_CONCEPTS_FIRST, _HEAD_ON_TRUTH)
+    ),
+    "sequential-cbm": Recipe(
+        "Sequential CBM", ScalarBottleneck, (_CONCEPTS_FIRST, _head_with_dropout())
+    ),
+    "joint-cbm": Recipe("Joint CBM", ScalarBottleneck),
+    "independent-logit-cbm": Recipe(
+        "Independent logit CBM", LogitBottleneck, (_CONCEPTS_FIRST, _STATES, _HEAD_ON_TRUTH)
+    ),
+    "sequential-logit-cbm": Recipe(
+        "Sequential logit CBM", LogitBottleneck, (_CONCEPTS_FIRST, _STATES, _head_with_dropout())
+    ),
+    "logit-cbm": Recipe("Joint logit CBM", LogitBottleneck, (Stage(), _STATES)),
+    "small-hybrid-cbm": Recipe("Small Hybrid CBM", partial(ScalarBottleneck, side=50)),
+    "hybrid-cbm": Recipe("Large Hybrid CBM", _LARGE_HYBRID),
+    "pcbm": Recipe(
+        "PCBM",
+        PostHocBottleneck,
+        (
+            Stage(fit=fit_svms, task_loss=False),
+            _STATES,
+            _head_with_dropout(penalty=_sparsity(1e-3)),
+        ),
+        PostHocHead,
+        starts_from="black-box",
+    ),
+    "residual-pcbm": Recipe(
+        "Residual PCBM",
+        partial(PostHocBottleneck, residual=True),
+        (_STATES, _head_with_dropout(penalty=_sparsity(0.1))),
+        PostHocHead,
+        starts_from="pcbm",
+    ),
+    "cem": Recipe("CEM", EmbeddingBottleneck, (Stage(corrections=randint),)),
+    "cem-no-randint": Recipe("CEM without RandInt", EmbeddingBottleneck),
     "probcbm": Recipe(
         "ProbCBM",
         ProbabilisticBottleneck,
@@ -76,7 +133,7 @@ RECIPES = {
         "BeyondCBM",
         ProbedBottleneck,
         (
-            Stage(concept_loss=False, rows="non-probe"),
+            Stage(concept_loss=False, rows="non-probe", correctable=False),  # no probe yet
             Stage(learns=("bottleneck.probe",), task_loss=False, rows="probe", learning_rate=0.01),
             # Validation scores the unedited model, so it cannot say when this stage is done.
             _head_alone(

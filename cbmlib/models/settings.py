@@ -10,8 +10,10 @@ from cbmlib.errors import CbmlibError, require_known
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The defaults are the paper's (A.9) where it gives one. A model ignores what it lacks."""
+    """The defaults are Li et al.'s (A.9), where given. A model ignores what it lacks."""
 
+    backbone: str | None = None  # a timm network to fine-tune, on data that holds images
+    image_size: int = 299  # its input, in pixels
     hidden: tuple[int, ...] = ()  # widths of a trainable encoder; none on frozen features
     standardise: bool = True  # scale each input column by its training mean and deviation
     dropout: float = 0.0  # on the inputs
@@ -22,9 +24,14 @@ class Settings:
     beta_cib: float = 0.25  # Eq. 12
     beta_lib: float = 0.25  # Eq. 13
     kernel_width: float = 0.5  # of Eq. 22, as a share of the typical distance between two rows
-    randint: float = 0.25  # CEM's chance of seeing a true concept in training
+    randint: float = 0.25  # RandInt's chance of showing the head a true concept in training
+    use_randint: bool = False  # RandInt for any model; CEM has it regardless
+    lint_weight: float = 0.0  # lambda_int, of the task loss with every concept corrected
+    fixed_logits: bool = False  # correct unbounded scores to -5 and +5, and not to percentiles
     samples: int = 50  # ProbCBM's draws per row in training
     concept_weight: float = 1.0  # lambda
+    weigh_by_rarity: bool = False  # multiply each concept's loss by its negatives over positives
+    optimiser: str = "adamw"  # or "sgd", with momentum and a rate that falls on a plateau
     learning_rate: float = 1e-3
     weight_decay: float = 4e-5
     batch_size: int = 128
@@ -36,6 +43,9 @@ class Settings:
     def __post_init__(self) -> None:
         require_known("head", self.head, ("linear", "prototype"))
         require_known("monitor", self.monitor, ("accuracy", "loss", "last"))
+        require_known("optimiser", self.optimiser, ("adamw", "sgd"))
+        if not isinstance(self.backbone, str | None):
+            self._refuse("backbone", "a timm name such as 'resnet18.a1_in1k', or None")
         if not isinstance(self.hidden, tuple | list) or not all(map(_is_count, self.hidden)):
             self._refuse("hidden", "a tuple of layer widths, such as (128, 128)")
         object.__setattr__(self, "hidden", tuple(map(int, self.hidden)))
@@ -63,6 +73,10 @@ class Settings:
         for name in changes:
             require_known("setting", name, [field.name for field in fields(self)])
         return replace(self, **changes)
+
+    def plain(self) -> "Settings":
+        """Without the options about corrections: what a recipe's starting model is trained with."""
+        return self.changed(lint_weight=0, use_randint=False, fixed_logits=False)
 
     def _refuse(self, name: str, rule: str) -> NoReturn:
         raise CbmlibError(f"The setting {name} must be {rule}, not {getattr(self, name)!r}.")

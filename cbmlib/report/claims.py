@@ -16,6 +16,8 @@ METRIC_NAMES = {
     "concept_accuracy": "concept accuracy",
     "concept_auc": "concept AUC",
     "intervened_accuracy": "corrected accuracy",
+    "intervention_auc": "area under the curve",
+    "top5_overlap": "top-5 overlap",
     "leakage": "leakage",
     "error_leakage": "leakage through errors",
     "clm_predictor": "predictor CLM",
@@ -25,31 +27,40 @@ METRIC_NAMES = {
 }
 
 
+def trivial_metric(metric: str) -> str:
+    """The baselines take no corrections, so their task accuracy stands beside corrected ones."""
+    return "task_accuracy" if "intervention" in metric else metric.replace("intervened", "task")
+
+
 @dataclass(frozen=True)
 class Quantity:
-    """One entry of the results, or the paired difference of two."""
+    """One entry of the results, less any others in a paired difference."""
 
     dataset: str
     model: Variant
     metric: str
-    minus: "Quantity | None" = None
+    minus: "tuple[Quantity, ...]" = ()
 
     def __sub__(self, other: "Quantity") -> "Quantity":
-        return replace(self, minus=other)
+        return replace(self, minus=(*self.minus, other))
 
     def __str__(self) -> str:
         own = f"{self.model.title}: {METRIC_NAMES[self.metric]}"
-        return own if self.minus is None else f"({own}) minus ({self.minus})"
+        return " minus ".join(f"({part})" for part in (own, *self.minus)) if self.minus else own
 
     def measure(self, results: Results) -> Sample:
         sample = results[self.dataset, self.model, self.metric]
-        return sample if self.minus is None else sample - self.minus.measure(results)
+        for other in self.minus:
+            sample -= other.measure(results)
+        return sample
 
     def trivial(self, results: Results) -> float:
         """The majority answer's accuracy. For a difference or a leak, the trivial value is 0."""
-        if self.minus is not None or not is_fraction(self.metric):
+        if not self.minus and self.metric == "top5_overlap":
+            return results[self.dataset, "chance", self.metric].mean
+        if self.minus or not is_fraction(self.metric):
             return 0.0
-        metric = self.metric.replace("intervened", "task")
+        metric = trivial_metric(self.metric)
         return factor(metric) * results[self.dataset, variant("majority"), metric].mean
 
 
@@ -77,13 +88,14 @@ def below(quantity: Quantity, bound: float) -> Rule:
     return Rule(quantity, f"below {bound:g}", high=bound)
 
 
-def within(quantity: Quantity, margin: float, centre: float) -> Rule:
-    return Rule(quantity, f"within {margin:g} of {centre:g}", centre - margin, centre + margin)
+def within(quantity: Quantity, margin: float, centre: float, against: str = "") -> Rule:
+    wording = f"{against} within {margin:g} of {centre:g}".strip()
+    return Rule(quantity, wording, centre - margin, centre + margin)
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A published number or statement. All of its `rules` must hold."""
+    """A published number or statement. All of its `rules` must hold, or with `any_rule` one."""
 
     where: str
     text: str
@@ -92,6 +104,7 @@ class Claim:
     rules: tuple[Rule, ...]
     headline: bool = False  # shown in the README
     paper: int = 1
+    any_rule: bool = False
 
 
 def judge(claim: Claim, results: Results, withheld: str = "") -> dict[str, Any]:
@@ -112,14 +125,18 @@ def judge(claim: Claim, results: Results, withheld: str = "") -> dict[str, Any]:
         return {**row, "note": "this dataset was not in the run"}
 
     estimates = [(rule, _estimate(rule.quantity, results)) for rule in claim.rules]
-    # Of several rules, the one that fares worst decides and is shown.
-    rule, tested = min(estimates, key=lambda e: (VERDICTS.index(e[0].verdict(*e[1][1:])), e[1]))
+    # Of several rules, the one that decides is shown: the worst, or with `any_rule` the best.
+    deciding = max if claim.any_rule else min
+    rule, tested = deciding(
+        estimates, key=lambda e: (VERDICTS.index(e[0].verdict(*e[1][1:])), e[1])
+    )
     note = "" if rule.quantity == quantity else "judged by a comparison, not by its digits"
     return {
         **row,
         **dict(zip(("ours", "low", "high"), _estimate(quantity, results), strict=True)),
         **dict(zip(("tested_value", "tested_low", "tested_high"), tested, strict=True)),
         "trivial": quantity.trivial(results),
+        "rule": rule.wording,
         "tested": str(rule.quantity),
         "verdict": NOT_RUN if withheld else rule.verdict(*tested[1:]),
         "note": f"no verdict: {withheld}" if withheld else note,

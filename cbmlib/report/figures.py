@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from cbmlib.measures import Sample
-from cbmlib.report.claims import METRIC_NAMES
+from cbmlib.report.claims import METRIC_NAMES, trivial_metric
 from cbmlib.runs.results import Results, Variant, factor, is_fraction, unit, variant
 
 # Okabe and Ito's palette, which survives colour blindness.
@@ -21,6 +21,18 @@ COLOURS = {
     "beyond-cbm": "#56B4E9",
     "static-cem": "#009E73",
     "static-cem-bl": "#0072B2",
+    # From Paul Tol's palettes, made to the same end.
+    "independent-cbm": "#332288",
+    "sequential-cbm": "#33BBEE",
+    "joint-cbm": "#999933",
+    "independent-logit-cbm": "#6699CC",
+    "sequential-logit-cbm": "#997700",
+    "logit-cbm": "#AA4499",
+    "small-hybrid-cbm": "#44AA99",
+    "hybrid-cbm": "#117733",
+    "cem-no-randint": "#CC3311",
+    "pcbm": "#DDAA33",
+    "residual-pcbm": "#882255",
 }
 GREY = "#777777"
 Models = Sequence[str | Variant]
@@ -41,7 +53,7 @@ def compare(ax: Axes, results: Results, dataset: str, models: Models, metric: st
     """One row per model, against the trivial baseline."""
     for row, model in enumerate(map(variant, models)):
         if sample := results.samples.get((dataset, model, metric)):
-            _mark(ax, row, sample, metric, _colour(model))
+            _mark(ax, row, sample, metric, colour_of(model))
     _name_rows(ax, models)
     ax.set_xlabel(_axis_label(metric))
     _trivial_lines(ax, ax.axvline, results, dataset, metric)
@@ -61,7 +73,7 @@ def pairs(
     ):
         for row, model in enumerate(map(variant, models)):
             if sample := results.samples.get((dataset, model, metric)):
-                _mark(ax, row + offset, sample, metric, _colour(model), marker, face)
+                _mark(ax, row + offset, sample, metric, colour_of(model), marker, face)
         ax.plot([], [], marker, color=GREY, markerfacecolor=face, label=label)
     _name_rows(ax, models)
     first = next(iter(metrics.values()))
@@ -79,7 +91,7 @@ def sweep(
 ) -> None:
     """A metric against a setting, whose values are spaced evenly."""
     samples = [results[dataset, model, metric] for model in variants.values()]
-    colour = _colour(next(iter(variants.values())))
+    colour = colour_of(next(iter(variants.values())))
     ax.plot([factor(metric) * sample.mean for sample in samples], color=colour, linewidth=1)
     for position, sample in enumerate(samples):
         _mark(ax, position, sample, metric, colour, upright=True)
@@ -123,11 +135,13 @@ def _mark(
 def _trivial_lines(ax: Axes, line: Any, results: Results, dataset: str, metric: str) -> None:
     if not is_fraction(metric):
         line(0, color=GREY, linewidth=0.6, zorder=0)
-    metric = metric.replace("intervened", "task")
+    metric = trivial_metric(metric)
     references = {
         "majority answer": ("majority", metric, "--"),
         "looked up from true concepts": ("concepts-only", metric, ":"),
     }
+    if metric == "top5_overlap":
+        references = {"five concepts drawn by chance": ("chance", metric, "--")}
     if metric in ("leakage", "clm_predictor"):
         references = {"ceiling, H(y | c)": ("concepts-only", "label_entropy", "-.")}
     for label, (model, its_metric, style) in references.items():
@@ -144,8 +158,8 @@ def _name_rows(ax: Axes, models: Models) -> None:
     ax.set_ylim(len(models) - 0.5, -0.5)
 
 
-def _colour(model: Variant) -> str:
-    return COLOURS.get(model.model, GREY)
+def colour_of(model: Variant) -> str:
+    return COLOURS.get(model.recipe, GREY)
 
 
 def _axis_label(metric: str) -> str:

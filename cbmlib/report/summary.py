@@ -9,6 +9,7 @@ from tabulate import tabulate
 from cbmlib.errors import CbmlibError
 from cbmlib.report.claims import NOT_RUN
 
+PAPERS = {1: "StaticCEM and Benign Leakage", 2: "In Defense of Information Leakage"}
 README_BLOCK = re.compile(r"(?<=<!-- claims -->\n).*(?=<!-- /claims -->)", re.DOTALL)
 
 
@@ -19,12 +20,14 @@ def readable(claims: pd.DataFrame) -> pd.DataFrame:
 
 
 def _readable_row(row: pd.Series) -> list[str]:
-    digits = 1 if row["unit"] == "%" else 3
+    digits = {"%": 1, "of 5": 2}.get(row["unit"], 3)
 
     def estimate(*columns: str) -> str:
         return "{} [{}, {}]".format(*(f"{row[column]:z.{digits}f}" for column in columns))
 
-    published = "" if pd.isna(row["published"]) else f"{row['published']:.{digits + 1}f}"
+    published = (
+        "" if pd.isna(row["published"]) else f"{row['published']:.{4 if digits == 3 else 2}f}"
+    )
     ours, trivial, rule = "not measured", "", row["rule"]
     if not pd.isna(row["ours"]):
         ours, trivial = estimate("ours", "low", "high"), f"{round(row['trivial'], 1):g}"
@@ -63,7 +66,15 @@ def readme_with(readme: str, claims: pd.DataFrame) -> str:
     """The README with its claims block rewritten from the measured headline rows."""
     if not README_BLOCK.search(readme):
         raise CbmlibError("README.md has lost its <!-- claims --> markers. Restore them from git.")
-    measured = claims.dropna(subset="ours")
+    papers = claims.dropna(subset="ours").groupby("paper")
+    block = "".join(
+        f"\n### {PAPERS.get(paper, f'Paper {paper}')}\n\n{_headlines(rows)}\n"
+        for paper, rows in papers
+    )
+    return README_BLOCK.sub(lambda _: f"{block}\n", readme)
+
+
+def _headlines(measured: pd.DataFrame) -> str:
     headlines = measured[measured["headline"].astype(bool)].sort_values(
         "where", key=lambda where: where.map(_order_in_paper), kind="stable"
     )
@@ -72,14 +83,15 @@ def readme_with(readme: str, claims: pd.DataFrame) -> str:
     lines = [table.columns, ["---"] * table.shape[1], *table.to_numpy()]
     seeds = " or ".join(f"{count:g}" for count in sorted(set(measured["seeds"])))
     scales = " and ".join(sorted(set(measured["scale"])))
-    block = (
-        "\n"
-        + "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
-        + f"\nThe {scales} scale, {seeds} seeds. Data: {'; '.join(measured['data'].unique())}.\n\n"
+    return (
+        "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+        + f"\nThe {scales} scale, {seeds} seeds. Data: {'; '.join(measured['data'].unique())}."
     )
-    return README_BLOCK.sub(lambda _: block, readme)
 
 
 def _order_in_paper(where: str) -> int:
-    order = ["Table 1", "Theorem 1", "Table 2", "Table 3", "Table 4", "Section 3.3", "Table 8"]
+    order = [
+        *("Table 1", "Theorem 1", "Table 2", "Table 3", "Table 4", "Section 3.3", "Table 8"),
+        *(f"Figure {number}" for number in range(3, 9)),
+    ]
     return order.index(where) if where in order else len(order)

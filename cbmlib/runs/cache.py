@@ -9,27 +9,37 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cbmlib.data import ConceptData
+from cbmlib.data import ConceptData, Images
 from cbmlib.errors import CbmlibError
 from cbmlib.folders import cache_folder
-from cbmlib.models import ConceptModel, Settings, load, save
-from cbmlib.training import train
+from cbmlib.models import RECIPES, ConceptModel, Settings, load, save
+from cbmlib.training.trainer import train_from
 
 
-def data_key(data: ConceptData) -> str:
+def data_key(data: ConceptData, weights: str | Path | None = None) -> str:
+    """A hash of what training reads: two splits, and any file of a backbone's `weights`."""
     digest = hashlib.sha256(repr((data.concept_names, data.class_names)).encode())
     for split in (data["train"], data["val"]):
-        for array in (split.features, split.c, split.y):
+        x = np.array(split.x.digest(), bytes) if isinstance(split.x, Images) else split.x
+        for array in (x, split.c, split.y):
             digest.update(repr(array.shape).encode())
             digest.update(np.ascontiguousarray(array).data)
         digest.update(repr(split.patients is None or split.patients.tolist()).encode())
+    if weights is not None:
+        digest.update(Path(weights).expanduser().read_bytes())
     return digest.hexdigest()
 
 
 def trained(
-    model: str, data: ConceptData, key: str, settings: Settings, seed: int, device: torch.device
+    model: str,
+    data: ConceptData,
+    key: str,
+    settings: Settings,
+    seed: int,
+    device: torch.device,
+    weights: str | Path | None = None,
 ) -> ConceptModel:
-    """Load the model, or train and store it. `key` is `data_key(data)`, which is slow to repeat."""
+    """Load the model, or train and store it. `key` is the `data_key`, which is slow to repeat."""
     run = (model, key, settings, seed, device.type, str(torch.__version__), _code_key())
     name = f"{data.name}-{model}-{hashlib.sha256(repr(run).encode()).hexdigest()[:24]}"
     path = cache_folder() / "models" / f"{name}.safetensors"
@@ -38,16 +48,30 @@ def trained(
             return load(path, device)
         except CbmlibError:
             warnings.warn(f"Training again: the cache entry {path.name} is damaged.", stacklevel=2)
-    network = train(model, data, settings, seed=seed, device=device)
+    earlier = RECIPES[model].starts_from
+    start = (
+        trained(earlier, data, key, settings.plain(), seed, device, weights) if earlier else None
+    )
+    network = train_from(start, model, data, settings, seed, device, weights)
     save(network, path)
     return network
 
 
 @cache
 def _code_key() -> str:
-    """A hash of the code that shapes a trained model. Comments and layout do not count."""
+    """A hash of the code that shapes a trained model. Comments and docstrings do not count."""
     package = Path(__file__).parent.parent
     after_training = ("__init__.py", "inference.py", "storage.py")
     files = [file for file in (package / "models").glob("*.py") if file.name not in after_training]
-    trees = [ast.parse(file.read_bytes()) for file in sorted([*files, package / "training.py"])]
+    files += [
+        *(package / "training").glob("*.py"),
+        package / "backbones.py",
+        package / "data/pixels.py",
+    ]
+    trees = [ast.parse(file.read_bytes()) for file in sorted(files)]
+    for node in [node for tree in trees for node in ast.walk(tree)]:
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
+            del node.body[0]
     return hashlib.sha256("".join(map(ast.dump, trees)).encode()).hexdigest()

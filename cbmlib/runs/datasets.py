@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
-from cbmlib.data import ConceptData, load, stand_ins
+from cbmlib.data import ConceptData, keep_groups, load, stand_ins
 from cbmlib.data.catalog import SOURCES
+from cbmlib.data.incomplete import CUB_INCOMPLETE
 from cbmlib.errors import require_known
 from cbmlib.features import extract
 from cbmlib.folders import data_folder
@@ -34,6 +35,9 @@ def absent(name: str, scale: Scale) -> list[str]:
 
 
 def read(name: str, scale: Scale, max_rows: int | None = None) -> ConceptData:
+    if name == "cub-incomplete":
+        complete, groups, seed = CUB_INCOMPLETE
+        return keep_groups(read(complete, scale, max_rows), groups, seed)
     data = STAND_INS[name]() if _is_replaced(name, scale) else load(name)
     if max_rows is None:
         return data
@@ -44,5 +48,9 @@ def read(name: str, scale: Scale, max_rows: int | None = None) -> ConceptData:
 def as_features(
     data: ConceptData, scale: Scale, weights: str | Path | None, device: torch.device
 ) -> ConceptData:
+    if scale.fine_tunes:
+        return data
     size = scale.mnist_size if data.name == "mnist" else scale.image_size
-    return extract(data, scale.backbone, size, weights=weights, device=device)
+    if scale.paper == 2 and not scale.stand_ins:  # a departure, since that paper fine-tunes
+        data = replace(data, description=f"{data.title}, frozen ResNet-18")
+    return extract(data, scale.backbone, size, views=scale.views, weights=weights, device=device)

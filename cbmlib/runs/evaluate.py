@@ -1,25 +1,57 @@
-"""Scoring one model, or the trivial baselines, on one split."""
+"""Scoring one model, or the trivial baselines, on a dataset."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from cbmlib.data import Split
+from cbmlib.data import ConceptData, Split
+from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.measures import Sample, leakage
 from cbmlib.measures.scores import auc_by_row, balanced_accuracy_by_row
 from cbmlib.measures.trivial import predict_from_concepts, surprise_by_row
 from cbmlib.models import RECIPES, ConceptModel, predict
+from cbmlib.runs.results import VALIDATION_AREA, area_metric, point_metric
+
+Scores = dict[tuple[str, str], Sample]  # by dataset and metric
 
 
-def accuracies(model: ConceptModel, split: Split) -> dict[str, Sample]:
-    prediction = predict(model, split.features)
+def scored_splits(data: ConceptData) -> dict[str, str]:
+    """Each split's name in result tables, and in `data`."""
+    shifted = {data.shift_name or f"{data.name}-shift": "shift"} if "shift" in data.splits else {}
+    return {data.name: "test", **shifted}
+
+
+def held_out_scores(
+    model: ConceptModel, data: ConceptData, with_leakage: bool, experts: Sequence[Expert]
+) -> Scores:
+    learns_concepts, scores = RECIPES[model.spec.recipe].learns_concepts, {}
+    for name, split in scored_splits(data).items():
+        # A curve treats a black box's first k units as concepts, so those are scored too.
+        scores[name] = accuracies(model, data[split], learns_concepts or bool(experts))
+        for expert in experts:
+            curve = intervention_curve(model, data, expert, split=split)
+            scores[name][area_metric(expert)] = curve.area
+            scores[name] |= {point_metric(expert, n): point for n, point in enumerate(curve.points)}
+    if with_leakage and learns_concepts:
+        scores[data.name] |= leakages(model, data["test"])
+    return {(name, metric): s for name, found in scores.items() for metric, s in found.items()}
+
+
+def validation_area(model: ConceptModel, data: ConceptData) -> Scores:
+    return {(data.name, VALIDATION_AREA): intervention_curve(model, data, split="val").area}
+
+
+def accuracies(model: ConceptModel, split: Split, with_concepts: bool) -> dict[str, Sample]:
+    prediction = predict(model, split.x)
     one_hot = split.y[:, None] == np.arange(model.spec.classes)
     by_row = {
         "task_accuracy": prediction.labels == split.y,
         "balanced_accuracy": balanced_accuracy_by_row(split.y, prediction.labels),
         "task_auc": auc_by_row(one_hot, prediction.probabilities),
     }
-    if RECIPES[model.spec.recipe].learns_concepts:
+    if with_concepts:
         truth = dict(zip(model.spec.concept_names, split.c.T, strict=True))
-        corrected = predict(model, split.features, truth).labels
+        corrected = predict(model, split.x, truth).labels
         by_row |= {
             "concept_accuracy": (prediction.concepts == split.c).mean(1),
             "concept_auc": auc_by_row(split.c, prediction.concept_probabilities),
@@ -31,7 +63,7 @@ def accuracies(model: ConceptModel, split: Split) -> dict[str, Sample]:
 
 def leakages(model: ConceptModel, split: Split) -> dict[str, Sample]:
     """Every seed's model is measured on the same rows, so that the estimates can be paired."""
-    prediction = predict(model, split.features)
+    prediction = predict(model, split.x)
     read, rounded = prediction.representation, prediction.concepts
     predictor, matrix, permuted = (
         leakage(split.c, split.y, read, estimator=estimator)

@@ -1,16 +1,24 @@
 """Measurements by dataset, model variant and metric."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 
 from cbmlib.errors import CbmlibError, require_known
+from cbmlib.interventions import Curve, Expert
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, Settings
 
-TRIVIAL = {"majority": "Majority", "no-concept": "No concept", "concepts-only": "True concepts"}
+TRIVIAL = {
+    "majority": "Majority",
+    "no-concept": "No concept",
+    "concepts-only": "True concepts",
+    "chance": "Chance",
+}
+LINT = "+lint"  # ends the name of a model that is trained with L_int
+VALIDATION_AREA = "validation_intervention_auc"
 
 
 @dataclass(frozen=True)
@@ -21,22 +29,59 @@ class Variant:
     changes: tuple[tuple[str, Any], ...] = ()
 
     @property
+    def recipe(self) -> str:
+        return self.model.removesuffix(LINT)
+
+    @property
+    def has_lint(self) -> bool:
+        return self.model.endswith(LINT)
+
+    @property
     def setting(self) -> str:
         return ",".join(f"{name}={_short(value)}" for name, value in self.changes)
 
     @property
     def title(self) -> str:
-        name = TRIVIAL.get(self.model) or RECIPES[self.model].title
+        name = TRIVIAL.get(self.model) or RECIPES[self.recipe].title + " + L_int" * self.has_lint
         return f"{name}, {self.setting.replace(',', ', ')}" if self.changes else name
 
 
 def variant(model: str | Variant, **changes: Any) -> Variant:
-    """For example `variant("static-cem-bl", beta_cib=0)`."""
+    """For example `variant("static-cem-bl", beta_cib=0)`.
+
+    "cem+lint" is CEM with the weight of L_int that validation chooses, unless one is given.
+    """
     base = model if isinstance(model, Variant) else Variant(model)
-    require_known("model", base.model, [*RECIPES, *TRIVIAL])
+    with_lint = isinstance(base.model, str) and base.has_lint
+    require_known(
+        "model",
+        base.recipe if with_lint else base.model,
+        [*RECIPES, *({} if with_lint else TRIVIAL)],
+    )
     checked = Settings().changed(**changes)
     merged = {**dict(base.changes), **{name: getattr(checked, name) for name in changes}}
-    return Variant(base.model, tuple(sorted(merged.items())))
+    if "lint_weight" in merged:
+        with_lint = merged["lint_weight"] > 0
+        merged = {
+            name: value for name, value in merged.items() if with_lint or name != "lint_weight"
+        }
+    return Variant(base.recipe + LINT * with_lint, tuple(sorted(merged.items())))
+
+
+def area_metric(expert: Expert) -> str:
+    return f"{_prefix(expert)}intervention_auc"
+
+
+def point_metric(expert: Expert, groups: int) -> str:
+    return f"{_prefix(expert)}after_{groups}_groups_accuracy"
+
+
+def _prefix(expert: Expert) -> str:
+    order = "" if expert.order == "random" else f"{expert.order}_"
+    errors = f"wrong_{expert.error_rate:g}_" if expert.error_rate else ""
+    return (
+        order + errors + ("" if expert.repeats == Expert.repeats else f"{expert.repeats}_repeats_")
+    )
 
 
 def _short(value: object) -> str:
@@ -61,6 +106,15 @@ class Results:
         dataset, model, metric = key
         self.samples[dataset, variant(model), metric] = sample
 
+    def curve(self, dataset: str, model: str | Variant, expert: Expert | None = None) -> Curve:
+        expert = expert or Expert()
+        points = [self[dataset, model, point_metric(expert, 0)]]
+        while point := self.samples.get(
+            (dataset, variant(model), point_metric(expert, len(points)))
+        ):
+            points.append(point)
+        return Curve(points)
+
     def summary(
         self, dataset: str, metrics: Sequence[str], models: Sequence[str | Variant] | None = None
     ) -> pd.DataFrame:
@@ -68,15 +122,30 @@ class Results:
         measured = dict.fromkeys(model for name, model, _ in self.samples if name == dataset)
         wanted = measured if models is None else [*map(variant, [*TRIVIAL, *models])]
         rows = {
-            model.title: [self._cell(dataset, model, metric) for metric in metrics]
+            model.title: [self.cell(dataset, model, metric) for metric in metrics]
             for model in wanted
         }
         shown = {title: cells for title, cells in rows.items() if any(cells)}
         table = pd.DataFrame(list(shown.values()), index=list(shown), columns=list(metrics))
         return table.rename_axis(columns=self.descriptions[dataset])
 
-    def _cell(self, dataset: str, model: Variant, metric: str) -> str:
-        sample = self.samples.get((dataset, model, metric))
+    def differences(
+        self, dataset: str, metrics: Sequence[str], pairs: Mapping[Any, str | Variant]
+    ) -> pd.DataFrame:
+        """Each model minus its partner in `pairs`, in points, with paired 95% intervals."""
+
+        def points(model: str | Variant, metric: str) -> str:
+            gap = self[dataset, model, metric] - self[dataset, pairs[model], metric]
+            numbers = (factor(metric) * value for value in (gap.mean, *gap.interval))
+            return "{:+z.1f} [{:+z.1f}, {:+z.1f}]".format(*numbers)
+
+        rows = {variant(model).title: [points(model, m) for m in metrics] for model in pairs}
+        table = pd.DataFrame(rows, index=list(metrics)).T
+        return table.rename_axis(columns=self.descriptions[dataset])
+
+    def cell(self, dataset: str, model: str | Variant, metric: str) -> str:
+        """A mean with its 95% interval as text, or nothing if it was not measured."""
+        sample = self.samples.get((dataset, variant(model), metric))
         if sample is None:
             return ""
         form = "{:.1%} [{:.1%}, {:.1%}]" if is_fraction(metric) else "{:z.3f} [{:z.3f}, {:z.3f}]"
@@ -104,6 +173,8 @@ def unit(metric: str) -> str:
     """What claims and figures show a metric in."""
     if "matrix" in metric or metric == "cs_qmi":
         return "divergence"
+    if "overlap" in metric:
+        return "of 5"
     return "%" if is_fraction(metric) else "squared distance" if "distance" in metric else "nats"
 
 

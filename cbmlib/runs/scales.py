@@ -1,23 +1,27 @@
 """What each scale and each dataset sets. No other code asks which scale it is."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from cbmlib.backbones import RESNET18, RESNET50
 from cbmlib.data.synthetic import GENERATORS
-from cbmlib.features import RESNET50
-from cbmlib.models import Settings
+from cbmlib.models import RECIPES, Settings
 
 CHOSEN_FILE = Path(__file__).with_name("chosen.json")  # written by `make tune`
+CHOSEN_FILE_2 = CHOSEN_FILE.with_name("chosen_paper2.json")  # likewise
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scale:
+    paper: int = 1
     seeds: int
     stand_ins: bool = False  # generated data in place of real images
     backbone: str = RESNET50
     image_size: int = 224
+    views: int = 0  # random crops of each training image, added to the frozen features
+    fine_tunes: bool = False  # train the backbone on the images, with the paper's own settings
     mnist_size: int
     xray_source: str  # what notebook 04 reads unless told otherwise
     synthetic_training: dict[str, Any]
@@ -26,6 +30,8 @@ class Scale:
     betas: tuple[float, ...] = (0, 0.25, 1, 8, 64)
     concept_weights: tuple[float, ...] = (0.1, 1, 5, 25)
     embedding_sizes: tuple[int, ...] = (2, 8, 16, 64)
+    group_counts: tuple[int, ...] = (1, 2, 4, 7, 14, 28)
+    lint_weights: tuple[float, ...] = (0, 1, 5, 10)
 
 
 _STOP_EARLY = {"epochs": 500, "patience": 30}
@@ -62,6 +68,41 @@ SCALES = {
     ),
 }
 
+
+def frozen_resnet18(views: int) -> Scale:
+    """The second paper's standard scale. An epoch covers every view, so there are fewer."""
+    budget = {"epochs": 150 // (1 + views), "patience": 25 // (1 + views), "samples": 5}
+    return replace(
+        SCALES["standard"], paper=2, backbone=RESNET18, views=views, image_training=budget
+    )
+
+
+# The second paper has another backbone, and fine-tunes it.
+SCALES_2 = {
+    "quick": replace(
+        SCALES["quick"],
+        paper=2,
+        image_training={"epochs": 12, "learning_rate": 0.02, "samples": 2},
+        group_counts=(1, 7, 28),
+    ),
+    "standard": frozen_resnet18(json.loads(CHOSEN_FILE_2.read_text())["views"]),
+    "paper": replace(
+        SCALES["paper"],
+        paper=2,
+        backbone=RESNET18,
+        image_size=299,
+        fine_tunes=True,
+        image_training={
+            "optimiser": "sgd",
+            "learning_rate": 0.01,
+            "weight_decay": 4e-6,
+            "batch_size": 64,
+            "epochs": 150,
+            "patience": 75,
+        },
+    ),
+}
+
 # CEM's own set-up for the synthetic sets, on which Table 1 builds.
 _SYNTHETIC = Settings(
     hidden=(128, 128),
@@ -82,6 +123,12 @@ PUBLISHED = {
 }
 
 
+def published_2(model: str) -> Settings:
+    """Appendix B.2 of the second paper, and the concept loss of the code that it builds on."""
+    own = {"use_randint": True, "randint": 0.5} if model == "probcbm" else {}
+    return Settings(weigh_by_rarity=True, standardise=False).changed(**own)
+
+
 def is_smoke_run(scale: Scale, dataset: str, model: str) -> bool:
     """Whether this run has stand-in data, or is cut short of the standard one."""
     standard = settings_for(SCALES["standard"], dataset, model)
@@ -95,6 +142,17 @@ def settings_for(scale: Scale, dataset: str, model: str) -> Settings:
     if dataset in GENERATORS and model == "static-cem-bl":
         # The most accurate epoch would be the least compressed, which would undo a large beta.
         budget = {"epochs": scale.beta_sweep_epochs, "monitor": "last"}
+    if scale.paper == 2 and dataset not in GENERATORS:
+        return published_2(model).changed(**{**_choices_2(scale, model), **budget})
     tuned_on = "nih" if dataset == "chexpert" else dataset
     chosen = json.loads(CHOSEN_FILE.read_text()).get(tuned_on, {}).get(model, {})
     return PUBLISHED.get(dataset, Settings()).changed(**{**chosen, **budget})
+
+
+def _choices_2(scale: Scale, model: str) -> dict[str, Any]:
+    if scale.fine_tunes:
+        return {"backbone": scale.backbone, "image_size": scale.image_size}
+    while earlier := RECIPES[model].starts_from:
+        model = earlier  # so that a PCBM is built from the very black box that it is compared with
+    chosen = json.loads(CHOSEN_FILE_2.read_text())
+    return {**chosen["all models"], **chosen["models"].get(model, {})}

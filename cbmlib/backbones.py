@@ -1,0 +1,54 @@
+"""Image networks from timm, without their classifiers, and the inputs that they expect."""
+
+import pickle
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from cbmlib.errors import CbmlibError
+
+RESNET18, RESNET50 = "resnet18.a1_in1k", "resnet50.a1_in1k"
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+
+
+def untrained(name: str) -> nn.Module:
+    return _create(name, download=False)
+
+
+def pretrained(name: str, weights: str | Path | None) -> nn.Module:
+    """The weights are downloaded, unless `weights` names a local file."""
+    network = _create(name, download=weights is None)
+    if weights is not None:
+        path = Path(weights).expanduser()
+        try:
+            safe = path.suffix == ".safetensors"
+            state = load_file(path) if safe else torch.load(path, "cpu", weights_only=True)
+            missing = network.load_state_dict(state, strict=False).missing_keys
+        except (OSError, EOFError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+            raise CbmlibError(f"{path} does not hold plain weights for {name}.") from error
+        if missing:
+            raise CbmlibError(f"{path} lacks {missing[0]}. Give a state dict of {name}.")
+    return network.eval()
+
+
+def normalised(pixels: Tensor) -> Tensor:
+    """From uint8 (rows, height, width, 3) to floats (rows, 3, height, width)."""
+    mean, std = torch.tensor([MEAN, STD], device=pixels.device)
+    return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
+
+
+def _create(name: str, download: bool) -> nn.Module:
+    import timm  # slow to import, and the quick scale never needs it
+
+    if not timm.is_model(name):
+        raise CbmlibError(f"Unknown backbone {name!r}. Give a timm name such as {RESNET50}.")
+    try:
+        return timm.create_model(name, pretrained=download, num_classes=0)
+    except Exception as error:  # the hub's client has many ways to fail
+        raise CbmlibError(
+            f"Cannot get the pretrained weights of {name} ({type(error).__name__}). "
+            "Check the name and the network, or give a local file as `weights`."
+        ) from error

@@ -1,0 +1,130 @@
+"""Training the backbone on images, and the random views that training sees."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import load_file, save_file
+
+from cbmlib import CbmlibError
+from cbmlib.data import ConceptData, Images, Split, pixels
+from cbmlib.device import seeded
+from cbmlib.features import extract
+from cbmlib.interventions import intervention_curve
+from cbmlib.models import RECIPES, Settings, load, predict, save
+from cbmlib.runs.cache import data_key
+from cbmlib.training import train
+
+BACKBONE = "test_resnet"  # timm's smallest
+SETTINGS = Settings(
+    backbone=BACKBONE, image_size=16, optimiser="sgd", learning_rate=0.05, batch_size=16, samples=2
+)
+
+
+@pytest.fixture(scope="module")
+def colours():
+    """Two concepts, red and green, which any crop shows. The label is both in binary."""
+    rng = np.random.default_rng(0)
+
+    def draw(rows):
+        c = rng.random((rows, 2)) < 0.5
+        x = rng.integers(0, 150, (rows, 20, 24, 3))
+        x[..., :2] += 60 * c[:, None, None]
+        return Split(Images(x.astype(np.uint8)), c, c @ [2, 1])
+
+    splits = {"train": draw(96), "val": draw(24), "test": draw(70)}
+    return ConceptData("colours", splits, ["red", "green"], ["k", "g", "r", "y"])
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "backbone.safetensors"
+    torch.manual_seed(0)
+    save_file(timm.create_model(BACKBONE, num_classes=0).state_dict(), path)
+    return path
+
+
+def test_the_backbone_learns(colours, weights, tmp_path):
+    settings, test = SETTINGS.changed(epochs=12, lint_weight=1), colours["test"]
+    model = train("joint-cbm", colours, settings, weights=weights)
+    start = load_file(weights)
+    # Far more than weight decay would move it: the first layer gets gradients.
+    assert (model.backbone.conv1[0].weight.cpu() - start["conv1.0.weight"]).abs().max() > 0.01
+    seen = predict(model, test.x)
+    assert (seen.labels == test.y).mean() > 0.9
+    assert intervention_curve(model, colours).points[0].mean == (seen.labels == test.y).mean()
+    save(model, tmp_path / "model")
+    assert np.array_equal(predict(load(tmp_path / "model"), test.x).logits, seen.logits)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_fine_tunes_repeatably(name, colours, weights):
+    settings = SETTINGS.changed(max_steps=2, lint_weight=1, weigh_by_rarity=True)
+    one, again = (train(name, colours, settings, weights=weights, device="cpu") for _ in range(2))
+    assert not torch.equal(one.backbone.bn1.bias, load_file(weights)["bn1.bias"])
+    assert np.array_equal(*(predict(model, colours["val"].x).logits for model in (one, again)))
+
+
+def test_a_frozen_backbone_keeps_its_weights_and_statistics(colours, weights):
+    black_box, pcbm = (
+        train(name, colours, SETTINGS.changed(epochs=2), weights=weights, device="cpu")
+        for name in ("black-box", "pcbm")
+    )
+    before, after = black_box.backbone.state_dict(), pcbm.backbone.state_dict()
+    assert all(torch.equal(before[name], after[name]) for name in before)
+
+
+def test_views_are_cropped_and_half_of_them_mirrored():
+    ramp = np.broadcast_to(np.arange(0, 256, 4, dtype=np.uint8), (200, 64, 64))
+    with seeded(0, torch.device("cpu")):
+        views = pixels.augmented(Images(ramp), 8).astype(int)
+    span = views[:, 0, -1, 0] - views[:, 0, 0, 0]
+    assert 0.4 < (span < 0).mean() < 0.6
+    assert abs(span).min() < 100 < 180 < abs(span).max()
+
+
+def test_cached_views_follow_their_image(colours, weights, monkeypatch, tmp_path):
+    def training_rows(views, cache):
+        monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path / cache))
+        data = extract(colours, BACKBONE, 16, views=views, weights=weights)
+        assert len(data["test"]) == len(colours["test"])
+        return data["train"]
+
+    plain, rows = training_rows(0, "a"), training_rows(2, "a")
+    whole, first, second = np.split(rows.x, 3)
+    assert np.array_equal(whole, plain.x)
+    assert not np.allclose(first, whole) and not np.allclose(first, second)
+    assert np.array_equal(rows.y, np.tile(plain.y, 3))
+    assert np.array_equal(rows.x, training_rows(2, "b").x)
+    assert len(rows.hold_out(0.25)[1]) == 3 * 24  # an image's views stay together
+
+
+def test_the_cache_key_covers_images_and_weights(colours, weights, tmp_path):
+    rows, other = colours["train"], tmp_path / "other"
+    other.write_bytes(weights.read_bytes()[:-1])
+    splits = {**colours.splits, "train": Split(rows.x[::-1], rows.c, rows.y)}
+    shuffled = ConceptData("colours", splits, colours.concept_names, colours.class_names)
+    keys = [
+        data_key(colours),
+        data_key(shuffled),
+        data_key(colours, weights),
+        data_key(colours, other),
+    ]
+    assert len(set(keys)) == 4
+
+
+def test_images_and_features_are_not_mixed_up(colours, easy, weights):
+    on_images = train("cem", colours, SETTINGS.changed(max_steps=1), weights=weights)
+    on_features = train("cem", easy, Settings(max_steps=1))
+    mistakes = {
+        "holds features": lambda: train("cem", easy, SETTINGS),
+        "name a backbone": lambda: train("cem", colours),
+        "weights are a backbone's": lambda: train("cem", easy, weights=weights),
+        "Unknown backbone": lambda: train("cem", colours, Settings(backbone="resnet19")),
+        "reads images": lambda: predict(on_images, easy["test"].x),
+        "reads features": lambda: predict(on_features, colours["test"].x),
+        "views must be": lambda: extract(colours, "pixels", views=1),
+    }
+    for message, call in mistakes.items():
+        with pytest.raises(CbmlibError, match=message):
+            call()

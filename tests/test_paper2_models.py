@@ -1,0 +1,114 @@
+"""L_int, the unbounded bottlenecks and the comparison of weights, against independent answers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import expit, log_softmax
+from sklearn.svm import LinearSVC
+
+from cbmlib import CbmlibError
+from cbmlib.data import ConceptData, Split
+from cbmlib.measures import top_overlap
+from cbmlib.models import RECIPES, Settings, Stage, predict
+from cbmlib.models.svm import linear_svms
+from cbmlib.training import Rows, outcome, train
+from cbmlib.training.objective import rarity_weights
+
+BRIEF = Settings(epochs=3, learning_rate=0.02)
+
+
+@pytest.mark.parametrize("name", ["hybrid-cbm", "logit-cbm", "cem-no-randint", "static-cem-bl"])
+def test_the_loss_is_the_sum_of_its_three_terms(name, easy):
+    model = train(name, easy, BRIEF.changed(lint_weight=5, concept_weight=2), device="cpu")
+    test, weights = easy["test"], np.array([1, 2, 3], np.float32)
+    seen = predict(model, test.x)
+    corrected = predict(model, test.x, dict(zip("abc", test.c.T, strict=True)))
+    task, intervened = (
+        -log_softmax(p.logits, 1)[np.arange(len(test)), test.y].mean() for p in (seen, corrected)
+    )
+    p = seen.concept_probabilities
+    concept = -(weights * np.log(np.where(test.c, p, 1 - p))).mean()
+    found = outcome(model, Stage(), Rows.of(test, "cpu"), torch.tensor(weights))
+    assert found.loss.item() == pytest.approx(task + 2 * concept + 5 * intervened, rel=1e-3)
+    errors = (seen.labels != test.y).mean() + (seen.concepts != test.c).mean()
+    assert found.error.item() == pytest.approx(errors)
+
+
+def test_rarity_is_negatives_over_positives():
+    c = torch.tensor([[1, 1, 0, 1], [0, 1, 0, 1], [0, 0, 0, 1], [0, 0, 0, 1]]).float()
+    assert rarity_weights(c).tolist() == [3, 1, 1, 1]
+
+
+def test_l_int_teaches_a_black_box_to_use_a_concept_that_it_cannot_see():
+    rng = np.random.default_rng(0)
+
+    def draw(rows):
+        x, hidden = rng.normal(size=(rows, 2)), rng.random((rows, 1)) < 0.5
+        return Split(x, hidden, 2 * hidden[:, 0] + (x[:, 0] > 0))
+
+    data = ConceptData(
+        "d", {"train": draw(600), "val": draw(99), "test": draw(400)}, ["h"], list("wxyz")
+    )
+    settings, test = Settings(learning_rate=0.02, epochs=60, monitor="last"), data["test"]
+    without, with_it = (
+        (predict(train("black-box", data, s), test.x, {"h": test.c[:, 0]}).labels == test.y).mean()
+        for s in (settings, settings.changed(lint_weight=5))
+    )
+    assert without < 0.65
+    assert with_it > 0.9
+
+
+@pytest.mark.parametrize("name", [n for n in RECIPES if "logit" in n or "pcbm" in n])
+def test_unbounded_scores_are_corrected_to_percentiles_or_to_five(name, easy):
+    def written(settings):
+        model, x = train(name, easy, settings, device="cpu"), easy["train"].x
+        both = [predict(model, x[:1], dict.fromkeys("abc", state)) for state in (0, 1)]
+        return [p.representation[0, :3] for p in both], predict(model, x).representation[:, :3]
+
+    states, scores = written(BRIEF)
+    assert np.allclose(states, np.percentile(scores, [5, 95], axis=0), atol=1e-4)
+    for option in ({"fixed_logits": True}, {"lint_weight": 1}, {"use_randint": True}):
+        assert np.array_equal(written(BRIEF.changed(**option))[0], [[-5] * 3, [5] * 3])
+
+
+def test_an_independent_head_never_sees_the_inputs(easy):
+    noise = {key: replace(split, x=split.x[::-1]) for key, split in easy.splits.items()}
+    settings = BRIEF.changed(monitor="last")
+    for name, same in (("independent-cbm", True), ("sequential-cbm", False)):
+        one, other = (train(name, d, settings) for d in (easy, replace(easy, splits=noise)))
+        assert torch.equal(one.head.weight, other.head.weight) == same
+
+
+@pytest.mark.parametrize("name", ["pcbm", "residual-pcbm"])
+def test_a_pcbm_reads_the_plain_black_box_of_its_seed(name, easy):
+    black_box = train("black-box", easy, BRIEF, seed=3, device="cpu")
+    model = train(name, easy, BRIEF.changed(lint_weight=5), seed=3, device="cpu")
+    hidden, margins = predict(black_box, easy["test"].x).representation, model.bottleneck.margins
+    seen = predict(model, easy["test"].x)
+    scores = margins(torch.tensor(hidden)).detach().numpy()
+    assert np.allclose(seen.concept_probabilities, expit(scores), atol=1e-4)
+    assert np.allclose(seen.representation[:, 3:], hidden if "residual" in name else hidden[:, :0])
+
+
+def test_the_svms_match_scikit_learns():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 6)) @ rng.normal(size=(6, 6)) + 2
+    c = x[:, :3] + rng.normal(size=(300, 3)) > [2, 3, 4]
+    weight, bias = linear_svms(torch.tensor(x), torch.tensor(np.column_stack([c, np.ones(300)])))
+    ours = x @ weight.numpy().T + bias.numpy()
+    for index, truth in enumerate(c.T):
+        svm = LinearSVC(dual=False, tol=1e-10, intercept_scaling=100).fit(x, truth)
+        assert np.allclose(ours[:, index], svm.decision_function(x), atol=0.02)
+    assert (ours[:, 3] > 0).all()  # a concept that never varies
+
+
+def test_the_overlap_counts_shared_largest_weights():
+    rng = np.random.default_rng(0)
+    narrow, wide = rng.normal(size=(4000, 22)), rng.normal(size=(4000, 44))
+    assert top_overlap(narrow, wide[:, :22]).mean() == pytest.approx(25 / 22, abs=0.05)
+    assert top_overlap(narrow, wide).mean() == pytest.approx(25 / 44, abs=0.05)
+    assert top_overlap([[3, 2, -9, 1]], [[2, 0, -9, 0, 5]], top=2).tolist() == [1]
+    with pytest.raises(CbmlibError, match="equal classes"):
+        top_overlap(narrow, wide[:1])
