@@ -52,7 +52,9 @@ def variants(ax: Axes, results: Results, dataset: str, models: dict[str, str | V
         model = variant(given)
         points = results.curve(dataset, model).points
         _line(ax, range(len(points)), points, model)
-        ax.plot([], [], **(_style(model) | {"color": GREY, "marker": "o"}), label=label)
+        neutral = _style(model)
+        neutral.update(color=GREY, marker="o")
+        ax.plot([], [], label=label, **neutral)
         ax.set_title(variant(model.recipe).title, fontsize=10)
     _finish(ax, results, dataset)
 
@@ -60,11 +62,15 @@ def variants(ax: Axes, results: Results, dataset: str, models: dict[str, str | V
 def against_concepts(
     ax: Axes, results: Results, datasets: Sequence[ConceptData], models: Models
 ) -> None:
-    """Accuracy without corrections, on datasets that differ in their concepts alone."""
+    """Accuracy without corrections, on datasets that differ in their concepts alone.
+
+    The black box reads no concepts, so the last dataset's stands for all.
+    """
     counts = [len(data.concept_names) for data in datasets]
 
     def accuracies(model: str | Variant) -> list[Sample]:
-        return [results[data.name, model, "task_accuracy"] for data in datasets]
+        used = [datasets[-1]] * len(datasets) if model == "black-box" else datasets
+        return [results[data.name, model, "task_accuracy"] for data in used]
 
     for model in map(variant, models):
         _line(ax, counts, accuracies(model), model, label=model.title)

@@ -105,7 +105,7 @@ def legend(figure: Figure) -> None:
     found = [
         pair for ax in figure.axes for pair in zip(*ax.get_legend_handles_labels(), strict=True)
     ]
-    found.sort(key=lambda pair: cast(Line2D, pair[0]).get_linestyle() != "None")  # markers first
+    found.sort(key=lambda pair: cast(Line2D, pair[0]).get_marker() == "None")  # markers first
     entries = {label: handle for handle, label in found}
     if entries:
         place: Any = "outside upper center"
@@ -141,7 +141,7 @@ def _trivial_lines(ax: Axes, line: Any, results: Results, dataset: str, metric: 
         "looked up from true concepts": ("concepts-only", metric, ":"),
     }
     if metric == "top5_overlap":
-        references = {"five concepts drawn by chance": ("chance", metric, "--")}
+        references = {"five concepts drawn by chance": ("chance", metric, "-.")}
     if metric in ("leakage", "clm_predictor"):
         references = {"ceiling, H(y | c)": ("concepts-only", "label_entropy", "-.")}
     for label, (model, its_metric, style) in references.items():
