@@ -48,7 +48,10 @@ def _explain(
     votes = terms[:, label] - terms.mean(1)
     top = np.argsort(-votes)[:TOP]
     values = seen.concept_probabilities[0] if truth is None else test.c[row]
-    names = [f"{data.concept_names[i].removeprefix('has_')} = {round(float(values[i]), 2):g}" for i in top]
+    names = [
+        f"{data.concept_names[i].removeprefix('has_')} = {round(float(values[i]), 2):g}"
+        for i in top
+    ]
     ax.barh(range(len(top)), votes[top], color=colour_of(variant(model.spec.recipe)))
     ax.barh(len(top), logits[label] - logits.mean() - votes.sum(), color=GREY)
     ax.set_yticks(range(len(top) + 1), [*names, "side units and bias"], fontsize=8)

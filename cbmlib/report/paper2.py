@@ -19,6 +19,9 @@ OTHERS = ("sequential-cbm", "independent-logit-cbm", "sequential-logit-cbm")
 ALL_MODELS = (BLACK_BOX, INDEPENDENT, *INTERVENABLE, *UNINTERVENABLE, *OTHERS)
 UNBOUNDED = ("logit-cbm", "pcbm", "residual-pcbm")  # of UNINTERVENABLE
 HYBRID_RANDINT = variant(HYBRID, use_randint=True)
+# Settings that undo two of our choices, for the experiments that explain Figure 4's verdicts.
+QUICK_FIT = {"standardise": True, "dropout": 0, "learning_rate": 0.001}
+UNWEIGHTED = {"weigh_by_rarity": False}
 FIDELITIES = TASK, CONCEPT = "task_accuracy", "concept_auc"
 AREA, OVERLAP = "intervention_auc", "top5_overlap"
 

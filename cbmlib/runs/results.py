@@ -133,14 +133,26 @@ class Results:
         self, dataset: str, metrics: Sequence[str], pairs: Mapping[Any, str | Variant]
     ) -> pd.DataFrame:
         """Each model minus its partner in `pairs`, in points, with paired 95% intervals."""
-
-        def points(model: str | Variant, metric: str) -> str:
-            gap = self[dataset, model, metric] - self[dataset, pairs[model], metric]
-            numbers = (factor(metric) * value for value in (gap.mean, *gap.interval))
-            return "{:+z.1f} [{:+z.1f}, {:+z.1f}]".format(*numbers)
-
-        rows = {variant(model).title: [points(model, m) for m in metrics] for model in pairs}
+        rows = {
+            variant(model).title: [
+                _points(self[dataset, model, metric] - self[dataset, partner, metric])
+                for metric in metrics
+            ]
+            for model, partner in pairs.items()
+        }
         table = pd.DataFrame(rows, index=list(metrics)).T
+        return table.rename_axis(columns=self.descriptions[dataset])
+
+    def gains(self, dataset: str, models: Sequence[str | Variant]) -> pd.DataFrame:
+        """Task accuracy, and the points that correcting every concept adds to it."""
+        rows = {}
+        for model in map(variant, models):
+            before, after = (self[dataset, model, f"{m}_accuracy"] for m in ("task", "intervened"))
+            rows[model.title] = [
+                self.cell(dataset, model, "task_accuracy"),
+                _points(after - before),
+            ]
+        table = pd.DataFrame(rows, index=["task_accuracy", "gain from corrections"]).T
         return table.rename_axis(columns=self.descriptions[dataset])
 
     def cell(self, dataset: str, model: str | Variant, metric: str) -> str:
@@ -162,6 +174,11 @@ class Results:
         ]
         columns = ["dataset", "model", "setting", "seed", "metric", "value", "data"]
         return pd.DataFrame(rows, columns=columns)
+
+
+def _points(gap: Sample) -> str:
+    """A difference of fractions, with its 95% interval."""
+    return "{:+z.1f} [{:+z.1f}, {:+z.1f}]".format(*(100 * x for x in (gap.mean, *gap.interval)))
 
 
 def is_fraction(metric: str) -> bool:
