@@ -1,5 +1,6 @@
 """Image networks from timm, without their classifiers, and the inputs that they expect."""
 
+import os
 import pickle
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from cbmlib.errors import CbmlibError
 
 RESNET18, RESNET50 = "resnet18.a1_in1k", "resnet50.a1_in1k"
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+_UNREADABLE = (OSError, EOFError, RuntimeError, TypeError, SafetensorError, pickle.UnpicklingError)
 
 
 def untrained(name: str) -> nn.Module:
@@ -20,6 +22,8 @@ def untrained(name: str) -> nn.Module:
 
 def pretrained(name: str, weights: str | Path | None) -> nn.Module:
     """The weights are downloaded, unless `weights` names a local file."""
+    if not isinstance(weights, str | os.PathLike | None):
+        raise CbmlibError(f"weights must be a file's path, not a {type(weights).__name__}.")
     network = _create(name, download=weights is None)
     if weights is not None:
         path = Path(weights).expanduser()
@@ -27,11 +31,21 @@ def pretrained(name: str, weights: str | Path | None) -> nn.Module:
             safe = path.suffix == ".safetensors"
             state = load_file(path) if safe else torch.load(path, "cpu", weights_only=True)
             missing = network.load_state_dict(state, strict=False).missing_keys
-        except (OSError, EOFError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+        except _UNREADABLE as error:
             raise CbmlibError(f"{path} does not hold plain weights for {name}.") from error
         if missing:
             raise CbmlibError(f"{path} lacks {missing[0]}. Give a state dict of {name}.")
     return network.eval()
+
+
+@torch.no_grad()
+def output_width(network: nn.Module, size: int) -> int:
+    try:
+        return network(torch.zeros(1, 3, size, size)).shape[1]
+    except (AssertionError, RuntimeError) as error:
+        raise CbmlibError(
+            f"The backbone cannot read images of {size} pixels ({error}). Change image_size."
+        ) from error
 
 
 def normalised(pixels: Tensor) -> Tensor:

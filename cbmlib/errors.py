@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from difflib import get_close_matches
+from numbers import Integral
 
 
 class CbmlibError(ValueError):
@@ -12,6 +13,17 @@ def require_known(kind: str, name: object, known: Collection[str]) -> None:
     """Raise unless `name` is one of `known`, suggesting the nearest."""
     if isinstance(name, str) and name in known:
         return
+    if kind == "model" and str(name).removesuffix("+lint") in known:
+        raise CbmlibError(
+            f"{name!r} is a name for a Study. Here, give {str(name).removesuffix('+lint')!r} "
+            "and the setting lint_weight."
+        )
     nearest = get_close_matches(str(name), list(known), n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise CbmlibError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}.")
+
+
+def require_whole(name: str, value: object, low: int, high: int | None = None) -> None:
+    if not isinstance(value, Integral) or int(value) < low or (high and int(value) > high):
+        span = f"from {low} to {high}" if high else f"of {low} or more"
+        raise CbmlibError(f"{name} must be a whole number {span}, not {value!r}.")

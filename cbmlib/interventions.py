@@ -1,14 +1,14 @@
 """Intervention curves: accuracy as an expert corrects one concept group after another."""
 
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cbmlib.data import ConceptData
-from cbmlib.errors import CbmlibError, require_known
+from cbmlib.errors import CbmlibError, require_known, require_whole
 from cbmlib.measures import Sample
 from cbmlib.models import ConceptModel
 from cbmlib.models.inference import encoded
@@ -26,8 +26,7 @@ class Expert:
         require_known("order", self.order, ("random", "uncertain"))
         if not isinstance(self.error_rate, Real) or not 0 <= self.error_rate <= 1:
             raise CbmlibError(f"error_rate must be a share from 0 to 1, not {self.error_rate!r}.")
-        if not isinstance(self.repeats, Integral) or self.repeats < 1:
-            raise CbmlibError(f"repeats must be a whole number above 0, not {self.repeats!r}.")
+        require_whole("repeats", self.repeats, 1)
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,12 @@ def intervention_curve(
     seed: int = 0,
 ) -> Curve:
     """Each row has its own random orders and errors. They depend on `seed` and not on the model."""
+    if not isinstance(data, ConceptData) or not isinstance(expert, Expert | None):
+        raise CbmlibError(
+            "Give the whole ConceptData and one Expert, as in "
+            'intervention_curve(model, data, Expert(order="uncertain"), split="val").'
+        )
+    require_whole("seed", seed, 0)
     require_known("split", split, data.splits)
     if (model.spec.concept_names, model.spec.class_names) != (
         list(data.concept_names),
@@ -60,7 +65,8 @@ def intervention_curve(
             f"The model's concepts or classes are not those of {data.name}. "
             "Give the dataset that it was trained on."
         )
-    expert, rows, members = expert or Expert(), data[split], _membership(data)
+    expert, rows, columns = expert or Expert(), data[split], range(model.spec.concepts)
+    members = np.array([np.isin(columns, group) for group in data.all_groups.values()])
     repeats = expert.repeats if expert.order == "random" or expert.error_rate else 1
     # Separate streams, so that an erring expert takes the same orders as a perfect one.
     order_rng, error_rng = np.random.default_rng(seed).spawn(2)
@@ -88,15 +94,3 @@ def intervention_curve(
         labels.append(found.cpu())
     right = torch.cat(labels, 2).numpy() == rows.y  # (points, repeats, rows)
     return Curve([Sample(point.mean(0), rows.patients) for point in right])
-
-
-def _membership(data: ConceptData) -> np.ndarray:
-    """(groups, k). A concept that no group lists is a group of its own."""
-    columns = np.arange(len(data.concept_names))
-    for name, group in data.groups.items():
-        if not len(group) or not np.isin(group, columns).all():
-            raise CbmlibError(
-                f"The group {name!r} must list columns of c, from 0 to {columns[-1]}, not {group}."
-            )
-    listed = np.array([np.isin(columns, group) for group in data.groups.values()])
-    return np.vstack([listed, np.eye(len(columns), dtype=bool)[~listed.any(0)]])

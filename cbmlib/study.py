@@ -10,7 +10,7 @@ import pandas as pd
 from IPython.display import Image, display
 from matplotlib.figure import Figure
 
-from cbmlib.data import ConceptData
+from cbmlib.data import ConceptData, Images
 from cbmlib.device import choose_device
 from cbmlib.errors import CbmlibError
 from cbmlib.folders import atomic_path, checkout, output_folder
@@ -138,6 +138,10 @@ class Study:
 
         Returns all of this study's results so far.
         """
+        if isinstance(models, str | Variant):
+            raise CbmlibError(f"Give a list of models, such as [{models!r}].")
+        if not isinstance(experts, Sequence) or not all(isinstance(e, Expert) for e in experts):
+            raise CbmlibError(f"experts must be a list, such as [Expert()], not {experts!r}.")
         for name, split in evaluate.scored_splits(data).items():
             self.results.descriptions[name] = data.title
             for baseline, scores in evaluate.trivial_accuracies(data["train"], data[split]).items():
@@ -150,12 +154,13 @@ class Study:
         return self.results
 
     def models(
-        self, data: ConceptData, model: str | Variant, seeds: Sequence[int] | None = None
+        self, data: ConceptData, model: str | Variant, seeds: int | Sequence[int] | None = None
     ) -> list[ConceptModel]:
         """The trained model for each of the study's seeds, or for each of `seeds`."""
-        weights, settings = self._tuned_weights, self.settings(data, model)
+        weights, settings = self._tuned_weights(data), self.settings(data, model)
         run = (variant(model).recipe, data, cache.data_key(data, weights), settings)
-        return [cache.trained(*run, seed, self.device, weights) for seed in seeds or self.seeds]
+        wanted = self.seeds if seeds is None else parse_seeds(seeds)
+        return [cache.trained(*run, seed, self.device, weights) for seed in wanted]
 
     def show(self, figure: Figure, name: str, *data: ConceptData, caption: str = "") -> None:
         """Label the figure with its data and scale, save it as PNG and PDF, and display it."""
@@ -203,14 +208,13 @@ class Study:
 
     def _score(self, data: ConceptData, variants: Sequence[Variant], score: Scorer) -> None:
         grid = {model: self.settings(data, model) for model in variants}
-        weights = self._tuned_weights
+        weights = self._tuned_weights(data)
         self.results.descriptions[data.name] = data.title
         self.results.samples |= run_grid(data, grid, self.seeds, self.device, score, weights)
 
-    @property
-    def _tuned_weights(self) -> str | Path | None:
+    def _tuned_weights(self, data: ConceptData) -> str | Path | None:
         """On frozen features the backbone's weights have done their work before training."""
-        return self._weights if self.scale.fine_tunes else None
+        return self._weights if isinstance(data["train"].x, Images) else None
 
     @property
     def _capped(self) -> bool:

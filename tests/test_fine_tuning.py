@@ -65,6 +65,22 @@ def test_every_recipe_fine_tunes_repeatably(name, colours, weights):
     assert np.array_equal(*(predict(model, colours["val"].x).logits for model in (one, again)))
 
 
+def test_other_architectures(colours, tmp_path):
+    def fine_tuned(backbone):
+        save_file(
+            timm.create_model(backbone, num_classes=0).state_dict(), tmp_path / "w.safetensors"
+        )
+        settings = SETTINGS.changed(backbone=backbone, image_size=32, max_steps=1)
+        return train("cem", colours, settings, weights=tmp_path / "w.safetensors", device="cpu")
+
+    model, x = fine_tuned("resnetblur18"), colours["val"].x  # it has buffers that are not stored
+    save(model, tmp_path / "model")
+    loaded = load(tmp_path / "model", "cpu")
+    assert np.array_equal(predict(loaded, x).logits, predict(model, x).logits)
+    with pytest.raises(CbmlibError, match="cannot read images of 32 pixels"):
+        fine_tuned("vit_tiny_patch16_224")
+
+
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(colours, weights):
     black_box, pcbm = (
         train(name, colours, SETTINGS.changed(epochs=2), weights=weights, device="cpu")
@@ -121,6 +137,7 @@ def test_images_and_features_are_not_mixed_up(colours, easy, weights):
         "name a backbone": lambda: train("cem", colours),
         "weights are a backbone's": lambda: train("cem", easy, weights=weights),
         "Unknown backbone": lambda: train("cem", colours, Settings(backbone="resnet19")),
+        "a file's path": lambda: train("cem", colours, SETTINGS, weights=load_file(weights)),
         "reads images": lambda: predict(on_images, easy["test"].x),
         "reads features": lambda: predict(on_features, colours["test"].x),
         "views must be": lambda: extract(colours, "pixels", views=1),

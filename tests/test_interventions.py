@@ -94,6 +94,7 @@ def test_models_share_their_orders_and_need_one_pass_of_the_encoder(hard, blurre
 def test_a_concept_in_no_group_is_corrected_on_its_own(hard, blurred):
     partly = replace(blurred, groups={"pair": [0, 2]})
     assert intervention_curve(hard, partly).area.mean == intervention_curve(hard, blurred).area.mean
+    assert keep_groups(partly, 2).concept_names == keep_groups(blurred, 2).concept_names
 
 
 def test_mistakes_are_named(hard, blurred, easy):
@@ -104,8 +105,12 @@ def test_mistakes_are_named(hard, blurred, easy):
         "not those of easy": lambda: intervention_curve(hard, easy),
         "Unknown split": lambda: intervention_curve(hard, blurred, split="validation"),
         "from 0 to 3": lambda: intervention_curve(hard, replace(blurred, groups={"g": [4]})),
-        "keep 1 to 3, not 0": lambda: keep_groups(blurred, 0),
-        "keep 1 to 3, not 1.5": lambda: keep_groups(blurred, 1.5),
+        "from 1 to 3, not 0": lambda: keep_groups(blurred, 0),
+        "seed must be": lambda: keep_groups(blurred, 1, seed=None),
+        "whole ConceptData": lambda: intervention_curve(hard, blurred["test"]),
+        "one Expert": lambda: intervention_curve(hard, blurred, "uncertain"),
+        "the setting lint_weight": lambda: train("cem+lint", blurred),
+        "from 1 to 3, not 1.5": lambda: keep_groups(blurred, 1.5),
     }
     for message, call in mistakes.items():
         with pytest.raises(CbmlibError, match=message):

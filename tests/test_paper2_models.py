@@ -110,5 +110,9 @@ def test_the_overlap_counts_shared_largest_weights():
     assert top_overlap(narrow, wide[:, :22]).mean() == pytest.approx(25 / 22, abs=0.05)
     assert top_overlap(narrow, wide).mean() == pytest.approx(25 / 44, abs=0.05)
     assert top_overlap([[3, 2, -9, 1]], [[2, 0, -9, 0, 5]], top=2).tolist() == [1]
-    with pytest.raises(CbmlibError, match="equal classes"):
-        top_overlap(narrow, wide[:1])
+    learning = torch.tensor(narrow, requires_grad=True)
+    assert (top_overlap(learning, narrow) == 5).all()
+    mistakes = {"equal classes": (wide[:1], 5), "finite": (wide * np.nan, 5), "1 to 22": (wide, 23)}
+    for message, (other, top) in mistakes.items():
+        with pytest.raises(CbmlibError, match=message):
+            top_overlap(narrow, other, top)

@@ -88,6 +88,18 @@ def test_a_weight_of_l_int_names_the_variant():
     assert variant("cem", lint_weight=5) == variant("cem+lint", lint_weight=5.0)
     assert variant("cem", lint_weight=5).model == "cem+lint"
     assert variant("cem+lint", lint_weight=0) == variant("cem")
-    for name in ("cme+lint", "majority+lint", "cem+lint+lint"):
+    for name in ("cme+lint", "majority+lint"):
         with pytest.raises(CbmlibError, match="Unknown model"):
             variant(name)
+
+
+def test_mistakes_are_named_before_training(easy, monkeypatch):
+    monkeypatch.delattr(grid, "in_parallel")
+    study = Study("test")
+    for message, call in {
+        "a list of models": lambda: study.run(easy, "cem"),
+        "experts must be a list": lambda: study.run(easy, ["cem"], experts=Expert()),
+        "Give data.name": lambda: study.results.curve(easy, "cem"),
+    }.items():
+        with pytest.raises(CbmlibError, match=message):
+            call()

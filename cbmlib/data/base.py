@@ -109,6 +109,20 @@ class ConceptData:
     def title(self) -> str:
         return self.description or self.name
 
+    @property
+    def all_groups(self) -> dict[str, list[int]]:
+        """`groups`, and a group of its own for each concept that none of them lists."""
+        columns = range(len(self.concept_names))
+        for name, group in self.groups.items():
+            if np.ndim(group) != 1 or not len(group) or not set(group) <= set(columns):
+                raise CbmlibError(
+                    f"The group {name!r} must list columns of c, from 0 to {columns[-1]}, "
+                    f"not {group!r}."
+                )
+        listed = {column for group in self.groups.values() for column in group}
+        alone = {f"{self.concept_names[i]} (alone)": [i] for i in columns if i not in listed}
+        return {**self.groups, **alone}
+
     def subsample(self, rows: int) -> "ConceptData":
         """At most `rows` random rows of each split."""
         rng = np.random.default_rng(0)

@@ -5,22 +5,20 @@ from dataclasses import replace
 import numpy as np
 
 from cbmlib.data.base import ConceptData
-from cbmlib.errors import CbmlibError
+from cbmlib.errors import require_whole
 
 CUB_INCOMPLETE = ("cub", 7, 42)  # the dataset, its groups and the seed of their draw
 
 
 def keep_groups(data: ConceptData, count: int, seed: int = 42) -> ConceptData:
     """The data with `count` random concept groups. With one seed, fewer groups are a subset."""
-    total = len(data.groups)
-    if not isinstance(count, int | np.integer) or not 1 <= count <= total:
-        raise CbmlibError(
-            f"{data.name} has {total} concept groups: keep 1 to {total}, not {count!r}."
-        )
+    groups, total = data.all_groups, len(data.all_groups)
+    require_whole(f"The number of {data.name}'s groups to keep", count, 1, total)
+    require_whole("seed", seed, 0, 2**32 - 1)
     if count == total:
         return data
     drawn = np.random.RandomState(seed).permutation(total)[:count]  # frozen across NumPy versions
-    kept = {name: group for i, (name, group) in enumerate(data.groups.items()) if i in drawn}
+    kept = {name: group for i, (name, group) in enumerate(groups.items()) if i in drawn}
     columns = sorted({column for group in kept.values() for column in group})
     name, draw = f"{data.name}-{count}-groups", f"{count} of {total} concept groups"
     if (data.name, count, seed) == CUB_INCOMPLETE:

@@ -40,7 +40,8 @@ def load(path: str | Path, device: str | torch.device = "auto") -> ConceptModel:
                 f"{FORMAT_VERSION}. Upgrade cbmlib."
             )
         spec = Spec(**{**stored, "settings": Settings().changed(**stored["settings"])})
-        with torch.device("meta"):  # allocates nothing and draws no random numbers
+        # The meta device allocates nothing, but a backbone may have buffers that are not stored.
+        with torch.device("cpu" if spec.settings.backbone else "meta"), torch.random.fork_rng([]):
             model = build(spec)
         model.load_state_dict(weights, assign=True)
     except CbmlibError:

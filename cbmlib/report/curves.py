@@ -22,7 +22,7 @@ REFERENCES = {
     "concepts-only": ("ceiling from true concepts", GREY, ":"),
     "majority": ("majority answer", GREY, "--"),
 }
-MARKERS = {  # so that no line is told by its colour alone
+MARKERS = {  # so that the lines of one panel differ in more than colour; others take "o"
     "independent-cbm": "s",
     "sequential-cbm": "v",
     "independent-logit-cbm": "P",
@@ -30,7 +30,7 @@ MARKERS = {  # so that no line is told by its colour alone
     "small-hybrid-cbm": "d",
     "hybrid-cbm": "D",
     "cem-no-randint": "X",
-    "probcbm": "v",
+    "probcbm": "p",
     "pcbm": "<",
     "residual-pcbm": ">",
 }

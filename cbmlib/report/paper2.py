@@ -90,10 +90,10 @@ def figures_6_and_8() -> list[Claim]:
     for where, models in (("Figure 6", FIGURE_6), ("Figure 8", UNINTERVENABLE)):
         for model in models:
             area = _of(model + LINT, AREA)
-            plain = [variant(model), *([fixed(model)] if model in UNBOUNDED else [])]
-            rules = tuple(
-                above(area - _of(one, AREA), 0, "with minus without L_int") for one in plain
-            )
+            rivals = {"with minus without L_int": variant(model)}
+            if model in UNBOUNDED:
+                rivals["with minus without L_int, both at -5 and +5,"] = fixed(model)
+            rules = tuple(above(area - _of(one, AREA), 0, text) for text, one in rivals.items())
             text = f"{variant(model + LINT).title}: area under the curve"
             claims.append(
                 _claim(where, text, None, area, rules, where == "Figure 6" or model not in FIGURE_6)
@@ -148,7 +148,7 @@ def section_6_2() -> list[Claim]:
         claim(None, corrected, [above(corrected_lead, 0, versus)]),
         claim(4.31, overlap, [same_weights, from_lint], True),
         claim(4.45, between_seeds, [same_weights]),
-        claim(2.01, without, [from_lint], True),
+        claim(2.01, without, [from_lint]),
     ]
 
 

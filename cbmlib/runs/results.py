@@ -15,7 +15,7 @@ TRIVIAL = {
     "majority": "Majority",
     "no-concept": "No concept",
     "concepts-only": "True concepts",
-    "chance": "Chance",
+    "chance": "Five random concepts",
 }
 LINT = "+lint"  # ends the name of a model that is trained with L_int
 VALIDATION_AREA = "validation_intervention_auc"
@@ -98,6 +98,8 @@ class Results:
 
     def __getitem__(self, key: tuple[str, str | Variant, str]) -> Sample:
         dataset, model, metric = key
+        if not isinstance(dataset, str):
+            raise CbmlibError("Results go by the dataset's name. Give data.name.")
         if sample := self.samples.get((dataset, variant(model), metric)):
             return sample
         raise CbmlibError(f"{metric} of {variant(model).title} on {dataset} was not measured.")

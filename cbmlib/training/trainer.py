@@ -5,13 +5,12 @@ from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
 from torch import nn
 
-from cbmlib.backbones import pretrained
+from cbmlib.backbones import output_width, pretrained
 from cbmlib.data import ConceptData, Images
 from cbmlib.device import choose_device, seeded
 from cbmlib.errors import CbmlibError, require_known
@@ -101,7 +100,7 @@ def _new(
     names = list(data.concept_names), list(data.class_names)
     if settings.backbone:
         backbone = pretrained(settings.backbone, weights)
-        network = build(Spec(model, cast(int, backbone.head_hidden_size), *names, settings))
+        network = build(Spec(model, output_width(backbone, settings.image_size), *names, settings))
         network.backbone = backbone
         return network
     x = data["train"].features
