@@ -13,11 +13,6 @@ def require_known(kind: str, name: object, known: Collection[str]) -> None:
     """Raise unless `name` is one of `known`, suggesting the nearest."""
     if isinstance(name, str) and name in known:
         return
-    if kind == "model" and str(name).removesuffix("+lint") in known:
-        raise CbmlibError(
-            f"{name!r} is a name for a Study. Here, give {str(name).removesuffix('+lint')!r} "
-            "and the setting lint_weight."
-        )
     nearest = get_close_matches(str(name), list(known), n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise CbmlibError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}.")

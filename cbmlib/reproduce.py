@@ -94,6 +94,7 @@ def run_notebooks(notebooks: Sequence[Path], parameters: dict[str, Any], out: Pa
 def _check_ahead(notebooks: dict[Path, nbformat.NotebookNode], parameters: dict[str, Any]) -> None:
     """Fail now on what would stop a later notebook. Each lists its datasets in its metadata."""
     study = Study("", **{name: parameters[name] for name in STUDY_PARAMETERS if name in parameters})
+    # Once more for the other backbone's file, which the second paper's notebooks give as `weights`.
     Study("", scale=study.scale_name, out=study.out, weights=parameters.get("resnet18_weights"))
     missing: dict[str, str] = {}
     ready: list[str] = []

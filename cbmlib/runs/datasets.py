@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from cbmlib.data import ConceptData, keep_groups, load, stand_ins
+from cbmlib.data import ConceptData, Images, keep_groups, load, stand_ins
 from cbmlib.data.catalog import SOURCES
 from cbmlib.data.incomplete import CUB_INCOMPLETE
 from cbmlib.errors import require_known
@@ -48,7 +48,7 @@ def read(name: str, scale: Scale, max_rows: int | None = None) -> ConceptData:
 def as_features(
     data: ConceptData, scale: Scale, weights: str | Path | None, device: torch.device
 ) -> ConceptData:
-    if scale.fine_tunes:
+    if scale.fine_tunes or not any(isinstance(split.x, Images) for split in data.splits.values()):
         return data
     size = scale.mnist_size if data.name == "mnist" else scale.image_size
     if scale.paper == 2 and not scale.stand_ins:  # a departure, since that paper fine-tunes

@@ -37,6 +37,10 @@ def train(
     With the setting `backbone`, the data holds images, and that network is fine-tuned from its
     pretrained weights: downloaded, or read from the file `weights`.
     """
+    if (plain := str(model).removesuffix("+lint")) != model and plain in RECIPES:
+        raise CbmlibError(
+            f"Only a Study knows {model!r}. Give {plain!r} and the setting lint_weight."
+        )
     require_known("model", model, RECIPES)
     target, settings = choose_device(device), settings or Settings()
     start = None
