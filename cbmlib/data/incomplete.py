@@ -12,7 +12,8 @@ CUB_INCOMPLETE = ("cub", 7, 42)  # the dataset, its groups and the seed of their
 
 def keep_groups(data: ConceptData, count: int, seed: int = 42) -> ConceptData:
     """The data with `count` random concept groups. With one seed, fewer groups are a subset."""
-    groups, total = data.all_groups, len(data.all_groups)
+    groups = data.all_groups
+    total = len(groups)
     require_whole(f"The number of {data.name}'s groups to keep", count, 1, total)
     require_whole("seed", seed, 0, 2**32 - 1)
     if count == total:

@@ -82,7 +82,11 @@ def effects(model: ConceptModel, x: Inputs) -> np.ndarray:
 
 def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:
     """Each batch's rows and its `Code`."""
-    inputs, size = _checked(model, x), model.spec.settings.image_size
+    return _encoded(model, _checked(model, x))
+
+
+def _encoded(model: ConceptModel, inputs: np.ndarray | Images) -> Iterator[tuple[slice, Code]]:
+    size = model.spec.settings.image_size
     batch_size = IMAGE_BATCH if isinstance(inputs, Images) else 256
     model.eval()
     for start in range(0, len(inputs), batch_size):
@@ -99,7 +103,7 @@ def _in_batches(
     inputs = _checked(model, x)
     values = _correction_table(model.spec.concept_names, len(inputs), corrections or {})
     batches = []
-    for rows, code in encoded(model, inputs):
+    for rows, code in _encoded(model, inputs):
         given = torch.tensor(values[rows], device=model.device)
         concepts, mask = (given.nan_to_num(), ~given.isnan()) if corrections else (None, None)
         batches.append([output.cpu() for output in step(code, concepts, mask)])

@@ -20,14 +20,12 @@ def readable(claims: pd.DataFrame) -> pd.DataFrame:
 
 
 def _readable_row(row: pd.Series) -> list[str]:
-    digits = {"%": 1, "of 5": 2}.get(row["unit"], 3)
+    digits, published_digits = {"%": (1, 2), "of 5": (2, 2)}.get(row["unit"], (3, 4))
 
     def estimate(*columns: str) -> str:
         return "{} [{}, {}]".format(*(f"{row[column]:z.{digits}f}" for column in columns))
 
-    published = (
-        "" if pd.isna(row["published"]) else f"{row['published']:.{4 if digits == 3 else 2}f}"
-    )
+    published = "" if pd.isna(row["published"]) else f"{row['published']:.{published_digits}f}"
     ours, trivial, rule = "not measured", "", row["rule"]
     if not pd.isna(row["ours"]):
         ours, trivial = estimate("ours", "low", "high"), f"{round(row['trivial'], 1):g}"

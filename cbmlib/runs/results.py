@@ -53,18 +53,16 @@ def variant(model: str | Variant, **changes: Any) -> Variant:
     """
     base = model if isinstance(model, Variant) else Variant(model)
     with_lint = isinstance(base.model, str) and base.has_lint
-    require_known(
-        "model",
-        base.recipe if with_lint else base.model,
-        [*RECIPES, *({} if with_lint else TRIVIAL)],
-    )
+    if with_lint:
+        require_known("model", base.recipe, RECIPES)
+    else:
+        require_known("model", base.model, [*RECIPES, *TRIVIAL])
     checked = Settings().changed(**changes)
     merged = {**dict(base.changes), **{name: getattr(checked, name) for name in changes}}
     if "lint_weight" in merged:
         with_lint = merged["lint_weight"] > 0
-        merged = {
-            name: value for name, value in merged.items() if with_lint or name != "lint_weight"
-        }
+        if not with_lint:
+            del merged["lint_weight"]
     return Variant(base.recipe + LINT * with_lint, tuple(sorted(merged.items())))
 
 
