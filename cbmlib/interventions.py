@@ -71,7 +71,8 @@ def intervention_curve(
     # Separate streams, so that an erring expert takes the same orders as a perfect one.
     order_rng, error_rng = np.random.default_rng(seed).spawn(2)
     priorities = order_rng.random((repeats, len(rows), len(members)), np.float32)
-    answers = (rows.c > 0) ^ (error_rng.random((repeats, *rows.c.shape)) < expert.error_rate)
+    wrong = error_rng.random((repeats, *rows.c.shape)) < expert.error_rate
+    answers = np.where(wrong, 1 - rows.c, rows.c)  # a blank stays blank, and is not corrected
 
     def on_device(array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=model.device)
@@ -87,7 +88,7 @@ def intervention_curve(
             (len(groups) + 1, *turns.shape[:2]), dtype=torch.long, device=model.device
         )
         found[0] = model.decode(code).argmax(1)
-        for repeat, given in enumerate(on_device(answers[:, batch]).float()):
+        for repeat, given in enumerate(on_device(answers[:, batch])):
             turn = torch.where(groups, turns[repeat, ..., None], len(groups)).amin(1)  # (rows, k)
             for count in range(1, len(groups) + 1):
                 found[count, repeat] = model.decode(code, given, turn < count).argmax(1)

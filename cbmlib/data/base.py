@@ -12,7 +12,8 @@ from cbmlib.errors import CbmlibError
 class Split:
     """Rows of inputs `x` (rows, d) or images, concepts `c` (rows, k) and class indices `y`.
 
-    Rows that share a value in `patients` are resampled together and never split apart.
+    A concept is NaN where it is blank. Rows that share a value in `patients` are resampled
+    together and never split apart.
     """
 
     x: np.ndarray | Images
@@ -35,8 +36,8 @@ class Split:
             raise CbmlibError(f"The arrays must have one row per example, but have {lengths} rows.")
         if isinstance(x, np.ndarray) and not np.isfinite(x).all():
             raise CbmlibError("x holds NaN or infinite values. Drop or fill those rows.")
-        if not np.isin(c, (0, 1)).all():
-            raise CbmlibError("Concepts must be 0 or 1. Recode the other values in c.")
+        if not (np.isin(c, (0, 1)) | (c != c)).all():
+            raise CbmlibError("Concepts must be 0 or 1, or NaN if blank. Recode the others in c.")
         if y.dtype.kind not in "iub" or (y < 0).any():
             raise CbmlibError("y must hold class indices from 0. numpy.unique can recode labels.")
         object.__setattr__(self, "x", x)
@@ -56,6 +57,11 @@ class Split:
         if isinstance(self.x, Images):
             raise CbmlibError("This data holds images. Call cbmlib.features.extract on it first.")
         return self.x
+
+    @property
+    def states(self) -> np.ndarray:
+        """`c`, with a blank as a state of its own between off and on."""
+        return np.nan_to_num(self.c, nan=0.5)
 
     def hold_out(self, fraction: float, seed: int = 0) -> tuple["Split", "Split"]:
         """The rest, and a random `fraction` of the rows (of the patients, if there are any)."""

@@ -9,13 +9,30 @@ from scipy.stats import rankdata
 
 
 def auc_by_row(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """The mean ROC AUC over the columns of `truth` (rows, k) that hold both values, or NaN."""
-    columns = [
-        _binary_auc_by_row(positive, score)
-        for positive, score in zip(truth.T.astype(bool), scores.T, strict=True)
-        if positive.any() and not positive.all()
-    ]
+    """The mean ROC AUC over the columns of `truth` (rows, k) that hold both values, or NaN.
+
+    A cell where `truth` is NaN is left out.
+    """
+    columns = []
+    for column, score in zip(truth.T, scores.T, strict=True):
+        if (column == 0).any() and (column == 1).any():
+            known, values = ~np.isnan(column), np.full(len(column), np.nan)
+            values[known] = _binary_auc_by_row(column[known] == 1, score[known])
+            columns.append(_known_mean_by_row(values[:, None]))
     return np.mean(columns, axis=0) if columns else np.full(len(truth), np.nan)
+
+
+def concept_accuracy_by_row(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """The share of the cells of `truth` (rows, k) that are predicted, but for those with NaN."""
+    return _known_mean_by_row(np.where(np.isnan(truth), np.nan, truth == predicted))
+
+
+def _known_mean_by_row(cells: np.ndarray) -> np.ndarray:
+    known = ~np.isnan(cells)
+    if known.all() or not known.any():
+        return cells.mean(1)
+    mean = np.nanmean(cells)
+    return mean + np.nansum(cells - mean, 1) / known.sum(1).mean()
 
 
 def _binary_auc_by_row(positive: np.ndarray, score: np.ndarray) -> np.ndarray:

@@ -13,8 +13,12 @@ def predict_from_concepts(known_c: np.ndarray, known_y: np.ndarray, c: np.ndarra
     patterns, pattern = np.unique(known_c, axis=0, return_inverse=True)
     votes = np.zeros((len(patterns), known_y.max() + 1), int)
     np.add.at(votes, (pattern.ravel(), known_y), 1)
-    differing = patterns.sum(1) - 2 * c @ patterns.T  # Hamming distance, less a term per row
-    return votes.argmax(1)[differing.argmin(1)]
+    lengths = np.square(patterns).sum(1)
+    nearest = [  # by squared distance, less a term per row
+        (lengths - 2 * c[start : start + 256] @ patterns.T).argmin(1)
+        for start in range(0, len(c), 256)
+    ]
+    return votes.argmax(1)[np.concatenate(nearest)]
 
 
 def conditional_entropy(labels: np.ndarray, concepts: np.ndarray) -> float:

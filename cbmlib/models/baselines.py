@@ -38,7 +38,10 @@ class EmbeddingBottleneck(Bottleneck):
         pairs = functional.leaky_relu(self.project(features)).unflatten(1, (-1, 2 * self.size))
         logits = self.score(pairs)  # (rows, k, 1)
         on, off = pairs.chunk(2, dim=2)
-        return Code(logits[..., 0], torch.lerp(off, on, logits.sigmoid())[None], on, off)
+        p = logits.sigmoid()
+        return Code(
+            logits[..., 0], torch.lerp(off, on, p)[None], on, off, aligned=p, residual=pairs
+        )
 
 
 class ProbabilisticBottleneck(Bottleneck):

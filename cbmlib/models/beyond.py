@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cbmlib.models.model import Bottleneck, Code, ConceptModel, Spec
+from cbmlib.models.model import Bottleneck, Code, ConceptModel, Spec, correctable
 
 UNITS = 256
 CONCEPT_PULL = 0.8  # lambda of the edit's objective
@@ -27,7 +27,7 @@ class ProbedBottleneck(Bottleneck):
         z = self.project(features).relu()
         logits = self.probe(z)
         nothing = z.new_zeros(1, *logits.shape, 0)
-        return Code(logits, nothing, nothing, nothing, side=z[None])
+        return Code(logits, nothing, nothing, nothing, z[None], aligned=logits[..., None])
 
 
 class EditingModel(ConceptModel):
@@ -41,8 +41,8 @@ class EditingModel(ConceptModel):
             return code.side
         z = code.side[0].detach()
         concepts = concepts.to(z.dtype).expand_as(code.logits)
-        weights = torch.ones_like(concepts) if mask is None else mask.to(z.dtype)
-        return (z + self._edit(z, concepts, weights))[None]
+        weights = correctable(concepts, mask).to(z.dtype)
+        return (z + self._edit(z, concepts.nan_to_num(), weights))[None]
 
     @torch.inference_mode(False)
     @torch.enable_grad()

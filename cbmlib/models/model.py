@@ -45,15 +45,25 @@ class Code:
     off: Tensor  # likewise
     side: Tensor | None = None  # (samples, rows, units): read by the head, never corrected
     penalty: Tensor | float = 0.0
+    # For Definition 5.1, if `on` and `off` depend on the input: what chooses between them and what
+    # they are made from, each (rows, k, width). Otherwise `predicted` is all that a concept has.
+    aligned: Tensor | None = None
+    residual: Tensor | None = None
 
     def corrected(self, concepts: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-        """`predicted`, with `on` or `off` swapped in where `mask` is set (everywhere if None)."""
+        """`predicted`, with `on` or `off` swapped in where `mask` is set (everywhere if None).
+
+        A blank concept, NaN, is never swapped in.
+        """
         if concepts is None:
             return self.predicted
         given = torch.where(concepts.bool()[..., None], self.on, self.off)
-        if mask is None:
-            return given.expand_as(self.predicted)
-        return torch.where(mask.bool()[..., None], given, self.predicted)
+        return torch.where(correctable(concepts, mask)[..., None], given, self.predicted)
+
+
+def correctable(concepts: Tensor, mask: Tensor | None) -> Tensor:
+    known = ~concepts.isnan()
+    return known if mask is None else known & mask.bool()
 
 
 class Bottleneck(nn.Module):

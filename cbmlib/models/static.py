@@ -51,7 +51,9 @@ class BenignLeakageBottleneck(StaticBottleneck):
         off, on = ((dynamic * static).sum(2, keepdim=True) for static in self.codebook)  # Eq. 9
         injected = torch.lerp(off, on, choice)  # Eq. 10
         penalty = self.information(dynamic, injected[..., 0], inputs) if training else 0.0
-        return Code(logits, injected[None], on, off, penalty=penalty)
+        return Code(
+            logits, injected[None], on, off, penalty=penalty, aligned=choice, residual=dynamic
+        )
 
     def information(self, dynamic: Tensor, injected: Tensor, inputs: Tensor) -> Tensor | float:
         """The compression terms of Eq. 12 and 13. The concept and task losses are the others."""

@@ -12,7 +12,7 @@ MAX_STEPS = 200
 
 def linear_svms(x: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     """Weights (k, d) and biases (k,), whose scores are -1 and 1 on the margins."""
-    x, signs = x.cpu().float(), 2 * c.cpu().float() - 1
+    x, signs = x.cpu().float(), 2 * c.cpu().float().nan_to_num(0.5) - 1  # 0 if blank
     centre = x.mean(0)
     centred = (x - centre).double()
     # Solved in coordinates where the first Hessian is the identity, so that few steps suffice.
@@ -27,7 +27,7 @@ def linear_svms(x: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
 
     def objective() -> Tensor:
         optimiser.zero_grad()
-        shortfall = (1 - signs * (whitened @ weights + bias_unit * bias)).relu()
+        shortfall = (signs.abs() - signs * (whitened @ weights + bias_unit * bias)).relu()
         value = (basis @ weights).square().sum() / 2 + shortfall.square().sum()
         value.backward()
         return value

@@ -7,7 +7,7 @@ import numpy as np
 from cbmlib.data import ConceptData, Split
 from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.measures import Sample, leakage
-from cbmlib.measures.scores import auc_by_row, balanced_accuracy_by_row
+from cbmlib.measures.scores import auc_by_row, balanced_accuracy_by_row, concept_accuracy_by_row
 from cbmlib.measures.trivial import predict_from_concepts, surprise_by_row
 from cbmlib.models import RECIPES, ConceptModel, predict
 from cbmlib.runs.results import VALIDATION_AREA, area_metric, point_metric
@@ -53,7 +53,7 @@ def accuracies(model: ConceptModel, split: Split, with_concepts: bool) -> dict[s
         truth = dict(zip(model.spec.concept_names, split.c.T, strict=True))
         corrected = predict(model, split.x, truth).labels
         by_row |= {
-            "concept_accuracy": (prediction.concepts == split.c).mean(1),
+            "concept_accuracy": concept_accuracy_by_row(split.c, prediction.concepts),
             "concept_auc": auc_by_row(split.c, prediction.concept_probabilities),
             "intervened_accuracy": corrected == split.y,
             "intervened_balanced_accuracy": balanced_accuracy_by_row(split.y, corrected),
@@ -65,39 +65,42 @@ def leakages(model: ConceptModel, split: Split) -> dict[str, Sample]:
     """Every seed's model is measured on the same rows, so that the estimates can be paired."""
     prediction = predict(model, split.x)
     read, rounded = prediction.representation, prediction.concepts
+    c = np.nan_to_num(split.c, nan=2)  # a blank is a state of its own
     predictor, matrix, permuted = (
-        leakage(split.c, split.y, read, estimator=estimator)
+        leakage(c, split.y, read, estimator=estimator)
         for estimator in ("predictor", "matrix", "matrix-permuted")
     )
-    with_rounded = surprise_by_row(split.y, np.hstack([split.c, rounded]))
+    with_rounded = surprise_by_row(split.y, np.hstack([c, rounded]))
     return {
         "leakage": predictor,
         "leakage_matrix": matrix,
         "leakage_matrix_permuted": permuted,
         # Eq. 8, as in measures.clm, without fitting the expensive side a second time.
-        "clm_predictor": predictor - leakage(split.c, split.y, rounded),
-        "clm_matrix": matrix - leakage(split.c, split.y, rounded, estimator="matrix"),
-        "error_leakage": Sample(surprise_by_row(split.y, split.c) - with_rounded),
+        "clm_predictor": predictor - leakage(c, split.y, rounded),
+        "clm_matrix": matrix - leakage(c, split.y, rounded, estimator="matrix"),
+        "error_leakage": Sample(surprise_by_row(split.y, c) - with_rounded),
     }
 
 
 def trivial_accuracies(train: Split, split: Split) -> dict[str, dict[str, Sample]]:
     """The majority is the scored split's own, so no constant answer does better."""
     majority = np.full(len(split), np.bincount(split.y).argmax())
-    from_concepts = predict_from_concepts(train.c, train.y, split.c)
+    from_concepts = predict_from_concepts(train.states, train.y, split.states)
     by_row = {
         "majority": {
             "task_accuracy": majority == split.y,
             "balanced_accuracy": balanced_accuracy_by_row(split.y, majority),
             "task_auc": np.full(len(split), 0.5),
-            "concept_accuracy": (split.c == (split.c.mean(0) > 0.5)).mean(1),
+            "concept_accuracy": concept_accuracy_by_row(split.c, split.states.mean(0) > 0.5),
             "concept_auc": np.full(len(split), 0.5),
         },
-        "no-concept": {"concept_accuracy": (split.c == 0).mean(1)},
+        "no-concept": {
+            "concept_accuracy": concept_accuracy_by_row(split.c, np.zeros_like(split.c))
+        },
         "concepts-only": {
             "task_accuracy": from_concepts == split.y,
             "balanced_accuracy": balanced_accuracy_by_row(split.y, from_concepts),
-            "label_entropy": surprise_by_row(split.y, split.c),  # H(y | c)
+            "label_entropy": surprise_by_row(split.y, split.states),  # H(y | c)
         },
     }
     return {model: _samples(scores, split) for model, scores in by_row.items()}

@@ -40,15 +40,18 @@ def outcome(
             loss = loss + settings.lint_weight * functional.cross_entropy(corrected, rows.y)
     if stage.concept_loss:
         weight = settings.concept_weight if stage.task_loss else 1.0
-        entropy = functional.binary_cross_entropy_with_logits(code.logits, rows.c, concept_weights)
-        loss = loss + weight * entropy
-        error = error + ((code.logits >= 0) != rows.c.bool()).float().mean()
+        known = ~rows.c.isnan()
+        counted = known / known.float().mean().clamp(min=1e-9)  # for means over the known cells
+        weights = counted if concept_weights is None else counted * concept_weights
+        c = rows.c.nan_to_num()
+        loss = loss + weight * functional.binary_cross_entropy_with_logits(code.logits, c, weights)
+        error = error + (counted * ((code.logits >= 0) != c.bool())).mean()
     return Outcome(loss, error, code.penalty + (stage.penalty(model) if stage.penalty else 0.0))
 
 
 def rarity_weights(c: Tensor) -> Tensor:
     """Negatives over positives, per concept. A concept that never varies is weighted 1."""
-    positives, negatives = c.sum(0), (1 - c).sum(0)
+    positives, negatives = c.nansum(0), (1 - c).nansum(0)
     return torch.where(positives * negatives > 0, negatives / positives, 1.0)
 
 
