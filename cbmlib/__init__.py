@@ -5,8 +5,20 @@ the command line starts without loading PyTorch.
 """
 
 from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
 from cbmlib.errors import CbmlibError
 
+if TYPE_CHECKING:
+    from cbmlib.auditing import audit, audit_model
+
 __version__ = version("cbmlib")
-__all__ = ["CbmlibError", "__version__"]
+__all__ = ["CbmlibError", "__version__", "audit", "audit_model"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'cbmlib' has no attribute {name!r}")
+    from cbmlib import auditing
+
+    return getattr(auditing, name)

@@ -23,15 +23,20 @@ def dependence_by_block(
     width: float,
     seed: int,
     permute: bool = False,
+    groups: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Eq. 17 on each random block of about `BLOCK` rows.
+    """Eq. 17 on each random block of about `BLOCK` rows. `groups` count from 0, and stay whole.
 
     Labels and concepts are discrete, so their kernels are the narrow limit: 1 if equal, else 0.
     `permute` shuffles the representation among rows with equal concepts, which removes any leak.
     """
     rng = np.random.default_rng(seed)
     patterns, values = pattern_ids(concepts), []
-    for block in np.array_split(rng.permutation(len(labels)), max(1, len(labels) // BLOCK)):
+    units = np.arange(len(labels)) if groups is None else groups
+    order = rng.permutation(units.max() + 1)
+    rows = order.argsort()[units].argsort(kind="stable")
+    for members in np.array_split(order, np.clip(len(labels) // BLOCK, 1, len(order))):
+        block = rows[np.isin(units[rows], members)]
         c, y, source = patterns[block], labels[block], block.copy()
         if permute:
             source[np.argsort(c, kind="stable")] = block[np.lexsort((rng.random(len(c)), c))]

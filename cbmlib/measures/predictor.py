@@ -7,14 +7,13 @@ from torch.nn import functional
 from cbmlib.errors import CbmlibError
 
 
-def held_out_log_loss(inputs: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
-    """The loss in nats on each of the 15% of rows that are scored. `labels` count from 0.
-
-    The rows depend on `labels` and `seed` alone, so the losses of two inputs can be paired.
-    """
+def held_out_log_loss(
+    inputs: np.ndarray, labels: np.ndarray, parts: list[np.ndarray], seed: int
+) -> np.ndarray:
+    """The loss in nats on each row of the last of the three `parts`. `labels` count from 0."""
     from xgboost import XGBClassifier  # slow to import, and most runs measure no leakage
 
-    fit, calibrate, score = _split(labels, seed)
+    fit, calibrate, score = parts
     # One thread: grids already fill the cores, and PyTorch brings a second OpenMP runtime.
     classifier = XGBClassifier(n_jobs=1, random_state=seed).fit(inputs[fit], labels[fit])
     log_p = torch.tensor(classifier.predict_proba(inputs)).double().clamp(min=1e-9).log()
@@ -23,13 +22,17 @@ def held_out_log_loss(inputs: np.ndarray, labels: np.ndarray, seed: int) -> np.n
     return functional.cross_entropy(log_p[score] / temperature, y[score], reduction="none").numpy()
 
 
-def _split(labels: np.ndarray, seed: int) -> list[np.ndarray]:
-    """70, 15 and 15% of each class. A class's first member always goes to the classifier."""
+def split_rows(labels: np.ndarray, groups: np.ndarray | None, seed: int) -> list[np.ndarray]:
+    """70, 15 and 15% of each class, or of the groups. The classifier meets every class."""
     rng = np.random.default_rng(seed)
     position = np.zeros(len(labels))
     for label in np.unique(labels):
         members = rng.permutation(np.flatnonzero(labels == label))
         position[members[1:]] = (np.arange(1, len(members)) + rng.random()) / len(members)
+    if groups is not None:
+        of_groups = rng.permutation(groups.max() + 1) / (groups.max() + 1)
+        of_groups[groups[position == 0]] = 0
+        position = of_groups[groups]
     part = np.digitize(position, [0.7, 0.85])
     parts = [np.flatnonzero(part == index) for index in range(3)]
     if min(map(len, parts)) < 2:

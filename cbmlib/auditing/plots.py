@@ -1,0 +1,104 @@
+"""An audit's plots. A marker is an estimate and its line the 95% interval."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from cbmlib.auditing.result import Audit, Estimate, Sides
+from cbmlib.auditing.sections import printable
+from cbmlib.report.figures import GREY, legend, panels
+
+BLUE, ORANGE = "#0072B2", "#D55E00"
+
+
+def leakage(audit: Audit) -> Figure:
+    if audit.above_permuted:
+        return _estimates({"above permuted rows": audit.above_permuted}, "divergence")
+    return _estimates({"leakage": audit.leakage, "ceiling": audit.ceiling})
+
+
+def by_concept(audit: Audit) -> Figure:
+    return _estimates(audit.by_concept)
+
+
+def sufficiency(audit: Audit) -> Figure:
+    assert audit.sufficiency
+    return _estimates(
+        {"the residual": audit.sufficiency.left, "the input": audit.sufficiency.right}
+    )
+
+
+def localization(audit: Audit) -> Figure:
+    figure, ax = _rows(list(audit.localization), "nats", 0.34)
+    sides: list[Sides] = list(audit.localization.values())
+    _marks(ax, [side.left for side in sides], -0.15, BLUE, "o", "its aligned part")
+    _marks(ax, [side.right for side in sides], 0.15, ORANGE, "s", "its true value")
+    legend(figure)
+    return figure
+
+
+def between_concepts(audit: Audit) -> Figure:
+    rows = audit.between_concepts
+    names = list(dict.fromkeys([*rows, *(name for row in rows.values() for name in row)]))
+    values = [[row[n].estimate if n in row else np.nan for n in names] for row in rows.values()]
+    side = min(1.8 + 0.3 * len(names), 18)
+    figure, ax = panels(1, size=(side + 0.6, side))
+    reach = max(0.05, float(np.nanmax(np.abs(values))))
+    ax.set_facecolor("#cccccc")
+    image = ax.imshow(values, cmap="RdBu_r", vmin=-reach, vmax=reach)
+    ax.set_xticks(range(len(names)), _short(names), rotation=60, ha="right", parse_math=False)
+    ax.set_yticks(range(len(rows)), _short(list(rows)), parse_math=False)
+    ax.set(xlabel="about the concept", ylabel="the columns of")
+    figure.colorbar(image, label="nats", shrink=0.8)
+    return figure
+
+
+def curve(audit: Audit) -> Figure:
+    figure, ax = panels(1, size=(5.4, 2.6))
+    value, low, high = 100 * np.array([(p.estimate, p.low, p.high) for p in audit.curve]).T
+    ax.fill_between(range(len(value)), low, high, color=BLUE, alpha=0.15, linewidth=0)
+    ax.plot(value, "o-", color=BLUE, markersize=4, label="the model")
+    lines = {"majority": ("majority answer", "--"), "concepts-only": ("from true concepts", ":")}
+    for name, (label, style) in lines.items():
+        ax.axhline(100 * audit.baselines[name].estimate, color=GREY, linestyle=style, label=label)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="groups corrected", ylabel="accuracy (%)", ylim=(-2, 102))
+    legend(figure)
+    return figure
+
+
+PLOTS: dict[str, Callable[[Audit], Figure]] = {
+    plot.__name__: plot
+    for plot in (leakage, curve, by_concept, between_concepts, sufficiency, localization)
+}
+
+
+def _estimates(estimates: Mapping[str, Estimate], unit: str = "nats") -> Figure:
+    figure, ax = _rows(list(estimates), unit, 0.26)
+    _marks(ax, list(estimates.values()), 0, BLUE, "o")
+    return figure
+
+
+def _rows(names: list[str], unit: str, height: float) -> tuple[Figure, Axes]:
+    figure, ax = panels(1, size=(5.4, 0.4 + height * len(names)))
+    ax.axvline(0, color=GREY, linewidth=0.8)
+    ax.plot([0, 0.05], [0, 0], alpha=0)  # so that noise near 0 is not blown up to fill the axis
+    ax.set_yticks(range(len(names)), _short(names), parse_math=False)
+    ax.set(xlabel=unit, ylim=(len(names) - 0.5, -0.5))
+    return figure, ax
+
+
+def _marks(
+    ax: Axes, estimates: Sequence[Estimate], shift: float, colour: str, marker: str, label: str = ""
+) -> None:
+    rows = np.arange(len(estimates)) + shift
+    ax.hlines(rows, [e.low for e in estimates], [e.high for e in estimates], colour)
+    ax.plot([e.estimate for e in estimates], rows, marker, color=colour, label=label)
+
+
+def _short(names: list[str]) -> list[str]:
+    """The tables give names in full."""
+    return [printable(name if len(name) <= 26 else f"{name[:12]}…{name[-13:]}") for name in names]

@@ -1,0 +1,55 @@
+"""Discrete cases in which both sides of sufficiency and of localization are known exactly."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+from scipy.stats import entropy
+
+FLIP = 0.1
+
+
+@dataclass(frozen=True)
+class BenignCase:
+    arguments: dict[str, Any]  # for `cbmlib.audit`
+    sufficiency: tuple[float, float]  # the left and the right side, in nats
+    localization: dict[str, tuple[float, float]]  # likewise, by concept
+
+
+def benign_case(sufficient: bool, localized: bool, rows: int = 4000, seed: int = 0) -> BenignCase:
+    """The input is four fair bits: two concepts, a hidden bit and an idle one.
+
+    The label has two bits, c0 xor c1 and the hidden one, each flipped one time in ten. The aligned
+    part is the concepts. The residual keeps the hidden bit if `sufficient`, and unless `localized`
+    it repeats the concepts, so that they no longer sit in the aligned part alone.
+    """
+    outcomes = np.array(list(product((0, 1), repeat=6)))
+    c0, c1, hidden, idle, flip0, flip1 = outcomes.T
+    chances = np.where(outcomes[:, 4:], FLIP, 1 - FLIP).prod(1) / 16
+    y, x = 2 * (c0 ^ c1 ^ flip0) + (hidden ^ flip1), [c0, c1, hidden, idle]
+    residual = [idle, *[hidden] * sufficient, *[c0, c1] * (not localized)]
+
+    def joint_entropy(columns: list[np.ndarray]) -> float:
+        cells = np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1].ravel()
+        return float(entropy(np.bincount(cells, chances)))
+
+    def information(extra: list[np.ndarray], given: list[np.ndarray]) -> float:
+        before, after = (joint_entropy([y, *z]) - joint_entropy(z) for z in (given, given + extra))
+        return before - after
+
+    drawn = np.random.default_rng(seed).choice(len(outcomes), rows, p=chances)
+    return BenignCase(
+        {
+            "concepts": np.column_stack([c0, c1])[drawn],
+            "labels": y[drawn],
+            "representation": np.column_stack([c0, c1, *residual])[drawn],
+            "features": np.column_stack(x)[drawn],
+            "aligned": {"c0": [0], "c1": [1]},
+        },
+        (information(residual, [c0, c1]), information(x, [c0, c1])),
+        {
+            name: (information([own], [*residual, other]), information([own], [other]))
+            for name, own, other in (("c0", c0, c1), ("c1", c1, c0))
+        },
+    )

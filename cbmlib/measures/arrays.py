@@ -1,0 +1,146 @@
+"""Checking what users pass to a measure: NumPy arrays, tensors, data frames or lists."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from cbmlib.errors import CbmlibError
+
+MAX_STATES = 100  # of one concept
+
+
+def as_array(name: str, values: Any, rows: int | None = None) -> np.ndarray:
+    """With `rows`, the array must have that many, and some column."""
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        values = values.double() if values.is_floating_point() else values  # NumPy has no bfloat16
+    try:
+        array = np.atleast_1d(np.asarray(values))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CbmlibError(f"{name} must be one array, with rows of equal length.") from error
+    if rows is not None and (len(array) != rows or not array.size):
+        raise CbmlibError(
+            f"{name} has the shape {array.shape}, but there are {rows} labels. "
+            "Give one row per label."
+        )
+    return array
+
+
+def numbers(name: str, values: Any, rows: int) -> np.ndarray:
+    """Finite floats (rows, columns). Further axes are flattened."""
+    array = as_array(name, values, rows)
+    try:
+        if array.dtype.kind in "cmM":
+            raise TypeError(f"it holds {array.dtype}")
+        array = np.where(pd.isna(array), np.nan, array) if array.dtype == object else array
+        array = array.astype(float, copy=False).reshape(rows, -1)
+    except (TypeError, ValueError) as error:
+        raise CbmlibError(f"{name} must be an array of numbers ({error}).") from error
+    if not (finite := np.isfinite(array).all(1)).all():
+        raise CbmlibError(
+            f"{name} holds NaN or infinite values, first in row {finite.argmin()} (from 0). "
+            "Drop or fill those rows."
+        )
+    return array
+
+
+def class_indices(labels: Any) -> np.ndarray:
+    y = _one_column("labels", labels)
+    if y.dtype.kind == "f" and not (y == y.round()).all():
+        raise CbmlibError(
+            "labels must be classes, but hold fractions. Give class numbers or names."
+        )
+    if not len(y):
+        raise CbmlibError("labels are empty. Give one for each row.")
+    classes, indices = np.unique(y, return_inverse=True)
+    if len(classes) < 2:
+        raise CbmlibError("labels hold a single class, so nothing can leak. Give two or more.")
+    return indices
+
+
+def group_indices(groups: Any, rows: int) -> np.ndarray | None:
+    if groups is None:
+        return None
+    return np.unique(_one_column("groups", groups, rows), return_inverse=True)[1]
+
+
+def _one_column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
+    array = as_array(name, values, rows)
+    array = array[:, 0] if array.shape[1:] == (1,) else array
+    if array.ndim != 1:
+        raise CbmlibError(f"{name} must have the shape (rows,), not {array.shape}.")
+    if pd.isna(array).any() or (array.dtype.kind == "f" and np.isinf(array).any()):
+        raise CbmlibError(f"{name} hold NaN or infinite values. Drop those rows.")
+    return array.astype(str) if array.dtype == object else array
+
+
+def require_one_order(*inputs: Any) -> None:
+    """Rows are paired by position, which is a mistake if one frame is another's rows reordered."""
+    indexes = [item.index for item in inputs if isinstance(item, pd.DataFrame | pd.Series)]
+    for index in indexes[1:]:
+        same_rows = len(index) == len(indexes[0]) and set(index) == set(indexes[0])
+        if same_rows and not index.equals(indexes[0]):
+            raise CbmlibError(
+                "The data frames have the same index in different orders, and rows are paired by "
+                "position. Reindex them alike, or pass their values."
+            )
+
+
+def column_names(values: Any, prefix: str, count: int) -> list[str]:
+    """A data frame's own, or else `prefix` and a number from 0."""
+    if isinstance(values, pd.DataFrame):
+        return [str(name) for name in values.columns]
+    return [f"{prefix}{index}" for index in range(count)]
+
+
+@dataclass(frozen=True)
+class ConceptStates:
+    """Each concept's state in each row, counted from 0. A blank is a state too."""
+
+    names: list[str]
+    codes: np.ndarray  # (rows, k)
+    blank: np.ndarray  # (rows, k)
+
+    @classmethod
+    def of(cls, concepts: Any, rows: int) -> "ConceptStates":
+        array = as_array("concepts", concepts, rows)
+        if array.ndim > 2:
+            raise CbmlibError(f"concepts must have the shape (rows, k), not {array.shape}.")
+        columns = array.reshape(rows, -1).T
+        names = column_names(concepts, "c", len(columns))
+        if len(set(names)) < len(names):
+            raise CbmlibError("Two concepts share a name. Rename one.")
+        codes = np.column_stack(list(map(_codes, names, columns)))
+        return cls(names, np.where(codes < 0, codes.max(0) + 1, codes), codes < 0)
+
+    def indicators(self, names: Sequence[str] | None = None) -> np.ndarray:
+        """A 0/1 column for each state of the named concepts, or just one for a pair of states."""
+        columns = [np.empty((len(self.codes), 0))]
+        for name in self.names if names is None else names:
+            codes = self.codes[:, self.names.index(name)]
+            columns.append(codes[:, None] == np.arange(int(codes.max() == 1), codes.max() + 1))
+        return np.hstack(columns)
+
+
+def _codes(name: str, column: np.ndarray) -> np.ndarray:
+    """-1 where blank."""
+    cells = pd.Series(column.astype(str) if column.dtype.kind == "S" else column).infer_objects()
+    if cells.dtype.kind in "OU":
+        cells = cells.astype("string").str.strip().str.casefold().replace("", None)
+    values = pd.to_numeric(cells, errors="coerce").dropna().to_numpy(float)
+    if not (np.isfinite(values) & (values == values.round())).all():
+        raise CbmlibError(
+            f"The concept {name!r} holds fractions or infinite values. "
+            "concepts must be the true, discrete values, not probabilities."
+        )
+    codes, states = pd.factorize(cells, sort=True)
+    if len(states) > MAX_STATES:
+        raise CbmlibError(
+            f"The concept {name!r} has {len(states):,} states, and the limit is {MAX_STATES}. "
+            "Leave it out, or merge its states."
+        )
+    return codes
