@@ -1,5 +1,6 @@
 """The `cbmlib` command. Heavy imports wait inside the commands, so that help is instant."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ import typer
 from cbmlib.errors import CbmlibError
 from cbmlib.folders import checkout, data_folder, output_folder
 from cbmlib.options import parse_scale, parse_seeds
+from cbmlib.own_data import commands
 
 app = typer.Typer(
     help="Understand, measure and control information leakage in concept bottleneck models.",
@@ -18,6 +20,8 @@ app = typer.Typer(
 )
 data_app = typer.Typer()
 app.add_typer(data_app, name="data")
+for command in (commands.audit, commands.train, commands.predict):
+    app.command()(command)
 
 
 @app.command()
@@ -107,7 +111,11 @@ def fetch(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app()
+        app(prog_name="cbmlib")
+    except MemoryError:
+        sys.exit("Error: this needs more memory than is free. Give fewer rows or columns.")
     except (CbmlibError, OSError) as error:
         sys.exit(f"Error: {error}")

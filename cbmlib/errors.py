@@ -2,7 +2,10 @@
 
 from collections.abc import Collection
 from difflib import get_close_matches
+from itertools import islice
 from numbers import Integral
+
+MAX_LISTED = 40
 
 
 class CbmlibError(ValueError):
@@ -15,7 +18,9 @@ def require_known(kind: str, name: object, known: Collection[str]) -> None:
         return
     nearest = get_close_matches(str(name), list(known), n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    raise CbmlibError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}.")
+    listed = [item if item.isprintable() else repr(item) for item in islice(known, MAX_LISTED)]
+    more = f" and {len(known) - MAX_LISTED:,} more" if len(known) > MAX_LISTED else ""
+    raise CbmlibError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(listed)}{more}.")
 
 
 def require_whole(name: str, value: object, low: int, high: int | None = None) -> None:

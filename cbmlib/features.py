@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from cbmlib.backbones import MEAN, RESNET50, STD, normalised, pretrained
+from cbmlib.backbones import MEAN, RESNET50, STD, normalised, output_width, pretrained
 from cbmlib.data import ConceptData, Images, Split, pixels
 from cbmlib.device import choose_device, seeded
 from cbmlib.errors import CbmlibError
@@ -50,6 +50,17 @@ def extract(
         crops = [extractor(images["train"], f"view {v}", v) for v in range(1, views + 1)]
         extracted["train"] = _with_views(extracted["train"], crops)
     return replace(data, splits={**data.splits, **extracted})
+
+
+def image_features(
+    images: Images, backbone: str, size: int, weights: str | Path | None, device: str | torch.device
+) -> np.ndarray:
+    """`extract`, for images without labels."""
+    if backbone == "pixels":
+        return _grey_pixels(images, size)
+    network = pretrained(backbone, weights)
+    output_width(network, size)  # names a size that the network cannot read
+    return _Extractor(network, backbone, size, device)(images, "images")
 
 
 def _grey_pixels(images: Images, size: int) -> np.ndarray:

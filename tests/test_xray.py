@@ -126,7 +126,7 @@ def test_a_resaved_table_reads_like_the_clean_one(tmp_path, resave):
         (lambda text: "", "is empty"),
         (lambda text: text.splitlines()[0], "no rows"),
         (lambda text: text[:-12], "Line 81 .* cells"),
-        (lambda text: text.replace("Hernia", "Other"), "no columns named 'Hernia'"),
+        (lambda text: text.replace("Hernia", "Other"), "Unknown column 'Hernia'"),
         (lambda text: text.replace("PA,1,", "PA,maybe,", 1), "Line 2 .*'maybe' under 'No Finding'"),
         (lambda text: text.replace(",0,PA,", ",,PA,"), "Line 2 .*patient_id"),
     ],

@@ -14,6 +14,7 @@ from cbmlib.measures.between_concepts import leaks_from
 from cbmlib.measures.nested import Condition, Folds, Gain, gain
 from cbmlib.measures.nested.columns import MAX_AXES, ROWS_PER_AXIS
 from cbmlib.measures.nested.folds import MIN_ROWS
+from cbmlib.measures.nested.probes import read_off
 from cbmlib.measures.trivial import conditional_entropy, pattern_ids
 
 ESTIMATORS = ("nested", "predictor", "matrix")
@@ -74,6 +75,7 @@ class Auditor:
             seed=self.seed,
             ceiling=self._mean(whole.entropy),
             label_entropy=conditional_entropy(self.y, np.zeros(len(self.y))),
+            lone_rows=float((self.condition.twins == 0).mean()),
             **self._leakage(whole, representation),
             by_concept={name: self._beyond_concepts(own[name]) for name in _bar(own, "leakage")},
             between_concepts=self._between_concepts(own, units),
@@ -122,6 +124,7 @@ class Auditor:
             assert parts.residual is not None
             rest = np.hstack([parts.residual, *(aligned[n] for n in aligned if n != name)])
             others = self.states.indicators([n for n in self.states.names if n not in units[name]])
+            rest = np.hstack([rest, read_off(rest, aligned[name], self.folds)])
             left = gain(Condition(rest, self.folds), aligned[name])
             right = gain(Condition(others, self.folds), self.states.indicators(units[name]))
             sides[name] = Sides.of(Estimate.of(left), Estimate.of(right))
@@ -159,7 +162,7 @@ class Auditor:
         }
 
     def _warn(self, whole: Gain, representation: np.ndarray) -> None:
-        rows, patterns = len(self.y), self.condition.patterns
+        rows = len(self.y)
         if blanks := int(self.states.blank.sum()):
             self.notes.append(f"{blanks:,} concept values are blank, which is a state of its own.")
         if rows < max(1000, ROWS_PER_CLASS * self.folds.classes):
@@ -172,12 +175,11 @@ class Auditor:
                 f"The nested estimator reads at most {MAX_AXES} principal axes, and one for every "
                 f"{ROWS_PER_AXIS} rows. A leak along the others is missed."
             )
-        alone = float((patterns.bincount() == 1).sum()) / rows
-        if whole.interval[0] > 0 and alone > 0.5:
+        if whole.set_aside:
             self.notes.append(
-                f"{alone:.0%} of the rows have concepts that no other row has. If the label is a "
-                "function of them that is too intricate to learn, and the representation has "
-                "computed it, that would read as leakage too."
+                f"A gain of {whole.set_aside:.3f} nats was set aside, and counts only in the "
+                "interval's upper end. It shows in rows whose concepts no other row has, so it may "
+                "be a function of the concepts that was too intricate to learn."
             )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from cbmlib.measures import Sample
 
 FORMAT_VERSION = 1
+MANY_LONE_ROWS = 0.1
 NO_ROOM = 0.05  # a ceiling below this many nats, or this share of H(y), leaves nothing to find
 
 
@@ -65,6 +66,7 @@ class Audit:
     leakage: Estimate  # I(y; representation | concepts)
     ceiling: Estimate  # H(y | concepts)
     label_entropy: float  # H(y)
+    lone_rows: float  # the share whose concepts no row of the other folds has
     held_out: float | None = None  # the nested estimate before its correction
     above_permuted: Estimate | None = None  # the matrix estimate, less its value with no leak
     by_concept: dict[str, Estimate] = field(default_factory=dict)  # I(y; its columns | concepts)
@@ -107,13 +109,17 @@ class Audit:
             caveat = "The estimate tends to be low" + (
                 "." if self.found else ", so a faint or intricate leak is not ruled out."
             )
+        if self.found and self.lone_rows > MANY_LONE_ROWS:
+            caveat += (
+                f" But {self.lone_rows:.0%} of the rows have concepts met nowhere else, and there "
+                "an intricate function of the concepts alone can pass for a leak."
+            )
         verdict = "Leakage was found" if self.found else "No leakage was found"
         if self.informative:
             return f"{verdict}: {measured}. {caveat}"
         return (
-            f"This test is uninformative: the concepts all but fix the label, which leaves a "
-            f"ceiling of {ceiling}, so any model would look nearly leak-free. "
-            f"{verdict}: {measured}. {caveat}"
+            "This test is uninformative: the concepts all but fix the label, so any model would "
+            f"look nearly leak-free. For what it is worth, {measured}. {caveat}"
         )
 
     def to_dict(self) -> dict[str, Any]:

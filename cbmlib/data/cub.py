@@ -11,8 +11,8 @@ from cbmlib.data.base import ConceptData, Split, random_share
 from cbmlib.data.cub_concepts import CONCEPTS, GROUPS
 from cbmlib.data.images import Images, existing_images
 from cbmlib.data.plain_pickle import read_plain_pickle
-from cbmlib.data.tables import read_text
 from cbmlib.errors import CbmlibError
+from cbmlib.tables.text import read_text
 
 SPLITS = ("train", "val", "test")
 NOT_VISIBLE = 1  # in certainties.txt
@@ -140,7 +140,7 @@ def _attribute_ids(folder: Path) -> list[int]:
 
 def _read_table(path: Path, columns: dict[str, type]) -> pd.DataFrame:
     """The first columns of a headerless table. Some official lines carry an extra field."""
-    content = read_text(path)
+    content = read_text(path, limit_rows=False)  # the attribute labels have 3.7 million
     if not content.strip():
         raise CbmlibError(f"{path} is empty. {_RESTORE}")
     text = io.StringIO(content, newline=None)

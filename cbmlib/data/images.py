@@ -69,7 +69,7 @@ def existing_images(paths: Sequence[Path], listed_in: Path) -> Images:
 def _unreadable(path: Path, error: Exception) -> CbmlibError:
     return CbmlibError(
         f"The image {path} is missing or corrupt ({type(error).__name__}). "
-        "Restore it from the dataset's archive."
+        "Restore it from where you got it."
     )
 
 

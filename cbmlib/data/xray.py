@@ -9,8 +9,10 @@ import pandas as pd
 
 from cbmlib.data.base import ConceptData, Split, random_share
 from cbmlib.data.images import Images, existing_images
-from cbmlib.data.tables import BLANKS, read_columns, require_cells, to_numbers
+from cbmlib.data.tables import read_columns, to_numbers
 from cbmlib.errors import CbmlibError
+from cbmlib.tables.categories import BLANKS
+from cbmlib.tables.table import require_cells
 
 TASK = "No Finding"
 CLASSES = ["Some finding", TASK]

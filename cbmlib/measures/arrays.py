@@ -9,8 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from cbmlib.errors import CbmlibError
-
-MAX_STATES = 100  # of one concept
+from cbmlib.tables.categories import MAX_STATES
 
 
 def as_array(name: str, values: Any, rows: int | None = None) -> np.ndarray:

@@ -29,7 +29,8 @@ def leaks_from(source: int, columns: np.ndarray, codes: np.ndarray, folds: Folds
     owner, targets = torch.repeat_interleave(sizes), states + sizes.cumsum(0) - sizes
     members = functional.one_hot(owner).float()
     present = torch.zeros(len(x), len(owner)).scatter_(1, targets, 1)
-    tables = [(own[train].T.float() @ present[train] + 0.5).log() for train in folds.train]
+    prior = (present.sum(0) + 0.5) / len(x)  # counts for one row
+    tables = [(own[train].T.float() @ present[train] + prior).log() for train in folds.train]
     offsets = torch.stack(tables)  # (folds, the source's states, all states)
     networks = Networks(FOLDS, (x.shape[1], 64, 32, len(owner)), folds.seed)
 
@@ -42,8 +43,12 @@ def leaks_from(source: int, columns: np.ndarray, codes: np.ndarray, folds: Folds
         return losses(offset + networks(x[rows]), rows).sum(2).mean(1)
 
     networks.fit(loss, folds.train & ~folds.stop, folds.stop)
-    gains = []
+    parts = []
     for fold, rows in enumerate(folds.test):
-        offset = offsets[fold, states[rows, source]]
-        gains.append(losses(offset, rows) - losses(offset + networks(x[rows], fold), rows))
-    return folds.gather(gains).double().numpy()
+        offset, donors = offsets[fold, states[rows, source]], folds.donors(fold, states[:, source])
+        read, *swapped = (losses(offset + networks(x[r], fold), rows) for r in (rows, *donors))
+        borrowed = np.log(len(swapped)) - (-torch.stack(swapped)).logsumexp(0)
+        parts.append(torch.stack([read, losses(offset, rows), borrowed], 1))
+    read, counted, borrowed = folds.gather(parts).double().unbind(1)
+    # The network may only have mended the counts, which shows with other rows' columns too.
+    return (counted.where(counted.mean(0) < borrowed.mean(0), borrowed) - read).numpy()

@@ -12,6 +12,7 @@ from cbmlib.measures.sample import Sample
 ESTIMATORS = ("nested", "predictor", "matrix", "matrix-permuted")
 
 
+@nested.default_torch()
 def leakage(
     concepts: ArrayLike,
     labels: ArrayLike,

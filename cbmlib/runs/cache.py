@@ -61,7 +61,7 @@ def trained(
 def _code_key() -> str:
     """A hash of the code that shapes a trained model. Comments and docstrings do not count."""
     package = Path(__file__).parent.parent
-    after_training = ("__init__.py", "inference.py", "storage.py")
+    after_training = ("__init__.py", "inference.py", "reasons.py", "storage.py")
     files = [file for file in (package / "models").glob("*.py") if file.name not in after_training]
     files += [
         *(package / "training").glob("*.py"),

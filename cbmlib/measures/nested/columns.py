@@ -2,11 +2,13 @@
 
 import numpy as np
 import torch
+from scipy import stats
 from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
 MAX_AXES = 512
 ROWS_PER_AXIS = 4
+HEAVY_KURTOSIS = 10
 ROUNDING = 1e-6  # what is smaller than this share of a column is float32's noise
 
 
@@ -20,12 +22,14 @@ def basis_of(columns: np.ndarray) -> Tensor:
 
 def principal_axes(columns: np.ndarray, basis: Tensor) -> Tensor:
     """What `basis` leaves unexplained, standardised, along its principal axes: largest first."""
-    x = torch.tensor(_unsquashed(columns))
-    x /= x.abs().amax(0).clamp(min=1e-300)  # so that no square overflows
-    size = x.square().mean(0).sqrt()
-    x -= basis @ (basis.T @ x)
-    spread = x.square().mean(0).sqrt()
-    x = (x / spread)[:, spread > ROUNDING * size]
+    columns = _unsquashed(columns)
+    x, varies = _standardised_residuals(columns, basis)
+    # A few huge values would hide the rest. Ranks keep all that a column says, and have no tails.
+    if (heavy := varies & (x.square().square().mean(0) > HEAVY_KURTOSIS)).any():
+        ranks = stats.rankdata(columns[:, heavy.numpy()], axis=0) / (len(columns) + 1)
+        scores = _standardised_residuals(stats.norm.ppf(ranks), basis)[0]
+        x[:, heavy] = scores.where(scores.square().square().mean(0) < HEAVY_KURTOSIS, x[:, heavy])
+    x = x[:, varies]
     most = max(1, min(MAX_AXES, (len(x) - basis.shape[1]) // ROWS_PER_AXIS))
     if x.shape[1] > 2 * MAX_AXES:
         x = x @ torch.tensor(randomized_svd(x.numpy(), most, n_iter=2, random_state=0)[2].T.copy())
@@ -38,11 +42,24 @@ def network_inputs(axes: Tensor) -> Tensor:
     return (axes / axes.square().mean().sqrt()).float()
 
 
+def _standardised_residuals(columns: np.ndarray, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """They, and which of them are more than rounding error."""
+    x = torch.tensor(columns)
+    rounding = torch.where((x.float() == x).all(0), ROUNDING, ROUNDING**2)
+    x /= x.abs().amax(0).clamp(min=1e-300)  # so that no square overflows
+    size, own = x.square().mean(0).sqrt(), x.std(0)
+    x -= x.mean(0)
+    x -= basis @ (basis.T @ x)
+    spread = x.square().mean(0).sqrt()
+    return x / spread, (spread > rounding * size) & (spread > ROUNDING * own)
+
+
 def _unsquashed(columns: np.ndarray) -> np.ndarray:
     """Saturated probabilities as logits, where 0.001 and 0.002 are as far apart as they matter."""
     columns = np.array(columns, dtype=float)
     edge = np.minimum(columns, 1 - columns)
     saturated = (edge >= 0).all(0) & (((edge > 0) & (edge < 0.1)).mean(0) > 0.25)
-    p = columns[:, saturated].clip(1e-12, 1 - 1e-7)
+    p = columns[:, saturated]
+    p = p.clip(p.min(0, where=p > 0, initial=1), p.max(0, where=p < 1, initial=0))
     columns[:, saturated] = np.log(p / (1 - p))
     return columns

@@ -29,6 +29,10 @@ class Condition:
             pattern_ids(given) if given.size else np.zeros(len(given), int)
         )
         counts = self.patterns.bincount()
+        trained = [self.patterns[train].bincount(minlength=len(counts)) for train in folds.train]
+        self.twins = folds.gather(  # how many of its fold's training rows share a row's pattern
+            [met[self.patterns[rows]] for met, rows in zip(trained, folds.test, strict=True)]
+        ).numpy()
         common = counts.argsort(descending=True, stable=True)[:MAX_COMMON]
         is_common = self.patterns[:, None] == common[counts[common] >= COMMON_ROWS]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from cbmlib.errors import CbmlibError
 
 FOLDS = 5
+DONORS = 8
 MIN_ROWS = 50
 MIN_GROUPS = 10
 Scorer = Callable[[Tensor], Tensor]  # row numbers to class scores (rows, classes)
@@ -59,6 +60,16 @@ class Folds:
             for shift in (0, 1)
         )
         return Scores(self.gather(unseen), self.gather(seen))
+
+    def donors(self, fold: int, patterns: Tensor) -> Tensor:
+        """(DONORS, test rows): training rows with each row's pattern, or any if none has it."""
+        pool, wanted = self.train[fold].nonzero()[:, 0], patterns[self.test[fold]]
+        present, order = patterns[pool].sort(stable=True)
+        start, end = (torch.searchsorted(present, wanted, right=right) for right in (False, True))
+        start, count = start.where(end > start, 0), (end - start).where(end > start, len(pool))
+        generator = torch.Generator().manual_seed(self.seed + fold)
+        draws = torch.randint(2**31, (DONORS, len(wanted)), generator=generator)
+        return pool[order[start + draws % count]]
 
     def losses(self, logits: Tensor) -> np.ndarray:
         return torch.nn.functional.cross_entropy(logits, self.y, reduction="none").double().numpy()

@@ -12,8 +12,9 @@ from cbmlib.measures.nested.folds import Scores
 from cbmlib.measures.nested.second import SecondModel
 from cbmlib.measures.sample import Sample
 
-DONORS = 8
 Z = 1.96
+FEW_TWINS = 3
+MIN_COMPARED = 40  # rows
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -23,6 +24,7 @@ class Gain(Sample):
     held_out: float
     bounds: tuple[float, float]
     entropy: np.ndarray  # H(y | given), by row
+    set_aside: float  # a gain that may come from `given` itself; only the upper bound has it
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -37,21 +39,44 @@ def gain(condition: Condition, extra: np.ndarray) -> Gain:
         model = SecondModel(condition, axes)
         first, second = _with_borrowed(condition, model), model.log_p
     unseen = folds.losses(first.unseen) - folds.losses(second.unseen)
-    held_out, margin = unseen.mean(), folds.margin(unseen)
-
     # Fitting costs as much on unseen rows as it flatters on seen ones, so the truth lies midway.
     entropy = folds.losses(first.midway)
     correction = entropy - folds.losses(second.midway) - unseen
-    size = max(correction.mean(), 0.0)
-    # It rests on the models' form, so it needs a leak to correct, and must stand out from noise.
-    credit = size**2 / (size**2 + (margin / Z) ** 2) if held_out > margin else 0.0
-    values = unseen + credit * correction
-
-    # A gain's variance grows in step with its mean.
-    wider = margin * (1 + size / max(held_out, margin)) ** 0.5
+    held_out, margin, size = unseen.mean(), folds.margin(unseen), max(correction.mean(), 0.0)
+    wider = margin * (1 + size / max(held_out, margin)) ** 0.5  # the variance grows with the mean
     high = max(held_out, 0) + size + np.hypot(wider, Z * _noise(condition, axes.shape[1]))
-    bounds = float(held_out - margin), float(high)
-    return Gain(values, folds.groups, held_out=float(held_out), bounds=bounds, entropy=entropy)
+
+    set_aside = 0.0
+    if (confirmed := _without_lone_rows(condition, unseen)) is not None:
+        set_aside = held_out - confirmed.mean()
+        unseen, correction = confirmed, correction * (condition.twins > 0)
+        held_out, margin = unseen.mean(), folds.margin(unseen)
+    # The correction rests on the models' form, so it needs a leak, and must stand out from noise.
+    credit = size**2 / (size**2 + (margin / Z) ** 2) if held_out > margin else 0.0
+    return Gain(
+        unseen + credit * (correction if correction.mean() > 0 else 0),
+        folds.groups,
+        held_out=float(held_out),
+        bounds=(float(held_out - margin), float(high)),
+        entropy=entropy,
+        set_aside=float(set_aside),
+    )
+
+
+def _without_lone_rows(condition: Condition, gains: np.ndarray) -> np.ndarray | None:
+    """The gains, with rows of rare patterns standing in for lone rows, if those gain far more.
+
+    A lone row has a pattern that no training row has, so no donor can expose a gain that only
+    reflects `given`. A real leak would show about as much where a pattern was met once or twice.
+    """
+    lone = condition.twins == 0
+    rare = ~lone & (condition.twins <= FEW_TWINS)
+    if min(lone.sum(), rare.sum()) < MIN_COMPARED:
+        return None
+    error = np.sqrt(sum(gains[rows].var() / rows.sum() for rows in (lone, rare)))
+    if gains[lone].mean() - gains[rare].mean() < max(3 * error, gains[lone].mean() / 2):
+        return None
+    return gains * (~lone + rare * lone.sum() / rare.sum())
 
 
 def _with_borrowed(condition: Condition, model: SecondModel) -> Scores:
@@ -60,18 +85,10 @@ def _with_borrowed(condition: Condition, model: SecondModel) -> Scores:
     The second model is averaged over the extra columns of training rows with the same pattern, or
     of any training rows if there are none. A gain that survives this swap is not a leak.
     """
-    folds, generator = condition.folds, torch.Generator().manual_seed(condition.folds.seed)
-    parts = []
+    folds, parts = condition.folds, []
     for fold, rows in enumerate(folds.test):
-        pool = folds.train[fold].nonzero()[:, 0]
-        patterns, order = condition.patterns[pool].sort(stable=True)
-        start, end = (
-            torch.searchsorted(patterns, condition.patterns[rows], right=right)
-            for right in (False, True)
-        )
-        start, count = start.where(end > start, 0), (end - start).where(end > start, len(pool))
-        draws = start + torch.randint(2**31, (DONORS, len(rows)), generator=generator) % count
-        swapped = torch.stack([model.with_donors(fold, rows, pool[order[draw]]) for draw in draws])
+        donors = folds.donors(fold, condition.patterns)
+        swapped = torch.stack([model.with_donors(fold, rows, drawn) for drawn in donors])
         parts.append((swapped.mean(0) + 1e-12).log())
     change = folds.gather(parts) - condition.log_p.unseen
     weights = best_weights(condition.log_p.unseen, [change], folds.y)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cbmlib.measures.trivial import pattern_ids
 
-MAX_TRIED = 2**15  # every product of 15 concepts, those of up to 4 of 25, or the pairs of 250
+MAX_TRIED = 70_000  # every product of 16 concepts, those of up to 5 of 25, or the pairs of 370
 MAX_KEPT = 16
 MAX_ROWS = 4000
 

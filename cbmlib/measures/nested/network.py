@@ -1,6 +1,7 @@
 """Many small networks trained side by side, in one matrix product a layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
@@ -15,18 +16,29 @@ STOP_ROWS = 1024
 Loss = Callable[[Tensor], Tensor]  # row numbers (members, batch) to each member's mean loss
 
 
-class Networks:
-    """`members` perceptrons with the given layer widths. With `silent`, they start at 0."""
+@contextmanager
+def default_torch() -> Iterator[None]:
+    """Undo the caller's inference mode and default type, under which nothing here can be fitted."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
-    def __init__(self, members: int, widths: Sequence[int], seed: int, silent: bool = True) -> None:
+
+class Networks:
+    """`members` perceptrons with the given layer widths. Their output starts at 0."""
+
+    def __init__(self, members: int, widths: Sequence[int], seed: int) -> None:
         self.generator = torch.Generator().manual_seed(seed)
         self.weights = [
             torch.randn(members, before, after, generator=self.generator) / max(before, 1) ** 0.5
             for before, after in pairwise(widths)
         ]
         self.biases = [torch.zeros(members, 1, after) for after in widths[1:]]
-        if silent:
-            self.weights[-1].zero_()
+        self.weights[-1].zero_()
 
     def __call__(self, x: Tensor, members: int | slice = slice(None)) -> Tensor:
         """(members, rows, inputs) to (members, rows, outputs); or one member's rows."""

@@ -104,10 +104,10 @@ def _by_switch(condition: Condition, axes: Tensor, train: Tensor) -> Scorer:
 def _helps(
     folds: Folds, offset: Tensor, scores: Sequence[Tensor], weights: np.ndarray
 ) -> list[bool]:
-    """Whether the blend is clearly worse on unseen rows without each model."""
+    """Whether the blend is worse on unseen rows without each model, by a standard error."""
     loss = folds.losses(blended(offset, scores, weights))
     rises = [
         folds.losses(blended(offset, scores, weights * others)) - loss
         for others in 1 - np.eye(len(scores))
     ]
-    return [rise.mean() > folds.margin(rise) for rise in rises]
+    return [rise.mean() > folds.margin(rise) / 2 for rise in rises]

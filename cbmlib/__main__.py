@@ -1,0 +1,3 @@
+from cbmlib.cli import main
+
+main()

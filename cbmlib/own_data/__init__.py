@@ -1,0 +1,1 @@
+"""What the commands audit, train and predict do with a user's files."""

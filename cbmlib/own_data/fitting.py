@@ -1,0 +1,92 @@
+"""Training on a user's data: a few settings are tried, and validation chooses."""
+
+import ast
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cbmlib.data import ConceptData
+from cbmlib.errors import CbmlibError, require_known
+from cbmlib.interventions import intervention_curve
+from cbmlib.models import RECIPES, ConceptModel, Settings
+from cbmlib.runs.results import LINT
+from cbmlib.training import train
+
+# The loss picks the epoch, since accuracy cannot tell models apart where concepts are rare.
+SHARED = {"concept_weight": 5, "monitor": "loss", "samples": 10}
+TRIED: dict[str, list[dict[str, Any]]] = {
+    "features": [
+        {"learning_rate": 0.01, "epochs": 200},
+        {"learning_rate": 0.003, "epochs": 200, "hidden": (128, 128)},
+    ],
+    "images": [
+        {"learning_rate": rate, "dropout": 0.2, "standardise": False} for rate in (0.001, 0.01)
+    ],
+    "fine-tuning": [{"learning_rate": 1e-4, "batch_size": 32, "epochs": 30, "patience": 5}],
+}
+LINT_WEIGHT = 5  # the second paper's choice for its Hybrid CBM and CEM
+
+
+def candidates(model: str, assignments: Sequence[str], image_size: int | None) -> list[Settings]:
+    """The settings to try. `image_size` is None for features; an assignment is NAME=VALUE."""
+    require_known("model", model.removesuffix(LINT), RECIPES)
+    given: dict[str, Any] = {"lint_weight": LINT_WEIGHT} if model.endswith(LINT) else {}
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise CbmlibError(f"Cannot set {assignment!r}. Give NAME=VALUE, such as epochs=50.")
+        try:
+            given[name] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        except (SyntaxError, ValueError):
+            given[name] = text
+    kind = "features" if image_size is None else "images"
+    if given.get("backbone"):
+        kind, given = "fine-tuning", {"image_size": image_size or 1, **given}
+    return list(
+        dict.fromkeys(Settings().changed(**SHARED | tried | given) for tried in TRIED[kind])
+    )
+
+
+def best_model(
+    model: str,
+    data: ConceptData,
+    tried: Sequence[Settings],
+    seed: int,
+    device: str,
+    weights: Path | None,
+) -> ConceptModel:
+    """The one with the largest area under its intervention curve on the validation rows."""
+    recipe = model.removesuffix(LINT)
+    models = [
+        _standardised(recipe, data, settings, seed, device)
+        if settings.standardise and not settings.backbone
+        else train(
+            recipe,
+            data,
+            settings,
+            seed=seed,
+            device=device,
+            weights=weights if settings.backbone else None,
+        )
+        for settings in tried
+    ]
+    return max(models, key=lambda found: intervention_curve(found, data, split="val").area.mean)
+
+
+def _standardised(
+    recipe: str, data: ConceptData, settings: Settings, seed: int, device: str
+) -> ConceptModel:
+    """`train` takes its columns to share one unit, and would not scale up a table's small ones."""
+    x = data["train"].features.astype(float)
+    centre, spread = x.mean(0), np.where(np.ptp(x, axis=0) > 0, x.std(0), 1)
+    scaled = {n: replace(s, x=(s.features - centre) / spread) for n, s in data.splits.items()}
+    unscaled = settings.changed(standardise=False)
+    model = train(recipe, replace(data, splits=scaled), unscaled, seed=seed, device=device)
+    model.centre.copy_(torch.from_numpy(centre))
+    model.spread.copy_(torch.from_numpy(spread))
+    model.spec = replace(model.spec, settings=settings)
+    return model

@@ -1,0 +1,139 @@
+"""From a CSV, TSV, xlsx or Parquet file to a `Table`. The content decides, and not the suffix."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import compute, parquet
+
+from cbmlib.errors import CbmlibError, require_known
+from cbmlib.tables.limits import first_bytes, parsing, require_within
+from cbmlib.tables.names import Header, plain
+from cbmlib.tables.table import TEXT, Table
+from cbmlib.tables.text import DELIMITERS, Row, read_text, rows_of
+from cbmlib.tables.workbook import Workbook
+
+HEADER_WITHIN = 30  # rows; a title may stand above the header
+CHUNK = 2_000_000  # cells held as Python strings at a time
+
+
+def read_table(
+    path: Path, wanted: Sequence[str], sheet: str | None = None, decimal: str | None = None
+) -> Table:
+    """The header is the row that best matches the names or patterns `wanted`."""
+    if decimal is not None:
+        require_known("decimal mark", decimal, (".", ","))
+    start = first_bytes(path)
+    if start.startswith(b"\xd0\xcf"):
+        raise CbmlibError(f"{path} is an old or a locked Excel file. Save it as plain xlsx or CSV.")
+    if start.startswith(b"PK\x03\x04"):
+        with parsing(path, "an xlsx file"), Workbook(path) as book:
+            return Table(path, *_from_workbook(book, wanted, sheet), decimal)
+    if sheet is not None:
+        raise CbmlibError(f"{path} is not an xlsx file, so it has no sheets. Leave --sheet out.")
+    if start.startswith(b"PAR1"):
+        with parsing(path, "a Parquet file"):
+            return Table(path, *_from_parquet(path), decimal)
+
+    text = read_text(path)
+    if "\0" in text:
+        raise CbmlibError(f"{path} is not CSV, TSV, xlsx or Parquet. Save it as CSV in UTF-8.")
+    found = {mark: _find_header(rows_of(text, mark, path), wanted) for mark in DELIMITERS}
+    delimiter = max(found, key=lambda mark: found[mark][0])
+    cells = _below_header(rows_of(text, delimiter, path), found[delimiter][1], path, ragged=False)
+    return Table(path, *cells, decimal, points_are_usual=delimiter != ";")
+
+
+def _find_header(rows: Iterator[Row], wanted: Sequence[str]) -> tuple[tuple[int, int], int]:
+    """The best row's fit, and its line."""
+    best = (-1, 0), 0
+    with suppress(CbmlibError):  # the wrong delimiter may fail; the right one is read again
+        for line, cells in islice(_filled(rows), HEADER_WITHIN):
+            fit = Header([cell.strip() for cell in cells]).fit(wanted)
+            best = (fit, line) if fit > best[0] else best
+    return best
+
+
+def _filled(rows: Iterator[Row]) -> Iterator[Row]:
+    return (row for row in rows if any(map(str.strip, row[1])))
+
+
+def _below_header(
+    rows: Iterator[Row], header_line: int, path: Path, ragged: bool
+) -> tuple[Header, pd.DataFrame]:
+    """With `ragged`, a row may leave out its last cells."""
+    rows = (row for row in _filled(rows) if row[0] >= header_line)
+    names = [cell.strip() for cell in next(rows, (0, []))[1]]
+    if not names:
+        raise CbmlibError(f"{path} is empty. Save it again.")
+    width, chunks, count = max(i for i, name in enumerate(names) if name) + 1, [], 0
+    require_within(path, columns=width)
+    while chunk := list(islice(rows, CHUNK // width)):
+        require_within(path, count := count + len(chunk), width)
+        for line, cells in chunk:
+            if not ragged and (len(cells) < width or "".join(cells[len(names) :]).strip()):
+                raise CbmlibError(
+                    f"Line {line} of {path} has {len(cells)} cells, but the header has "
+                    f"{len(names)}. Mend or remove that line; if the file is cut, save it again."
+                )
+        grid = [
+            [*map(str.strip, cells[:width]), *[""] * (width - len(cells))] for _, cells in chunk
+        ]
+        chunks.append(pd.DataFrame(grid, [line for line, _ in chunk], dtype=TEXT))
+    if not chunks:
+        raise CbmlibError(f"{path} has a header and no rows. Save it again.")
+    return Header(names[:width]), pd.concat(chunks)
+
+
+def _from_workbook(
+    book: Workbook, wanted: Sequence[str], sheet: str | None
+) -> tuple[Header, pd.DataFrame]:
+    sheets = book.sheets
+    if sheet is not None:
+        sheets = [name for name in sheets if plain(name) == plain(sheet)]
+        require_known("sheet", sheets[0] if sheets else sheet, book.sheets)
+    found = {name: _find_header(book.rows(name), wanted) for name in sheets}
+    best = max(found, key=lambda name: found[name][0])
+    rivals = [name for name in found if found[name][0][0] == found[best][0][0] > 0]
+    if len(rivals) > 1:
+        raise CbmlibError(f"The sheets {rivals} of {book.path} all fit. Choose one with --sheet.")
+    return _below_header(book.rows(best), found[best][1], book.path, ragged=True)
+
+
+def _from_parquet(path: Path) -> tuple[Header, pd.DataFrame]:
+    """Numbers stay numbers. A column of equally long lists becomes NAME_0, NAME_1 and so on."""
+    with parquet.ParquetFile(path) as file:
+        about = file.metadata
+        groups = [about.row_group(index) for index in range(about.num_row_groups)]
+        values = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
+        width = values // max(about.num_rows, 1)
+        require_within(path, about.num_rows, width, sum(g.total_byte_size for g in groups))
+        stored = file.read()
+    if not stored.num_rows:
+        raise CbmlibError(f"{path} has a header and no rows. Save it again.")
+    names, columns = [], []
+    for name, column in zip(stored.column_names, stored.columns, strict=True):
+        name = "" if name.startswith("__index_level_") else name.strip()
+        if (
+            "list" in str(column.type)
+            and len(compute.unique(compute.list_value_length(column))) == 1
+        ):
+            parts = np.asarray(compute.list_flatten(column)).reshape(len(column), -1).T
+            names += [f"{name}_{index}" for index in range(len(parts))]
+            columns += [_from_arrow(pa.array(part)) for part in parts]
+        else:
+            names.append(name)
+            columns.append(_from_arrow(column))
+    cells = pd.concat(columns, axis=1, ignore_index=True).set_axis(range(1, len(stored) + 1))
+    empty = np.all([cells[i].isna() | (cells[i] == "") for i in cells], axis=0)
+    return Header(names), cells[~empty]
+
+
+def _from_arrow(column: pa.Array) -> pd.Series:
+    if pa.types.is_floating(column.type):
+        return pd.Series(np.asarray(column))
+    return column.to_pandas(integer_object_nulls=True).astype(TEXT).fillna("").str.strip()
