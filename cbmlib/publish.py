@@ -28,9 +28,10 @@ def publish(notebooks: Sequence[Path], out: Path, root: Path) -> list[Path]:
                 nbformat.write(executed, scratch)
             for name, rows in own.items():
                 tables.update_table(root, name, rows)
-            for figure in (out / "figures").glob(f"{path.stem.split('_')[0]}_*"):
-                with atomic_path(root / "figures" / figure.name) as scratch:
-                    shutil.copyfile(figure, scratch)
+            for folder in ("figures", "results"):
+                for file in (out / folder).glob(f"{path.stem.split('_')[0]}_*"):
+                    with atomic_path(root / folder / file.name) as scratch:
+                        shutil.copyfile(file, scratch)
             published.append(path)
     if published:
         readme = root / "README.md"
@@ -50,7 +51,8 @@ def cleaned(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
         for cell in notebook.cells
         if "injected-parameters" not in cell.metadata.get("tags", [])
     ]
-    notebook.metadata.pop("papermill", None)
+    for key in ("papermill", "widgets"):
+        notebook.metadata.pop(key, None)
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata["tags"]} if cell.metadata.get("tags") else {}
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]

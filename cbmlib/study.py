@@ -132,6 +132,7 @@ class Study:
         models: Sequence[str | Variant],
         *,
         leakage: bool = False,
+        sufficiency: bool = False,
         experts: Sequence[Expert] = (),
     ) -> Results:
         """Train and score each model with each seed, with an intervention curve for each expert.
@@ -149,7 +150,12 @@ class Study:
                     self.results[name, baseline, metric] = sample
         variants = [variant(model) for model in models]
         self._lint.choose(data, variants)  # in one grid, and not model by model
-        score = partial(evaluate.held_out_scores, with_leakage=leakage, experts=experts)
+        score = partial(
+            evaluate.held_out_scores,
+            with_leakage=leakage,
+            with_sufficiency=sufficiency,
+            experts=experts,
+        )
         self._score(data, variants, score)
         return self.results
 
@@ -174,7 +180,7 @@ class Study:
             color=figures.GREY,
         )
         figures.legend(figure)
-        stem = self.out / "figures" / f"{self.notebook.split('_')[0]}_{name}"
+        stem = self.out / "figures" / f"{self._number}_{name}"
         for suffix, metadata in ((".png", {}), (".pdf", {"CreationDate": None})):
             with atomic_path(Path(f"{stem}{suffix}")) as scratch:
                 figure.savefig(scratch, dpi=130, metadata=metadata)
@@ -190,6 +196,11 @@ class Study:
         preview = io.BytesIO()
         figure.savefig(preview, format="png", dpi=90)
         display(Image(preview.getvalue()))
+
+    def save_table(self, table: pd.DataFrame, name: str) -> None:
+        """Write rows that are no model's metrics to results/, under the notebook's number."""
+        table = table.assign(scale=self._scale_label, format_version=tables.FORMAT_VERSION)
+        tables.write_table(self.out / "results" / f"{self._number}_{name}.csv", table)
 
     def conclude(self, claims: Sequence[Claim]) -> pd.DataFrame:
         """Judge the claims, write this notebook's rows of both tables, and return the verdicts."""
@@ -215,6 +226,15 @@ class Study:
     def _tuned_weights(self, data: ConceptData) -> str | Path | None:
         """On frozen features the backbone's weights have done their work before training."""
         return self._weights if isinstance(data["train"].x, Images) else None
+
+    @property
+    def is_small(self) -> bool:
+        """Whether this run is only meant to show that the code works: quick, or capped."""
+        return self.scale.stand_ins or self._capped
+
+    @property
+    def _number(self) -> str:
+        return self.notebook.split("_")[0]
 
     @property
     def _capped(self) -> bool:

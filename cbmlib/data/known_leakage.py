@@ -16,6 +16,7 @@ FAMILIES = {
     "spread": "each class scales four of the columns",
     "soft": "the representation is the concepts' probabilities, whose logits the class shifts",
     "parity": "no leak: the label is a parity, and the representation a network of the concepts",
+    "posterior": "no leak: the representation is the exact p(y | c)",
 }
 TRUTH_ROWS = 50_000
 
@@ -45,9 +46,9 @@ def known_case(
         require_whole(name, value, low)
     require_whole("columns", columns, concepts + 1)
     rng = np.random.default_rng(seed)
+    if leakage and family in ("parity", "posterior"):
+        raise CbmlibError(f"The {family} family has no leak. Leave leakage at 0.")
     if family == "parity":
-        if leakage:
-            raise CbmlibError("The parity family has no leak. Leave leakage at 0.")
         return _parity(rng, rows, classes, concepts, columns)
 
     world = _World(family, rng, classes, concepts, columns)
@@ -56,6 +57,8 @@ def known_case(
     truth = world.draw(rng, TRUTH_ROWS, strength)[3].mean() if leakage else 0.0
     if family == "soft":
         representation = expit(10.0 * c - 5 + residual)
+    elif family == "posterior":
+        representation = np.exp(log_softmax(world.log_likelihoods(c), 1))
     else:
         rotation = np.linalg.qr(rng.normal(size=(columns, columns)))[0]
         representation = np.hstack([c, residual]) @ rotation
@@ -101,9 +104,12 @@ class _World:
             along = sign * residual @ centres.T
             fit = np.logaddexp(along, -along) if self.family == "mirrored" else along
             fit -= np.square(centres).sum(1) / 2
-        prior = c @ np.log(self.rates).T + (1 - c) @ np.log(1 - self.rates).T
+        prior = self.log_likelihoods(c)
         ratios = log_softmax(prior + fit, 1) - log_softmax(prior, 1)
         return c, y, residual, ratios[np.arange(rows), y]
+
+    def log_likelihoods(self, c: np.ndarray) -> np.ndarray:
+        return c @ np.log(self.rates).T + (1 - c) @ np.log(1 - self.rates).T
 
 
 def _reach(classes: int, concepts: int) -> float:

@@ -20,6 +20,8 @@ METRIC_NAMES = {
     "top5_overlap": "top-5 overlap",
     "leakage": "leakage",
     "error_leakage": "leakage through errors",
+    "sufficiency_shortfall": "shortfall",
+    "corrected_loss": "L_int on test rows",
     "clm_predictor": "predictor CLM",
     "clm_matrix": "matrix CLM",
     "cs_qmi": "CS-QMI",
@@ -58,6 +60,8 @@ class Quantity:
         """The majority answer's accuracy. For a difference or a leak, the trivial value is 0."""
         if not self.minus and self.metric == "top5_overlap":
             return results[self.dataset, "chance", self.metric].mean
+        if not self.minus and self.metric == "sufficiency_shortfall":  # that of a pure bottleneck
+            return results[self.dataset, "concepts-only", "label_entropy"].mean
         if self.minus or not is_fraction(self.metric):
             return 0.0
         metric = trivial_metric(self.metric)

@@ -142,7 +142,7 @@ def _trivial_lines(ax: Axes, line: Any, results: Results, dataset: str, metric: 
     }
     if metric == "top5_overlap":
         references = {"five concepts drawn by chance": ("chance", metric, "-.")}
-    if metric in ("leakage", "clm_predictor"):
+    if metric in ("leakage", "clm_predictor", "sufficiency_shortfall", "corrected_loss"):
         references = {"ceiling, H(y | c)": ("concepts-only", "label_entropy", "-.")}
     for label, (model, its_metric, style) in references.items():
         if sample := results.samples.get((dataset, variant(model), its_metric)):

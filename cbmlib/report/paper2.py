@@ -4,7 +4,9 @@ Our images and backbone differ from the paper's, so a number is judged by the co
 supports and not by its digits. The models of each panel are inferred from the paper's text.
 """
 
+from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise, product
 
 from cbmlib.report.claims import METRIC_NAMES, Claim, Quantity, Rule, above, below, within
 from cbmlib.runs.results import LINT, Variant, variant
@@ -18,6 +20,7 @@ FIGURE_6 = ("logit-cbm", HYBRID, "cem-no-randint")
 OTHERS = ("sequential-cbm", "independent-logit-cbm", "sequential-logit-cbm")
 ALL_MODELS = (BLACK_BOX, INDEPENDENT, *INTERVENABLE, *UNINTERVENABLE, *OTHERS)
 UNBOUNDED = ("logit-cbm", "pcbm", "residual-pcbm")  # of UNINTERVENABLE
+WITH_RESIDUAL = (HYBRID, "cem-no-randint")  # of FIGURE_6
 HYBRID_RANDINT = variant(HYBRID, use_randint=True)
 # Settings that undo two of our choices, for the experiments that explain Figure 4's verdicts.
 QUICK_FIT = {"standardise": True, "dropout": 0, "learning_rate": 0.001}
@@ -150,6 +153,41 @@ def section_6_2() -> list[Claim]:
         claim(4.45, between_seeds, [same_weights]),
         claim(2.01, without, [from_lint]),
     ]
+
+
+def theorem_a_1(weights: Sequence[float]) -> list[Claim]:
+    """From one weight to the next, a growth below 0.02 nats is within the estimator's error."""
+    claims = []
+    for (dataset, title), model in product({"dot": "Dot", "trig": "Trig"}.items(), WITH_RESIDUAL):
+        shortfalls = [
+            _of(variant(model, lint_weight=w), "sufficiency_shortfall", dataset) for w in weights
+        ]
+        steps = [after - before for before, after in pairwise(shortfalls)]
+        name, last, growth = (
+            f"{title}: {variant(model).title}",
+            shortfalls[-1],
+            shortfalls[-1] - shortfalls[0],
+        )
+        rules = tuple(Rule(step, "each step's growth below 0.02", high=0.02) for step in steps)
+        claims += [
+            _claim(
+                "Theorem A.1",
+                f"{name}, shortfall at the largest weight",
+                None,
+                last,
+                (below(last, 0.1),),
+                True,
+            ),
+            _claim(
+                "Theorem A.1",
+                f"{name}, growth of the shortfall with the weight",
+                None,
+                growth,
+                rules,
+                True,
+            ),
+        ]
+    return claims
 
 
 def fixed(model: str) -> Variant:

@@ -28,7 +28,10 @@ def _readable_row(row: pd.Series) -> list[str]:
     published = "" if pd.isna(row["published"]) else f"{row['published']:.{published_digits}f}"
     ours, trivial, rule = "not measured", "", row["rule"]
     if not pd.isna(row["ours"]):
-        ours, trivial = estimate("ours", "low", "high"), f"{round(row['trivial'], 1):g}"
+        ours, trivial = (
+            estimate("ours", "low", "high"),
+            f"{round(row['trivial'], 3 if row['unit'] == 'nats' else 1):g}",
+        )
         tested = estimate("tested_value", "tested_low", "tested_high")
         rule += "" if tested == ours else f": {tested}"
     return [row["where"], row["claim"], published, ours, trivial, rule, row["verdict"]]
@@ -91,5 +94,6 @@ def _order_in_paper(where: str) -> int:
     order = [
         *("Table 1", "Theorem 1", "Table 2", "Table 3", "Table 4", "Section 3.3", "Table 8"),
         *(f"Figure {number}" for number in range(3, 9)),
+        *("Section 2.2", "Section 6.1", "Section 6.2", "Theorem A.1"),
     ]
     return order.index(where) if where in order else len(order)

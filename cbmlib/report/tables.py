@@ -48,6 +48,9 @@ def update_table(folder: Path, name: str, rows: pd.DataFrame) -> None:
         old = read_table(folder, name)
         old = old[~old["notebook"].isin(rows["notebook"])]
         table = pd.concat([old, rows]) if len(old) else rows
-        with atomic_path(path) as scratch:
-            table = table.sort_values("notebook", kind="stable")
-            table.to_csv(scratch, index=False, float_format="%.6g", lineterminator="\n")
+        write_table(path, table.sort_values("notebook", kind="stable"))
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    with atomic_path(path) as scratch:
+        table.to_csv(scratch, index=False, float_format="%.6g", lineterminator="\n")

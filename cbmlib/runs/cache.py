@@ -15,6 +15,9 @@ from cbmlib.folders import cache_folder
 from cbmlib.models import RECIPES, ConceptModel, Settings, load, save
 from cbmlib.training.trainer import train_from
 
+TRAINING_CODE = ("models/*.py", "training/*.py", "backbones.py", "data/pixels.py")
+AFTER_TRAINING = ("__init__.py", "inference.py", "reasons.py", "storage.py")
+
 
 def data_key(data: ConceptData, weights: str | Path | None = None) -> str:
     """A hash of what training reads: two splits, and any file of a backbone's `weights`."""
@@ -40,7 +43,8 @@ def trained(
     weights: str | Path | None = None,
 ) -> ConceptModel:
     """Load the model, or train and store it. `key` is the `data_key`, which is slow to repeat."""
-    run = (model, key, settings, seed, device.type, str(torch.__version__), _code_key())
+    code = code_key(*TRAINING_CODE, but=AFTER_TRAINING)
+    run = (model, key, settings, seed, device.type, str(torch.__version__), code)
     name = f"{data.name}-{model}-{hashlib.sha256(repr(run).encode()).hexdigest()[:24]}"
     path = cache_folder() / "models" / f"{name}.safetensors"
     if path.exists():
@@ -58,16 +62,10 @@ def trained(
 
 
 @cache
-def _code_key() -> str:
-    """A hash of the code that shapes a trained model. Comments and docstrings do not count."""
+def code_key(*patterns: str, but: tuple[str, ...] = ()) -> str:
+    """A hash of the package's files that match. Comments and docstrings do not count."""
     package = Path(__file__).parent.parent
-    after_training = ("__init__.py", "inference.py", "reasons.py", "storage.py")
-    files = [file for file in (package / "models").glob("*.py") if file.name not in after_training]
-    files += [
-        *(package / "training").glob("*.py"),
-        package / "backbones.py",
-        package / "data/pixels.py",
-    ]
+    files = [file for pattern in patterns for file in package.glob(pattern) if file.name not in but]
     trees = [ast.parse(file.read_bytes()) for file in sorted(files)]
     for node in [node for tree in trees for node in ast.walk(tree)]:
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import log_softmax
 
 from cbmlib.data import ConceptData, Split
 from cbmlib.interventions import Expert, intervention_curve
@@ -22,7 +23,11 @@ def scored_splits(data: ConceptData) -> dict[str, str]:
 
 
 def held_out_scores(
-    model: ConceptModel, data: ConceptData, with_leakage: bool, experts: Sequence[Expert]
+    model: ConceptModel,
+    data: ConceptData,
+    with_leakage: bool,
+    with_sufficiency: bool,
+    experts: Sequence[Expert],
 ) -> Scores:
     learns_concepts, scores = RECIPES[model.spec.recipe].learns_concepts, {}
     for name, split in scored_splits(data).items():
@@ -34,6 +39,8 @@ def held_out_scores(
             scores[name] |= {point_metric(expert, n): point for n, point in enumerate(curve.points)}
     if with_leakage and learns_concepts:
         scores[data.name] |= leakages(model, data["test"])
+    if with_sufficiency:
+        scores[data.name] |= sufficiency(model, data["test"])
     return {(name, metric): s for name, found in scores.items() for metric, s in found.items()}
 
 
@@ -80,6 +87,24 @@ def leakages(model: ConceptModel, split: Split) -> dict[str, Sample]:
         "clm_matrix": matrix - leakage(c, split.y, rounded, estimator="matrix"),
         "error_leakage": Sample(surprise_by_row(split.y, c) - with_rounded),
     }
+
+
+def sufficiency(model: ConceptModel, split: Split) -> dict[str, Sample]:
+    """Theorem A.1's terms, for the bottleneck Z with every concept corrected.
+
+    The shortfall is from H(y | c), which is I(y; x | c) where the input fixes the label.
+    """
+    corrected = predict(model, split.x, dict(zip(model.spec.concept_names, split.c.T, strict=True)))
+    c, read = np.nan_to_num(split.c, nan=2), corrected.representation
+    kept = leakage(c, split.y, read, estimator="nested", groups=split.patients).values[0]
+    by_row = {
+        "corrected_leakage": kept,  # I(y; Z | c)
+        "sufficiency_shortfall": surprise_by_row(split.y, c) - kept,
+        "corrected_loss": -log_softmax(corrected.logits, 1)[
+            np.arange(len(split)), split.y
+        ],  # L_int
+    }
+    return _samples(by_row, split)
 
 
 def trivial_accuracies(train: Split, split: Split) -> dict[str, dict[str, Sample]]:

@@ -83,6 +83,7 @@ SCALES_2 = {
         SCALES["quick"],
         paper=2,
         image_training={"epochs": 12, "learning_rate": 0.02, "samples": 2},
+        synthetic_training={"epochs": 5},
         group_counts=(1, 7, 28),
     ),
     "standard": frozen_resnet18(json.loads(CHOSEN_FILE_2.read_text())["views"]),

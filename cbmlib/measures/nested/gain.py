@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.stats import sem
 
 from cbmlib.measures.nested.blend import best_weights, blended
 from cbmlib.measures.nested.columns import principal_axes
@@ -38,7 +39,8 @@ def gain(condition: Condition, extra: np.ndarray) -> Gain:
     if axes.numel():  # otherwise `extra` is a linear function of what is given
         model = SecondModel(condition, axes)
         first, second = _with_borrowed(condition, model), model.log_p
-    unseen = folds.losses(first.unseen) - folds.losses(second.unseen)
+    room = folds.losses(first.unseen)
+    unseen = room - folds.losses(second.unseen)
     # Fitting costs as much on unseen rows as it flatters on seen ones, so the truth lies midway.
     entropy = folds.losses(first.midway)
     correction = entropy - folds.losses(second.midway) - unseen
@@ -47,12 +49,12 @@ def gain(condition: Condition, extra: np.ndarray) -> Gain:
     high = max(held_out, 0) + size + np.hypot(wider, Z * _noise(condition, axes.shape[1]))
 
     set_aside = 0.0
-    if (confirmed := _without_lone_rows(condition, unseen)) is not None:
+    if (confirmed := _without_lone_rows(condition, unseen, room)) is not None:
         set_aside = held_out - confirmed.mean()
         unseen, correction = confirmed, correction * (condition.twins > 0)
         held_out, margin = unseen.mean(), folds.margin(unseen)
     # The correction rests on the models' form, so it needs a leak, and must stand out from noise.
-    credit = size**2 / (size**2 + (margin / Z) ** 2) if held_out > margin else 0.0
+    credit = size**4 / (size**4 + (margin / Z) ** 4) if held_out > margin else 0.0
     return Gain(
         unseen + credit * (correction if correction.mean() > 0 else 0),
         folds.groups,
@@ -63,20 +65,23 @@ def gain(condition: Condition, extra: np.ndarray) -> Gain:
     )
 
 
-def _without_lone_rows(condition: Condition, gains: np.ndarray) -> np.ndarray | None:
+def _without_lone_rows(
+    condition: Condition, gains: np.ndarray, room: np.ndarray
+) -> np.ndarray | None:
     """The gains, with rows of rare patterns standing in for lone rows, if those gain far more.
 
     A lone row has a pattern that no training row has, so no donor can expose a gain that only
-    reflects `given`. A real leak would show about as much where a pattern was met once or twice.
+    reflects `given`. A real leak would take about the same share of the first model's loss,
+    `room`, where a pattern was met once or twice.
     """
     lone = condition.twins == 0
     rare = ~lone & (condition.twins <= FEW_TWINS)
-    if min(lone.sum(), rare.sum()) < MIN_COMPARED:
+    if min(lone.sum(), rare.sum()) < MIN_COMPARED or gains[lone].mean() <= Z * sem(gains[lone]):
         return None
-    error = np.sqrt(sum(gains[rows].var() / rows.sum() for rows in (lone, rare)))
-    if gains[lone].mean() - gains[rare].mean() < max(3 * error, gains[lone].mean() / 2):
+    shortfall = gains[lone].sum() / room[lone].sum() * room[rare] / 2 - gains[rare]
+    if shortfall.mean() <= 3 * sem(shortfall) + 3 / rare.sum():
         return None
-    return gains * (~lone + rare * lone.sum() / rare.sum())
+    return gains * (~lone + rare * room[lone].sum() / room[rare].sum())
 
 
 def _with_borrowed(condition: Condition, model: SecondModel) -> Scores:

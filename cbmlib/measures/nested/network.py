@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,7 +23,8 @@ def default_torch() -> Iterator[None]:
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
-        with torch.inference_mode(False):
+        # NumPy's idle threads would spin against PyTorch's, which halves the speed.
+        with torch.inference_mode(False), threadpool_limits(1, "blas"):
             yield
     finally:
         torch.set_default_dtype(dtype)

@@ -34,18 +34,14 @@ class SecondModel:
         scores.append(Scores(added, added))  # a network can memorise, so it is never credited more
 
         unseen = [score.unseen for score in scores]
-        overall = best_weights(self.first.unseen, unseen, folds.y)
-        self.weights = [
-            best_weights(self.first.unseen[rows], [s[rows] for s in unseen], folds.y[rows], overall)
-            for rows in folds.train
-        ]
-        helps = _helps(folds, self.first.unseen, unseen, overall)
+        self.weights = _weights(folds, self.first.unseen, unseen)
+        helps = _helps(folds, self.first.unseen, unseen, np.mean(self.weights, 0))
         seen = [
             score.seen if yes else score.unseen for score, yes in zip(scores, helps, strict=True)
         ]
         self.log_p = Scores(
-            self._blended(folds, self.first.unseen, unseen),
-            self._blended(folds, self.first.seen, seen),
+            _blended(folds, self.first.unseen, unseen, self.weights),
+            _blended(folds, self.first.seen, seen, self.weights),
         )
 
     def with_donors(self, fold: int, rows: Tensor, donors: Tensor) -> Tensor:
@@ -54,13 +50,25 @@ class SecondModel:
         scores.append(self.networks(torch.cat([self.given[rows], self.extra[donors]], 1), fold))
         return blended(self.first.unseen[rows], scores, self.weights[fold]).exp()
 
-    def _blended(self, folds: Folds, offset: Tensor, scores: list[Tensor]) -> Tensor:
-        return folds.gather(
-            [
-                blended(offset[rows], [score[rows] for score in scores], weights)
-                for rows, weights in zip(folds.test, self.weights, strict=True)
-            ]
-        )
+
+def _weights(folds: Folds, offset: Tensor, scores: list[Tensor]) -> list[np.ndarray]:
+    """Each fold's weights, from the other folds. One model stands alone if it does as well."""
+    overall = best_weights(offset, scores, folds.y)
+    fitted = [
+        best_weights(offset[rows], [score[rows] for score in scores], folds.y[rows], overall)
+        for rows in folds.train
+    ]
+    alone = np.array([folds.losses(offset + score) for score in scores[:-1]])
+    best = alone.mean(1).argmin()
+    cost = alone[best] - folds.losses(_blended(folds, offset, scores, fitted))
+    return [np.eye(len(scores))[best]] * FOLDS if cost.mean() < folds.margin(cost) / 2 else fitted
+
+
+def _blended(
+    folds: Folds, offset: Tensor, scores: list[Tensor], weights: list[np.ndarray]
+) -> Tensor:
+    parts = zip(folds.test, weights, strict=True)
+    return folds.gather([blended(offset[rows], [s[rows] for s in scores], w) for rows, w in parts])
 
 
 def _discriminants(condition: Condition, axes: Tensor) -> list[list[Scorer]]:

@@ -1,0 +1,113 @@
+"""A notebook widget in which the reader corrects concepts and watches the prediction move."""
+
+from html import escape
+
+import ipywidgets
+import numpy as np
+
+from cbmlib.data import ConceptData
+from cbmlib.errors import CbmlibError, require_known
+from cbmlib.models import ConceptModel, predict
+
+CLASSES_SHOWN = 6
+
+
+class Corrector(ipywidgets.VBox):
+    """`row` picks an example, and `controls` has one control for each concept or category."""
+
+    def __init__(self, model: ConceptModel, data: ConceptData, split: str = "test") -> None:
+        require_known("split", split, data.splits)
+        if model.spec.concept_names != list(data.concept_names):
+            raise CbmlibError(
+                f"The model's concepts are not those of {data.name}. Give its own data."
+            )
+        self.model, self.examples, self.groups = model, data[split], _exclusive_groups(data)
+        self.row = ipywidgets.BoundedIntText(0, max=len(self.examples) - 1, description="Row")
+        self.controls = {
+            name: ipywidgets.Dropdown(options=["as predicted", *self._states(name)])
+            for name in self.groups
+        }
+        self._remarks = {name: ipywidgets.HTML() for name in self.groups}
+        self._bars = ipywidgets.HTML()
+        self.truth = ipywidgets.Button(description="Correct all")
+        self.reset = ipywidgets.Button(description="Undo all")
+
+        cells = [
+            cell
+            for name in self.groups
+            for cell in (ipywidgets.HTML(escape(name)), self.controls[name], self._remarks[name])
+        ]
+        layout = {"grid_template_columns": "max-content max-content auto", "grid_gap": "0 1em"}
+        grid = ipywidgets.GridBox(
+            cells, layout={**layout, "max_height": "24em", "overflow": "auto"}
+        )
+        super().__init__([ipywidgets.HBox([self.row, self.truth, self.reset]), grid, self._bars])
+        for control in self.controls.values():
+            control.observe(lambda _: self._update(), "index")
+        self.row.observe(lambda _: self._set_all(truth=False), "value")
+        self.truth.on_click(lambda _: self._set_all(truth=True))
+        self.reset.on_click(lambda _: self._set_all(truth=False))
+        self._update()
+
+    def _states(self, name: str) -> list[str]:
+        names = [self.model.spec.concept_names[column] for column in self.groups[name]]
+        return [n.removeprefix(f"{name}=") for n in names] if len(names) > 1 else ["no", "yes"]
+
+    def _chances(self, name: str, concepts: np.ndarray) -> np.ndarray:
+        """One for each of `_states`."""
+        values = concepts[self.groups[name]]
+        return values if len(values) > 1 else np.array([1 - values[0], values[0]])
+
+    def _set_all(self, truth: bool) -> None:
+        for name, control in self.controls.items():
+            known = self._chances(name, self.examples.c[self.row.value])
+            control.index = 1 + int(known.argmax()) if truth and not np.isnan(known).any() else 0
+        self._update()
+
+    def _update(self) -> None:
+        example, names = (
+            self.examples[self.row.value : self.row.value + 1],
+            self.model.spec.concept_names,
+        )
+        corrections: dict[str, float] = {}
+        for name, control in self.controls.items():
+            if control.index:  # a single concept has the states no and yes, and yes is the last
+                on = np.eye(len(self._states(name)))[control.index - 1, -len(self.groups[name]) :]
+                corrections |= {
+                    names[column]: v for column, v in zip(self.groups[name], on, strict=True)
+                }
+        before, after = (predict(self.model, example.x, given) for given in (None, corrections))
+        self.probabilities = after.probabilities[0]
+        for name, remark in self._remarks.items():
+            states, known = self._states(name), self._chances(name, example.c[0])
+            own = self._chances(name, before.concept_probabilities[0])
+            true = "blank" if np.isnan(known).any() else states[known.argmax()]
+            remark.value = escape(
+                f"predicted {states[own.argmax()]} ({own.max():.0%}); truly {true}"
+            )
+        self._bars.value = self._table(before.probabilities[0], int(example.y[0]))
+
+    def _table(self, before: np.ndarray, label: int) -> str:
+        after, lines = self.probabilities, []
+        for index in sorted({*np.argsort(-np.maximum(before, after))[:CLASSES_SHOWN], label}):
+            name = escape(self.model.spec.class_names[index]) + " (true)" * int(index == label)
+            bar = (
+                f'<div style="background:#0072b2;height:1em;width:{20 * after[index]:.1f}em"></div>'
+            )
+            lines.append(
+                f'<tr><td style="padding-right:1em">{name}</td><td style="width:21em">{bar}</td>'
+                f"<td>{after[index]:.0%}, from {before[index]:.0%}</td></tr>"
+            )
+        return f"<b>The prediction</b><table>{''.join(lines)}</table>"
+
+
+def _exclusive_groups(data: ConceptData) -> dict[str, list[int]]:
+    """The groups in which one concept is on at a time, and every other concept by itself."""
+    groups = {}
+    for name, columns in data.all_groups.items():
+        counts = np.concatenate([split.c[:, columns].sum(1) for split in data.splits.values()])
+        if len(columns) > 1 and (np.nan_to_num(counts, nan=1) == 1).all():
+            groups[name] = list(columns)
+        else:
+            groups |= {data.concept_names[column]: [column] for column in columns}
+    return groups
