@@ -69,7 +69,8 @@ def reproduce(
     publishing = scale == "standard" and own and not (seeds or out or parameter)
     claims = read_table(folder, "claims")
     claims = claims[claims["notebook"].isin([path.stem for path in paths])]
-    print(f"\n{for_terminal(claims, read_table(root, 'claims'))}\n")
+    if len(claims):
+        print(f"\n{for_terminal(claims, read_table(root, 'claims'))}\n")
     if publishing and publish(paths, folder, root):
         print(f"Updated notebooks/, figures/, results/ and the README's table in {root}")
     print(f"Outputs: {folder} (notebooks/, figures/, results/)")

@@ -1,9 +1,10 @@
-"""Choosing where tensors live."""
+"""Where tensors live, and the global state under which they are computed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from cbmlib.errors import CbmlibError
 
@@ -32,3 +33,21 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng(accelerators, device_type=device.type):
         (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
         yield
+
+
+@contextmanager
+def small_fits() -> Iterator[None]:
+    """One thread, and PyTorch's own defaults in place of the caller's mode and type.
+
+    Many tiny steps gain little from threads, and on a busy machine threads that wait for each
+    other make them twenty times slower.
+    """
+    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
+    try:
+        with torch.inference_mode(False), threadpool_limits(1):
+            torch.set_default_dtype(torch.float32)
+            torch.set_num_threads(1)
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        torch.set_num_threads(threads)

@@ -8,6 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from cbmlib.auditing.result import Audit, Estimate, Sides
+from cbmlib.device import small_fits
 from cbmlib.errors import CbmlibError, require_known, require_whole
 from cbmlib.measures import Sample, arrays, field_scores, leakage
 from cbmlib.measures.between_concepts import leaks_from
@@ -35,6 +36,7 @@ class Parts:
 
 
 class Auditor:
+    @small_fits()
     def __init__(self, concepts: Any, labels: Any, groups: Any, estimator: str, seed: int) -> None:
         require_known("estimator", estimator, ESTIMATORS)
         require_whole("seed", seed, 0, 2**32 - 1)
@@ -54,6 +56,7 @@ class Auditor:
                 f"{MAX_ROWS_BY_CLASSES:,}. Audit a sample of the rows."
             )
 
+    @small_fits()
     def run(self, representation: np.ndarray, features: np.ndarray | None, parts: Parts) -> Audit:
         self.condition = Condition(self.states.indicators(), self.folds)
         whole = gain(self.condition, representation)

@@ -10,12 +10,10 @@ from cbmlib.auditing.auditor import Auditor, Parts
 from cbmlib.auditing.result import Audit
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.measures import arrays
-from cbmlib.measures.nested import default_torch
 
 Members = Mapping[Any, Any]  # each key and member is a name, or a position from 0
 
 
-@default_torch()
 def audit(
     concepts: Any,
     labels: Any,

@@ -11,13 +11,11 @@ from cbmlib.auditing.result import Audit, Estimate
 from cbmlib.data import ConceptData, Images, Split
 from cbmlib.errors import CbmlibError
 from cbmlib.interventions import intervention_curve
-from cbmlib.measures.nested import default_torch
 from cbmlib.models import ConceptModel, predict
 from cbmlib.models.inference import encoded
 from cbmlib.runs.evaluate import trivial_accuracies
 
 
-@default_torch()
 def audit_model(
     model: ConceptModel,
     data: ConceptData,

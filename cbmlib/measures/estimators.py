@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cbmlib.device import small_fits
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.measures import arrays, nested
 from cbmlib.measures.matrix import dependence_by_block
@@ -12,7 +13,7 @@ from cbmlib.measures.sample import Sample
 ESTIMATORS = ("nested", "predictor", "matrix", "matrix-permuted")
 
 
-@nested.default_torch()
+@small_fits()
 def leakage(
     concepts: ArrayLike,
     labels: ArrayLike,

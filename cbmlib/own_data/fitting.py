@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from cbmlib.data import ConceptData
+from cbmlib.device import small_fits
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import RECIPES, ConceptModel, Settings
@@ -28,6 +30,7 @@ TRIED: dict[str, list[dict[str, Any]]] = {
     ],
     "fine-tuning": [{"learning_rate": 1e-4, "batch_size": 32, "epochs": 30, "patience": 5}],
 }
+SMALL_LAYER = 10_000  # inputs times concepts
 LINT_WEIGHT = 5  # the second paper's choice for its Hybrid CBM and CEM
 
 
@@ -60,21 +63,18 @@ def best_model(
     weights: Path | None,
 ) -> ConceptModel:
     """The one with the largest area under its intervention curve on the validation rows."""
-    recipe = model.removesuffix(LINT)
-    models = [
-        _standardised(recipe, data, settings, seed, device)
-        if settings.standardise and not settings.backbone
-        else train(
-            recipe,
-            data,
-            settings,
-            seed=seed,
-            device=device,
-            weights=weights if settings.backbone else None,
-        )
-        for settings in tried
-    ]
-    return max(models, key=lambda found: intervention_curve(found, data, split="val").area.mean)
+    recipe, x, models = model.removesuffix(LINT), data["train"].x, []
+    is_small = isinstance(x, np.ndarray) and x.shape[1] * len(data.concept_names) < SMALL_LAYER
+    with small_fits() if is_small else nullcontext():
+        for settings in tried:
+            if settings.standardise and not settings.backbone:
+                models.append(_standardised(recipe, data, settings, seed, device))
+            else:
+                start = weights if settings.backbone else None
+                models.append(
+                    train(recipe, data, settings, seed=seed, device=device, weights=start)
+                )
+        return max(models, key=lambda found: intervention_curve(found, data, split="val").area.mean)
 
 
 def _standardised(

@@ -19,11 +19,14 @@ from cbmlib.tables.categories import (
     read_concept,
     require_few,
 )
-from cbmlib.tables.numbers import read_numbers, to_numbers
+from cbmlib.tables.numbers import read_numbers
 from cbmlib.tables.table import require_cells
 
 FORMAT_VERSION = 1
 FILE = "layout.json"
+NUMERIC = (
+    r"[^\w<>]*(inf|infinity|[0-9][0-9\W]*(e\W?[0-9]+)?)"  # with 5% and $5, which are then refused
+)
 
 
 @dataclass(frozen=True)
@@ -120,9 +123,7 @@ def concept_column(table: Table, name: str) -> Column:
 def feature_column(table: Table, name: str) -> Column:
     """A category if no cell is a number, so that a slip in a column of numbers is an error."""
     cells = table[name]
-    if cells.dtype.kind == "f" or any(
-        np.isfinite(to_numbers(part, mark)).any() for part in (cells[:20], cells) for mark in ".,"
-    ):
+    if cells.dtype.kind == "f" or cells.str.fullmatch(NUMERIC, case=False).any():
         return Column(name, [])
     states = ordered(read_classes(table, name, "a number or a category"))
     require_few(table, name, len(states))

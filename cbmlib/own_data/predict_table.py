@@ -107,5 +107,5 @@ def _explained(
         columns[f"reason {rank}"] = np.array(list(layout.groups), object)[chosen]
         columns[f"{why.kind} {rank}"] = by_column[np.arange(len(chosen)), chosen]
     if why.rest is not None:
-        columns["contribution of side units and bias"] = why.rest
+        columns["contribution of the rest"] = why.rest
     return pd.DataFrame(columns)

@@ -42,7 +42,9 @@ def read_table(
     text = read_text(path)
     if "\0" in text:
         raise CbmlibError(f"{path} is not CSV, TSV, xlsx or Parquet. Save it as CSV in UTF-8.")
-    found = {mark: _find_header(rows_of(text, mark, path), wanted) for mark in DELIMITERS}
+    found = {
+        mark: _find_header(_until_error(rows_of(text, mark, path)), wanted) for mark in DELIMITERS
+    }
     delimiter = max(found, key=lambda mark: found[mark][0])
     cells = _below_header(rows_of(text, delimiter, path), found[delimiter][1], path, ragged=False)
     return Table(path, *cells, decimal, points_are_usual=delimiter != ";")
@@ -51,11 +53,15 @@ def read_table(
 def _find_header(rows: Iterator[Row], wanted: Sequence[str]) -> tuple[tuple[int, int], int]:
     """The best row's fit, and its line."""
     best = (-1, 0), 0
-    with suppress(CbmlibError):  # the wrong delimiter may fail; the right one is read again
-        for line, cells in islice(_filled(rows), HEADER_WITHIN):
-            fit = Header([cell.strip() for cell in cells]).fit(wanted)
-            best = (fit, line) if fit > best[0] else best
+    for line, cells in islice(_filled(rows), HEADER_WITHIN):
+        fit = Header([cell.strip() for cell in cells]).fit(wanted)
+        best = (fit, line) if fit > best[0] else best
     return best
+
+
+def _until_error(rows: Iterator[Row]) -> Iterator[Row]:
+    with suppress(CbmlibError):  # the wrong delimiter may fail; the right one is read again
+        yield from rows
 
 
 def _filled(rows: Iterator[Row]) -> Iterator[Row]:

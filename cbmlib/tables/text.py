@@ -5,11 +5,13 @@ import csv
 import gzip
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.limits import first_bytes, parsing, require_within
 
+END = "\uffff"  # Unicode keeps it out of text
 DELIMITERS = ",;\t|"
 _LINE = re.compile(
     r"[^\r\n]*(\r\n|\r|\n)|[^\r\n]+"
@@ -37,10 +39,15 @@ def read_text(path: Path, limit_rows: bool = True) -> str:
 
 def rows_of(text: str, delimiter: str, path: Path) -> Iterator[Row]:
     lines = (line.group() for line in _LINE.finditer(text))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    # A mark at the end is a row of its own, unless a quote is still open.
+    reader = csv.reader(chain(lines, [END]), delimiter=delimiter, skipinitialspace=True)
     line = 0
     try:
         for cells in reader:
+            if cells == [END]:
+                return
+            if cells and cells[-1].endswith(END):
+                raise csv.Error("it runs to the end of the file")
             yield line + 1, cells
             line = reader.line_num
     except csv.Error as error:

@@ -3,6 +3,5 @@
 from cbmlib.measures.nested.condition import Condition
 from cbmlib.measures.nested.folds import Folds
 from cbmlib.measures.nested.gain import Gain, gain
-from cbmlib.measures.nested.network import default_torch
 
-__all__ = ["Condition", "Folds", "Gain", "default_torch", "gain"]
+__all__ = ["Condition", "Folds", "Gain", "gain"]

@@ -22,6 +22,8 @@ def basis_of(columns: np.ndarray) -> Tensor:
 
 def principal_axes(columns: np.ndarray, basis: Tensor) -> Tensor:
     """What `basis` leaves unexplained, standardised, along its principal axes: largest first."""
+    if not columns.size:
+        return basis[:, :0]
     columns = _unsquashed(columns)
     x, varies = _standardised_residuals(columns, basis)
     # A few huge values would hide the rest. Ranks keep all that a column says, and have no tails.

@@ -1,11 +1,9 @@
 """Many small networks trained side by side, in one matrix product a layer."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,19 +13,6 @@ PATIENCE = 8  # checks without progress
 MAX_CHECKS = 75
 STOP_ROWS = 1024
 Loss = Callable[[Tensor], Tensor]  # row numbers (members, batch) to each member's mean loss
-
-
-@contextmanager
-def default_torch() -> Iterator[None]:
-    """Undo the caller's inference mode and default type, under which nothing here can be fitted."""
-    dtype = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
-        # NumPy's idle threads would spin against PyTorch's, which halves the speed.
-        with torch.inference_mode(False), threadpool_limits(1, "blas"):
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
 
 
 class Networks:

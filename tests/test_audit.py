@@ -1,0 +1,249 @@
+"""`cbmlib.audit` and `cbmlib.audit_model`, on cases whose answers are known by construction."""
+
+import base64
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import digamma
+
+import cbmlib
+from cbmlib import CbmlibError
+from cbmlib.auditing.of_models import _columns
+from cbmlib.data.known_benign import benign_case
+from cbmlib.measures import field_scores
+from cbmlib.models import RECIPES, Settings, predict
+from cbmlib.training import train
+from cbmlib.widgets import Corrector
+
+HOSTILE = "<script>alert('$x^$')</script> 色"
+
+
+def planted(rows=1500):
+    """Three fair concepts of two columns each. The second holds the label, the third the first."""
+    rng = np.random.default_rng(0)
+    c, y = rng.integers(2, size=(rows, 3)), rng.integers(2, size=rows)
+    r = np.stack([c, np.column_stack([0 * y, y, c[:, 0]])], 2) + 0.1 * rng.normal(size=(rows, 3, 2))
+    return c, y, r
+
+
+@pytest.fixture(scope="module")
+def found():
+    c, y, r = planted()
+    return cbmlib.audit(pd.DataFrame(c, columns=["clean", HOSTILE, "nosy"]), y, r)
+
+
+def test_a_planted_leak_is_traced_to_its_concept(found):
+    assert found.found and found.informative and "tends to be low" in found.sentence
+    assert found.leakage.estimate == pytest.approx(np.log(2), abs=0.03)
+    assert found.ceiling.estimate == pytest.approx(np.log(2), abs=0.01)
+    leaks = [leak.estimate for leak in found.by_concept.values()]
+    assert leaks == pytest.approx([0, np.log(2), 0], abs=0.03)
+    for source, row in found.between_concepts.items():
+        for target, leak in row.items():
+            truth = np.log(2) * ((source, target) == ("nosy", "clean"))
+            assert leak.estimate == pytest.approx(truth, abs=0.03)
+    # One of nine AUCs is 1 where the oracle's is 1/2.
+    assert found.scores["ois"] == pytest.approx(2 * 0.5 / 3, abs=0.04)
+
+
+def test_the_page_stands_alone_and_keeps_names_as_text(found, tmp_path):
+    found.save_html(tmp_path / "report.html", HOSTILE)
+    page = (tmp_path / "report.html").read_text("utf-8")
+    plots = [base64.b64decode(data).decode() for data in re.findall(r'base64,([^"]+)"', page)]
+    assert len(plots) == 3 and "色" in plots[1]
+    assert not any("<script" in text for text in (page, *plots))
+    assert "&lt;script&gt;" in page and not re.search(r'(src|href)="(?!data:)', page)
+
+
+def test_json_holds_plain_values(found):
+    stored = json.loads(json.dumps(found.to_dict(), allow_nan=False))
+    assert (stored["rows"], stored["format_version"]) == (1500, 1)
+    assert stored["leakage"]["low"] < stored["leakage"]["estimate"] < stored["leakage"]["high"]
+
+
+def test_related_concepts_with_many_states_do_not_leak_into_each_other():
+    rng = np.random.default_rng(0)
+    first = rng.integers(30, size=900)
+    c = np.column_stack([first, (7 * first + 3) % 30])
+    found = cbmlib.audit(c, rng.integers(2, size=900), rng.normal(size=(900, 2, 2)))
+    assert abs(found.between_concepts["c0"]["c1"].estimate) < 0.01
+    assert not found.scores and "were not measured" in found.notes[-1]
+
+
+@pytest.mark.parametrize("sufficient", [True, False])
+@pytest.mark.parametrize("localized", [True, False])
+def test_each_side_of_definition_5_1_is_near_its_exact_value(sufficient, localized):
+    case, bit = benign_case(sufficient, localized, rows=2500), 0.36806  # ln 2 less H(0.1)
+    assert case.sufficiency == pytest.approx((bit * sufficient, bit), abs=1e-4)
+    assert case.localization["c1"] == pytest.approx((bit * localized, bit), abs=1e-4)
+    found = cbmlib.audit(**case.arguments)
+    measured = {"": found.sufficiency, **found.localization}
+    for name, (left, right) in {"": case.sufficiency, **case.localization}.items():
+        sides = measured[name]
+        assert (sides.left.estimate, sides.right.estimate) == pytest.approx((left, right), abs=0.05)
+        assert sides.difference.low < left - right < sides.difference.high
+
+
+def test_a_hard_choice_that_the_residual_fixes_is_not_localized():
+    rng = np.random.default_rng(0)
+    residual = rng.normal(size=(2000, 16))
+    c = residual @ rng.normal(size=(16, 2)) > 0
+    y = np.where(rng.random(2000) < 0.1, rng.integers(4, size=2000), c @ [2, 1])
+    sides = cbmlib.audit(c, y, np.hstack([c, residual]), aligned={0: 0}).localization["c0"]
+    assert abs(sides.left.estimate) < 0.04 and sides.right.estimate > 0.4
+
+
+def test_complete_concepts_make_the_test_uninformative():
+    c, _, r = planted(400)
+    found = cbmlib.audit(c, c[:, 0] ^ c[:, 1], r.reshape(400, -1))
+    assert found.ceiling.estimate < 0.01 and not found.found
+    assert not found.informative and "uninformative" in found.sentence
+
+
+def test_every_kind_of_input_gives_the_same_audit():
+    c, y, r = planted(300)
+    r = r.reshape(300, -1).astype(np.float32)
+    plain = cbmlib.audit(c, y, r).leakage
+    text = pd.DataFrame(np.array(["no", "Yes ", "yes"])[c * (1 + np.arange(300) % 2)[:, None]])
+    for inputs in (
+        (torch.tensor(c).bool(), torch.tensor(y), torch.tensor(r, requires_grad=True)),
+        (text, pd.DataFrame({"y": np.array(["a", "b"])[y]}), pd.DataFrame(r)),
+        (pd.DataFrame(c).astype("Int64"), pd.Series(y, dtype="category"), r.tolist()),
+    ):
+        assert cbmlib.audit(*inputs).leakage == plain
+
+
+def test_a_blank_is_a_state_of_its_own():
+    _, y, _ = planted(300)
+    telling = np.where(y == 1, np.nan, 0)  # were a blank read as 0, this would say nothing
+    found = cbmlib.audit(telling, y, y)
+    assert found.blank_concepts == y.sum() and found.ceiling.estimate < 0.01
+
+
+@pytest.mark.parametrize(("estimator", "unit"), [("predictor", "nats"), ("matrix", "divergence")])
+def test_the_published_estimators_stay_selectable(estimator, unit):
+    c, y, r = planted(300)
+    found = cbmlib.audit(c, y, r[:, 1], estimator=estimator)
+    assert (
+        found.leakage.estimate == cbmlib.measures.leakage(c, y, r[:, 1], estimator=estimator).mean
+    )
+    assert found.unit == unit and json.dumps(found.to_dict(), allow_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"labels": np.zeros(100)}, "single class"),
+        ({"labels": np.arange(99) % 2}, "there are 99 labels"),
+        ({"labels": np.arange(100)}, "too few for 100 classes"),
+        ({"labels": [None, *"ab" * 49, "a"]}, "NaN"),
+        ({"concepts": np.full(100, 0.3)}, "not probabilities"),
+        ({"representation": np.full(100, np.inf)}, "NaN or infinite"),
+        ({"representation": ["a"] * 100}, "array of numbers"),
+        ({"groups": np.arange(100) % 3}, "3 groups are too few"),
+        ({"columns": {"c9": [0]}}, "Unknown concept 'c9'"),
+        ({"aligned": {0: [2]}}, "no column 2"),
+        ({"estimator": "nestled"}, "Did you mean 'nested'"),
+        (
+            {
+                "concepts": pd.Series(np.arange(100) % 2),
+                "labels": pd.Series(np.arange(100) % 2)[::-1],
+            },
+            "different orders",
+        ),
+    ],
+)
+def test_bad_input_names_its_cause(change, message):
+    c, y, r = planted(100)
+    with pytest.raises(CbmlibError, match=message):
+        cbmlib.audit(**{"concepts": c, "labels": y, "representation": r[:, 0], **change})
+
+
+def test_ctl_and_icl_follow_their_formulas():
+    rng = np.random.default_rng(0)
+    c, y = rng.integers(2, size=(400, 2)), rng.integers(2, size=400)
+    scores = c + 3 * y[:, None] + rng.normal(size=(400, 2))
+
+    def entropy(*columns):
+        shares = np.unique(np.column_stack(columns), axis=0, return_counts=True)[1] / 400
+        return -(shares * np.log(shares)).sum()
+
+    def counted(a, b):
+        return entropy(a) + entropy(b) - entropy(a, b)
+
+    def with_label(a):
+        gaps = abs(a[:, None] - a)
+        third = np.sort(np.where(y[:, None] == y, gaps, np.inf))[:, [3]]
+        terms = digamma(np.bincount(y)[y]) + digamma((gaps < third).sum(1))
+        return digamma(400) + digamma(3) - terms.mean()
+
+    def between(a, b):
+        gaps = [abs(x[:, None] - x) / x.std() for x in (a, b)]
+        third = np.sort(np.maximum(*gaps))[:, [3]]
+        return digamma(400) + digamma(3) - sum(digamma((g < third).sum(1)) for g in gaps).mean()
+
+    ctl = np.mean([with_label(scores[:, i]) - counted(c[:, i], y) for i in range(2)]) / entropy(y)
+    assert field_scores.ctl(scores, c, y, 0) == pytest.approx(ctl, abs=0.002)
+    a, b = scores.T
+    icl = between(a, b) / between(a, a + rng.normal(0, 1e-9, 400)) - counted(*c.T) / np.sqrt(
+        entropy(c[:, 0]) * entropy(c[:, 1])
+    )
+    assert field_scores.icl(scores, c, 0) == pytest.approx(icl, abs=0.003)
+
+
+def test_nis_is_at_chance_for_pure_concepts_and_high_for_a_copy_outside_the_niche():
+    c = np.random.default_rng(0).integers(2, size=(4000, 3))
+    test, pure = np.arange(4000) < 3000, [c[:, [i]] * 1.0 for i in range(3)]
+    assert field_scores.nis(pure, c * 1.0, c, test, 0) == pytest.approx(0.475, abs=0.02)
+    assert field_scores.ois(pure, c, test, 0) < 0.1
+    assert field_scores.nis([c * 1.0] * 3, c * 1.0, c, test, 0) > 0.8
+
+
+def test_a_cbmlib_model_is_audited_in_one_call(easy):
+    grouped = replace(easy, groups={"pair": [0, 1]})
+    model = train("cem", grouped, Settings(epochs=20, learning_rate=0.02, embedding_size=2))
+    found = cbmlib.audit_model(model, grouped)
+    assert list(found.localization) == list(found.by_concept) == ["pair", "c (alone)"]
+    assert found.localization["pair"].right.estimate == pytest.approx(np.log(4), abs=0.15)
+    assert found.localization["pair"].left.estimate < 0.2  # the embeddings fix the probabilities
+    right = predict(model, easy["test"].x).labels == easy["test"].y
+    assert len(found.curve) == 3 and found.curve[0].estimate == right.mean()
+    assert abs(found.sufficiency.right.estimate) < 0.02 and set(found.scores) > {"ctl", "nis"}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_correction_leaves_nothing_but_the_residual(recipe, easy):
+    """Without a residual, rows with equal concepts must look alike once corrected."""
+    model = train(recipe, easy, Settings(max_steps=1, embedding_size=2, samples=2))
+    _, aligned, residual = _columns(model, easy["test"])
+    corrected = predict(model, easy["test"].x, dict.fromkeys("abc", 1)).representation
+    assert aligned.shape[:2] == (120, 3) and aligned.size
+    assert bool(residual.size) == bool(np.ptp(corrected, axis=0).max() > 1e-6)
+
+
+def test_the_widget_shows_the_corrected_prediction(easy):
+    named = replace(easy, class_names=[HOSTILE, "01", "10", "11"])
+    model = train("independent-cbm", named, Settings(epochs=10, learning_rate=0.02))
+    widget, x = Corrector(model, named), easy["test"].x
+    widget.row.value = 7
+    widget.controls["a"].value, widget.controls["b"].value = "yes", "no"
+    assert np.array_equal(
+        widget.probabilities, predict(model, x[7:8], {"a": 1, "b": 0}).probabilities[0]
+    )
+    widget.truth.click()
+    assert widget.probabilities.argmax() == easy["test"].y[7]
+    widget.reset.click()
+    assert np.array_equal(widget.probabilities, predict(model, x[7:8]).probabilities[0])
+    assert "&lt;script" in widget.children[-1].value
+
+
+def test_the_command_line_starts_without_pytorch():
+    code = "import sys, cbmlib.cli; assert not {'torch', 'pandas'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,239 @@
+"""`cbmlib audit`, `train` and `predict`, as a user runs them."""
+
+import io
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+from layouts import write_nih
+from safetensors.torch import save_file
+
+import cbmlib
+from cbmlib import models
+from cbmlib.models.reasons import reasons
+from cbmlib.training import train
+
+ROLES = ["--label", "use", "--concepts", "ripe,colour"]
+BRIEF = ["--setting", "epochs=20", "--no-by-concept"]
+STORED = Path(__file__).parent / "stored" / "folder-version-1"
+
+
+def fruit(rows=400):
+    """The label is ripe and red, or not. The features differ in scale by nine orders."""
+    rng = np.random.default_rng(0)
+    ripe, colour = rng.integers(2, size=rows), rng.integers(3, size=rows)
+    return pd.DataFrame(
+        {
+            "use": np.where(ripe & (colour == 2), "=eat", np.where(ripe, "cook", "<b>wait")),
+            "ripe": np.where(np.arange(rows) % 10, np.array(["no", "yes"])[ripe], ""),
+            "colour": np.array(["green", "yellow", "red"])[colour],
+            "x_small": 1e-4 * (ripe + rng.normal(0, 0.1, rows)),
+            "x_large": 1e5 * (colour + rng.normal(0, 0.1, rows)),
+            "x_noise": 1e3 * rng.normal(size=rows),
+            "x_site": rng.choice(["north", "south"], rows),
+            "tree": np.arange(rows) // 4,
+        }
+    )
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fruit().to_csv("fruit.csv", index=False)
+    return "fruit.csv"
+
+
+def output(cli, *arguments):
+    code, printed = cli(*arguments)
+    assert code == 0
+    return printed.out
+
+
+def predictions(cli, *arguments):
+    return pd.read_csv(io.StringIO(output(cli, "predict", *arguments)))
+
+
+def test_a_table_and_an_npz_file_give_the_librarys_audit(cli, table):
+    rows = pd.read_csv(table)
+    c, r = rows[["ripe", "colour"]], rows[["x_small", "x_large"]]
+    expected = cbmlib.audit(c, rows["use"], r, groups=rows["tree"]).to_dict()
+    arrays = {"concepts": c.fillna(""), "labels": rows["use"], "groups": rows["tree"]}
+    np.savez("a.npz", representation=r, **{n: np.array(a, str) for n, a in arrays.items()})
+
+    options = [*ROLES, "--representation", "X_[sl][ma]*", "--group", "tree", "--html", "r.html"]
+    found = json.loads(output(cli, "audit", table, *options, "--json"))
+    assert found["ceiling"] == pytest.approx(expected["ceiling"], abs=0.01)
+    assert (found["rows"], found["groups"], found["blank_concepts"]) == (400, 100, 40)
+    assert "Leakage audit of fruit.csv" in Path("r.html").read_text("utf-8")
+    assert json.loads(output(cli, "audit", "a.npz", "--json")) == found | {
+        "notes": expected["notes"]
+    }
+
+
+def test_columns_are_given_to_concepts_by_a_template(cli, table):
+    fruit().rename(columns={"x_small": "p ripe", "x_large": "p colour"}).to_csv(table)
+    options = [*ROLES, "--representation", "p *,x_noise", "--aligned", "p {}", "--json"]
+    found = json.loads(output(cli, "audit", table, *options, "--features", "x_noise"))
+    assert list(found["localization"]) == list(found["by_concept"]) == ["ripe", "colour"]
+    assert found["localization"]["ripe"]["left"]["estimate"] > 0.5
+    assert abs(found["sufficiency"]["left"]["estimate"]) < 0.02
+
+
+def test_train_then_predict_with_corrections(cli, table):
+    options = [*ROLES, "--features", "x_*", "--group", "tree", "--model", "independent-cbm"]
+    found = json.loads(output(cli, "train", table, *options, *BRIEF, "--out", "run", "--json"))
+    assert found == json.loads(Path("run/metrics.json").read_text())
+    assert found["task_accuracy"] > 0.9 > found["baselines"]["majority"]["task_accuracy"]
+    assert found["intervened_accuracy"] > 0.9 and found["blank_concepts"] == 40
+    assert "Majority answer" in Path("run/audit.html").read_text("utf-8")
+    rows, splits = fruit(), pd.read_csv("run/splits.csv")["split"]
+    assert (splits.groupby(rows["tree"]).nunique() == 1).all()
+
+    rows.iloc[:, ::-1].drop(columns=["use", "colour"]).to_csv("new.csv", sep=";", decimal=",")
+    plain = predictions(cli, "run", "new.csv", "--keep", "tree")
+    right = plain["prediction"].str.lstrip("'") == rows["use"]
+    assert right[splits == "test"].mean() == pytest.approx(found["task_accuracy"])
+    assert "'=eat" in set(plain["prediction"]) and list(plain["tree"]) == list(rows["tree"])
+    assert set(plain.loc[rows["use"] == "<b>wait", "reason 1"]) == {"ripe"}
+
+    fixed = predictions(cli, "run", "new.csv", "--set", "Ripe=YES", "--set", "colour=red")
+    assert set(fixed["prediction"]) == {"'=eat"} and set(fixed["concept colour=green"]) == {0}
+    own = predictions(cli, "run", "new.csv", "--use-concepts")
+    known = rows["ripe"].map({"yes": 1.0, "no": 0.0})
+    assert list(own["concept ripe"]) == list(known.fillna(plain["concept ripe"]))
+
+
+def test_images_are_found_from_the_tables_folder(cli, tmp_path):
+    path, weights = write_nih(tmp_path), tmp_path / "weights.safetensors"
+    save_file(timm.create_model("resnet18", num_classes=0).state_dict(), weights)
+    roles = ["--label", "no finding", "--concepts", "Mass,Nodule", "--image", "image"]
+    images = ["--image-size", "32", "--weights", weights, "--group", "patient_id"]
+    assert "not measured" in output(
+        cli, "train", path, *roles, *images, *BRIEF, "--out", tmp_path / "run"
+    )
+
+    assert "--weights" in cli("predict", tmp_path / "run", path)[0]
+    command = ["cbmlib", "predict", tmp_path / "run", path, "--weights", weights]
+    run = subprocess.run([sys.executable, "-m", *command], capture_output=True, check=True)
+    assert list(pd.read_csv(io.BytesIO(run.stdout))["image"]) == list(pd.read_csv(path)["image"])
+
+
+def test_a_split_column_is_followed_and_a_folder_replaced_only_when_asked(cli, table):
+    fruit().assign(part=np.where(np.arange(400) < 360, "Training", "test")).to_csv(table)
+    arguments = ["train", table, *ROLES, "--features", "*", "--split", "part", "--out", "run"]
+    Path("run").mkdir()
+    Path("run/mine.txt").write_text("keep")
+    assert "--overwrite" in cli(*arguments)[0]
+    found = json.loads(
+        output(cli, *arguments, *BRIEF, "--model", "cem+lint", "--overwrite", "--json")
+    )
+    assert found["rows"]["test"] == 40 and found["audit"] is None
+    assert found["settings"]["lint_weight"] == 5 and Path("run/mine.txt").read_text() == "keep"
+    features = json.loads(Path("run/layout.json").read_text())["features"]
+    assert [f["name"] for f in features] == ["x_small", "x_large", "x_noise", "x_site", "tree"]
+
+
+@pytest.mark.parametrize("recipe", ["small-hybrid-cbm", "probcbm"])
+def test_reasons_agree_with_switching_a_concept(recipe, easy):
+    model = train(recipe, easy, models.Settings(epochs=10, learning_rate=0.02, samples=2))
+    x = easy["test"].x[:1]
+    on, off = (models.predict(model, x, {"a": value}) for value in (1, 0))
+    best, second = np.argsort(-on.logits[0])[:2]
+    moved = on.logits - off.logits if recipe != "probcbm" else on.probabilities - off.probabilities
+    expected = moved[0, best] if recipe == "probcbm" else (moved[0, best] - moved[0, second]) / 2
+    assert reasons(model, x, {"a": 1}).concepts[0, 0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_folder_of_format_version_1_still_predicts(cli, tmp_path):
+    found = predictions(cli, STORED, STORED / "rows.csv", "--set", "colour=red")
+    expected = pd.read_csv(STORED / "predictions.csv")
+    pd.testing.assert_frame_equal(found[expected.columns], expected, atol=1e-4)
+
+    layout = Path(shutil.copytree(STORED, tmp_path / "copy")) / "layout.json"
+    layout.write_text(layout.read_text().replace('version": 1', 'version": 2'))
+    assert "newer cbmlib" in cli("predict", layout.parent, STORED / "rows.csv")[0]
+    layout.write_text("{")
+    assert "damaged" in cli("predict", layout.parent, STORED / "rows.csv")[0]
+
+
+def refusal(cli, *arguments):
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    code, printed = cli(*arguments)
+    assert isinstance(code, str) and "\n" not in code and not printed.out
+    assert {path: path.read_bytes() for path in Path().rglob("*")} == before
+    return code
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda rows: rows[:20], "20 rows are too few"),
+        (lambda rows: rows.assign(use="eat"), "single class"),
+        (lambda rows: rows.assign(use=rows["x_noise"]), "too few for"),
+        (lambda rows: rows.assign(x_large=np.inf), "finite number"),
+        (lambda rows: rows.assign(x_large=rows["x_large"].mask(rows.index == 7)), "Line 9"),
+        (lambda rows: rows.assign(ripe=""), "blank in every row"),
+        (lambda rows: rows.assign(colour=rows.index), "too many for categories"),
+        (lambda rows: rows.drop(columns="use"), "Unknown column 'use'"),
+    ],
+)
+def test_a_bad_table_gets_one_line_and_leaves_nothing(cli, table, change, message):
+    change(fruit()).to_csv(table, index=False)
+    assert message in refusal(
+        cli, "audit", table, *ROLES, "--representation", "x_l*", "--html", "r.html"
+    )
+    assert message in refusal(cli, "train", table, *ROLES, "--features", "x_l*", "--out", "new/run")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"labels": np.arange(99) % 2}, "there are 99 labels"),
+        ({"labels": np.array([{}, *range(99)])}, "object"),
+        ({"labels": np.array(1)}, "single class"),
+        ({"representation": np.full(100, np.nan)}, "NaN"),
+        ({"concepts": np.full(100, np.inf)}, "infinite"),
+        ({"concepts": np.zeros((100, 0))}, "shape"),
+        ({"concepts": None}, "no array named 'concepts'"),
+    ],
+)
+def test_a_bad_npz_file_likewise(cli, table, change, message):
+    arrays = dict.fromkeys(("concepts", "labels", "representation"), np.arange(100) % 2) | change
+    np.savez("a.npz", **{name: array for name, array in arrays.items() if array is not None})
+    assert message in refusal(cli, "audit", "a.npz", "--json", "--html", "r.html")
+    Path("a.npz").write_bytes(Path("a.npz").read_bytes()[:-30])
+    assert "cut short" in refusal(cli, "audit", "a.npz")
+
+
+TRAIN = ["train", "fruit.csv", *ROLES, "--out", "run"]
+AUDIT = ["audit", "fruit.csv", *ROLES, "--representation", "x_l*"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (TRAIN, "either --features"),
+        ([*TRAIN, "--features", "use"], "two roles"),
+        ([*TRAIN, "--features", "r*"], "both take the column 'ripe'"),
+        ([*TRAIN, "--features", "x_*", "--model", "cemm"], "Did you mean 'cem'"),
+        ([*TRAIN, "--features", "x_*", "--setting", "epoch=1"], "Did you mean 'epochs'"),
+        ([*TRAIN, "--features", "x_*", "--split", "tree"], "train, val or test"),
+        ([*TRAIN, "--image", "x_site"], "Line 2 .* an image file"),
+        (["audit", "fruit.csv"], "give --label"),
+        (["audit", "absent.npz"], "no file"),
+        ([*AUDIT, "--html", "fruit.csv", "--overwrite"], "is the input"),
+        ([*AUDIT, "--columns", "size=x_large"], "names no concept"),
+        (["predict", ".", "fruit.csv"], "no layout.json"),
+        (["predict", STORED, "fruit.csv", "--set", "colour=blue"], "one of"),
+        (["predict", STORED, "fruit.csv", "--set", "size=1"], "one of the concepts"),
+    ],
+)
+def test_a_mistaken_option_likewise(cli, table, arguments, message):
+    assert re.search(message, refusal(cli, *arguments))
