@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from cbmlib.data import ConceptData, Images
 from cbmlib.device import choose_device
 from cbmlib.errors import CbmlibError
-from cbmlib.folders import atomic_path, checkout, output_folder
+from cbmlib.folders import checkout, output_folder
 from cbmlib.interventions import Expert
 from cbmlib.models import ConceptModel, Settings
 from cbmlib.options import parse_cap, parse_scale, parse_seeds
@@ -174,16 +174,8 @@ class Study:
             caption or f"{len(self.seeds)} seeds (small dots), their mean and its 95% interval"
         )
         shown = "; ".join(item.title for item in data)
-        figure.supxlabel(
-            f"{shown}. {self._scale_label.capitalize()} scale; {caption}.".lstrip(". "),
-            fontsize=8,
-            color=figures.GREY,
-        )
-        figures.legend(figure)
-        stem = self.out / "figures" / f"{self._number}_{name}"
-        for suffix, metadata in ((".png", {}), (".pdf", {"CreationDate": None})):
-            with atomic_path(Path(f"{stem}{suffix}")) as scratch:
-                figure.savefig(scratch, dpi=130, metadata=metadata)
+        footer = f"{shown}. {self._scale_label.capitalize()} scale; {caption}.".lstrip(". ")
+        figures.save(figure, self.out / "figures" / f"{self._number}_{name}", footer)
         self.display(figure)
 
     @property

@@ -18,9 +18,11 @@ from safetensors.torch import save_file
 import cbmlib
 from cbmlib import models
 from cbmlib.models.reasons import reasons
+from cbmlib.own_data.splits import split_names
 from cbmlib.training import train
 
 ROLES = ["--label", "use", "--concepts", "ripe,colour"]
+MODEL = ["--model", "cem"]
 BRIEF = ["--setting", "epochs=20", "--no-by-concept"]
 STORED = Path(__file__).parent / "stored" / "folder-version-1"
 
@@ -35,7 +37,7 @@ def fruit(rows=400):
             "ripe": np.where(np.arange(rows) % 10, np.array(["no", "yes"])[ripe], ""),
             "colour": np.array(["green", "yellow", "red"])[colour],
             "x_small": 1e-4 * (ripe + rng.normal(0, 0.1, rows)),
-            "x_large": 1e5 * (colour + rng.normal(0, 0.1, rows)),
+            "x_large": 1e14 + 1e5 * (colour + rng.normal(0, 0.1, rows)),
             "x_noise": 1e3 * rng.normal(size=rows),
             "x_site": rng.choice(["north", "south"], rows),
             "tree": np.arange(rows) // 4,
@@ -116,7 +118,7 @@ def test_images_are_found_from_the_tables_folder(cli, tmp_path):
     roles = ["--label", "no finding", "--concepts", "Mass,Nodule", "--image", "image"]
     images = ["--image-size", "32", "--weights", weights, "--group", "patient_id"]
     assert "not measured" in output(
-        cli, "train", path, *roles, *images, *BRIEF, "--out", tmp_path / "run"
+        cli, "train", path, *roles, *MODEL, *images, *BRIEF, "--out", tmp_path / "run"
     )
 
     assert "--weights" in cli("predict", tmp_path / "run", path)[0]
@@ -127,7 +129,18 @@ def test_images_are_found_from_the_tables_folder(cli, tmp_path):
 
 def test_a_split_column_is_followed_and_a_folder_replaced_only_when_asked(cli, table):
     fruit().assign(part=np.where(np.arange(400) < 360, "Training", "test")).to_csv(table)
-    arguments = ["train", table, *ROLES, "--features", "*", "--split", "part", "--out", "run"]
+    arguments = [
+        "train",
+        table,
+        *ROLES,
+        *MODEL,
+        "--features",
+        "*",
+        "--split",
+        "part",
+        "--out",
+        "run",
+    ]
     Path("run").mkdir()
     Path("run/mine.txt").write_text("keep")
     assert "--overwrite" in cli(*arguments)[0]
@@ -138,6 +151,13 @@ def test_a_split_column_is_followed_and_a_folder_replaced_only_when_asked(cli, t
     assert found["settings"]["lint_weight"] == 5 and Path("run/mine.txt").read_text() == "keep"
     features = json.loads(Path("run/layout.json").read_text())["features"]
     assert [f["name"] for f in features] == ["x_small", "x_large", "x_noise", "x_site", "tree"]
+
+
+def test_a_few_groups_that_mix_many_classes_still_fill_every_split():
+    rng = np.random.default_rng(0)
+    for seed in range(20):
+        names = split_names(None, None, rng.integers(20, size=1200), np.arange(1200) % 10, seed)
+        assert 0.1 <= (names == "test").mean() <= 0.3
 
 
 @pytest.mark.parametrize("recipe", ["small-hybrid-cbm", "probcbm"])
@@ -189,7 +209,9 @@ def test_a_bad_table_gets_one_line_and_leaves_nothing(cli, table, change, messag
     assert message in refusal(
         cli, "audit", table, *ROLES, "--representation", "x_l*", "--html", "r.html"
     )
-    assert message in refusal(cli, "train", table, *ROLES, "--features", "x_l*", "--out", "new/run")
+    assert message in refusal(
+        cli, "train", table, *ROLES, *MODEL, "--features", "x_l*", "--out", "new/run"
+    )
 
 
 @pytest.mark.parametrize(
@@ -198,6 +220,7 @@ def test_a_bad_table_gets_one_line_and_leaves_nothing(cli, table, change, messag
         ({"labels": np.arange(99) % 2}, "there are 99 labels"),
         ({"labels": np.array([{}, *range(99)])}, "object"),
         ({"labels": np.array(1)}, "single class"),
+        ({"labels": np.array(["a", "b", np.nan, "a"] * 25)}, "NaN"),
         ({"representation": np.full(100, np.nan)}, "NaN"),
         ({"concepts": np.full(100, np.inf)}, "infinite"),
         ({"concepts": np.zeros((100, 0))}, "shape"),
@@ -212,7 +235,7 @@ def test_a_bad_npz_file_likewise(cli, table, change, message):
     assert "cut short" in refusal(cli, "audit", "a.npz")
 
 
-TRAIN = ["train", "fruit.csv", *ROLES, "--out", "run"]
+TRAIN = ["train", "fruit.csv", *ROLES, *MODEL, "--out", "run"]
 AUDIT = ["audit", "fruit.csv", *ROLES, "--representation", "x_l*"]
 
 
@@ -226,6 +249,7 @@ AUDIT = ["audit", "fruit.csv", *ROLES, "--representation", "x_l*"]
         ([*TRAIN, "--features", "x_*", "--setting", "epoch=1"], "Did you mean 'epochs'"),
         ([*TRAIN, "--features", "x_*", "--split", "tree"], "train, val or test"),
         ([*TRAIN, "--image", "x_site"], "Line 2 .* an image file"),
+        (["train", STORED / "layout.json", *TRAIN[2:-1], STORED, "--overwrite"], "is the input"),
         (["audit", "fruit.csv"], "give --label"),
         (["audit", "absent.npz"], "no file"),
         ([*AUDIT, "--html", "fruit.csv", "--overwrite"], "is the input"),

@@ -144,7 +144,15 @@ def test_the_other_cells_say_what_a_mark_means(cells, delimiter, options, values
 
 def test_a_parquet_column_of_lists_becomes_columns():
     table = pd.DataFrame({"label": ["a", "b"], "ripe": [1, 0], "z": [[0.5, 1], [2.5, 3]]})
+    table = table.assign(photo=[b"\xff", b"\xfe"], box=[{"at": [1]}, {"at": [2]}])
     assert read(table.to_parquet()) == [("a", 1, 0.5), ("b", 0, 2.5)]
+
+
+def test_a_wildcard_takes_numpys_first_column_and_not_pandas_row_numbers(tmp_path):
+    (tmp_path / "a.csv").write_text("# z_0,Unnamed: 0,z_1\n1,2,True\n")
+    table = read_table(tmp_path / "a.csv", ["z_*"])
+    assert table.names("z_*") == table.names("*") == ["z_0", "z_1"]
+    assert read_numbers(table, ["# z_0", "z_1"]).tolist() == [[1, 1]]
 
 
 SHEET = [["label", "ripe", "z_1"], ["a", 1, 2]]
@@ -159,6 +167,9 @@ SHEET = [["label", "ripe", "z_1"], ["a", 1, 2]]
         (CLEAN[:-4], "Line 4 .* 2 cells"),
         (CLEAN.replace("0.5", "0,5"), "Line 2 .* 4 cells"),
         (CLEAN.replace("a,1", '"a,1'), "Line 2"),
+        (CLEAN + "Total,1,-1.25", "Line 5 .*totals"),
+        (CLEAN.replace("a,1", '"a,1').replace("b,,", 'b",,'), "Line 2 .*swallow the next 2 rows"),
+        (CLEAN.replace("label", "класс").encode("cp1251"), "Unknown column .* save it as UTF-8"),
         (CLEAN + 'a,1,"2', "Line 5 .*quote"),
         (CLEAN.replace("ripe", "rip"), "Unknown column 'ripe'. Did you mean 'rip'"),
         (CLEAN.replace("z_1", "ripe"), "two columns"),

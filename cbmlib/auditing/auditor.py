@@ -1,38 +1,27 @@
 """The measurements of an audit, which share one set of folds and one model of y from c."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from cbmlib.auditing.other_scores import other_scores
+from cbmlib.auditing.parts import Blocks, Parts
 from cbmlib.auditing.result import Audit, Estimate, Sides
 from cbmlib.device import small_fits
 from cbmlib.errors import CbmlibError, require_known, require_whole
-from cbmlib.measures import Sample, arrays, field_scores, leakage
+from cbmlib.measures import Sample, arrays, leakage
 from cbmlib.measures.between_concepts import leaks_from
 from cbmlib.measures.nested import Condition, Folds, Gain, gain
 from cbmlib.measures.nested.columns import MAX_AXES, ROWS_PER_AXIS
-from cbmlib.measures.nested.folds import MIN_ROWS
 from cbmlib.measures.nested.probes import read_off
 from cbmlib.measures.trivial import conditional_entropy, pattern_ids
 
 ESTIMATORS = ("nested", "predictor", "matrix")
 MAX_ROWS_BY_CLASSES = 10**8
 ROWS_PER_CLASS = 30  # the fewest at which the estimator's accuracy was measured
-FIELD_SCORE_ROWS = 2000  # ICL depends on the number of rows, and costs a search for each pair
-Blocks = dict[str, np.ndarray]  # a concept's name to its columns
-
-
-@dataclass(frozen=True)
-class Parts:
-    """What is known about the representation, beyond its values."""
-
-    own: Blocks = field(default_factory=dict)
-    aligned: Blocks = field(default_factory=dict)  # what a correction overwrites
-    residual: np.ndarray | None = None  # all that is not aligned
-    concept_groups: dict[str, list[str]] = field(default_factory=dict)
 
 
 class Auditor:
@@ -67,7 +56,7 @@ class Auditor:
             sufficiency = Sides.of(Estimate.of(left), self._beyond_concepts(features))
         grouped = {name for members in parts.concept_groups.values() for name in members}
         units = parts.concept_groups | {n: [n] for n in self.states.names if n not in grouped}
-        own = _joined(parts.own, units)
+        own, ceiling = _joined(parts.own, units), self._mean(whole.entropy)
         return Audit(
             rows=len(self.y),
             classes=self.folds.classes,
@@ -76,13 +65,13 @@ class Auditor:
             blank_concepts=int(self.states.blank.sum()),
             estimator=self.estimator,
             seed=self.seed,
-            ceiling=self._mean(whole.entropy),
+            ceiling=replace(ceiling, low=max(ceiling.low, 0.0)),
             label_entropy=conditional_entropy(self.y, np.zeros(len(self.y))),
             lone_rows=float((self.condition.twins == 0).mean()),
             **self._leakage(whole, representation),
             by_concept={name: self._beyond_concepts(own[name]) for name in _bar(own, "leakage")},
             between_concepts=self._between_concepts(own, units),
-            scores=self._field_scores(parts) if own else {},
+            scores=other_scores(self.states, parts, self.folds, self.notes) if own else {},
             sufficiency=sufficiency,
             localization=self._localization(parts, units),
             notes=self.notes,
@@ -132,37 +121,6 @@ class Auditor:
             right = gain(Condition(others, self.folds), self.states.indicators(units[name]))
             sides[name] = Sides.of(Estimate.of(left), Estimate.of(right))
         return sides
-
-    def _field_scores(self, parts: Parts) -> dict[str, float]:
-        """They are defined for 0/1 concepts, so they skip the others, and rows with a blank."""
-        states = self.states
-        two_states = np.where(states.blank, 0, states.codes).max(0) == 1
-        kept = [i for i, name in enumerate(states.names) if two_states[i] and name in parts.own]
-        rows = np.flatnonzero(~states.blank[:, kept].any(1))
-        rows = np.random.default_rng(self.seed).permutation(rows)[:FIELD_SCORE_ROWS]
-        test, c = ~self.folds.train[0].numpy()[rows], states.codes[rows]
-        kept = [i for i in kept if len(set(c[test, i])) == len(set(c[~test, i])) == 2]
-        if len(kept) < 2 or len(rows) < MIN_ROWS or len(set(self.y[rows])) < 2:
-            self.notes.append(
-                "CTL, ICL, OIS and NIS were not measured. They need two 0/1 concepts that vary, "
-                f"and {MIN_ROWS} rows without a blank."
-            )
-            return {}
-        if (len(kept), len(rows)) != (len(states.names), len(self.y)):
-            self.notes.append(
-                f"CTL, ICL, OIS and NIS are from {len(rows):,} rows and {len(kept)} concepts. They "
-                f"take at most {FIELD_SCORE_ROWS:,} complete rows, and 0/1 concepts that vary."
-            )
-        names, c = [states.names[i] for i in kept], c[:, kept]
-        blocks = [parts.own[name][rows] for name in names]
-        read = [parts.aligned.get(name, parts.own[name])[rows] for name in names]
-        scores = field_scores.scalar_scores(read, c)
-        return {
-            "ctl": field_scores.ctl(scores, c, self.y[rows], self.seed),
-            "icl": field_scores.icl(scores, c, self.seed),
-            "ois": field_scores.ois(blocks, c, test, self.seed),
-            "nis": field_scores.nis(blocks, scores, c, test, self.seed),
-        }
 
     def _warn(self, whole: Gain, representation: np.ndarray) -> None:
         rows = len(self.y)

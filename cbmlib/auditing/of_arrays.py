@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cbmlib.auditing.auditor import Auditor, Parts
+from cbmlib.auditing.auditor import Auditor
+from cbmlib.auditing.parts import Parts
 from cbmlib.auditing.result import Audit
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.measures import arrays
@@ -58,6 +59,8 @@ def audit(
         for argument, given in (("columns", columns), ("aligned", aligned))
     )
     taken = [column for found in overwritten.values() for column in found]
+    if len(set(taken)) < len(taken):
+        raise CbmlibError("aligned lists a column twice. Give each to one concept.")
     members = _positions("concept_groups", concept_groups, "concept", names)
     parts = Parts(
         {name: values[:, found] for name, found in (overwritten | own).items()},

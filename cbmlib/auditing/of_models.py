@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from cbmlib.auditing.auditor import Auditor, Parts
+from cbmlib.auditing.auditor import Auditor
+from cbmlib.auditing.parts import Parts
 from cbmlib.auditing.result import Audit, Estimate
 from cbmlib.data import ConceptData, Images, Split
 from cbmlib.errors import CbmlibError

@@ -143,3 +143,12 @@ def random_share(units: np.ndarray, fraction: float, seed: int = 0) -> np.ndarra
     """A mask over rows that picks `fraction` of the distinct units, and at least one."""
     distinct = np.random.default_rng(seed).permutation(np.unique(units))
     return np.isin(units, distinct[: max(1, round(fraction * len(distinct)))])
+
+
+def places_in_class(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each row's random place, spread evenly from 0 to 1 in its class. One of each class has 0."""
+    places = np.zeros(len(labels))
+    for label in np.unique(labels):
+        members = rng.permutation(np.flatnonzero(labels == label))
+        places[members[1:]] = (np.arange(1, len(members)) + rng.random()) / len(members)
+    return places

@@ -11,6 +11,8 @@ from torch import Tensor
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.categories import MAX_STATES
 
+MISSING = ["", "nan", "<NA>"]  # what NaN turns into among text
+
 
 def as_array(name: str, values: Any, rows: int | None = None) -> np.ndarray:
     """With `rows`, the array must have that many, and some column."""
@@ -74,7 +76,11 @@ def _one_column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
         raise CbmlibError(f"{name} must have the shape (rows,), not {array.shape}.")
     if pd.isna(array).any() or (array.dtype.kind == "f" and np.isinf(array).any()):
         raise CbmlibError(f"{name} hold NaN or infinite values. Drop those rows.")
-    return array.astype(str) if array.dtype == object else array
+    if array.dtype.kind in "OSU":
+        array = array.astype(str)
+        if np.isin(np.char.strip(array), MISSING).any():
+            raise CbmlibError(f"{name} hold NaN or empty text. Drop those rows.")
+    return array
 
 
 def require_one_order(*inputs: Any) -> None:
@@ -93,6 +99,8 @@ def column_names(values: Any, prefix: str, count: int) -> list[str]:
     """A data frame's own, or else `prefix` and a number from 0."""
     if isinstance(values, pd.DataFrame):
         return [str(name) for name in values.columns]
+    if isinstance(values, pd.Series) and values.name is not None:
+        return [str(values.name)]
     return [f"{prefix}{index}" for index in range(count)]
 
 
@@ -129,7 +137,8 @@ def _codes(name: str, column: np.ndarray) -> np.ndarray:
     """-1 where blank."""
     cells = pd.Series(column.astype(str) if column.dtype.kind == "S" else column).infer_objects()
     if cells.dtype.kind in "OU":
-        cells = cells.astype("string").str.strip().str.casefold().replace("", None)
+        cells = cells.astype("string").str.strip()
+        cells = cells.mask(cells.isin(MISSING)).str.casefold()
     values = pd.to_numeric(cells, errors="coerce").dropna().to_numpy(float)
     if not (np.isfinite(values) & (values == values.round())).all():
         raise CbmlibError(

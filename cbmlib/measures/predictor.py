@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from cbmlib.data.base import places_in_class
 from cbmlib.errors import CbmlibError
 
 
@@ -25,10 +26,7 @@ def held_out_log_loss(
 def split_rows(labels: np.ndarray, groups: np.ndarray | None, seed: int) -> list[np.ndarray]:
     """70, 15 and 15% of each class, or of the groups. The classifier meets every class."""
     rng = np.random.default_rng(seed)
-    position = np.zeros(len(labels))
-    for label in np.unique(labels):
-        members = rng.permutation(np.flatnonzero(labels == label))
-        position[members[1:]] = (np.arange(1, len(members)) + rng.random()) / len(members)
+    position = places_in_class(labels, rng)
     if groups is not None:
         of_groups = rng.permutation(groups.max() + 1) / (groups.max() + 1)
         of_groups[groups[position == 0]] = 0

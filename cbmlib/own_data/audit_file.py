@@ -1,5 +1,6 @@
 """`cbmlib audit`: from an npz file or a table to an audit."""
 
+import glob
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from cbmlib.measures.arrays import column_names
 from cbmlib.own_data.roles import assign
 from cbmlib.tables import read_table
 from cbmlib.tables.arrays import read_arrays
-from cbmlib.tables.categories import read_classes, read_concept
+from cbmlib.tables.categories import read_classes, read_concept, read_labels
 from cbmlib.tables.names import Header, items_of
 from cbmlib.tables.numbers import read_numbers
 
@@ -77,7 +78,7 @@ def _from_table(path: Path, options: TableOptions) -> tuple[dict[str, Any], list
         {"concepts": concepts, "representation": representation, "features": options.features},
     )
     states = {name: read_concept(table, name) for name in roles["concepts"]}
-    inputs = {"labels": read_classes(table, label, "a class"), "concepts": pd.DataFrame(states)}
+    inputs = {"labels": read_labels(table, label), "concepts": pd.DataFrame(states)}
     for role in ("representation", "features"):
         if roles[role]:
             inputs[role] = pd.DataFrame(
@@ -93,14 +94,13 @@ def _by_concept(
 ) -> dict[int, list[int]] | None:
     patterns: list[tuple[int, list[str]]] = []
     for assignment in assignments:
-        name, _, pattern = assignment.rpartition("=")
-        if "{}" in assignment and not name:
+        if named := concepts.assigned(assignment):
+            patterns.append((named[0], items_of(named[1])))
+        elif "{}" in assignment:
             patterns += [
-                (position, [item.replace("{}", concept) for item in items_of(assignment)])
-                for position, concept in enumerate(concepts.names)
+                (position, [item.replace("{}", glob.escape(name)) for item in items_of(assignment)])
+                for position, name in enumerate(concepts.names)
             ]
-        elif found := concepts.named(name):
-            patterns.append((found[0], items_of(pattern)))
         else:
             raise CbmlibError(
                 f"{option} {assignment!r} names no concept. Give CONCEPT=PATTERN, such as "

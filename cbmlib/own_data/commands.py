@@ -90,10 +90,10 @@ def train(
     table: TableFile,
     label: Annotated[str, Option(metavar="COLUMN", help="The class to predict.")],
     concepts: Annotated[str, Option(metavar="PATTERN", help=f"The true concepts: {PATTERN}.")],
-    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
     model: Annotated[
         str, Option(help="Such as independent-cbm, cem, static-cem-bl or hybrid-cbm+lint.")
-    ] = "cem",
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
     features: Annotated[str | None, Option(metavar="PATTERN", help="The input columns.")] = None,
     image: Annotated[
         str | None, Option(metavar="COLUMN", help="Image files, from the table's folder.")
@@ -182,7 +182,9 @@ def predict(
         sheet=sheet,
         decimal=decimal,
     )
-    found = predict_table(folder, table, options)
+    found, notes = predict_table(folder, table, options)
+    for note in notes:
+        print(note, file=sys.stderr)
     text = as_csv(found)
     if out is None:
         sys.stdout.buffer.write(text.encode())

@@ -9,6 +9,7 @@ import pandas as pd
 
 from cbmlib.data import Images
 from cbmlib.errors import CbmlibError
+from cbmlib.own_data.outputs import LAYOUT
 from cbmlib.tables import Table
 from cbmlib.tables.categories import (
     INITIALS,
@@ -23,7 +24,6 @@ from cbmlib.tables.numbers import read_numbers
 from cbmlib.tables.table import require_cells
 
 FORMAT_VERSION = 1
-FILE = "layout.json"
 NUMERIC = (
     r"[^\w<>]*(inf|infinity|[0-9][0-9\W]*(e\W?[0-9]+)?)"  # with 5% and $5, which are then refused
 )
@@ -35,6 +35,7 @@ class Column:
 
     name: str
     states: list[str]
+    offset: float = 0.0  # subtracted from a number whose changes float32 would round away
 
     @property
     def parts(self) -> list[str]:
@@ -87,9 +88,9 @@ class Layout:
         """The numbers first, then the categories."""
         if self.image is not None:
             return _images(table, self.image)
-        numbers = read_numbers(
-            table, [column.name for column in self.features if not column.states]
-        )
+        plain = [column for column in self.features if not column.states]
+        numbers = read_numbers(table, [column.name for column in plain])
+        numbers -= [column.offset for column in plain]
         if np.abs(numbers).max(initial=0) > np.finfo(np.float32).max:
             raise CbmlibError(f"{table.path} has features beyond 3e38. Rescale them.")
         categories = [column.read(table, False) for column in self.features if column.states]
@@ -97,11 +98,11 @@ class Layout:
 
     def save(self, folder: Path) -> None:
         stored = {"format_version": FORMAT_VERSION, **asdict(self)}
-        (folder / FILE).write_text(json.dumps(stored, indent=1) + "\n")
+        (folder / LAYOUT).write_text(json.dumps(stored, indent=1) + "\n")
 
     @classmethod
     def load(cls, folder: Path) -> "Layout":
-        if not (path := folder / FILE).is_file():
+        if not (path := folder / LAYOUT).is_file():
             raise CbmlibError(f"There is no {path}. Give a folder that `cbmlib train` wrote.")
         try:
             stored = json.loads(path.read_bytes())
@@ -120,7 +121,16 @@ def concept_column(table: Table, name: str) -> Column:
     return Column(name, [] if values.dtype.kind == "f" else ordered(values))
 
 
-def feature_column(table: Table, name: str) -> Column:
+def feature_columns(table: Table, names: list[str]) -> list[Column]:
+    columns = {name: _feature_column(table, name) for name in names}
+    plain = [name for name in names if not columns[name].states]
+    for name, values in zip(plain, read_numbers(table, plain).T, strict=True):
+        if abs(values[0]) > 100 * np.ptp(values):
+            columns[name] = Column(name, [], float(values[0]))
+    return list(columns.values())
+
+
+def _feature_column(table: Table, name: str) -> Column:
     """A category if no cell is a number, so that a slip in a column of numbers is an error."""
     cells = table[name]
     if cells.dtype.kind == "f" or cells.str.fullmatch(NUMERIC, case=False).any():

@@ -13,7 +13,7 @@ from cbmlib.models import ConceptModel, load, predict
 from cbmlib.models.reasons import reasons
 from cbmlib.own_data.encoding import frozen_features
 from cbmlib.own_data.layout import Layout
-from cbmlib.own_data.run import MODEL_FILE
+from cbmlib.own_data.outputs import MODEL
 from cbmlib.tables import Table, read_table
 from cbmlib.tables.categories import key_of
 from cbmlib.tables.names import Header
@@ -33,8 +33,11 @@ class PredictOptions:
     decimal: str | None
 
 
-def predict_table(folder: Path, path: Path, options: PredictOptions) -> pd.DataFrame:
-    layout, model = Layout.load(folder), load(folder / MODEL_FILE, options.device)
+def predict_table(
+    folder: Path, path: Path, options: PredictOptions
+) -> tuple[pd.DataFrame, list[str]]:
+    """The predictions, and notes on them."""
+    layout, model = Layout.load(folder), load(folder / MODEL, options.device)
     if layout.concept_names != model.spec.concept_names:
         raise CbmlibError(f"The files in {folder} are from different runs. Train again.")
     fixed = dict(_correction(layout, assignment) for assignment in options.corrections)
@@ -51,21 +54,25 @@ def predict_table(folder: Path, path: Path, options: PredictOptions) -> pd.DataF
     found = pd.concat([_explained(model, layout, x[rows], given[rows]) for rows in chunks])
     own = {"line": table.cells.index}
     for name in dict.fromkeys(kept):
-        own[f"input {name}" if name in ("line", *found) else name] = table[name].to_numpy()
-    return pd.concat([pd.DataFrame(own), found.reset_index(drop=True)], axis=1)
+        own[f"input {name}" if name in ("line", *found) else name] = table.text(name).to_numpy()
+    if not np.isnan(given).all():  # a leaky model may ignore them
+        changed = np.array(model.spec.class_names)[predict(model, x).labels] != found["prediction"]
+        table.notes.append(
+            f"The corrections changed {changed.sum():,} of {len(table):,} predictions."
+        )
+    return pd.concat([pd.DataFrame(own), found.reset_index(drop=True)], axis=1), table.notes
 
 
 def _correction(layout: Layout, assignment: str) -> tuple[str, list[float]]:
     header = Header([column.name for column in layout.concepts])
-    for cut in [at for at, letter in enumerate(assignment) if letter == "="]:  # names may hold one
-        if found := header.named(assignment[:cut].strip()):
-            column, key = layout.concepts[found[0]], key_of(assignment[cut + 1 :])
-            if not key or key not in column.encodings:
-                raise CbmlibError(f"Cannot set {assignment!r}. The value must be {column.choices}.")
-            return column.name, column.encodings[key]
-    raise CbmlibError(
-        f"Cannot set {assignment!r}. Give NAME=VALUE with one of the concepts {header.names}."
-    )
+    if not (found := header.assigned(assignment)):
+        raise CbmlibError(
+            f"Cannot set {assignment!r}. Give NAME=VALUE with one of the concepts {header.names}."
+        )
+    column, key = layout.concepts[found[0]], key_of(found[1])
+    if not key or key not in column.encodings:
+        raise CbmlibError(f"Cannot set {assignment!r}. The value must be {column.choices}.")
+    return column.name, column.encodings[key]
 
 
 def _corrections(

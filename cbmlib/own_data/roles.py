@@ -21,6 +21,10 @@ def assign(
     for role in sorted(patterns, key=lambda role: patterns[role] == THE_REST):
         taken = {name for names in roles.values() for name in names}
         roles[role] = table.names(patterns[role], taken if patterns[role] == THE_REST else singles)
+        if patterns[role] == THE_REST:  # an id among them would carry the rows' order
+            table.notes.append(
+                f"--{role} '*' took {len(roles[role])} columns, first {roles[role][:8]}."
+            )
 
     first: dict[str, str] = {}
     for role, names in roles.items():

@@ -18,13 +18,14 @@ from cbmlib.auditing.sections import Section
 from cbmlib.data import ConceptData
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, save
+from cbmlib.own_data import outputs
 from cbmlib.own_data.layout import Layout
 from cbmlib.report.claims import METRIC_NAMES, trivial_metric
 from cbmlib.runs.evaluate import accuracies, trivial_accuracies
+from cbmlib.runs.results import LINT
 from cbmlib.tables.writing import as_csv
 
 FORMAT_VERSION = 1
-MODEL_FILE = "model.safetensors"
 BASELINES = {"majority": "Majority answer", "concepts-only": "From true concepts"}
 
 
@@ -50,7 +51,7 @@ class Run:
         return {
             "format_version": FORMAT_VERSION,
             "cbmlib": __version__,
-            "model": self.model.spec.recipe,
+            "model": self.model.spec.recipe + LINT * bool(self.model.spec.settings.lint_weight),
             **_with_intervals(self.scores["model"]),
             "baselines": {name: _with_intervals(self.scores[name]) for name in BASELINES},
             "rows": {name: len(split) for name, split in self.data.splits.items()},
@@ -74,12 +75,12 @@ class Run:
         above = next(place for place in (folder, *folder.resolve().parents) if place.exists())
         with tempfile.TemporaryDirectory(prefix=".cbmlib-", dir=above) as name:
             scratch, title = Path(name), RECIPES[self.model.spec.recipe].title
-            save(self.model, scratch / MODEL_FILE)
+            save(self.model, scratch / outputs.MODEL)
             self.layout.save(scratch)
-            (scratch / "metrics.json").write_text(json.dumps(self.to_dict(), indent=1) + "\n")
-            (scratch / "splits.csv").write_bytes(as_csv(self.splits).encode())
+            (scratch / outputs.METRICS).write_text(json.dumps(self.to_dict(), indent=1) + "\n")
+            (scratch / outputs.SPLITS).write_bytes(as_csv(self.splits).encode())
             title = f"{title} on {self.data.name}"
-            write_page(scratch / "audit.html", title, self.audit, self.notes, [self._section()])
+            write_page(scratch / outputs.PAGE, title, self.audit, self.notes, [self._section()])
             folder.mkdir(parents=True, exist_ok=True)
             for file in scratch.iterdir():
                 file.replace(folder / file.name)

@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from cbmlib.data.base import places_in_class
 from cbmlib.errors import CbmlibError
 from cbmlib.tables import Table
 from cbmlib.tables.categories import key_of
 from cbmlib.tables.table import require_cells
 
 SHARES = {"train": 0.65, "val": 0.15, "test": 0.2}
+FEW_GROUPS = 5
 WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
@@ -43,11 +45,10 @@ def split_names(
 
 def _dealt(y: np.ndarray, units: np.ndarray, shares: dict[str, float], seed: int) -> np.ndarray:
     """Each class's units in the given shares. A class's first unit goes to the first split."""
-    rng = np.random.default_rng(seed)
     _, first, unit = np.unique(units, return_index=True, return_inverse=True)
-    position = np.zeros(len(first))
-    for label in np.unique(y[first]):
-        members = rng.permutation(np.flatnonzero(y[first] == label))
-        position[members[1:]] = (np.arange(1, len(members)) + rng.random()) / len(members)
+    strata = y[first]
+    if len(first) < len(y):  # a class that leads only a few groups cannot be shared out alone
+        strata = np.where(np.bincount(strata)[strata] < FEW_GROUPS, -1, strata)
+    position = places_in_class(strata, np.random.default_rng(seed))
     part = np.digitize(position, np.cumsum(list(shares.values()))[:-1])
     return np.array(list(shares), object)[part[unit]]

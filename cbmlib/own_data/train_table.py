@@ -15,12 +15,12 @@ from cbmlib.errors import CbmlibError, require_whole
 from cbmlib.models import RECIPES
 from cbmlib.own_data.encoding import fingerprint, frozen_features
 from cbmlib.own_data.fitting import best_model, candidates
-from cbmlib.own_data.layout import Layout, concept_column, feature_column
+from cbmlib.own_data.layout import Layout, concept_column, feature_columns
 from cbmlib.own_data.roles import assign
 from cbmlib.own_data.run import Run
 from cbmlib.own_data.splits import SHARES, split_names
 from cbmlib.tables import Table, read_table
-from cbmlib.tables.categories import ordered, read_classes
+from cbmlib.tables.categories import ordered, read_classes, read_labels
 
 MIN_ROWS = 30
 MAX_CONCEPTS = 2000
@@ -106,7 +106,7 @@ def _layout(table: Table, options: TrainOptions, size: int) -> Layout:
     layout = Layout(
         label=roles["label"][0],
         concepts=[concept_column(table, name) for name in roles["concepts"]],
-        features=[feature_column(table, name) for name in roles["features"]],
+        features=feature_columns(table, roles["features"]),
         image=next(iter(roles["image"]), None),
         backbone=options.backbone or RESNET18,
         image_size=size,
@@ -118,7 +118,7 @@ def _layout(table: Table, options: TrainOptions, size: int) -> Layout:
 
 
 def _labels(table: Table, name: str) -> tuple[np.ndarray, list[str]]:
-    labels = read_classes(table, name, "a class")
+    labels = read_labels(table, name)
     classes = ordered(labels)
     if len(classes) < 2:
         raise CbmlibError(f"The label {name!r} holds a single class. Give two or more.")

@@ -1,6 +1,7 @@
 """The shared plot style. Small dots are seeds; a marker is their mean, with its 95% interval."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -8,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from cbmlib.folders import atomic_path
 from cbmlib.measures import Sample
 from cbmlib.report.claims import METRIC_NAMES, trivial_metric
 from cbmlib.runs.results import Results, Variant, factor, is_fraction, unit, variant
@@ -107,9 +109,18 @@ def legend(figure: Figure) -> None:
     ]
     found.sort(key=lambda pair: cast(Line2D, pair[0]).get_marker() == "None")  # markers first
     entries = {label: handle for handle, label in found}
-    if entries:
+    if entries and not figure.legends:
         place: Any = "outside upper center"
         figure.legend(entries.values(), entries, loc=place, ncols=4, frameon=False, fontsize=9)
+
+
+def save(figure: Figure, stem: Path, footer: str) -> None:
+    """Add the footer and the legend, and write a PNG and a PDF."""
+    figure.supxlabel(footer, fontsize=8, color=GREY)
+    legend(figure)
+    for suffix, metadata in ((".png", {}), (".pdf", {"CreationDate": None})):
+        with atomic_path(Path(f"{stem}{suffix}")) as scratch:
+            figure.savefig(scratch, dpi=130, metadata=metadata)
 
 
 def _mark(

@@ -7,11 +7,21 @@ import pandas as pd
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.table import Table, require_cells
 
-BLANKS = ("", "na", "nan", "n/a", "#n/a", "<na>", "null", "?")  # as spreadsheets, R and SQL write
+BLANKS = (
+    "",
+    "na",
+    "nan",
+    "n/a",
+    "#n/a",
+    "#nv",
+    "<na>",
+    "null",
+    "?",
+)  # as spreadsheets, R and SQL write
 YES_NO = {"1": 1.0, "yes": 1.0, "true": 1.0, "0": 0.0, "no": 0.0, "false": 0.0}
 INITIALS = ({"y": 1.0, "n": 0.0}, {"t": 1.0, "f": 0.0})  # only if the column holds nothing else
 MAX_STATES = 100
-STRAY_SHARE = 0.02  # in a column of yes and no, anything rarer is a slip and not a third state
+STRAY_SHARE = 0.02  # in a column of yes and no, a rarer word is a slip and not a third state
 
 
 def key_of(cell: str) -> str:
@@ -26,22 +36,32 @@ def key_of(cell: str) -> str:
 def read_states(table: Table, name: str) -> pd.Series:
     """Each cell as the commonest spelling of its state, or "" if it is blank."""
     cells, spelling, states = table.text(name), {"": ""}, {}
+    commonest: dict[str, str] = {}
+    merged = []
     for cell in cells.value_counts().index:
         key = key_of(cell)
         states[cell] = spelling.setdefault(key, key if _number(key) is not None else cell)
-    merged = [cell for cell, state in states.items() if state != cell and key_of(cell).islower()]
-    if merged := [cell for cell in merged if key_of(cell) not in YES_NO]:
-        table.notes.append(
-            f"Under {cells.name!r}, {merged[0]!r} was read as {states[merged[0]]!r}."
-        )
+        if commonest.setdefault(key, cell) != cell and key not in ("", *YES_NO):
+            merged.append(f"{cell!r} and {commonest[key]!r}")
+    if merged:
+        table.notes.append(f"Under {cells.name!r}, {merged[0]} were read as one value.")
     return cells.map(states).astype(object)
 
 
 def read_classes(table: Table, name: str, role: str) -> pd.Series:
     """States that may not be blank."""
     states = read_states(table, name)
-    require_cells(states != "", table.text(name), table.path, role)
+    require_cells(
+        states != "", table.text(name), table.path, f"{role} (NA and the like count as blank)"
+    )
     return states
+
+
+def read_labels(table: Table, name: str) -> pd.Series:
+    labels = read_classes(table, name, "a class")
+    if len(lone := labels.drop_duplicates(keep=False)):
+        table.notes.append(f"These classes have one row each, and may be slips: {list(lone[:5])}.")
+    return labels
 
 
 def ordered(states: pd.Series) -> list[str]:
@@ -57,6 +77,10 @@ def read_concept(table: Table, name: str) -> pd.Series:
     distinct = set(keys) - {""}
     if not distinct:
         raise CbmlibError(f"The concept {name!r} is blank in every row. Leave it out.")
+    if len(distinct) == 1:
+        table.notes.append(
+            f"The concept {name!r} has one value. If a blank means no, write 0 there."
+        )
     for words in (YES_NO, *INITIALS):
         if distinct <= words.keys():
             return keys.map(words).astype(float)
@@ -66,9 +90,8 @@ def read_concept(table: Table, name: str) -> pd.Series:
     rule = "a concept's true value (0, 1, yes, no or a category) and not a probability"
     require_cells(~keys.isin(fractions), cells, table.path, rule)
     usual = keys.isin([*YES_NO, ""])
-    if {YES_NO.get(key) for key in distinct} >= {0, 1} and (~usual).sum() <= max(
-        1, STRAY_SHARE * len(keys)
-    ):
+    strays = 1 if distinct == numbers.keys() else max(1, STRAY_SHARE * len(keys))
+    if {YES_NO.get(key) for key in distinct} >= {0, 1} and (~usual).sum() <= strays:
         require_cells(usual, cells, table.path, "yes or no like the rest of its column, or blank")
     require_few(table, name, len(distinct))
     listed = ", ".join(map(repr, ordered(states)[:8])) + ", ..." * (len(distinct) > 8)

@@ -17,6 +17,7 @@ from cbmlib.tables.table import TEXT, Table
 from cbmlib.tables.text import DELIMITERS, Row, read_text, rows_of
 from cbmlib.tables.workbook import Workbook
 
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 HEADER_WITHIN = 30  # rows; a title may stand above the header
 CHUNK = 2_000_000  # cells held as Python strings at a time
 
@@ -39,7 +40,8 @@ def read_table(
         with parsing(path, "a Parquet file"):
             return Table(path, *_from_parquet(path), decimal)
 
-    text = read_text(path)
+    notes: list[str] = []
+    text = read_text(path, notes=notes)
     if "\0" in text:
         raise CbmlibError(f"{path} is not CSV, TSV, xlsx or Parquet. Save it as CSV in UTF-8.")
     found = {
@@ -47,7 +49,7 @@ def read_table(
     }
     delimiter = max(found, key=lambda mark: found[mark][0])
     cells = _below_header(rows_of(text, delimiter, path), found[delimiter][1], path, ragged=False)
-    return Table(path, *cells, decimal, points_are_usual=delimiter != ";")
+    return Table(path, *cells, decimal, points_are_usual=delimiter != ";", notes=notes)
 
 
 def _find_header(rows: Iterator[Row], wanted: Sequence[str]) -> tuple[tuple[int, int], int]:
@@ -82,17 +84,16 @@ def _below_header(
         require_within(path, count := count + len(chunk), width)
         for line, cells in chunk:
             if not ragged and (len(cells) < width or "".join(cells[len(names) :]).strip()):
+                cause = "is cut short" if len(cells) < width else "has row names or bare commas"
                 raise CbmlibError(
                     f"Line {line} of {path} has {len(cells)} cells, but the header has "
-                    f"{len(names)}. Mend or remove that line; if the file is cut, save it again."
+                    f"{len(names)}. Mend that line; if the file {cause}, save it again."
                 )
         grid = [
             [*map(str.strip, cells[:width]), *[""] * (width - len(cells))] for _, cells in chunk
         ]
         chunks.append(pd.DataFrame(grid, [line for line, _ in chunk], dtype=TEXT))
-    if not chunks:
-        raise CbmlibError(f"{path} has a header and no rows. Save it again.")
-    return Header(names[:width]), pd.concat(chunks)
+    return Header(names[:width]), pd.concat(chunks or [pd.DataFrame()])
 
 
 def _from_workbook(
@@ -119,18 +120,15 @@ def _from_parquet(path: Path) -> tuple[Header, pd.DataFrame]:
         width = values // max(about.num_rows, 1)
         require_within(path, about.num_rows, width, sum(g.total_byte_size for g in groups))
         stored = file.read()
-    if not stored.num_rows:
-        raise CbmlibError(f"{path} has a header and no rows. Save it again.")
     names, columns = [], []
     for name, column in zip(stored.column_names, stored.columns, strict=True):
-        name = "" if name.startswith("__index_level_") else name.strip()
-        if (
-            "list" in str(column.type)
-            and len(compute.unique(compute.list_value_length(column))) == 1
-        ):
-            parts = np.asarray(compute.list_flatten(column)).reshape(len(column), -1).T
+        name, is_list = name.strip(), isinstance(column.type, LISTS)
+        if is_list and len(compute.unique(compute.list_value_length(column))) == 1:
+            flat = compute.list_flatten(column)
+            width = len(flat) // len(column)
+            parts = [flat.take(np.arange(index, len(flat), width)) for index in range(width)]
             names += [f"{name}_{index}" for index in range(len(parts))]
-            columns += [_from_arrow(pa.array(part)) for part in parts]
+            columns += [_from_arrow(part) for part in parts]
         else:
             names.append(name)
             columns.append(_from_arrow(column))
@@ -142,4 +140,6 @@ def _from_parquet(path: Path) -> tuple[Header, pd.DataFrame]:
 def _from_arrow(column: pa.Array) -> pd.Series:
     if pa.types.is_floating(column.type):
         return pd.Series(np.asarray(column))
+    if pa.types.is_nested(column.type) or "binary" in str(column.type):
+        return pd.Series(["<no plain value>"] * len(column), dtype=TEXT)
     return column.to_pandas(integer_object_nulls=True).astype(TEXT).fillna("").str.strip()

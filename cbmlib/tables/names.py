@@ -2,9 +2,11 @@
 
 import csv
 import fnmatch
+import re
 import unicodedata
 from collections.abc import Sequence
 
+INDEX = re.compile(r"Unnamed: [0-9.]+|__index_level_[0-9]+__")  # as pandas stores row numbers
 WILDCARDS = frozenset("*?[")
 
 
@@ -21,9 +23,12 @@ def items_of(pattern: str) -> list[str]:
 
 class Header:
     def __init__(self, names: Sequence[str]) -> None:
-        self.names = list(names)
+        self.names = ["" if INDEX.fullmatch(name) else name for name in names]
         self._positions: dict[str, list[int]] = {}
-        for position, name in enumerate(names):
+        if names and (uncommented := self.names[0].lstrip("# ")) not in ("", self.names[0]):
+            self._positions[plain(self.names[0])] = [0]
+            self.names[0] = uncommented  # as numpy.savetxt writes a header
+        for position, name in enumerate(self.names):
             if name:  # an index column has none, and is never meant
                 self._positions.setdefault(plain(name), []).append(position)
 
@@ -37,7 +42,14 @@ class Header:
         if (found := self.named(item)) or WILDCARDS.isdisjoint(item):
             return found
         keys = fnmatch.filter(self._positions, plain(item))
-        return sorted(position for key in keys for position in self._positions[key])
+        return sorted({position for key in keys for position in self._positions[key]})
+
+    def assigned(self, assignment: str) -> tuple[int, str] | None:
+        """The column and the value of NAME=VALUE. Either may hold an = of its own."""
+        for cut, letter in enumerate(assignment):
+            if letter == "=" and (found := self.named(assignment[:cut].strip())):
+                return found[0], assignment[cut + 1 :]
+        return None
 
     def fit(self, patterns: Sequence[str]) -> tuple[int, int]:
         """How like the wanted header this row is: by what it matches, then by its words."""

@@ -10,6 +10,7 @@ from cbmlib.errors import CbmlibError
 from cbmlib.tables.table import Table, require_cells
 
 GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+FLAGS = {"true": 1.0, "false": 0.0}
 OTHER = {".": ",", ",": "."}
 
 
@@ -37,6 +38,8 @@ def read_numbers(table: Table, names: Sequence[str]) -> np.ndarray:
         cells = table[name]
         if cells.dtype.kind == "f":
             values[:, index] = cells
+        elif cells.iloc[0].lower() in FLAGS:
+            values[:, index] = cells.str.lower().map(FLAGS)
         else:
             read = {mark: to_numbers(cells, mark) for mark in OTHER}
             valid = {mark: ~np.isnan(read[mark]) for mark in OTHER}

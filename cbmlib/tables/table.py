@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.tables.names import Header, items_of
+from cbmlib.tables.names import Header, items_of, plain
+from cbmlib.tables.text import NOT_UTF8
 
 TEXT = "string[pyarrow]"
+TOTALS = ("total", "totals", "grand total", "sum", "mean", "average", "summe", "gesamt")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,16 @@ class Table:
     decimal: str | None = None  # the user's word on what 1,234 and 1.234 mean
     points_are_usual: bool = True  # not so between semicolons
     notes: list[str] = field(default_factory=list)  # how anything surprising was read
+
+    def __post_init__(self) -> None:
+        if not len(self):
+            raise CbmlibError(f"{self.path} has a header and no rows. Save it again.")
+        for position, cell in self.cells.iloc[-1, :2].items():
+            if plain(str(cell)).rstrip(":") in TOTALS and (self.cells[position] == cell).sum() == 1:
+                raise CbmlibError(
+                    f"Line {self.cells.index[-1]} of {self.path} is a row of totals ({cell!r}), "
+                    "and no example. Remove that line."
+                )
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -60,7 +72,8 @@ class Table:
             try:
                 require_known("column", item, [name for name in self.header.names if name])
             except CbmlibError as error:
-                raise CbmlibError(f"{self.path}: {error}") from None
+                hint = f" {NOT_UTF8}" * (NOT_UTF8 in self.notes)
+                raise CbmlibError(f"{self.path}: {error}{hint}") from None
         if len(set(names)) < len(names) or (len(names) > 1 and not several):
             raise CbmlibError(f"{self.path} has two columns of one name for {item!r}. Rename one.")
         return names

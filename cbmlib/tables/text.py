@@ -5,21 +5,19 @@ import csv
 import gzip
 import re
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.limits import first_bytes, parsing, require_within
 
 END = "\uffff"  # Unicode keeps it out of text
+NOT_UTF8 = "The file was read as Windows-1252. If its names look garbled, save it as UTF-8."
 DELIMITERS = ",;\t|"
-_LINE = re.compile(
-    r"[^\r\n]*(\r\n|\r|\n)|[^\r\n]+"
-)  # StringIO would copy the text at 4 bytes a letter
+_LINE = re.compile(r"[^\r\n]*(\r\n|\r|\n)|[^\r\n]+")  # StringIO would take 4 bytes a letter
 Row = tuple[int, list[str]]  # its line, counted from 1, and its cells
 
 
-def read_text(path: Path, limit_rows: bool = True) -> str:
+def read_text(path: Path, limit_rows: bool = True, notes: list[str] | None = None) -> str:
     """Decode a text file, gzipped or not, in UTF-8, UTF-16 or Windows-1252."""
     opener = gzip.open if first_bytes(path).startswith(b"\x1f\x8b") else open
     with parsing(path, "text"), opener(path, "rb") as file:
@@ -34,23 +32,35 @@ def read_text(path: Path, limit_rows: bool = True) -> str:
     try:
         return raw.decode("utf-8-sig")
     except UnicodeDecodeError:
-        return raw.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+        if notes is not None:
+            notes.append(NOT_UTF8)
+        return raw.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="backslashreplace")
 
 
 def rows_of(text: str, delimiter: str, path: Path) -> Iterator[Row]:
-    lines = (line.group() for line in _LINE.finditer(text))
-    # A mark at the end is a row of its own, unless a quote is still open.
-    reader = csv.reader(chain(lines, [END]), delimiter=delimiter, skipinitialspace=True)
-    line = 0
+    record: list[str] = []  # the lines of the row that is being read
+
+    def lines() -> Iterator[str]:
+        for match in _LINE.finditer(text):
+            record.append(match.group())
+            yield record[-1]
+        yield END  # a row of its own, unless a quote is still open
+
+    line = 1
     try:
-        for cells in reader:
+        for cells in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True):
             if cells == [END]:
                 return
             if cells and cells[-1].endswith(END):
                 raise csv.Error("it runs to the end of the file")
-            yield line + 1, cells
-            line = reader.line_num
+            if len(record) > 1 < len(cells) and all(
+                part.count(delimiter) == len(cells) - 1 for part in record
+            ):
+                raise csv.Error(f"one cell would swallow the next {len(record) - 1} rows")
+            yield line, cells
+            line += len(record)
+            record.clear()
     except csv.Error as error:
         raise CbmlibError(
-            f"Line {line + 1} of {path} is not CSV ({error}). Look for a quote that is not closed."
+            f"Line {line} of {path} is not CSV ({error}). Look for a quote that is not closed."
         ) from error

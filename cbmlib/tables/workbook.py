@@ -1,5 +1,6 @@
 """The sheets of an xlsx file as rows of text. Formulas are never evaluated."""
 
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -67,5 +68,7 @@ def _as_text(cell: object) -> str:
     text = "" if cell is None else str(cell)
     # A fourth decimal, so that 1.234 cannot be taken for a thousand and more.
     return (
-        f"{text}0" if isinstance(cell, float) and text[-4:-3] == "." and "e" not in text else text
+        f"{text}0"
+        if isinstance(cell, float) and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text)
+        else text
     )
