@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from joblib import parallel_config
 from scipy import integrate, stats
 from scipy.special import expit
 
 from cbmlib.data.known_leakage import known_case
 from cbmlib.measures import leakage
 from cbmlib.measures.nested import Folds
-from cbmlib.measures.predictor import split_rows
+from cbmlib.measures.predictor import _best_temperature, split_rows
+from cbmlib.runs.trials import Trial, run_trials
 
 
 def nested(c, y, r, **options):
@@ -140,3 +142,23 @@ def test_a_seed_fixes_the_result_whatever_the_callers_state():
     assert np.array_equal(first.values, again.values)
     assert torch.equal(state, torch.get_rng_state())
     assert nested(*arrays, seed=1).mean != first.mean
+
+
+def test_a_converged_temperature_undoes_overconfidence():
+    rng = np.random.default_rng(0)
+    logits = torch.tensor(rng.normal(size=(20_000, 3)))
+    y = (logits + torch.tensor(rng.gumbel(size=(20_000, 3)))).argmax(1)
+    assert _best_temperature((4 * logits).log_softmax(1), y) == pytest.approx(4, rel=0.05)
+
+
+def test_trials_are_judged_by_their_truth_and_resume_from_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path))
+    cases = [Trial("centres", 0.2, rows=1500, columns=8), Trial("posterior", rows=300)]
+    with parallel_config("sequential"):
+        table = run_trials(cases, ["nested"])
+        assert list(table["found"]) == [True, False] and table["covered"].all()
+        stored = sorted((tmp_path / "trials").iterdir())
+        stored[0].write_text("{")
+        written = stored[1].stat().st_mtime_ns
+        assert run_trials(cases, ["nested"]).equals(table)
+    assert stored[1].stat().st_mtime_ns == written

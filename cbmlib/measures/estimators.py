@@ -10,7 +10,7 @@ from cbmlib.measures.matrix import dependence_by_block
 from cbmlib.measures.predictor import held_out_log_loss, split_rows
 from cbmlib.measures.sample import Sample
 
-ESTIMATORS = ("nested", "predictor", "matrix", "matrix-permuted")
+ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix", "matrix-permuted")
 
 
 @small_fits()
@@ -28,7 +28,8 @@ def leakage(
 
     "nested" and "predictor" (Eq. 18 and 19) estimate it in nats. "matrix" (Eq. 17) gives a
     divergence that depends on the kernel's `width`; read it against "matrix-permuted", its value
-    with no leak. Rows that share a value in `groups` are never split apart.
+    with no leak. "predictor-converged" fits the temperature to the end.
+    Rows that share a value in `groups` are never split apart.
     """
     require_known("estimator", estimator, ESTIMATORS)
     y = arrays.class_indices(labels)
@@ -40,9 +41,11 @@ def leakage(
     if estimator == "nested":
         given = arrays.ConceptStates.of(c, len(y)).indicators()
         return nested.gain(nested.Condition(given, nested.Folds(y, units, seed)), r)
-    if estimator == "predictor":
-        parts = split_rows(y, units, seed)
-        without, with_r = (held_out_log_loss(x, y, parts, seed) for x in (c, np.hstack([r, c])))
+    if estimator.startswith("predictor"):
+        parts, converge = split_rows(y, units, seed), estimator == "predictor-converged"
+        without, with_r = (
+            held_out_log_loss(x, y, parts, seed, converge) for x in (c, np.hstack([r, c]))
+        )
         return Sample(without - with_r, None if units is None else units[parts[2]])
     if not width > 0:
         raise CbmlibError(f"width must be above 0, not {width!r}.")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy.optimize import minimize_scalar
 from torch.nn import functional
 
 from cbmlib.data.base import places_in_class
@@ -9,7 +10,7 @@ from cbmlib.errors import CbmlibError
 
 
 def held_out_log_loss(
-    inputs: np.ndarray, labels: np.ndarray, parts: list[np.ndarray], seed: int
+    inputs: np.ndarray, labels: np.ndarray, parts: list[np.ndarray], seed: int, converge: bool
 ) -> np.ndarray:
     """The loss in nats on each row of the last of the three `parts`. `labels` count from 0."""
     from xgboost import XGBClassifier  # slow to import, and most runs measure no leakage
@@ -19,7 +20,9 @@ def held_out_log_loss(
     classifier = XGBClassifier(n_jobs=1, random_state=seed).fit(inputs[fit], labels[fit])
     log_p = torch.tensor(classifier.predict_proba(inputs)).double().clamp(min=1e-9).log()
     y = torch.tensor(labels)
-    temperature = _fit_temperature(log_p[calibrate], y[calibrate])
+    temperature = (_best_temperature if converge else _fit_temperature)(
+        log_p[calibrate], y[calibrate]
+    )
     return functional.cross_entropy(log_p[score] / temperature, y[score], reduction="none").numpy()
 
 
@@ -39,6 +42,15 @@ def split_rows(labels: np.ndarray, groups: np.ndarray | None, seed: int) -> list
             "score a classifier. Give more rows."
         )
     return parts
+
+
+def _best_temperature(log_p: torch.Tensor, y: torch.Tensor) -> float:
+    """The published schedule often stops far short of this. The lower bound keeps it from 0."""
+
+    def loss(log_temperature: float) -> float:
+        return functional.cross_entropy(log_p / np.exp(log_temperature), y).item()
+
+    return float(np.exp(minimize_scalar(loss, bounds=(-1, 4), method="bounded").x))
 
 
 @torch.enable_grad()

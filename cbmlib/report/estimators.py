@@ -11,7 +11,8 @@ from cbmlib.report.figures import GREY, panels
 
 STYLES = {
     "nested": ("nested (the default)", "#0072B2", "o"),
-    "predictor": ("predictor (XGBoost)", "#D55E00", "s"),
+    "predictor": ("predictor, as published", "#D55E00", "s"),
+    "predictor-converged": ("predictor, converged", "#E69F00", "v"),
     "matrix": ("matrix, less its permuted value", "#009E73", "^"),
 }
 

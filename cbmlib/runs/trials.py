@@ -3,8 +3,8 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,13 @@ import torch
 from joblib import Parallel, cpu_count, delayed
 from tqdm import tqdm
 
-from cbmlib.data.known_leakage import known_case
+from cbmlib.data.known_leakage import KnownCase, known_case
 from cbmlib.folders import atomic_path, cache_folder
 from cbmlib.measures import leakage
 from cbmlib.runs.cache import code_key
 from cbmlib.runs.grid import MAX_WORKERS
 
-ESTIMATORS = ("nested", "predictor", "matrix")
+ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix")
 CODE = ("measures/**/*.py", "models/information.py", "data/known_leakage.py", "runs/trials.py")
 
 
@@ -39,7 +39,7 @@ class Trial:
 def run_trials(trials: Sequence[Trial], estimators: Sequence[str] = ESTIMATORS) -> pd.DataFrame:
     """The matrix estimate is given less its value on permuted rows, so that 0 means no leak."""
     code = code_key(*CODE, but=("between_concepts.py", "field_scores.py", "probes.py"))
-    jobs = [delayed(_cached)(trial, estimators, code) for trial in trials]
+    jobs = [delayed(_rows)(trial, estimators, code) for trial in trials]
     finished = Parallel(min(cpu_count(), MAX_WORKERS), batch_size=1, return_as="generator")(jobs)
     table = pd.DataFrame(
         [row for rows in tqdm(finished, "trials", len(jobs), mininterval=2) for row in rows]
@@ -55,23 +55,31 @@ def run_trials(trials: Sequence[Trial], estimators: Sequence[str] = ESTIMATORS) 
     )
 
 
-def _cached(trial: Trial, estimators: Sequence[str], code: str) -> list[dict[str, Any]]:
-    key = hashlib.sha256(repr((trial, estimators, code, str(torch.__version__))).encode())
-    path = cache_folder() / "trials" / f"{key.hexdigest()[:24]}.json"
-    with suppress(OSError, ValueError):  # not there yet, or damaged
-        return json.loads(path.read_bytes())
-    case, rows = known_case(**asdict(trial)), []
-    arrays = case.concepts, case.labels, case.representation
+def _rows(trial: Trial, estimators: Sequence[str], code: str) -> list[dict[str, Any]]:
+    rows, case = [], None
     for estimator in estimators:
-        sample = leakage(*arrays, estimator=estimator)
-        if estimator == "matrix":
-            sample -= leakage(*arrays, estimator="matrix-permuted")
-        (low, high), truth = (
-            sample.interval,
-            {"truth": case.leakage, "oracle": case.leakage_in_rows},
-        )
-        found = {"estimator": estimator, "estimate": sample.mean, "low": low, "high": high}
-        rows.append(asdict(trial) | truth | found)
-    with atomic_path(path) as scratch:
-        scratch.write_text(json.dumps(rows))
+        path = _path(trial, estimator, code)
+        try:
+            row = json.loads(path.read_bytes())
+        except (OSError, ValueError):  # not there yet, or damaged
+            case = case or known_case(**asdict(trial))
+            row = asdict(trial) | _measured(case, estimator)
+            with atomic_path(path) as scratch:
+                scratch.write_text(json.dumps(row))
+        rows.append(row)
     return rows
+
+
+def _path(trial: Trial, estimator: str, code: str) -> Path:
+    key = hashlib.sha256(repr((trial, estimator, code, str(torch.__version__))).encode())
+    return cache_folder() / "trials" / f"{key.hexdigest()[:24]}.json"
+
+
+def _measured(case: KnownCase, estimator: str) -> dict[str, Any]:
+    arrays = case.concepts, case.labels, case.representation
+    sample = leakage(*arrays, estimator=estimator)
+    if estimator == "matrix":
+        sample -= leakage(*arrays, estimator="matrix-permuted")
+    low, high = sample.interval
+    truth = {"truth": case.leakage, "oracle": case.leakage_in_rows}
+    return truth | {"estimator": estimator, "estimate": sample.mean, "low": low, "high": high}

@@ -7,17 +7,8 @@ import pandas as pd
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.table import Table, require_cells
 
-BLANKS = (
-    "",
-    "na",
-    "nan",
-    "n/a",
-    "#n/a",
-    "#nv",
-    "<na>",
-    "null",
-    "?",
-)  # as spreadsheets, R and SQL write
+# As spreadsheets, pandas, R and SQL write an empty cell.
+BLANKS = ("", "na", "nan", "n/a", "#n/a", "#nv", "<na>", "null", "?")
 YES_NO = {"1": 1.0, "yes": 1.0, "true": 1.0, "0": 0.0, "no": 0.0, "false": 0.0}
 INITIALS = ({"y": 1.0, "n": 0.0}, {"t": 1.0, "f": 0.0})  # only if the column holds nothing else
 MAX_STATES = 100
