@@ -11,7 +11,7 @@ import pytest
 
 from cbmlib.models import RECIPES, Settings
 from cbmlib.publish import UNPUBLISHED
-from cbmlib.report import paper1, paper2, summary, tables
+from cbmlib.report import estimators, paper1, paper2, summary, tables
 from cbmlib.runs.results import factor
 from cbmlib.runs.scales import CHOSEN_FILE, CHOSEN_FILE_2
 
@@ -74,7 +74,12 @@ def test_every_published_number_has_a_row(claims):
 
 def test_every_figure_and_number_of_the_second_paper_has_a_verdict(claims):
     judged = claims[(claims["paper"] == 2) & (claims["verdict"] != "not run")]
-    places = {*(f"Figure {number}" for number in range(3, 9)), "Section 6.1", "Section 6.2"}
+    places = {
+        *(f"Figure {number}" for number in range(3, 9)),
+        "Section 6.1",
+        "Section 6.2",
+        "Theorem A.1",
+    }
     assert set(judged["where"]) == places
     assert set(judged["published"].dropna()) == {80.79, 93.65, 93.9, 73.31, 47.61, 4.31, 4.45, 2.01}
 
@@ -127,7 +132,7 @@ def test_the_second_papers_rates_won_equally_long_searches():
         assert best == f"learning_rate={chosen[model]['learning_rate']}"
 
 
-@pytest.mark.parametrize("page", ["library.md", "adding-a-model.md"])
+@pytest.mark.parametrize("page", ["library.md", "adding-a-model.md", "audit.md"])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(
@@ -150,3 +155,18 @@ def test_the_documented_defaults_are_the_real_ones():
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readme_repeats_the_estimators_trials():
+    trials = pd.read_csv(ROOT / "results" / "09_trials.csv")
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert set(trials["scale"]) == {"standard"}
+    for rows, column in (
+        ("experiment == 'leak-free'", "found"),
+        ("experiment == 'faint' and family == 'centres'", "found"),
+        ("experiment == 'fresh' and family == 'centres'", "close"),
+        ("experiment == 'fresh' and family == 'mirrored'", "close"),
+    ):
+        shown = trials.query(f"{rows} and estimator in ('nested', 'predictor')")
+        shares = shown.groupby("estimator")[column].agg(estimators.share)
+        assert len(shares) and f"| {' | '.join(shares)} |" in readme

@@ -83,6 +83,10 @@ class Rule:
             return "reproduced"
         return "not reproduced" if high <= self.low or low >= self.high else "inconclusive"
 
+    def standing(self, value: float, low: float, high: float) -> tuple[int, float]:
+        """The verdict's rank, then the value, negated under a rule that wants it low."""
+        return VERDICTS.index(self.verdict(low, high)), -value if self.low == -math.inf else value
+
 
 def above(quantity: Quantity, bound: float, against: str = "") -> Rule:
     return Rule(quantity, f"{against} above {bound:g}".strip(), low=bound)
@@ -131,9 +135,7 @@ def judge(claim: Claim, results: Results, withheld: str = "") -> dict[str, Any]:
     estimates = [(rule, _estimate(rule.quantity, results)) for rule in claim.rules]
     # Of several rules, the one that decides is shown: the worst, or with `any_rule` the best.
     deciding = max if claim.any_rule else min
-    rule, tested = deciding(
-        estimates, key=lambda e: (VERDICTS.index(e[0].verdict(*e[1][1:])), e[1])
-    )
+    rule, tested = deciding(estimates, key=lambda pair: pair[0].standing(*pair[1]))
     note = "" if rule.quantity == quantity else "judged by a comparison, not by its digits"
     return {
         **row,
