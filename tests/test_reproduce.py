@@ -164,7 +164,7 @@ def test_a_copied_or_damaged_notebook_is_refused(cli, clone):
         (["-p", "resnet18_weights=absent.pth"], "no file absent.pth"),
         (["-p", "image_size=large"], "image_size must be"),
         (["--scale", "standard"], "cbmlib data fetch cub"),
-        (["--scale", "standard"], "can run now: 01."),
+        (["--scale", "standard"], "can run now: 01 09 10."),
     ],
 )
 def test_a_mistake_fails_before_any_notebook_runs(cli, arguments, message):

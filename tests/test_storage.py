@@ -15,9 +15,10 @@ from cbmlib.report.tables import read_table
 
 STORED = Path(__file__).parent / "stored" / "version-1"
 EXPECTED = {
-    folder: json.loads((folder / "expected.json").read_text()) for folder in STORED.parent.iterdir()
+    folder: json.loads((folder / "expected.json").read_text())
+    for folder in STORED.parent.glob("version-*")
 }
-MODELS = sorted(STORED.parent.glob("*/*.safetensors"))
+MODELS = sorted(STORED.parent.glob("version-*/*.safetensors"))
 
 
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}-{path.stem}")

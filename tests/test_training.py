@@ -80,7 +80,7 @@ def test_the_cache_trains_once_per_settings_seed_and_data(easy, monkeypatch, tmp
         entry.write_bytes(entry.read_bytes()[:-8])
     with pytest.warns(UserWarning, match="damaged"):
         assert trains()
-    monkeypatch.setattr(cache, "_code_key", lambda: "edited")
+    monkeypatch.setattr(cache, "code_key", lambda *_, but: "edited")
     assert trains()
 
 
