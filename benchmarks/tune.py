@@ -7,21 +7,23 @@ cbmlib/runs/chosen.json.
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
-from joblib import delayed
 
 from cbmlib.data import ConceptData
 from cbmlib.device import choose_device
 from cbmlib.models import RECIPES
 from cbmlib.models.recipes import Stage
-from cbmlib.runs import cache, datasets
-from cbmlib.runs.grid import in_parallel
+from cbmlib.runs import datasets
+from cbmlib.runs.cache import Run
 from cbmlib.runs.scales import CHOSEN_FILE, PUBLISHED, SCALES
+from cbmlib.runs.workers import Task, Workers
 from cbmlib.training import Rows, validate
+from cbmlib.training.keys import data_key
 
 TRIALS_FILE = Path(__file__).parent.parent / "results" / "tuning.csv"
 SCALE = SCALES["standard"]
@@ -50,7 +52,7 @@ OWN_CHANGES: dict[str, list[tuple[str, Any]]] = {
 }
 
 
-def search(model: str, data: ConceptData, key: str, device: torch.device) -> list[dict[str, Any]]:
+def search(model: str, key: str, device: torch.device, data: ConceptData) -> list[dict[str, Any]]:
     whole_model = Stage(concept_loss=RECIPES[model].learns_concepts)
     changes = [*SHARED_CHANGES, *OWN_CHANGES.get(model, OPTIMISER_CHANGES)]
     kept: dict[str, Any] = {}
@@ -58,7 +60,7 @@ def search(model: str, data: ConceptData, key: str, device: torch.device) -> lis
     for change in [{}, *({name: value} for name, value in changes)]:
         tried = {**kept, **change}
         settings = PUBLISHED[data.name].changed(**tried, **SCALE.image_training)
-        network = cache.trained(model, data, key, settings, 0, device)
+        network = Run(model, settings, 0, device, data.name, key).model(data)
         score = validate(network, whole_model, Rows.of(data["val"], device))
         better = best is None or score < best
         if better:
@@ -81,9 +83,10 @@ def main() -> None:
     device, trials = choose_device(), []
     for name, models in MODELS.items():
         data = datasets.as_features(datasets.read(name, SCALE), SCALE, None, device)
-        key = cache.data_key(data)
-        jobs = [delayed(search)(model, data, key, device) for model in models]
-        trials += [trial for found in in_parallel(jobs, data, device) for trial in found]
+        key = data_key(data)
+        tasks = [Task(model, partial(search, model, key, device)) for model in models]
+        searched = Workers.chosen().finish(tasks, name, data, one_at_a_time=device.type != "cpu")
+        trials += [trial for found in searched for trial in found]
     chosen: dict[str, dict[str, Any]] = {name: {} for name in MODELS}
     for trial in trials:
         if trial["kept"]:

@@ -16,10 +16,11 @@ from cbmlib.device import choose_device
 from cbmlib.models import RECIPES
 from cbmlib.report.paper2 import ALL_MODELS
 from cbmlib.runs import datasets
-from cbmlib.runs.evaluate import validation_area
-from cbmlib.runs.grid import run_grid
+from cbmlib.runs.evaluate import validation_plan
+from cbmlib.runs.grid import Grid
 from cbmlib.runs.results import Variant, variant
 from cbmlib.runs.scales import CHOSEN_FILE_2, frozen_resnet18, published_2
+from cbmlib.runs.workers import Workers
 
 TRIALS_FILE = Path(__file__).parent.parent / "results" / "tuning_paper2.csv"
 RATES = (3e-4, 1e-3, 3e-3, 1e-2)
@@ -42,9 +43,10 @@ def trials(search: str, models: list[Variant], views: int) -> pd.DataFrame:
         model: published_2(model.recipe).changed(**dict(model.changes), **scale.image_training)
         for model in models
     }
+    areas = Grid(device, Workers.chosen()).scores(data, grid, [0], validation_plan)
     rows = [
         (search, model.model, views, model.setting, round(area.mean, 6))
-        for (_, model, _), area in run_grid(data, grid, [0], device, validation_area).items()
+        for (_, model, _), area in areas.items()
     ]
     return pd.DataFrame(rows, columns=["search", "model", "views", "setting", "validation_area"])
 

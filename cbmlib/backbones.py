@@ -2,6 +2,8 @@
 
 import os
 import pickle
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -50,8 +52,23 @@ def output_width(network: nn.Module, size: int) -> int:
 
 def normalised(pixels: Tensor) -> Tensor:
     """From uint8 (rows, height, width, 3) to floats (rows, 3, height, width)."""
-    mean, std = torch.tensor([MEAN, STD], device=pixels.device)
+    mean, std = _statistics(pixels.device)
     return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
+
+
+@cache
+@torch.inference_mode(False)
+def _statistics(device: torch.device) -> Tensor:
+    return torch.tensor([MEAN, STD], device=device)  # once, since a GPU waits for each copy
+
+
+def for_inference(network: nn.Module) -> nn.Module:
+    """The same function, with batch norm folded into the convolutions where that can be done."""
+    from torch.fx.experimental.optimization import fuse  # slow to import
+
+    with suppress(Exception):  # tracing fails, in many ways, on code that branches on its input
+        network = fuse(network)
+    return network.to(memory_format=torch.channels_last)
 
 
 def _create(name: str, download: bool) -> nn.Module:

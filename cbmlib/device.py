@@ -1,12 +1,13 @@
 """Where tensors live, and the global state under which they are computed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from cbmlib.errors import CbmlibError
+from cbmlib.options import precision
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
@@ -24,6 +25,25 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     if int(index or 0) >= present[kind]:
         raise CbmlibError(f"PyTorch finds no device {name!r} on this machine. Use auto or cpu.")
     return torch.device(name)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")  # private, so they may go
+    return device.type == "cpu" and any(getattr(torch.cpu, name, bool)() for name in checks)
+
+
+def uses_bfloat16(device: torch.device) -> bool:
+    return has_bfloat16(device) if precision() == "auto" else precision() == "bfloat16"
+
+
+def mixed_precision(device: torch.device, wanted: bool = True) -> AbstractContextManager[object]:
+    """Products in bfloat16, which has float32's range and so needs no scaling of the loss."""
+    if wanted and uses_bfloat16(device):
+        return torch.autocast(device.type, torch.bfloat16)
+    return nullcontext()
 
 
 @contextmanager

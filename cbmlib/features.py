@@ -1,23 +1,36 @@
 """Frozen backbone features, computed once and cached."""
 
 import hashlib
-import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from cbmlib.backbones import MEAN, RESNET50, STD, normalised, output_width, pretrained
+from cbmlib import store
+from cbmlib.backbones import (
+    MEAN,
+    RESNET50,
+    STD,
+    for_inference,
+    normalised,
+    output_width,
+    pretrained,
+)
 from cbmlib.data import ConceptData, Images, Split, pixels
-from cbmlib.device import choose_device, seeded
+from cbmlib.device import choose_device, mixed_precision, seeded, small_fits, uses_bfloat16
 from cbmlib.errors import CbmlibError
-from cbmlib.folders import atomic_path, cache_folder
+from cbmlib.folders import cache_folder
+from cbmlib.mapped import joined
 
-CACHE_VERSION = 1  # raise it when the way images become pixels changes
-CHUNK = 512  # images per cache file: an interrupted run loses at most this many
-BATCH = 16
+CACHE_VERSION = 2  # raise it when the way images become pixels changes
+CHUNK = 512  # images per cache entry: an interrupted run loses at most this many
+CPU_PIXELS = 8 * 224**2  # in a float32 batch
+GPU_BATCH = 128
 
 
 def extract(
@@ -40,78 +53,106 @@ def extract(
     images = {name: s.x for name, s in data.splits.items() if isinstance(s.x, Images)}
     if not images:
         return data
-    if backbone == "pixels":
-        features = {name: _grey_pixels(x, size) for name, x in images.items()}
-    else:
-        extractor = _Extractor(pretrained(backbone, weights), backbone, size, device)
-        features = {name: extractor(x, f"{data.name} {name}") for name, x in images.items()}
-    extracted = {name: replace(data[name], x=x) for name, x in features.items()}
-    if views and "train" in images:
-        crops = [extractor(images["train"], f"view {v}", v) for v in range(1, views + 1)]
-        extracted["train"] = _with_views(extracted["train"], crops)
-    return replace(data, splits={**data.splits, **extracted})
+    read, splits = _reader(backbone, size, weights, device, exact=False), dict(data.splits)
+    for name, x in images.items():
+        if views and name == "train":
+            splits[name] = _with_views(data[name], read(x, f"{data.name} {name}", views))
+        else:
+            splits[name] = replace(data[name], x=read(x, f"{data.name} {name}", 0))
+    return replace(data, splits=splits)
 
 
 def image_features(
     images: Images, backbone: str, size: int, weights: str | Path | None, device: str | torch.device
 ) -> np.ndarray:
-    """`extract`, for images without labels."""
+    """`extract` without labels, and in float32: a saved run must predict alike on any machine."""
+    return _reader(backbone, size, weights, device, exact=True)(images, "images", 0)
+
+
+def _reader(
+    backbone: str, size: int, weights: str | Path | None, device: str | torch.device, exact: bool
+) -> Callable[[Images, str, int], np.ndarray]:
     if backbone == "pixels":
-        return _grey_pixels(images, size)
+        return lambda images, *_: _grey_pixels(images, size)
     network = pretrained(backbone, weights)
     output_width(network, size)  # names a size that the network cannot read
-    return _Extractor(network, backbone, size, device)(images, "images")
+    return _Extractor(network, backbone, size, device, exact)
 
 
 def _grey_pixels(images: Images, size: int) -> np.ndarray:
     return pixels.whole(images, size).mean(3).reshape(len(images), -1) / 255
 
 
-def _with_views(split: Split, views: list[np.ndarray]) -> Split:
-    rows = np.tile(np.arange(len(split)), 1 + len(views))
+def _with_views(split: Split, features: np.ndarray) -> Split:
+    rows = np.arange(len(features)) % len(split)
     patients = rows if split.patients is None else split.patients[rows]  # keeps views together
-    return Split(np.concatenate([split.features, *views]), split.c[rows], split.y[rows], patients)
+    return Split(features, split.c[rows], split.y[rows], patients)
 
 
 class _Extractor:
     def __init__(
-        self, network: torch.nn.Module, name: str, size: int, device: str | torch.device
+        self,
+        network: torch.nn.Module,
+        name: str,
+        size: int,
+        device: str | torch.device,
+        exact: bool,
     ) -> None:
-        digest = hashlib.sha256(
-            repr((CACHE_VERSION, name, size, int(pixels.RESAMPLING), MEAN, STD)).encode()
-        )
+        """`exact` keeps to float32, whatever the device has."""
+        self.size, self.device, self.network = size, choose_device(device), network
+        self.halved = not exact and uses_bfloat16(self.device)
+        self.settings = {"backbone": name, "size": size, "bfloat16": self.halved}
+        digest = hashlib.sha256()
         for tensor in network.state_dict().values():
             digest.update(tensor.numpy().tobytes())
-        self.folder = cache_folder() / "features" / digest.hexdigest()[:24]
-        self.size, self.device = size, choose_device(device)
-        self.network = network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        reading = (CACHE_VERSION, int(pixels.RESAMPLING), MEAN, STD)
+        self.key = store.key_of(self.settings, reading, digest.hexdigest())
 
-    def __call__(self, images: Images, title: str, view: int = 0) -> np.ndarray:
-        """View 0 is the whole image."""
-        chunks = []
-        with tqdm(total=len(images), desc=f"features, {title}", delay=2, mininterval=5) as bar:
-            for start in range(0, len(images), CHUNK):
-                chunks.append(self._cached(images[start : start + CHUNK], view))
-                bar.update(len(chunks[-1]))
-        return np.concatenate(chunks)
+    def __call__(self, images: Images, title: str, views: int = 0) -> np.ndarray:
+        """The whole images, then each of their `views`."""
+        parts = [images[start : start + CHUNK] for start in range(0, len(images), CHUNK)]
+        with ThreadPoolExecutor() as pool:
+            digests = list(pool.map(Images.digest, parts))
+        plan = [
+            (*pair, view) for view in range(1 + views) for pair in zip(parts, digests, strict=True)
+        ]
+        rows, key = len(images) * (1 + views), store.key_of(self.key, digests, views)
+        with tqdm(total=rows, desc=f"features, {title}", delay=2, mininterval=5) as bar:
 
-    def _cached(self, images: Images, view: int) -> np.ndarray:
-        digest = images.digest()[:24]
-        path = self.folder / (f"{digest}-{view}.npy" if view else f"{digest}.npy")
-        if path.exists():
-            try:
-                return np.load(path, allow_pickle=False)
-            except (OSError, ValueError, EOFError):
-                warnings.warn(f"Recomputing the damaged cache entry {path.name}.", stacklevel=2)
-        with seeded(int(digest[:7], 16) + view, torch.device("cpu")):
+            def chunks() -> Iterator[np.ndarray]:
+                bar.n = 0
+                for part, digest, view in plan:
+                    yield self._cached(part, digest, view)
+                    bar.update(len(part))
+
+            return joined(chunks, rows, cache_folder() / "features" / f"{key}.npy")
+
+    def _cached(self, images: Images, digest: str, view: int) -> np.ndarray:
+        path = store.entry_path("features", store.key_of(self.key, digest, view))
+        if entry := store.read(path):
+            return entry.arrays["features"]
+        seed = int(digest[:7], 16) + view
+        with seeded(seed, torch.device("cpu")):
             arrays = (pixels.augmented if view else pixels.whole)(images, self.size)
         features = self._compute(arrays)
-        with atomic_path(path) as scratch:
-            np.save(scratch, features)
+        record = {"settings": self.settings} | store.provenance(self.device, seed if view else None)
+        store.write(path, {"features": features}, record)
         return features
 
-    @torch.inference_mode()
+    @cached_property
+    def _fast_network(self) -> torch.nn.Module:
+        return for_inference(self.network).to(self.device)
+
     def _compute(self, images: np.ndarray) -> np.ndarray:
-        batches = torch.from_numpy(images).split(BATCH)
-        outputs = [self.network(normalised(batch.to(self.device))).cpu() for batch in batches]
-        return torch.cat(outputs).numpy()
+        network, x = self._fast_network, torch.from_numpy(images)
+
+        def forward(batch: torch.Tensor) -> np.ndarray:
+            with torch.inference_mode(), mixed_precision(self.device, self.halved):
+                return network(normalised(batch.to(self.device))).float().cpu().numpy()
+
+        if self.device.type != "cpu":
+            return np.concatenate([forward(batch) for batch in x.split(GPU_BATCH)])
+        # A small batch for each core: no core waits for another, and the layers stay in cache.
+        batches = x.split(max(1, CPU_PIXELS * (1 + self.halved) // self.size**2))
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool, small_fits():
+            return np.concatenate([*pool.map(forward, batches)])

@@ -46,6 +46,8 @@ def atomic_path(target: Path) -> Iterator[Path]:
     scratch = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
     try:
         yield scratch
+        with scratch.open("rb+") as file:  # some disks say only now that they are full
+            os.fsync(file.fileno())
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)

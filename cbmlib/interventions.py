@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from numbers import Real
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError, require_known, require_whole
 from cbmlib.measures import Sample
-from cbmlib.models import ConceptModel
+from cbmlib.models import Code, ConceptModel
+from cbmlib.models.heads import AFFINE_HEADS, AffineHead
 from cbmlib.models.inference import encoded
 
 
@@ -71,8 +73,12 @@ def intervention_curve(
     # Separate streams, so that an erring expert takes the same orders as a perfect one.
     order_rng, error_rng = np.random.default_rng(seed).spawn(2)
     priorities = order_rng.random((repeats, len(rows), len(members)), np.float32)
-    wrong = error_rng.random((repeats, *rows.c.shape)) < expert.error_rate
-    answers = np.where(wrong, 1 - rows.c, rows.c)  # a blank stays blank, and is not corrected
+    answers = rows.c[None]
+    if expert.error_rate:  # a blank stays blank, and is not corrected
+        wrong = error_rng.random((repeats, *rows.c.shape)) < expert.error_rate
+        answers = np.where(wrong, 1 - rows.c, rows.c)
+    # Concepts of one kind are in the same groups, and so are corrected together.
+    _, first, kinds = np.unique(members, axis=1, return_index=True, return_inverse=True)
 
     def on_device(array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=model.device)
@@ -84,14 +90,62 @@ def intervention_curve(
             sureness = torch.where(groups, code.logits.abs()[:, None], torch.inf)
             priority = sureness.amin(2).expand_as(priority)
         turns = priority.argsort(dim=2, stable=True).argsort(2)
-        found = torch.empty(
-            (len(groups) + 1, *turns.shape[:2]), dtype=torch.long, device=model.device
-        )
+        turn = torch.where(groups[:, first], turns[..., None], len(groups)).amin(2)  # of each kind
+        given = on_device(answers[:, batch])
+        found = turns.new_empty((len(groups) + 1, *turns.shape[:2]))
         found[0] = model.decode(code).argmax(1)
-        for repeat, given in enumerate(on_device(answers[:, batch])):
-            turn = torch.where(groups, turns[repeat, ..., None], len(groups)).amin(1)  # (rows, k)
-            for count in range(1, len(groups) + 1):
-                found[count, repeat] = model.decode(code, given, turn < count).argmax(1)
+        found[-1] = torch.stack([model.decode(code, own).argmax(1) for own in given])
+        between = _by_sums if _adds_up(model, code) else _by_decoding
+        if len(groups) > 1:
+            found[1:-1] = between(model, code, given, turn, on_device(kinds.ravel()), len(groups))
         labels.append(found.cpu())
     right = torch.cat(labels, 2).numpy() == rows.y  # (points, repeats, rows)
     return Curve([Sample(point.mean(0), rows.patients) for point in right])
+
+
+def _adds_up(model: ConceptModel, code: Code) -> bool:
+    """Whether each correction moves the classes' scores by an amount of its own."""
+    plain = type(model) is ConceptModel and type(code) is Code and len(code.predicted) == 1
+    return plain and type(model.head) in AFFINE_HEADS
+
+
+def _by_decoding(
+    model: ConceptModel, code: Code, given: Tensor, turn: Tensor, kinds: Tensor, groups: int
+) -> Tensor:
+    """The labels (points, repeats, rows) between the curve's ends.
+
+    `given` is (repeats or 1, rows, k), `turn` (repeats, rows, kinds) and `kinds` (k,).
+    """
+    pairs = list(zip(given.expand(len(turn), -1, -1), turn[..., kinds], strict=True))
+    return torch.stack(
+        [
+            torch.stack([model.decode(code, own, when < count).argmax(1) for own, when in pairs])
+            for count in range(1, groups)
+        ]
+    )
+
+
+def _by_sums(
+    model: ConceptModel, code: Code, given: Tensor, turn: Tensor, kinds: Tensor, groups: int
+) -> Tensor:
+    """The same, from one pass of the head: the first scores, plus the moves made so far."""
+    weight, bias = cast(AffineHead, model.head).ranking()
+    start = torch.addmm(bias, model.head_input(code)[0], weight.T)[:, None]  # (rows, 1, classes)
+    (_, _, k, m), labels = code.predicted.shape, []
+    by_concept = weight[:, : k * m].T.unflatten(0, (k, m))
+    members = [(kinds == kind).nonzero()[:, 0] for kind in range(turn.shape[2])]
+    weights = [by_concept[own].flatten(0, 1) for own in members]
+    counts = torch.arange(1, groups, device=model.device)[:, None]
+    for repeat, when in enumerate(turn):
+        if repeat < len(given):
+            change = (code.corrected(given[repeat]) - code.predicted)[0].permute(1, 2, 0)
+            pairs = zip(members, weights, strict=True)
+            moves = torch.stack([change[own].flatten(0, 1).T @ w for own, w in pairs], 1)
+        made = (when[:, None] < counts).to(moves.dtype)  # (rows, points, kinds)
+        labels.append(_best(torch.baddbmm(start, made, moves)).T)
+    return torch.stack(labels, 1)
+
+
+def _best(scores: Tensor) -> Tensor:
+    # NumPy's argmax is vectorised, and PyTorch's on the CPU is not.
+    return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)

@@ -31,6 +31,12 @@ def parse_seeds(seeds: int | str | Sequence[int]) -> list[int]:
     )
 
 
+def precision() -> str:
+    name = os.environ.get("CBMLIB_PRECISION") or "auto"
+    require_known("CBMLIB_PRECISION", name, ("auto", "float32", "bfloat16"))
+    return name
+
+
 def parse_cap(name: str, cap: int | str | None) -> int | None:
     if cap is None:
         return None

@@ -10,8 +10,7 @@ import pandas as pd
 from IPython.display import Image, display
 from matplotlib.figure import Figure
 
-from cbmlib.data import ConceptData, Images
-from cbmlib.device import choose_device
+from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError
 from cbmlib.folders import checkout, output_folder
 from cbmlib.interventions import Expert
@@ -19,11 +18,12 @@ from cbmlib.models import ConceptModel, Settings
 from cbmlib.options import parse_cap, parse_scale, parse_seeds
 from cbmlib.report import figures, summary, tables
 from cbmlib.report.claims import NOT_RUN, Claim, judge
-from cbmlib.runs import cache, datasets, evaluate
-from cbmlib.runs.grid import Scorer, run_grid
+from cbmlib.runs import datasets, evaluate
+from cbmlib.runs.grid import Grid, Plan
 from cbmlib.runs.lint import WeightSearch, awaits_weight
 from cbmlib.runs.results import LINT, Results, Variant, variant
 from cbmlib.runs.scales import SCALES, SCALES_2, is_smoke_run, settings_for
+from cbmlib.runs.workers import Workers
 
 __all__ = ["Study", "variant"]
 
@@ -33,7 +33,8 @@ MIN_SEEDS = 3  # for a verdict
 class Study:
     """One notebook's experiment. The keyword arguments are the notebook's parameters.
 
-    `paper` says whose backbone and settings to use.
+    `paper` says whose backbone and settings to use. `jobs` is a number of local processes, and
+    `scheduler` the address of a Dask cluster.
     """
 
     def __init__(
@@ -49,6 +50,8 @@ class Study:
         weights: str | Path | None = None,
         image_size: int | str | None = None,
         paper: int = 1,
+        jobs: int | str | None = None,
+        scheduler: str | None = None,
     ) -> None:
         if paper not in (1, 2):
             raise CbmlibError(f"paper must be 1 or 2, not {paper!r}.")
@@ -59,7 +62,8 @@ class Study:
         if self._image_size:
             self.scale = replace(self.scale, image_size=self._image_size)
         self.seeds = parse_seeds(self.scale.seeds if seeds is None else seeds)
-        self.device = choose_device(device)
+        workers = Workers.chosen(jobs, scheduler)
+        self.device, trained_on = workers.devices(device)
         self.out = Path(str(out)).expanduser().resolve() if out else output_folder(self.scale_name)
         if self.out == checkout():
             raise CbmlibError("That would overwrite the committed results. Choose another `out`.")
@@ -68,16 +72,18 @@ class Study:
                 f"There is no file {weights}. Give the weights as a state dict's path."
             )
         self.results = Results(self.seeds)
-        validate = partial(self._score, score=evaluate.validation_area)
+        validate = partial(self._score, plan=evaluate.validation_plan)
         self._lint = WeightSearch(self.scale.lint_weights, self.results, validate)
         self._max_steps = parse_cap("max_steps", max_steps)
         self._max_rows = parse_cap("max_rows", max_rows)
         self._weights = weights
+        file = None if weights is None else Path(str(weights)).expanduser().resolve()
+        self._grid = Grid(trained_on, workers, file)
         for name in tables.COLUMNS:  # fail now, and not after the training
             tables.read_table(self.out, name)
 
     def __repr__(self) -> str:
-        return f"{self._scale_label} scale, seeds {self.seeds}, on {self.device.type}"
+        return f"{self._scale_label} scale, seeds {self.seeds}, on {self._grid.device.type}"
 
     def read(self, name: str) -> ConceptData:
         """The dataset at this scale, with its images."""
@@ -143,30 +149,30 @@ class Study:
             raise CbmlibError(f"Give a list of models, such as [{models!r}].")
         if not isinstance(experts, Sequence) or not all(isinstance(e, Expert) for e in experts):
             raise CbmlibError(f"experts must be a list, such as [Expert()], not {experts!r}.")
-        for name, split in evaluate.scored_splits(data).items():
+        for split in evaluate.scored_splits(data):
+            name = evaluate.table_name(data, split)
             self.results.descriptions[name] = data.title
             for baseline, scores in evaluate.trivial_accuracies(data["train"], data[split]).items():
                 for metric, sample in scores.items():
                     self.results[name, baseline, metric] = sample
         variants = [variant(model) for model in models]
         self._lint.choose(data, variants)  # in one grid, and not model by model
-        score = partial(
-            evaluate.held_out_scores,
+        plan = partial(
+            evaluate.held_out_plan,
             with_leakage=leakage,
             with_sufficiency=sufficiency,
             experts=experts,
         )
-        self._score(data, variants, score)
+        self._score(data, variants, plan)
         return self.results
 
     def models(
         self, data: ConceptData, model: str | Variant, seeds: int | Sequence[int] | None = None
     ) -> list[ConceptModel]:
         """The trained model for each of the study's seeds, or for each of `seeds`."""
-        weights, settings = self._tuned_weights(data), self.settings(data, model)
-        run = (variant(model).recipe, data, cache.data_key(data, weights), settings)
+        settings = self.settings(data, model)
         wanted = self.seeds if seeds is None else parse_seeds(seeds)
-        return [cache.trained(*run, seed, self.device, weights) for seed in wanted]
+        return self._grid.models(data, variant(model), settings, wanted, self.device)
 
     def show(self, figure: Figure, name: str, *data: ConceptData, caption: str = "") -> None:
         """Label the figure with its data and scale, save it as PNG and PDF, and display it."""
@@ -201,7 +207,9 @@ class Study:
         rows = [judge(claim, self.results, self._withheld(claim)) for claim in claims]
         shared = {"notebook": self.notebook, "scale": self._scale_label}
         judged = pd.DataFrame(rows, columns=tables.COLUMNS["claims"]).assign(**shared)
-        metrics = self.results.table().assign(device=self.device.type, **shared)
+        metrics = self.results.table().assign(device=self._grid.device.type, **shared)
+        if self._grid.records:
+            self.save_table(pd.DataFrame(self._grid.records.values()), "runs")
         tables.update_table(self.out, "metrics", metrics)
         tables.update_table(self.out, "claims", judged)
         for note in dict.fromkeys(row["note"] for row in rows if row["verdict"] == NOT_RUN):
@@ -209,15 +217,10 @@ class Study:
         pd.options.display.max_colwidth = 120  # or the rules are cut off
         return summary.readable(judged).set_index(["Where", "Claim"])
 
-    def _score(self, data: ConceptData, variants: Sequence[Variant], score: Scorer) -> None:
+    def _score(self, data: ConceptData, variants: Sequence[Variant], plan: Plan) -> None:
         grid = {model: self.settings(data, model) for model in variants}
-        weights = self._tuned_weights(data)
         self.results.descriptions[data.name] = data.title
-        self.results.samples |= run_grid(data, grid, self.seeds, self.device, score, weights)
-
-    def _tuned_weights(self, data: ConceptData) -> str | Path | None:
-        """On frozen features the backbone's weights have done their work before training."""
-        return self._weights if isinstance(data["train"].x, Images) else None
+        self.results.samples |= self._grid.scores(data, grid, self.seeds, plan)
 
     @property
     def is_small(self) -> bool:

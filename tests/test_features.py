@@ -18,13 +18,16 @@ BACKBONE = "test_resnet"  # timm's smallest
 
 def random_backbone(seed):
     torch.manual_seed(seed)
-    return timm.create_model(BACKBONE, num_classes=0).eval()
+    network = timm.create_model(BACKBONE, num_classes=0, zero_init_last=False)
+    network(torch.randn(4, 3, 32, 32))  # so that batch norm has statistics to fold in
+    return network.eval()
 
 
 @pytest.fixture
 def extract(tmp_path, monkeypatch):
     """Returns the training features, and how many images went through the backbone."""
     monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("CBMLIB_PRECISION", "float32")
     write_cub(tmp_path / "data", pickles=True)
     computed, compute = [], features._Extractor._compute
     monkeypatch.setattr(
@@ -67,7 +70,7 @@ def test_the_key_covers_images_weights_and_preprocessing(extract, tmp_path):
 
 def test_a_damaged_entry_is_recomputed(extract, tmp_path):
     first, _ = extract()
-    for entry in (tmp_path / "cache").rglob("*.npy"):
+    for entry in (tmp_path / "cache").rglob("*.safetensors"):
         entry.write_bytes(entry.read_bytes()[:200])
     with pytest.warns(UserWarning, match="damaged"):
         assert np.array_equal(extract()[0], first)

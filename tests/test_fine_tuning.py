@@ -12,8 +12,8 @@ from cbmlib.device import seeded
 from cbmlib.features import extract
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import RECIPES, Settings, load, predict, save
-from cbmlib.runs.cache import data_key
 from cbmlib.training import train
+from cbmlib.training.keys import data_key
 
 BACKBONE = "test_resnet"  # timm's smallest
 SETTINGS = Settings(

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from layouts import write_cub
 
-from cbmlib import CbmlibError
+from cbmlib import CbmlibError, interventions
 from cbmlib.data import ConceptData, Split, keep_groups, load, stand_ins
 from cbmlib.interventions import Expert, intervention_curve
-from cbmlib.models import ConceptModel, Settings, predict
+from cbmlib.models import RECIPES, ConceptModel, Settings, predict
 from cbmlib.training import train
 
 SETTINGS = Settings(learning_rate=0.05, epochs=20)
@@ -60,6 +60,28 @@ def test_a_random_curve_is_the_mean_over_all_subsets(name, blurred):
     assert curve.area.mean == pytest.approx(np.mean(exact), abs=0.003)
 
 
+@pytest.mark.parametrize("head", ["linear", "prototype"])
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "beyond-cbm"])
+def test_summed_moves_give_the_curve_that_decoding_gives(name, head, blurred, monkeypatch):
+    model = train(name, blurred, SETTINGS.changed(epochs=3, head=head, samples=2), device="cpu")
+    c = np.where(np.random.default_rng(0).random((600, 4)) < 0.1, np.nan, blurred["test"].c)
+    data = replace(
+        blurred,
+        splits={**blurred.splits, "test": replace(blurred["test"], c=c)},
+        groups={"pair": [0, 2], "overlap": [2, 3], "b": [1], "again": [1]},
+    )
+
+    def curves():
+        experts = Expert(), Expert(error_rate=0.3), Expert(order="uncertain")
+        return [[p.values for p in intervention_curve(model, data, e).points] for e in experts]
+
+    with monkeypatch.context() as patched:
+        patched.delattr(interventions, "_by_decoding")
+        summed = curves()
+    monkeypatch.setattr(interventions, "_adds_up", lambda *_: False)
+    assert np.mean(np.not_equal(summed, curves())) < 0.001  # rounding may break a tie
+
+
 def test_the_uncertain_order_matches_a_naive_loop(hard, blurred):
     p = predict(hard, blurred["test"].x).concept_probabilities
     doubt = np.column_stack([(1 / abs(p[:, g] - 0.5)).max(1) for g in blurred.groups.values()])
@@ -77,6 +99,7 @@ def test_a_pure_model_is_right_when_all_four_answers_are(hard, blurred, rate):
 
 def test_models_share_their_orders_and_need_one_pass_of_the_encoder(hard, blurred, monkeypatch):
     other = train("cem", blurred, SETTINGS.changed(epochs=1), device="cpu")
+    monkeypatch.setattr(interventions, "_adds_up", lambda *_: False)  # so that masks are seen
     encode, decode, rows, masks = ConceptModel.encode, ConceptModel.decode, [], []
     monkeypatch.setattr(ConceptModel, "encode", lambda m, x: rows.append(len(x)) or encode(m, x))
     monkeypatch.setattr(ConceptModel, "decode", lambda *a: masks.extend(a[3:]) or decode(*a))

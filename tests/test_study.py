@@ -14,9 +14,8 @@ from cbmlib.runs import grid
 from cbmlib.study import Study, variant
 
 
-def test_results_match_scoring_each_model_by_hand(tmp_path, monkeypatch):
-    monkeypatch.setattr(grid, "cpu_count", lambda: 2)  # through worker processes
-    study = Study("test", seeds=[4, 2], max_steps=20, max_rows=600, out=tmp_path)
+def test_results_match_scoring_each_model_by_hand(tmp_path):
+    study = Study("test", seeds=[4, 2], max_steps=20, max_rows=600, out=tmp_path, jobs=2)
     data, models = study.read("dot"), ["hard-cbm", variant("cem", embedding_size=2)]
     results, rows = study.run(data, models, leakage=True), data["test"]
     table = results.table().set_index(["model", "setting", "seed", "metric"])["value"]
@@ -94,7 +93,7 @@ def test_a_weight_of_l_int_names_the_variant():
 
 
 def test_mistakes_are_named_before_training(easy, monkeypatch):
-    monkeypatch.delattr(grid, "in_parallel")
+    monkeypatch.delattr(grid.Grid, "scores")
     study = Study("test")
     for message, call in {
         "a list of models": lambda: study.run(easy, "cem"),

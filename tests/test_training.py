@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from cbmlib import CbmlibError
+from cbmlib import CbmlibError, store
 from cbmlib.data import Split
 from cbmlib.device import choose_device
 from cbmlib.models import RECIPES, Settings, predict
 from cbmlib.runs import cache
 from cbmlib.training import Rows, train, trainer
+from cbmlib.training.keys import data_key
 
 BRIEF = Settings(epochs=2, embedding_size=4, samples=3)
 
@@ -29,7 +30,9 @@ def test_labels_cannot_reach_a_sequential_models_concepts(name, easy):
 
 def test_beyond_cbm_probes_on_rows_its_black_box_never_saw(easy, monkeypatch):
     seen = []
-    monkeypatch.setattr(trainer, "_descend", lambda m, s, rows, v: seen.append(rows.x.tolist()))
+    monkeypatch.setattr(
+        trainer, "_descend", lambda m, s, rows, *_: seen.append(rows.x[rows.places].tolist())
+    )
     train("beyond-cbm", easy, BRIEF)
     black_box, probe, fine_tuning = ({tuple(row) for row in rows} for rows in seen)
     assert probe == fine_tuning
@@ -43,9 +46,8 @@ def test_the_best_validation_epoch_is_kept(easy, monkeypatch):
     data = replace(easy, splits={**easy.splits, "val": misleading})
     model = train("cem", data, Settings(monitor="loss", patience=3, learning_rate=0.01))
     assert len(scores) == scores.index(min(scores)) + 4
-    assert validate(model, RECIPES["cem"].stages[0], Rows.of(misleading, model.device)) == min(
-        scores
-    )
+    kept = validate(model, RECIPES["cem"].stages[0], Rows.of(misleading, model.device))
+    assert kept == min(scores)
 
 
 def test_max_steps_caps_each_stage(easy, monkeypatch):
@@ -69,7 +71,7 @@ def test_the_cache_trains_once_per_settings_seed_and_data(easy, monkeypatch, tmp
 
     def trains(data=easy, settings=BRIEF, seed=0):
         calls.clear()
-        cache.trained("cem", data, cache.data_key(data), settings, seed, torch.device("cpu"))
+        cache.Run("cem", settings, seed, torch.device("cpu"), "d", data_key(data)).model(data)
         return bool(calls)
 
     rows = easy["train"]
@@ -80,7 +82,7 @@ def test_the_cache_trains_once_per_settings_seed_and_data(easy, monkeypatch, tmp
         entry.write_bytes(entry.read_bytes()[:-8])
     with pytest.warns(UserWarning, match="damaged"):
         assert trains()
-    monkeypatch.setattr(cache, "code_key", lambda *_, but: "edited")
+    monkeypatch.setattr(store, "code_key", lambda *_, but: "edited")
     assert trains()
 
 

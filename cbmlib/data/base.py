@@ -34,7 +34,7 @@ class Split:
             object.__setattr__(self, "patients", np.asarray(self.patients))
         if len(set(lengths.values())) > 1:
             raise CbmlibError(f"The arrays must have one row per example, but have {lengths} rows.")
-        if isinstance(x, np.ndarray) and not np.isfinite(x).all():
+        if isinstance(x, np.ndarray) and not all_finite(x):
             raise CbmlibError("x holds NaN or infinite values. Drop or fill those rows.")
         if not (np.isin(c, (0, 1)) | (c != c)).all():
             raise CbmlibError("Concepts must be 0 or 1, or NaN if blank. Recode the others in c.")
@@ -65,9 +65,13 @@ class Split:
 
     def hold_out(self, fraction: float, seed: int = 0) -> tuple["Split", "Split"]:
         """The rest, and a random `fraction` of the rows (of the patients, if there are any)."""
-        units = np.arange(len(self)) if self.patients is None else self.patients
-        held = random_share(units, fraction, seed)
+        held = self.held_out(fraction, seed)
         return self[~held], self[held]
+
+    def held_out(self, fraction: float, seed: int = 0) -> np.ndarray:
+        """The same as a mask, which copies nothing."""
+        units = np.arange(len(self)) if self.patients is None else self.patients
+        return random_share(units, fraction, seed)
 
 
 @dataclass(frozen=True)
@@ -137,6 +141,15 @@ class ConceptData:
             for name, split in self.splits.items()
         }
         return replace(self, splits=splits)
+
+
+def blocks(x: np.ndarray) -> list[np.ndarray]:
+    """Views of a few rows each, for arrays that are too large to copy."""
+    return np.array_split(x, 1 + x.size // 2**21)
+
+
+def all_finite(x: np.ndarray) -> bool:
+    return all(np.isfinite(block).all() for block in blocks(x))
 
 
 def random_share(units: np.ndarray, fraction: float, seed: int = 0) -> np.ndarray:

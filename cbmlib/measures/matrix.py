@@ -1,17 +1,26 @@
 """Conditional dependence from kernel matrices (Eq. 17)."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
 from cbmlib.measures.trivial import pattern_ids
-from cbmlib.models.information import gram
+from cbmlib.models.information import factors, kernel
 
 BLOCK = 600  # rows; the estimate depends on their number, and the paper's test sets have 600
+CELLS = 2**22  # of a Gram matrix at a time: a huge group makes a huge block
 
 
 def conditional_cs(k: np.ndarray, el: np.ndarray, m: np.ndarray) -> float:
     """Eq. 17, from the Gram matrices K of x, L of y and M of the condition z."""
-    z, xz, yz, xyz = m.sum(1), (k * m).sum(1), (el * m).sum(1), (k * el * m).sum(1)
+    return _from_strips([(k, el, m)])
+
+
+def _from_strips(strips: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> float:
+    """Eq. 17 needs only sums along rows, so the matrices can come a few rows at a time."""
+    sums = [[m.sum(1), (k * m).sum(1), (el * m).sum(1), (k * el * m).sum(1)] for k, el, m in strips]
+    z, xz, yz, xyz = np.hstack(sums)
     cross, joint, product = (z * xz * yz).sum(), (xyz * z**2).sum(), ((xz * yz) ** 2 / xyz).sum()
     return float(np.log(joint) + np.log(product) - 2 * np.log(cross))
 
@@ -41,6 +50,11 @@ def dependence_by_block(
         if permute:
             source[np.argsort(c, kind="stable")] = block[np.lexsort((rng.random(len(c)), c))]
         read = torch.tensor(representation[source], dtype=torch.float64)
-        k = gram(read, width, trimmed=False).numpy()  # most pairs of a hard code may be equal
-        values.append(conditional_cs(k, y[:, None] == y, c[:, None] == c))
+        left, right = factors(read, width, trimmed=False)  # most pairs of a hard code may be equal
+        strips = np.array_split(np.arange(len(y)), 1 + len(y) ** 2 // CELLS)
+        values.append(
+            _from_strips(
+                (kernel(left[s], right).numpy(), y[s, None] == y, c[s, None] == c) for s in strips
+            )
+        )
     return np.array(values)

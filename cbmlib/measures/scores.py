@@ -5,7 +5,6 @@ so that resampling rows gives the usual first-order (for AUC, DeLong) interval.
 """
 
 import numpy as np
-from scipy.stats import rankdata
 
 
 def auc_by_row(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -36,18 +35,19 @@ def _known_mean_by_row(cells: np.ndarray) -> np.ndarray:
 
 
 def _binary_auc_by_row(positive: np.ndarray, score: np.ndarray) -> np.ndarray:
-    ranks, wins = rankdata(score), np.empty(len(score))
-    for side in (positive, ~positive):  # the share of the other side that scores lower
-        wins[side] = (ranks[side] - rankdata(score[side])) / (~side).sum()
-    return _mean_of_groups_by_row(np.where(positive, wins, 1 - wins), positive, weight=1)
+    order, values = np.argsort(score), np.empty(len(score))
+    sides = order[positive[order]], order[~positive[order]]  # each by rising score
+    for own, other, sign in ((*sides, 1), (*sides[::-1], -1)):
+        ours, theirs = score[own], score[other]
+        beaten = (theirs.searchsorted(ours) + theirs.searchsorted(ours, "right")) / 2  # ties halved
+        wins = 0.5 + sign * (beaten / len(other) - 0.5)  # of the positive, in this row's pairs
+        values[own] = wins.mean() + (wins - wins.mean()) * len(score) / len(own)
+    return np.where(np.isnan(score).any(), np.nan, values)
 
 
 def balanced_accuracy_by_row(labels: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     """The mean recall over the classes that occur in `labels`."""
-    return _mean_of_groups_by_row(labels == predicted, labels, weight=1 / len(np.unique(labels)))
-
-
-def _mean_of_groups_by_row(values: np.ndarray, groups: np.ndarray, weight: float) -> np.ndarray:
-    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    means = np.bincount(group, weights=values) / sizes
-    return means.mean() + weight * (values - means[group]) * len(values) / sizes[group]
+    right = labels == predicted
+    _, group, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    means = np.bincount(group, weights=right) / sizes
+    return means.mean() + (right - means[group]) * len(right) / (sizes[group] * len(sizes))

@@ -60,7 +60,7 @@ class EditingModel(ConceptModel):
             )
             loss = change.norm(dim=1) / (2 * UNITS) + CONCEPT_PULL * (mask * errors).mean(1)
             improving = improving & (kept_loss - loss.detach() >= tolerance)
-            if not improving.any():
+            if z.is_cpu and not improving.any():  # asking would make a GPU wait
                 break
             kept, kept_loss = torch.where(improving[:, None], change.detach(), kept), loss.detach()
             (change.grad,) = torch.autograd.grad(loss.sum(), change)

@@ -7,13 +7,19 @@ from torch.nn import functional
 from cbmlib.models.model import Spec
 
 
+class AffineHead(nn.Module):
+    def ranking(self) -> tuple[Tensor, Tensor]:
+        """A weight (classes, width) and a bias, whose scores order the classes as the logits do."""
+        raise NotImplementedError
+
+
 class AdditiveHead(nn.Module):
     def terms(self, x: Tensor) -> Tensor:
         """(rows, width, classes): each input's share of each logit. Only a bias is left out."""
         raise NotImplementedError
 
 
-class LinearHead(AdditiveHead):
+class LinearHead(AdditiveHead, AffineHead):
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
         self.linear = nn.Linear(width, classes)
@@ -28,6 +34,9 @@ class LinearHead(AdditiveHead):
 
     def terms(self, x: Tensor) -> Tensor:
         return x[..., None] * self.weight.T
+
+    def ranking(self) -> tuple[Tensor, Tensor]:
+        return self.weight, self.linear.bias
 
 
 class PostHocHead(LinearHead):
@@ -47,7 +56,7 @@ class PostHocHead(LinearHead):
         return (0.99 * weight.abs().sum() + 0.01 * weight.norm()) / weight.numel()
 
 
-class PrototypeHead(AdditiveHead):
+class PrototypeHead(AdditiveHead, AffineHead):
     """One learned vector per class; the logit is minus the squared distance to it."""
 
     def __init__(self, width: int, classes: int) -> None:
@@ -60,8 +69,11 @@ class PrototypeHead(AdditiveHead):
     def terms(self, x: Tensor) -> Tensor:
         return -(x[..., None] - self.prototypes.T).square()
 
+    def ranking(self) -> tuple[Tensor, Tensor]:
+        return 2 * self.prototypes, -self.prototypes.square().sum(1)
 
-class ClassEmbeddingHead(nn.Module):
+
+class ClassEmbeddingHead(AffineHead):
     """ProbCBM's head: a linear map, then the root mean squared distance to class vectors."""
 
     SIZE = 128
@@ -75,6 +87,15 @@ class ClassEmbeddingHead(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         squared = _squared_distances(self.project(x), self.class_vectors) / self.SIZE
         return -self.sharpness * squared.clamp(min=1e-10).sqrt()
+
+    def ranking(self) -> tuple[Tensor, Tensor]:
+        vectors, sign = self.class_vectors, self.sharpness.sign()
+        bias = 2 * vectors @ self.project.bias - vectors.square().sum(1)
+        return sign * 2 * vectors @ self.project.weight, sign * bias
+
+
+# By exact type: a subclass may compute something else.
+AFFINE_HEADS = (LinearHead, PostHocHead, PrototypeHead, ClassEmbeddingHead)
 
 
 def chosen_head(width: int, spec: Spec) -> nn.Module:

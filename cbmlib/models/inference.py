@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cbmlib.data import Images, pixels
+from cbmlib.data.base import all_finite
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.models.heads import AdditiveHead
 from cbmlib.models.model import Code, ConceptModel
@@ -93,7 +94,8 @@ def _encoded(model: ConceptModel, inputs: np.ndarray | Images) -> Iterator[tuple
         rows = slice(start, start + batch_size)
         batch = inputs[rows]
         array = pixels.whole(batch, size) if isinstance(batch, Images) else batch.copy()
-        yield rows, model.encode(torch.from_numpy(array).to(model.device))
+        # PyTorch's own copy is always aligned alike, and the last digits of a product follow that.
+        yield rows, model.encode(torch.tensor(array, device=model.device))
 
 
 @torch.no_grad()
@@ -120,7 +122,7 @@ def _checked(model: ConceptModel, x: Inputs) -> np.ndarray | Images:
     inputs = np.asarray(x.detach().cpu() if isinstance(x, Tensor) else x, dtype=np.float32)
     if inputs.shape[1:] != (model.spec.inputs,) or not len(inputs):
         raise CbmlibError(f"x must have the shape (rows, {model.spec.inputs}), not {inputs.shape}.")
-    if not np.isfinite(inputs).all():
+    if not all_finite(inputs):
         raise CbmlibError("x holds NaN or infinite values. Drop or fill those rows.")
     return inputs
 

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+SPREAD_SHARE = 1e-6  # of all distances, added to the middle ones, which are 0 if most rows agree
+EXPONENT_FLOOR = -40  # further below 0, exp gives slow subnormal numbers
+
 
 def gram(x: Tensor, width: float, trimmed: bool = True) -> Tensor:
     """The Gaussian kernel between the rows of `x`: (..., rows, d) to (..., rows, rows).
@@ -14,20 +17,27 @@ def gram(x: Tensor, width: float, trimmed: bool = True) -> Tensor:
     `trimmed` averages only the middle half of the distances between neighbouring rows, which must
     be in random order. Without it, a model learns to widen the kernel with a few huge rows.
     """
+    return kernel(*factors(x, width, trimmed))
+
+
+def factors(x: Tensor, width: float, trimmed: bool) -> tuple[Tensor, Tensor]:
+    """Two (..., rows, d + 2) arrays, from which `kernel` makes any rows of the Gram matrix."""
     centred = x - x.mean(-2, keepdim=True)
     typical = 2 * centred.square().sum(-1).mean(-1)
     if trimmed:
         pairs = (x - x.roll(1, -2)).square().sum(-1).sort(-1).values
         quarter = pairs.shape[-1] // 4
         middle = pairs[..., quarter : pairs.shape[-1] - quarter].mean(-1)
-        typical = middle + 1e-6 * typical  # the middle is 0 if most rows are equal
+        typical = middle + SPREAD_SHARE * typical
     scaled = centred / (width * (typical + 1e-12).sqrt())[..., None, None]
     # -|a - b|^2 / 2 = [a, -|a|^2 / 2, 1] . [b, 1, -|b|^2 / 2]: one product makes the whole matrix.
     half_norm = -0.5 * scaled.square().sum(-1, keepdim=True)
     one = torch.ones_like(half_norm)
-    left, right = torch.cat([scaled, half_norm, one], -1), torch.cat([scaled, one, half_norm], -1)
-    # Rounding can lift the exponent above 0, and far below 0 exp gives slow subnormal numbers.
-    return functional.hardtanh(left @ right.mT, -40, 0).exp()
+    return torch.cat([scaled, half_norm, one], -1), torch.cat([scaled, one, half_norm], -1)
+
+
+def kernel(left: Tensor, right: Tensor) -> Tensor:
+    return functional.hardtanh(left @ right.mT, EXPONENT_FLOOR, 0).exp()  # rounding can pass 0
 
 
 def cs_qmi(k: Tensor, q: Tensor) -> Tensor:

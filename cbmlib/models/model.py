@@ -3,11 +3,14 @@
 import math
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cbmlib.backbones import normalised, untrained
+from cbmlib.device import mixed_precision
+from cbmlib.models.layers import Dropout, stored_like
 from cbmlib.models.settings import Settings
 
 
@@ -49,6 +52,7 @@ class Code:
     # they are made from, each (rows, k, width). Otherwise `predicted` is all that a concept has.
     aligned: Tensor | None = None
     residual: Tensor | None = None
+    mix: Tensor | None = None  # (rows, k, 1), if `predicted` is mix * on + (1 - mix) * off
 
     def corrected(self, concepts: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """`predicted`, with `on` or `off` swapped in where `mask` is set (everywhere if None).
@@ -57,8 +61,16 @@ class Code:
         """
         if concepts is None:
             return self.predicted
-        given = torch.where(concepts.bool()[..., None], self.on, self.off)
-        return torch.where(correctable(concepts, mask)[..., None], given, self.predicted)
+        swapped, states = correctable(concepts, mask)[..., None], concepts.bool()[..., None]
+        if self.mix is not None and swapped.dim() <= 3:  # a third of the work of the lines below
+            mix = _swapped_in(states, self.mix, swapped)
+            return torch.lerp(self.off, self.on, mix)[None]
+        return _swapped_in(torch.where(states, self.on, self.off), self.predicted, swapped)
+
+
+def _swapped_in(new: Tensor, old: Tensor, where: Tensor) -> Tensor:
+    """`torch.where`, several times as fast. At weights of 0 and 1, lerp is exact."""
+    return torch.lerp(old, stored_like(new, old), stored_like(where, old))
 
 
 def correctable(concepts: Tensor, mask: Tensor | None) -> Tensor:
@@ -86,10 +98,12 @@ class ConceptModel(nn.Module):
 
     centre: Tensor
     spread: Tensor
+    rescales = True  # off only while the trainer knows that `centre` and `spread` do nothing
 
     def __init__(self, spec: Spec, bottleneck: Bottleneck, head: nn.Module) -> None:
         super().__init__()
         self.spec = spec
+        self.provenance: dict[str, Any] = {}  # of its training: seed, device and package versions
         self.register_buffer("centre", torch.zeros(spec.inputs))
         self.register_buffer("spread", torch.ones(spec.inputs))
         self.backbone = (
@@ -106,9 +120,10 @@ class ConceptModel(nn.Module):
     def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's output and its input. Images are uint8 (rows, height, width, 3)."""
         if self.spec.settings.backbone:
-            pooled = self.backbone(normalised(x))
+            with mixed_precision(x.device, self.training and x.is_cuda):
+                pooled = self.backbone(normalised(x)).to(self.centre.dtype)
             return self.encoder(pooled), pooled.detach()
-        inputs = (x - self.centre) / self.spread
+        inputs = (x - self.centre) / self.spread if self.rescales else x
         return self.encoder(inputs), inputs
 
     def encode(self, x: Tensor) -> Code:
@@ -119,7 +134,9 @@ class ConceptModel(nn.Module):
     ) -> Tensor:
         """What the head reads: (samples, rows, k * m + side units)."""
         representation = code.corrected(concepts, mask).flatten(2)
-        return representation if code.side is None else torch.cat([representation, code.side], 2)
+        if code.side is None or not code.side.shape[2]:
+            return representation
+        return torch.cat([representation.mT, code.side.mT], 1).mT  # stays stored by column
 
     def decode(
         self, code: Code, concepts: Tensor | None = None, mask: Tensor | None = None
@@ -128,9 +145,9 @@ class ConceptModel(nn.Module):
         return self.classify(self.head_input(code, concepts, mask))
 
     def classify(self, head_input: Tensor) -> Tensor:
+        if head_input.shape[0] == 1:
+            return self.head(head_input.squeeze(0))
         logits = self.head(head_input)
-        if len(logits) == 1:
-            return logits[0]
         return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))  # the mean probability
 
     def forward(
@@ -140,7 +157,7 @@ class ConceptModel(nn.Module):
 
 
 def _encoder(spec: Spec) -> nn.Module:
-    layers: list[nn.Module] = [nn.Dropout(spec.settings.dropout)]
+    layers: list[nn.Module] = [Dropout(spec.settings.dropout)]
     for before, after in pairwise((spec.inputs, *spec.settings.hidden)):
         layers += [nn.Linear(before, after), nn.LeakyReLU()]
     if spec.settings.hidden:

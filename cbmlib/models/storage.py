@@ -19,10 +19,26 @@ FORMAT_VERSION = 2  # version 1 lacks some settings, which then take their defau
 
 
 def save(model: ConceptModel, path: str | Path) -> None:
-    header = {"format_version": str(FORMAT_VERSION), "cbmlib_spec": json.dumps(asdict(model.spec))}
-    weights = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    weights, header = packed(model)
+    header["record"] = json.dumps(model.provenance)
     with atomic_path(Path(path)) as scratch:
         scratch.write_bytes(to_bytes(weights, header))  # save_file would ignore the umask
+
+
+def packed(model: ConceptModel) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    header = {"format_version": str(FORMAT_VERSION), "cbmlib_spec": json.dumps(asdict(model.spec))}
+    return {name: t.cpu().contiguous() for name, t in model.state_dict().items()}, header
+
+
+def unpacked(weights: dict[str, torch.Tensor], header: dict[str, str]) -> ConceptModel:
+    stored = json.loads(header["cbmlib_spec"])
+    spec = Spec(**{**stored, "settings": Settings().changed(**stored["settings"])})
+    # The meta device allocates nothing, but a backbone may have buffers that are not stored.
+    with torch.device("cpu" if spec.settings.backbone else "meta"), torch.random.fork_rng([]):
+        model = build(spec)
+    model.load_state_dict(weights, assign=True)
+    model.provenance = json.loads(header.get("record", "{}"))
+    return model.eval()
 
 
 def load(path: str | Path, device: str | torch.device = "auto") -> ConceptModel:
@@ -33,21 +49,16 @@ def load(path: str | Path, device: str | torch.device = "auto") -> ConceptModel:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        version, stored = int(header["format_version"]), json.loads(header["cbmlib_spec"])
-        if version > FORMAT_VERSION:
+        if (version := int(header["format_version"])) > FORMAT_VERSION and "cbmlib_spec" in header:
             raise CbmlibError(
                 f"{path} has format version {version}, and this cbmlib reads up to "
                 f"{FORMAT_VERSION}. Upgrade cbmlib."
             )
-        spec = Spec(**{**stored, "settings": Settings().changed(**stored["settings"])})
-        # The meta device allocates nothing, but a backbone may have buffers that are not stored.
-        with torch.device("cpu" if spec.settings.backbone else "meta"), torch.random.fork_rng([]):
-            model = build(spec)
-        model.load_state_dict(weights, assign=True)
+        model = unpacked(weights, header)
     except CbmlibError:
         raise
     except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise CbmlibError(
             f"{path} is damaged or was not written by cbmlib.models.save. Save the model again."
         ) from error
-    return model.to(target).eval()
+    return model.to(target)

@@ -4,8 +4,9 @@ from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from cbmlib.models.layers import Projection
 from cbmlib.models.model import Bottleneck, Code, ConceptModel, Spec
 from cbmlib.models.svm import linear_svms
 
@@ -31,7 +32,7 @@ class UnboundedBottleneck(Bottleneck):
 class LogitBottleneck(UnboundedBottleneck):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.project = nn.Linear(spec.features, spec.concepts)
+        self.project = Projection(spec.features, spec.concepts)
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         return self.code(self.project(features))
@@ -48,8 +49,8 @@ class PostHocBottleneck(UnboundedBottleneck):
         super().__init__(spec)
         units = spec.concepts + LARGE_SIDE
         self.side = units if residual else 0
-        self.project = nn.Linear(spec.features, units)  # takes the black box's weights, by name
-        self.margins = nn.Linear(units, spec.concepts)
+        self.project = Projection(spec.features, units)  # takes the black box's weights, by name
+        self.margins = Projection(units, spec.concepts)
 
     def hidden(self, features: Tensor) -> Tensor:
         return self.project(features).sigmoid()

@@ -58,6 +58,8 @@ class Run:
             "classes": self.data.class_names,
             "blank_concepts": self.blank_concepts,
             "seed": self.seed,
+            "device": self.model.provenance["device"],
+            "versions": self.model.provenance["versions"],
             "settings": asdict(self.model.spec.settings),
             "notes": self.notes,
             "audit": self.audit.to_dict() if self.audit else None,

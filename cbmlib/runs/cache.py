@@ -1,75 +1,110 @@
-"""Trained models, stored under a key of their settings, their data and the training code."""
+"""One training run, and its model and scores in the cache."""
 
-import ast
-import hashlib
-import warnings
-from functools import cache
+import re
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from cbmlib.data import ConceptData, Images
-from cbmlib.errors import CbmlibError
-from cbmlib.folders import cache_folder
-from cbmlib.models import RECIPES, ConceptModel, Settings, load, save
+from cbmlib import store
+from cbmlib.data import ConceptData
+from cbmlib.device import choose_device, small_fits
+from cbmlib.models import RECIPES, ConceptModel, Settings
+from cbmlib.models.storage import packed, unpacked
+from cbmlib.runs.evaluate import Measure
+from cbmlib.training.keys import rows_key, run_key
 from cbmlib.training.trainer import train_from
 
-TRAINING_CODE = ("models/*.py", "training/*.py", "backbones.py", "data/pixels.py")
-AFTER_TRAINING = ("__init__.py", "inference.py", "reasons.py", "storage.py")
+SCORING_CODE = ("measures/**/*.py", "models/inference.py", "interventions.py", "runs/evaluate.py")
 
 
-def data_key(data: ConceptData, weights: str | Path | None = None) -> str:
-    """A hash of what training reads: two splits, and any file of a backbone's `weights`."""
-    digest = hashlib.sha256(repr((data.concept_names, data.class_names)).encode())
-    for split in (data["train"], data["val"]):
-        x = np.array(split.x.digest(), bytes) if isinstance(split.x, Images) else split.x
-        for array in (x, split.c, split.y):
-            digest.update(repr(array.shape).encode())
-            digest.update(np.ascontiguousarray(array).data)
-        digest.update(repr(split.patients is None or split.patients.tolist()).encode())
-    if weights is not None:
-        digest.update(Path(weights).expanduser().read_bytes())
-    return digest.hexdigest()
+class Scored(NamedTuple):
+    """What one measure made of one model."""
+
+    values: dict[str, np.ndarray]  # by metric, each (1, rows)
+    by_patient: list[str]  # the metrics whose rows are resampled with their patient's
+    provenance: dict[str, Any]
 
 
-def trained(
-    model: str,
-    data: ConceptData,
-    key: str,
-    settings: Settings,
-    seed: int,
-    device: torch.device,
-    weights: str | Path | None = None,
-) -> ConceptModel:
-    """Load the model, or train and store it. `key` is the `data_key`, which is slow to repeat."""
-    code = code_key(*TRAINING_CODE, but=AFTER_TRAINING)
-    run = (model, key, settings, seed, device.type, str(torch.__version__), code)
-    name = f"{data.name}-{model}-{hashlib.sha256(repr(run).encode()).hexdigest()[:24]}"
-    path = cache_folder() / "models" / f"{name}.safetensors"
-    if path.exists():
-        try:
-            return load(path, device)
-        except CbmlibError:
-            warnings.warn(f"Training again: the cache entry {path.name} is damaged.", stacklevel=2)
-    earlier = RECIPES[model].starts_from
-    start = (
-        trained(earlier, data, key, settings.plain(), seed, device, weights) if earlier else None
-    )
-    network = train_from(start, model, data, settings, seed, device, weights)
-    save(network, path)
-    return network
+@dataclass(frozen=True)
+class Run:
+    recipe: str
+    settings: Settings
+    seed: int
+    device: torch.device
+    dataset: str  # its name
+    data_key: str
+    weights: Path | None = None
+
+    @cached_property
+    def key(self) -> str:
+        return run_key(self.recipe, self.data_key, self.settings, self.seed, self.device)
+
+    @property
+    def path(self) -> Path:
+        return self._entry("models", self.key)
+
+    def model(self, data: ConceptData, device: torch.device | None = None) -> ConceptModel:
+        """Loaded, or trained and stored. It is returned on `device`, or else on the run's."""
+        if entry := store.read(self.path):
+            weights = {name: torch.tensor(array) for name, array in entry.arrays.items()}
+            return unpacked(weights, entry.header).to(choose_device(device or self.device))
+        start, target = None, choose_device(self.device)
+        if earlier := RECIPES[self.recipe].starts_from:
+            start = replace(self, recipe=earlier, settings=self.settings.plain()).model(data)
+        with self._threads():
+            network = train_from(
+                start, self.recipe, data, self.settings, self.seed, target, self.weights, self.key
+            )
+        weights, header = packed(network)
+        arrays = {name: tensor.numpy() for name, tensor in weights.items()}
+        store.write(self.path, arrays, network.provenance, **header)
+        return network.to(device or target)
+
+    def stored_scores(self, key: str) -> Scored | None:
+        """`key` is a `measure_key`."""
+        if entry := store.read(self._entry("scores", store.key_of(self.key, key))):
+            record = entry.record
+            values = {metric: entry.arrays[metric] for metric in record["metrics"]}  # in order
+            return Scored(values, record["by_patient"], record["provenance"])
+        return None
+
+    def score(self, measures: dict[str, Measure], data: ConceptData) -> dict[str, Scored]:
+        """Take and store each of `measures`, which go by their `measure_key`."""
+        model, found = self.model(data), {}
+        provenance = store.provenance(model.device, self.seed)
+        for key, measure in measures.items():
+            with self._threads():
+                samples = measure(model, data)
+            values = {metric: sample.values for metric, sample in samples.items()}
+            by_patient = [name for name, sample in samples.items() if sample.patients is not None]
+            record = {"metrics": list(values), "by_patient": by_patient, "provenance": provenance}
+            record |= {"model": self.recipe, "settings": asdict(self.settings)}
+            store.write(self._entry("scores", store.key_of(self.key, key)), values, record)
+            found[key] = Scored(values, by_patient, provenance)
+        return found
+
+    def _entry(self, kind: str, key: str) -> Path:
+        label = re.sub(r"[^\w-]", "_", f"{self.dataset[:40]}-{self.recipe[:40]}", flags=re.ASCII)
+        return store.entry_path(kind, f"{label}-{key}")
+
+    def _threads(self) -> AbstractContextManager[object]:
+        """One on features, so that a result does not depend on the process that computes it."""
+        return nullcontext() if self.settings.backbone else small_fits()
 
 
-@cache
-def code_key(*patterns: str, but: tuple[str, ...] = ()) -> str:
-    """A hash of the package's files that match. Comments and docstrings do not count."""
-    package = Path(__file__).parent.parent
-    files = [file for pattern in patterns for file in package.glob(pattern) if file.name not in but]
-    trees = [ast.parse(file.read_bytes()) for file in sorted(files)]
-    for node in [node for tree in trees for node in ast.walk(tree)]:
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-            node
-        ):
-            del node.body[0]
-    return hashlib.sha256("".join(map(ast.dump, trees)).encode()).hexdigest()
+def measure_keys(measures: set[Measure], data: ConceptData) -> dict[Measure, str]:
+    """Each covers the rows that are scored, the measure, and the code and packages behind it."""
+    rows = {split: rows_key([data[split]]) for split in {measure.split for measure in measures}}
+    groups = [np.asarray(group).tolist() for group in data.groups.values()]
+    shared = store.code_key(*SCORING_CODE), store.versions(), groups
+    return {
+        measure: store.key_of(
+            measure.function.__name__, measure.options, rows[measure.split], shared
+        )
+        for measure in measures
+    }

@@ -1,11 +1,14 @@
 """Scoring one model, or the trivial baselines, on a dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import log_softmax
 
 from cbmlib.data import ConceptData, Split
+from cbmlib.errors import CbmlibError
 from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.measures import Sample, leakage
 from cbmlib.measures.scores import auc_by_row, balanced_accuracy_by_row, concept_accuracy_by_row
@@ -13,43 +16,69 @@ from cbmlib.measures.trivial import predict_from_concepts, surprise_by_row
 from cbmlib.models import RECIPES, ConceptModel, predict
 from cbmlib.runs.results import VALIDATION_AREA, area_metric, point_metric
 
-Scores = dict[tuple[str, str], Sample]  # by dataset and metric
+
+@dataclass(frozen=True)
+class Measure:
+    """One thing to measure of a model on a split. Each is cached apart."""
+
+    function: Callable[..., dict[str, Sample]]  # gives a sample for each metric
+    split: str
+    options: tuple[Any, ...] = ()
+
+    def __call__(self, model: ConceptModel, data: ConceptData) -> dict[str, Sample]:
+        if self.function in (curve, validation_area):  # these need the dataset's groups
+            return self.function(model, data, self.split, *self.options)
+        return self.function(model, data[self.split], *self.options)
 
 
-def scored_splits(data: ConceptData) -> dict[str, str]:
-    """Each split's name in result tables, and in `data`."""
-    shifted = {data.shift_name or f"{data.name}-shift": "shift"} if "shift" in data.splits else {}
-    return {data.name: "test", **shifted}
+def scored_splits(data: ConceptData) -> list[str]:
+    return [split for split in ("test", "shift") if split in data.splits]
 
 
-def held_out_scores(
-    model: ConceptModel,
+def table_name(data: ConceptData, split: str) -> str:
+    """What result tables call the dataset of this split."""
+    return (data.shift_name or f"{data.name}-shift") if split == "shift" else data.name
+
+
+def held_out_plan(
     data: ConceptData,
+    recipe: str,
     with_leakage: bool,
     with_sufficiency: bool,
     experts: Sequence[Expert],
-) -> Scores:
-    learns_concepts, scores = RECIPES[model.spec.recipe].learns_concepts, {}
-    for name, split in scored_splits(data).items():
+) -> list[Measure]:
+    learns_concepts, measures = RECIPES[recipe].learns_concepts, []
+    for split in scored_splits(data):
         # A curve treats a black box's first k units as concepts, so those are scored too.
-        scores[name] = accuracies(model, data[split], learns_concepts or bool(experts))
-        for expert in experts:
-            curve = intervention_curve(model, data, expert, split=split)
-            scores[name][area_metric(expert)] = curve.area
-            scores[name] |= {point_metric(expert, n): point for n, point in enumerate(curve.points)}
+        measures.append(Measure(accuracies, split, (learns_concepts or bool(experts),)))
+        measures += [Measure(curve, split, (expert,)) for expert in experts]
     if with_leakage and learns_concepts:
-        scores[data.name] |= leakages(model, data["test"])
+        measures.append(Measure(leakages, "test"))
     if with_sufficiency:
-        scores[data.name] |= sufficiency(model, data["test"])
-    return {(name, metric): s for name, found in scores.items() for metric, s in found.items()}
+        measures.append(Measure(sufficiency, "test"))
+    return measures
 
 
-def validation_area(model: ConceptModel, data: ConceptData) -> Scores:
-    return {(data.name, VALIDATION_AREA): intervention_curve(model, data, split="val").area}
+def validation_plan(data: ConceptData, recipe: str) -> list[Measure]:
+    return [Measure(validation_area, "val")]
+
+
+def curve(model: ConceptModel, data: ConceptData, split: str, expert: Expert) -> dict[str, Sample]:
+    found = intervention_curve(model, data, expert, split=split)
+    points = {point_metric(expert, count): point for count, point in enumerate(found.points)}
+    return {area_metric(expert): found.area, **points}
+
+
+def validation_area(model: ConceptModel, data: ConceptData, split: str) -> dict[str, Sample]:
+    return {VALIDATION_AREA: intervention_curve(model, data, split=split).area}
 
 
 def accuracies(model: ConceptModel, split: Split, with_concepts: bool) -> dict[str, Sample]:
     prediction = predict(model, split.x)
+    if not np.isfinite(prediction.logits).all():  # argmax would still name a class
+        raise CbmlibError(
+            f"{model.spec.recipe} overflows on the scored rows. Check them for huge values."
+        )
     one_hot = split.y[:, None] == np.arange(model.spec.classes)
     by_row = {
         "task_accuracy": prediction.labels == split.y,
@@ -97,12 +126,11 @@ def sufficiency(model: ConceptModel, split: Split) -> dict[str, Sample]:
     corrected = predict(model, split.x, dict(zip(model.spec.concept_names, split.c.T, strict=True)))
     c, read = np.nan_to_num(split.c, nan=2), corrected.representation
     kept = leakage(c, split.y, read, estimator="nested", groups=split.patients).values[0]
+    losses = -log_softmax(corrected.logits, 1)[np.arange(len(split)), split.y]
     by_row = {
         "corrected_leakage": kept,  # I(y; Z | c)
         "sufficiency_shortfall": surprise_by_row(split.y, c) - kept,
-        "corrected_loss": -log_softmax(corrected.logits, 1)[
-            np.arange(len(split)), split.y
-        ],  # L_int
+        "corrected_loss": losses,  # L_int
     }
     return _samples(by_row, split)
 

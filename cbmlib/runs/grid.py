@@ -1,57 +1,122 @@
-"""Training and scoring every variant with every seed, in parallel on the CPU."""
+"""Training and scoring every variant with every seed. Only what the cache lacks is computed."""
 
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from joblib import Parallel, cpu_count, delayed
-from tqdm import tqdm
 
 from cbmlib.data import ConceptData, Images
 from cbmlib.measures import Sample
 from cbmlib.models import ConceptModel, Settings
-from cbmlib.runs.cache import data_key, trained
-from cbmlib.runs.evaluate import Scores
+from cbmlib.runs.cache import Run, Scored, measure_keys
+from cbmlib.runs.evaluate import Measure, table_name
 from cbmlib.runs.results import Variant
+from cbmlib.runs.workers import Task, Workers
+from cbmlib.training.keys import data_key
 
-MAX_WORKERS = 8
-MEMORY_FOR_COPIES = 4e9  # bytes; each worker holds the training features once
-Scorer = Callable[[ConceptModel, ConceptData], Scores]
-
-
-def run_grid(
-    data: ConceptData,
-    grid: dict[Variant, Settings],
-    seeds: list[int],
-    device: torch.device,
-    score: Scorer,
-    weights: str | Path | None = None,
-) -> dict[tuple[str, Variant, str], Sample]:
-    key, samples = data_key(data, weights), {}
-    jobs = [
-        delayed(_run)(score, variant.recipe, data, key, settings, seed, device, weights)
-        for variant, settings in grid.items()
-        for seed in seeds
-    ]
-    finished = iter(in_parallel(jobs, data, device))
-    for variant in grid:
-        runs = [next(finished) for _ in seeds]
-        for (dataset, metric), first in runs[0].items():
-            values = np.vstack([run[dataset, metric].values for run in runs])
-            samples[dataset, variant, metric] = Sample(values, first.patients)
-    return samples
+Plan = Callable[[ConceptData, str], Sequence[Measure]]  # what to measure, given the recipe
 
 
-def in_parallel(jobs: list[Any], data: ConceptData, device: torch.device) -> list[Any]:
-    """Run joblib's delayed calls in order. An accelerator or a backbone takes one at a time."""
-    x, workers = data["train"].x, 1
-    if device.type == "cpu" and not isinstance(x, Images):
-        workers = max(1, min(cpu_count(), MAX_WORKERS, int(MEMORY_FOR_COPIES // x.nbytes)))
-    finished: Iterable[Any] = Parallel(workers, batch_size=1, return_as="generator")(jobs)
-    return list(tqdm(finished, f"runs, {data.name}", len(jobs), mininterval=2))
+@dataclass
+class Grid:
+    device: torch.device  # the workers'
+    workers: Workers
+    weights: Path | None = None  # a backbone's, if one is fine-tuned
+    # Of each run so far: its settings, seed, device and package versions.
+    records: dict[tuple[str, Variant, int], dict[str, Any]] = field(default_factory=dict)
+
+    def scores(
+        self, data: ConceptData, grid: dict[Variant, Settings], seeds: list[int], plan: Plan
+    ) -> dict[tuple[str, Variant, str], Sample]:
+        """If any run fails, the others are finished and stored, and then the error names it."""
+        runs = self._runs(data, grid, seeds)
+        measures = {variant: plan(data, variant.recipe) for variant in grid}
+        keys = measure_keys({measure for own in measures.values() for measure in own}, data)
+        found: dict[Run, dict[str, Scored]] = {}
+        tasks: dict[Run, Task] = {}
+        for (variant, seed), run in runs.items():
+            if run not in found:  # two variants may come to the same settings
+                wanted = {keys[measure]: measure for measure in measures[variant]}
+                found[run] = {key: own for key in wanted if (own := run.stored_scores(key))}
+                if missing := {key: own for key, own in wanted.items() if key not in found[run]}:
+                    tasks[run] = Task(_name(data, variant, seed), partial(run.score, missing))
+        for run, scored in zip(tasks, self._finish([*tasks.values()], data), strict=True):
+            found[run] |= scored
+
+        samples = {}
+        for variant in grid:
+            for measure in measures[variant]:
+                by_seed = [found[runs[variant, seed]][keys[measure]] for seed in seeds]
+                for metric, sample in _stacked(by_seed, data[measure.split].patients).items():
+                    samples[table_name(data, measure.split), variant, metric] = sample
+                for seed, scored in zip(seeds, by_seed, strict=True):
+                    self._record(variant, runs[variant, seed], scored.provenance)
+        return samples
+
+    def models(
+        self,
+        data: ConceptData,
+        variant: Variant,
+        settings: Settings,
+        seeds: list[int],
+        device: torch.device,
+    ) -> list[ConceptModel]:
+        """Trained by the workers, and loaded here onto `device`."""
+        runs = list(self._runs(data, {variant: settings}, seeds).values())
+        missing = [run for run in runs if not run.path.exists()]
+        self._finish(
+            [Task(_name(data, variant, r.seed), partial(r.score, {})) for r in missing], data
+        )
+        models = [run.model(data, device) for run in runs]
+        for run, model in zip(runs, models, strict=True):
+            self._record(variant, run, model.provenance)
+        return models
+
+    def _runs(
+        self, data: ConceptData, grid: dict[Variant, Settings], seeds: list[int]
+    ) -> dict[tuple[Variant, int], Run]:
+        # On frozen features the backbone's weights have done their work before training.
+        weights = self.weights if isinstance(data["train"].x, Images) else None
+        key = data_key(data, weights) if grid else ""
+        return {
+            (variant, seed): Run(
+                variant.recipe, settings, seed, self.device, data.name, key, weights
+            )
+            for variant, settings in grid.items()
+            for seed in seeds
+        }
+
+    def _finish(self, tasks: list[Task], data: ConceptData) -> list[Any]:
+        heavy = self.device.type != "cpu" or isinstance(data["train"].x, Images)
+        return self.workers.finish(tasks, f"runs, {data.name}", data, one_at_a_time=heavy)
+
+    def _record(self, variant: Variant, run: Run, provenance: dict[str, Any]) -> None:
+        self.records[run.dataset, variant, run.seed] = {
+            "dataset": run.dataset,
+            "model": variant.model,
+            "setting": variant.setting,
+            "seed": run.seed,
+            "device": provenance["device"],
+            **provenance["versions"],
+            "settings": json.dumps(asdict(run.settings), separators=(",", ":")),
+        }
 
 
-def _run(score: Scorer, model: str, data: ConceptData, *training: Any) -> Scores:
-    return score(trained(model, data, *training), data)
+def _name(data: ConceptData, variant: Variant, seed: int) -> str:
+    setting = f" ({variant.setting})" if variant.changes else ""
+    return f"{variant.model}{setting} on {data.name}, seed {seed}"
+
+
+def _stacked(by_seed: list[Scored], patients: np.ndarray | None) -> dict[str, Sample]:
+    return {
+        metric: Sample(
+            np.vstack([scored.values[metric] for scored in by_seed]),
+            patients if metric in by_seed[0].by_patient else None,
+        )
+        for metric in by_seed[0].values
+    }

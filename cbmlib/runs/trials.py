@@ -1,26 +1,23 @@
 """Estimators on cases with known leakage: one row of a table for each case and estimator."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from joblib import Parallel, cpu_count, delayed
-from tqdm import tqdm
 
+from cbmlib import store
 from cbmlib.data.known_leakage import KnownCase, known_case
-from cbmlib.folders import atomic_path, cache_folder
 from cbmlib.measures import leakage
-from cbmlib.runs.cache import code_key
-from cbmlib.runs.grid import MAX_WORKERS
+from cbmlib.runs.workers import Task, Workers
 
 ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix")
 CODE = ("measures/**/*.py", "models/information.py", "data/known_leakage.py", "runs/trials.py")
+UNUSED = ("between_concepts.py", "field_scores.py", "probes.py", "scores.py")
 
 
 @dataclass(frozen=True)
@@ -38,12 +35,13 @@ class Trial:
 
 def run_trials(trials: Sequence[Trial], estimators: Sequence[str] = ESTIMATORS) -> pd.DataFrame:
     """The matrix estimate is given less its value on permuted rows, so that 0 means no leak."""
-    code = code_key(*CODE, but=("between_concepts.py", "field_scores.py", "probes.py"))
-    jobs = [delayed(_rows)(trial, estimators, code) for trial in trials]
-    finished = Parallel(min(cpu_count(), MAX_WORKERS), batch_size=1, return_as="generator")(jobs)
-    table = pd.DataFrame(
-        [row for rows in tqdm(finished, "trials", len(jobs), mininterval=2) for row in rows]
-    )
+    rows = {(trial, name): _stored(trial, name) for trial in trials for name in estimators}
+    missing = {trial: [n for n in estimators if not rows[trial, n]] for trial in trials}
+    waiting = {trial: names for trial, names in missing.items() if names}
+    tasks = [Task(repr(trial), partial(_rows, trial, names)) for trial, names in waiting.items()]
+    for trial, found in zip(waiting, Workers.chosen().finish(tasks, "trials"), strict=True):
+        rows |= {(trial, row["estimator"]): row for row in found}
+    table = pd.DataFrame([rows[trial, name] for trial in trials for name in estimators])
     truth, error = table["truth"], table["estimate"] - table["truth"]
     tolerance = np.maximum(0.02, 0.15 * truth)
     return table.assign(
@@ -55,24 +53,23 @@ def run_trials(trials: Sequence[Trial], estimators: Sequence[str] = ESTIMATORS) 
     )
 
 
-def _rows(trial: Trial, estimators: Sequence[str], code: str) -> list[dict[str, Any]]:
-    rows, case = [], None
+def _stored(trial: Trial, estimator: str) -> dict[str, Any] | None:
+    entry = store.read(_path(trial, estimator))
+    return entry.record["row"] if entry else None
+
+
+def _rows(trial: Trial, estimators: Sequence[str]) -> list[dict[str, Any]]:
+    case, rows = known_case(**asdict(trial)), []
     for estimator in estimators:
-        path = _path(trial, estimator, code)
-        try:
-            row = json.loads(path.read_bytes())
-        except (OSError, ValueError):  # not there yet, or damaged
-            case = case or known_case(**asdict(trial))
-            row = asdict(trial) | _measured(case, estimator)
-            with atomic_path(path) as scratch:
-                scratch.write_text(json.dumps(row))
-        rows.append(row)
+        rows.append(asdict(trial) | _measured(case, estimator))
+        record = {"row": rows[-1]} | store.provenance(torch.device("cpu"), trial.seed)
+        store.write(_path(trial, estimator), {}, record)
     return rows
 
 
-def _path(trial: Trial, estimator: str, code: str) -> Path:
-    key = hashlib.sha256(repr((trial, estimator, code, str(torch.__version__))).encode())
-    return cache_folder() / "trials" / f"{key.hexdigest()[:24]}.json"
+def _path(trial: Trial, estimator: str) -> Path:
+    code = store.code_key(*CODE, but=UNUSED)
+    return store.entry_path("trials", store.key_of(trial, estimator, code, store.versions()))
 
 
 def _measured(case: KnownCase, estimator: str) -> dict[str, Any]:

@@ -1,24 +1,27 @@
 """The one trainer, which runs any recipe's stages."""
 
 import math
-from collections.abc import Iterable
-from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cbmlib.backbones import output_width, pretrained
 from cbmlib.data import ConceptData, Images
+from cbmlib.data.base import blocks
 from cbmlib.device import choose_device, seeded
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.models import RECIPES, ConceptModel, Settings
 from cbmlib.models.model import Spec
 from cbmlib.models.recipes import Stage, build
+from cbmlib.store import provenance
+from cbmlib.training.keys import data_key, run_key
 from cbmlib.training.objective import outcome, rarity_weights, validate
-from cbmlib.training.rows import ImageRows, Rows, rows_of
+from cbmlib.training.optimisers import Optimiser
+from cbmlib.training.progress import Checkpoint
+from cbmlib.training.rows import Rows, SplitRows, rows_of
 
 PROBE_SHARE = 0.2
 
@@ -35,7 +38,8 @@ def train(
     """Train a recipe on the `train` split. Each stage keeps its best epoch on `val`.
 
     With the setting `backbone`, the data holds images, and that network is fine-tuned from its
-    pretrained weights: downloaded, or read from the file `weights`.
+    pretrained weights: downloaded, or read from the file `weights`. If that is interrupted, the
+    same call continues from a checkpoint in the cache.
     """
     if (plain := str(model).removesuffix("+lint")) != model and plain in RECIPES:
         raise CbmlibError(
@@ -57,29 +61,40 @@ def train_from(
     seed: int,
     device: torch.device,
     weights: str | Path | None,
+    key: str | None = None,
 ) -> ConceptModel:
-    """`train`, given the trained model that the recipe starts from, if it has one."""
+    """`train`, given the trained model that the recipe starts from, and its `run_key` if known."""
     _check_inputs(data, settings, weights)
     with seeded(seed, device):
         network = (
             _continued(start, model, settings) if start else _new(model, data, settings, weights)
         )
-        network.to(device)
+        network.to(device).provenance = provenance(device, int(seed))
+        network.rescales = settings.standardise
+        if settings.backbone and not key:
+            key = run_key(model, data_key(data, weights), settings, seed, device)
+        saved = Checkpoint(key if settings.backbone else None)
         validation = rows_of(data["val"], settings.image_size, device)
-        for stage in RECIPES[model].stages:
-            split = data["train"]
-            if stage.rows != "train":
-                split = split.hold_out(PROBE_SHARE)[stage.rows == "probe"]
-            if len(split) < 2:
+        for number, stage in enumerate(RECIPES[model].stages):
+            if saved.is_past(number):
+                continue
+            rows = rows_of(data["train"], settings.image_size, device, _chosen(data, stage))
+            if len(rows.y) < 2:
                 raise CbmlibError(f"{model} has too few {stage.rows} rows. Give more data.")
-            rows = rows_of(split, settings.image_size, device)
             if stage.fit:
-                with torch.no_grad():
-                    features = [network.eval().embed(batch.x)[0] for batch in rows.in_order()]
-                    stage.fit(network, torch.cat(features), rows.c)
+                _fit(network, stage, rows)
             else:
-                _descend(network, stage, rows, validation)
+                _descend(network, number, rows, validation, saved)
+            del rows  # or a GPU would hold the features twice
+    saved.remove()
+    network.rescales = True
     return network.requires_grad_().eval()
+
+
+def _chosen(data: ConceptData, stage: Stage) -> np.ndarray | None:
+    if stage.rows == "train":
+        return None
+    return data["train"].held_out(PROBE_SHARE) == (stage.rows == "probe")
 
 
 def _check_inputs(data: ConceptData, settings: Settings, weights: str | Path | None) -> None:
@@ -110,10 +125,11 @@ def _new(
     x = data["train"].features
     network = build(Spec(model, x.shape[1], *names, settings))
     if settings.standardise:
-        spread = x.std(0)
+        centre = x.mean(0, dtype=float)
+        spread = np.sqrt(sum(np.square(block - centre).sum(0) for block in blocks(x)) / len(x))
         # A floor keeps columns that are nearly constant in training from exploding later.
         spread = spread.clip(min=0.1 * float(np.median(spread)) or 1.0)
-        network.centre.copy_(torch.from_numpy(x.mean(0)))
+        network.centre.copy_(torch.from_numpy(centre))
         network.spread.copy_(torch.from_numpy(spread))
     return network
 
@@ -129,48 +145,61 @@ def _continued(start: ConceptModel, model: str, settings: Settings) -> ConceptMo
     return network
 
 
+def _fit(model: ConceptModel, stage: Stage, rows: SplitRows) -> None:
+    assert stage.fit
+    features, start = rows.c.new_empty(len(rows.y), model.spec.features), 0
+    with torch.no_grad():
+        for batch in rows.in_order():
+            features[start : start + len(batch.y)] = model.eval().embed(batch.x)[0]
+            start += len(batch.y)
+        stage.fit(model, features, rows.c)
+
+
 def _descend(
-    model: ConceptModel, stage: Stage, rows: Rows | ImageRows, validation: Rows | ImageRows
+    model: ConceptModel, number: int, rows: SplitRows, validation: SplitRows, saved: Checkpoint
 ) -> None:
-    settings = model.spec.settings
+    settings, stage = model.spec.settings, RECIPES[model.spec.recipe].stages[number]
     learners = nn.ModuleList(model.get_submodule(name) for name in stage.learns)
     if "encoder" in stage.learns:
         learners.append(model.backbone)
     model.requires_grad_(False)
-    optimiser = _optimiser(learners.requires_grad_().parameters(), stage, settings)
-    schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimiser, factor=0.1, patience=10)
+    optimiser = Optimiser(learners.requires_grad_().parameters(), stage, settings)
     concept_weights = rarity_weights(rows.c) if settings.weigh_by_rarity else None
+    blanks = bool(rows.c.isnan().any())
     # Equal batches of two rows or more: a tiny last one would upset batch norm and the kernels.
     batches = min(math.ceil(len(rows.y) / settings.batch_size), len(rows.y) // 2)
-    steps_left = settings.max_steps or settings.epochs * batches
-    best, best_epoch, best_state = (math.inf, math.inf), 0, model.state_dict()
-    for epoch in range(settings.epochs):
+    steps = min(settings.max_steps or math.inf, settings.epochs * batches)
+    progress = saved.resume(number, model, optimiser)
+    while True:
         model.eval()  # frozen parts use neither dropout nor batch statistics
         model.training = True
         learners.train()
-        order, epoch_loss = torch.randperm(len(rows.y), device=model.device), rows.c.new_zeros(())
-        for batch in order.tensor_split(batches)[:steps_left]:
-            loss, _, penalty = outcome(model, stage, rows.for_training(batch), concept_weights)
-            optimiser.zero_grad()
-            (loss + penalty).backward()
-            optimiser.step()
-            epoch_loss += loss.detach()
-        steps_left -= batches
-        if settings.optimiser == "sgd":
-            schedule.step(epoch_loss.item())
+        order, left = torch.randperm(len(rows.y)), int(steps - progress.epochs * batches)
+        losses = [
+            step(model, stage, batch, optimiser, concept_weights, blanks)
+            for batch in rows.for_training(order, batches, left)
+        ]
+        optimiser.end_epoch(torch.stack(losses).sum())
+        progress.epochs += 1
         score = validate(model, stage, validation, concept_weights)
-        if score < best or settings.monitor == "last" or not stage.stops_early:
-            best, best_epoch, best_state = score, epoch, deepcopy(model.state_dict())
-        if steps_left <= 0 or epoch - best_epoch >= settings.patience:
+        if score < progress.best or settings.monitor == "last" or not stage.stops_early:
+            progress.best, progress.best_epochs = score, progress.epochs
+            progress.best_state = {name: t.clone() for name, t in model.state_dict().items()}
+        if left <= batches or progress.epochs - progress.best_epochs >= settings.patience:
             break
-    optimiser.zero_grad()
-    model.load_state_dict(best_state)
+        saved.save(progress, model, optimiser)
+    model.load_state_dict(progress.best_state)
 
 
-def _optimiser(
-    parameters: Iterable[nn.Parameter], stage: Stage, settings: Settings
-) -> torch.optim.Optimizer:
-    rate, decay = stage.learning_rate or settings.learning_rate, settings.weight_decay
-    if settings.optimiser == "sgd":
-        return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay)
-    return torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
+def step(
+    model: ConceptModel,
+    stage: Stage,
+    batch: Rows,
+    optimiser: Optimiser,
+    concept_weights: Tensor | None = None,
+    blanks: bool = False,
+) -> Tensor:
+    """One update. It reads no value back, so a GPU never waits for Python. Returns the loss."""
+    loss, _, penalty = outcome(model, stage, batch, concept_weights, blanks)
+    optimiser.descend(loss + penalty if torch.is_tensor(penalty) else loss)
+    return loss.detach()

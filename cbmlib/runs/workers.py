@@ -1,0 +1,153 @@
+"""Running tasks through joblib: here, in local processes, or on a Dask cluster.
+
+A task that fails, or takes its process with it, costs no other.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from warnings import warn
+
+import torch
+from joblib import Parallel, cpu_count, delayed, parallel_config
+from tqdm import tqdm
+
+from cbmlib.data import ConceptData
+from cbmlib.device import choose_device
+from cbmlib.errors import CbmlibError
+from cbmlib.options import parse_cap
+from cbmlib.runs.handover import Handover, Outcome, attempt, handed_over
+
+MAX_DEFAULT_JOBS = 8  # each process takes some 500 MB
+CONNECT_SECONDS = 10
+
+
+class Task(NamedTuple):
+    name: str
+    call: Callable[..., Any]  # takes the dataset, if there is one
+
+
+@dataclass(frozen=True)
+class Workers:
+    jobs: int | None = None
+    scheduler: str | None = None
+
+    @classmethod
+    def chosen(cls, jobs: int | str | None = None, scheduler: str | None = None) -> "Workers":
+        """With neither given, CBMLIB_JOBS and CBMLIB_SCHEDULER are read."""
+        if jobs is None and scheduler is None:
+            jobs, scheduler = (os.environ.get(f"CBMLIB_{n}") or None for n in ("JOBS", "SCHEDULER"))
+        if jobs is not None and scheduler:
+            raise CbmlibError("Give jobs or a scheduler, not both: a cluster has its own workers.")
+        return cls(parse_cap("jobs", jobs), scheduler or None)
+
+    def devices(self, name: str | torch.device) -> tuple[torch.device, torch.device]:
+        """This process's and the workers'. A cluster may have GPUs that its login node lacks."""
+        if self.scheduler and str(name) == "cuda" and not torch.cuda.is_available():
+            return torch.device("cpu"), torch.device("cuda")
+        return choose_device(name), choose_device(name)
+
+    def finish(
+        self,
+        tasks: Sequence[Task],
+        title: str,
+        data: ConceptData | None = None,
+        one_at_a_time: bool = False,
+    ) -> list[Any]:
+        """Each task's value, in order. `one_at_a_time` holds unless `jobs` was given."""
+        if not tasks:
+            return []
+        jobs = self.jobs or (1 if one_at_a_time else min(cpu_count(), MAX_DEFAULT_JOBS))
+        outcomes: dict[int, Outcome] = {}
+        with ExitStack() as stack:
+            finished: Iterator[tuple[int, Outcome]]
+            if jobs == 1 and not self.scheduler:
+                finished = enumerate(attempt(task.call, data) for task in tasks)
+            else:
+                died = stack.enter_context(self._backend(jobs))
+                finished = _surviving(tasks, stack.enter_context(handed_over(data)), died)
+            for index, outcome in tqdm(finished, title, len(tasks), mininterval=2):
+                outcomes[index] = outcome
+                for message in outcome.warnings:
+                    warn(message, stacklevel=2)
+        _report_failures([(task.name, outcomes[index]) for index, task in enumerate(tasks)])
+        return [outcomes[index].value for index in range(len(tasks))]
+
+    @contextmanager
+    def _backend(self, jobs: int) -> Iterator[type[Exception]]:
+        """Yields the error that means a dead worker."""
+        if not self.scheduler:
+            threads = max(1, cpu_count() // jobs)
+            with parallel_config("loky", n_jobs=jobs, inner_max_num_threads=threads):
+                yield BrokenExecutor
+            return
+        with connected(self.scheduler) as client:
+            from distributed import KilledWorker
+
+            if not client.nthreads():
+                print(f"Waiting for a worker to join {self.scheduler}.", file=sys.stderr)
+                client.wait_for_workers(1)
+            with parallel_config("dask", n_jobs=-1, client=client):
+                yield KilledWorker
+
+
+@contextmanager
+def connected(scheduler: str) -> Iterator[Any]:
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise CbmlibError(
+            "A scheduler needs Dask. Install cbmlib's `distributed` extra, or run "
+            "`pip install distributed`."
+        ) from error
+    try:
+        client = Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, AssertionError) as error:
+        raise CbmlibError(
+            f"No Dask scheduler answers at {scheduler}. Give the address that `dask scheduler` "
+            "prints, such as tcp://HOST:8786."
+        ) from error
+    with client:
+        yield client
+
+
+def _surviving(
+    tasks: Sequence[Task], handover: Handover, died: type[Exception]
+) -> Iterator[tuple[int, Outcome]]:
+    """joblib gives up when a worker dies. The first unfinished task is then tried alone."""
+    waiting, alone = dict(enumerate(tasks)), False
+    while waiting:
+        chosen = list(waiting)[: 1 if alone else None]
+        calls = [delayed(_numbered)(index, handover, waiting[index].call) for index in chosen]
+        parallel = Parallel(batch_size=1, pre_dispatch="all", return_as="generator_unordered")
+        try:
+            for index, outcome in parallel(calls):
+                del waiting[index]
+                yield index, outcome
+            alone = False
+        except died:
+            if alone:
+                del waiting[chosen[0]]
+                yield chosen[0], Outcome(error="Its process died, perhaps out of memory.")
+            alone = not alone
+
+
+def _numbered(index: int, handover: Handover, call: Callable[..., Any]) -> tuple[int, Outcome]:
+    return index, handover.attempt(call)
+
+
+def _report_failures(outcomes: list[tuple[str, Outcome]]) -> None:
+    failed = [(name, outcome) for name, outcome in outcomes if outcome.error]
+    if failed:
+        lines = "".join(f"\n  {name}: {outcome.error}" for name, outcome in failed)
+        error = CbmlibError(
+            f"{len(failed)} of {len(outcomes)} runs failed, so nothing of this grid is reported. "
+            f"Any others are cached.{lines}"
+        )
+        if trace := next((outcome.trace for _, outcome in failed if outcome.trace), None):
+            error.add_note(trace)
+        raise error
