@@ -4,7 +4,7 @@ SCALE ?= quick
 BIN ?= .venv/bin
 INSTALLED := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
 
-.PHONY: reproduce test lab tune
+.PHONY: reproduce test lab tune benchmark
 
 reproduce: $(INSTALLED)
 	$(BIN)/cbmlib reproduce --scale $(SCALE) $(ARGS)
@@ -21,6 +21,10 @@ lab: $(INSTALLED)
 tune: $(INSTALLED)
 	$(BIN)/python benchmarks/tune.py
 	$(BIN)/python benchmarks/tune_paper2.py
+
+benchmark: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[benchmark]'
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11, 4) or sys.exit("cbmlib needs Python 3.11.4 or newer. Name one: make PYTHON=python3.12")'

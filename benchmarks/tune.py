@@ -85,7 +85,8 @@ def main() -> None:
         data = datasets.as_features(datasets.read(name, SCALE), SCALE, None, device)
         key = data_key(data)
         tasks = [Task(model, partial(search, model, key, device)) for model in models]
-        searched = Workers.chosen().finish(tasks, name, data, one_at_a_time=device.type != "cpu")
+        jobs = len(tasks) if device.type == "cpu" else 1
+        searched = Workers.chosen().finish(tasks, name, data, jobs)
         trials += [trial for found in searched for trial in found]
     chosen: dict[str, dict[str, Any]] = {name: {} for name in MODELS}
     for trial in trials:

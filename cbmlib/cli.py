@@ -1,16 +1,19 @@
 """The `cbmlib` command. Heavy imports wait inside the commands, so that help is instant."""
 
+import errno
 import io
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from cbmlib.errors import CbmlibError
-from cbmlib.folders import checkout, data_folder, output_folder
+from cbmlib.errors import CbmlibError, require_known
+from cbmlib.folders import cache_folder, checkout, data_folder, output_folder
 from cbmlib.options import parse_scale, parse_seeds
 from cbmlib.own_data import commands
+from cbmlib.shipped import copy_notebooks, find_notebooks, shipped_folder
 
 app = typer.Typer(
     help="Understand, measure and control information leakage in concept bottleneck models.",
@@ -18,8 +21,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-data_app = typer.Typer()
+data_app, cache_app = typer.Typer(), typer.Typer()
 app.add_typer(data_app, name="data")
+app.add_typer(cache_app, name="cache")
 for command in (commands.audit, commands.train, commands.predict):
     app.command()(command)
 
@@ -37,10 +41,19 @@ def reproduce(
         list[str] | None,
         typer.Option("--parameter", "-p", help="Another notebook parameter, as NAME=VALUE."),
     ] = None,
+    jobs: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N", help="Local processes. Default: one a core, up to 8; 1 on a GPU."
+        ),
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run the grids on this Dask cluster.")
+    ] = None,
 ) -> None:
     """Run notebooks and print the claims table.
 
-    A standard run without --seeds, --out or --parameter also rewrites the repository's
+    In a clone, a standard run without --seeds, --out or --parameter also rewrites its
     notebooks, figures, result tables and README table.
     """
     scale = parse_scale(scale)
@@ -56,24 +69,73 @@ def reproduce(
             )
         parameters[name] = value
 
+    workers = {}
+    if jobs is not None or scheduler is not None:  # the notebooks' kernels inherit these
+        workers = {"CBMLIB_JOBS": jobs or "", "CBMLIB_SCHEDULER": scheduler or ""}
+    paths, root = find_notebooks(notebooks or []), checkout()
+
+    from unittest.mock import patch
+
     from cbmlib.publish import publish
     from cbmlib.report.summary import for_terminal
     from cbmlib.report.tables import read_table
-    from cbmlib.reproduce import find_notebooks, run_notebooks
+    from cbmlib.reproduce import run_notebooks
 
-    paths, root = find_notebooks(notebooks or []), checkout()
-    assert root is not None
-    run_notebooks(paths, parameters, folder)
-
-    own = all(path.parent == root / "notebooks" for path in paths)
-    publishing = scale == "standard" and own and not (seeds or out or parameter)
+    try:
+        with patch.dict(os.environ, workers):
+            failures = run_notebooks(paths, parameters, folder)
+    except KeyboardInterrupt:
+        print("\nStopped. The same command continues from here.", file=sys.stderr)
+        raise
+    finished = [path for path in paths if path not in failures]
     claims = read_table(folder, "claims")
-    claims = claims[claims["notebook"].isin([path.stem for path in paths])]
+    claims = claims[claims["notebook"].isin([path.stem for path in finished])]
     if len(claims):
-        print(f"\n{for_terminal(claims, read_table(root, 'claims'))}\n")
-    if publishing and publish(paths, folder, root):
+        print(f"\n{for_terminal(claims, read_table(shipped_folder(), 'claims'))}\n")
+    plain = scale == "standard" and not (seeds or out or parameter or failures)
+    own = root and all(path.parent == root / "notebooks" for path in paths)
+    if root and plain and own and publish(paths, folder, root):
         print(f"Updated notebooks/, figures/, results/ and the README's table in {root}")
     print(f"Outputs: {folder} (notebooks/, figures/, results/)")
+    if failures:
+        raise CbmlibError("\n".join(failures.values()))
+
+
+@app.command("notebooks")
+def copy(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if need be.")]) -> None:
+    """Copy the notebooks out for editing. None that is there already is overwritten."""
+    copied, kept = copy_notebooks(folder.expanduser())
+    print(f"Copied {len(copied)} notebooks to {folder}.")
+    if kept:
+        print(f"Already there, and left alone: {', '.join(kept)}. Remove one to get a new copy.")
+
+
+@cache_app.callback(invoke_without_command=True)
+def cache(context: typer.Context) -> None:
+    """Show what the cache holds, or clear it."""
+    if context.invoked_subcommand:
+        return
+    from cbmlib.cache_contents import KINDS, sizes
+
+    print(f"Cache folder: {cache_folder()} (CBMLIB_CACHE changes it)\n")
+    for kind, holds in KINDS.items():
+        found = sizes(kind)
+        print(f"{kind:12}{len(found):7,} entries{sum(found.values()) / 1e6:11,.1f} MB   {holds}")
+
+
+@cache_app.command()
+def clear(
+    kinds: Annotated[
+        list[str] | None, typer.Argument(help="Such as models scores. Default: all.")
+    ] = None,
+) -> None:
+    """Remove cache entries. They are computed again when they are needed."""
+    from cbmlib import cache_contents
+
+    for kind in kinds or []:
+        require_known("kind", kind, cache_contents.KINDS)
+    freed = sum(map(cache_contents.clear, kinds or cache_contents.KINDS))
+    print(f"Freed {freed / 1e6:,.1f} MB in {cache_folder()}")
 
 
 @data_app.callback(invoke_without_command=True)
@@ -119,4 +181,5 @@ def main() -> None:
     except MemoryError:
         sys.exit("Error: this needs more memory than is free. Give fewer rows or columns.")
     except (CbmlibError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        sys.exit(f"Error: {error}" + ". Free some space, and repeat the command." * full)

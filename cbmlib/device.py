@@ -23,7 +23,9 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     if kind not in present or (index and not index.isdigit()):
         raise CbmlibError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
     if int(index or 0) >= present[kind]:
-        raise CbmlibError(f"PyTorch finds no device {name!r} on this machine. Use auto or cpu.")
+        raise CbmlibError(
+            f"PyTorch finds no device {str(name)!r} on this machine. Use auto or cpu."
+        )
     return torch.device(name)
 
 

@@ -13,21 +13,19 @@ from tqdm import tqdm
 
 from cbmlib import store
 from cbmlib.backbones import (
-    MEAN,
     RESNET50,
-    STD,
     for_inference,
     normalised,
     output_width,
     pretrained,
 )
 from cbmlib.data import ConceptData, Images, Split, pixels
-from cbmlib.device import choose_device, mixed_precision, seeded, small_fits, uses_bfloat16
+from cbmlib.device import choose_device, mixed_precision, small_fits, uses_bfloat16
 from cbmlib.errors import CbmlibError
 from cbmlib.folders import cache_folder
 from cbmlib.mapped import joined
 
-CACHE_VERSION = 2  # raise it when the way images become pixels changes
+CODE = ("features.py", "backbones.py", "data/images.py", "data/pixels.py")
 CHUNK = 512  # images per cache entry: an interrupted run loses at most this many
 CPU_PIXELS = 8 * 224**2  # in a float32 batch
 GPU_BATCH = 128
@@ -105,7 +103,7 @@ class _Extractor:
         digest = hashlib.sha256()
         for tensor in network.state_dict().values():
             digest.update(tensor.numpy().tobytes())
-        reading = (CACHE_VERSION, int(pixels.RESAMPLING), MEAN, STD)
+        reading = store.code_key(*CODE), store.versions()["timm"]
         self.key = store.key_of(self.settings, reading, digest.hexdigest())
 
     def __call__(self, images: Images, title: str, views: int = 0) -> np.ndarray:
@@ -132,8 +130,9 @@ class _Extractor:
         if entry := store.read(path):
             return entry.arrays["features"]
         seed = int(digest[:7], 16) + view
-        with seeded(seed, torch.device("cpu")):
-            arrays = (pixels.augmented if view else pixels.whole)(images, self.size)
+        arrays = (
+            pixels.augmented(images, self.size, seed) if view else pixels.whole(images, self.size)
+        )
         features = self._compute(arrays)
         record = {"settings": self.settings} | store.provenance(self.device, seed if view else None)
         store.write(path, {"features": features}, record)

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,8 +19,10 @@ from papermill.exceptions import PapermillExecutionError
 
 from cbmlib.data.catalog import SOURCES
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.folders import checkout, data_folder
+from cbmlib.folders import atomic_path, data_folder
 from cbmlib.runs import datasets
+from cbmlib.runs.cluster import connected
+from cbmlib.runs.workers import Workers
 from cbmlib.study import Study
 
 KERNEL = "cbmlib"
@@ -36,26 +38,13 @@ STUDY_PARAMETERS = (
 )
 
 
-def find_notebooks(names: Sequence[str]) -> list[Path]:
-    """Each name is a number, a file's stem or its path. No names means every notebook."""
-    root = checkout()
-    if root is None:
-        raise CbmlibError("The notebooks are in the repository. Clone it and run `make reproduce`.")
-    known = {path.stem: path for path in sorted((root / "notebooks").glob("[0-9][0-9]_*.ipynb"))}
-    by_number = {int(stem.split("_")[0]): stem for stem in known}
-    chosen = {}
-    for name in names or known:
-        if name.endswith(".ipynb") and Path(name).is_file():
-            chosen[Path(name).stem] = Path(name).resolve()
-            continue
-        stem = by_number.get(int(name), name) if name.isdecimal() else name.removesuffix(".ipynb")
-        require_known("notebook", stem, known)
-        chosen[stem] = known[stem]
-    return list(chosen.values())
+def run_notebooks(
+    notebooks: Sequence[Path], parameters: dict[str, Any], out: Path
+) -> dict[Path, str]:
+    """Returns why each failed notebook failed. The others run regardless.
 
-
-def run_notebooks(notebooks: Sequence[Path], parameters: dict[str, Any], out: Path) -> None:
-    """Each notebook gets the parameters it declares. One that none declares is an error."""
+    Each notebook gets the parameters it declares. One that none declares is an error.
+    """
     sources = {path: _read(path) for path in notebooks}
     declared = {path: papermill.inspect_notebook(path) for path in notebooks}
     known = list({name: None for names in declared.values() for name in names})
@@ -63,32 +52,42 @@ def run_notebooks(notebooks: Sequence[Path], parameters: dict[str, Any], out: Pa
         require_known("parameter", name, known)
     _check_ahead(sources, parameters)
     (out / "notebooks").mkdir(parents=True, exist_ok=True)
+    failures = {}
     with _own_kernel():
         for count, path in enumerate(notebooks, start=1):
             print(f"[{count}/{len(notebooks)}] {path.stem}", file=sys.stderr, flush=True)
-            executed, start = out / "notebooks" / path.name, time.monotonic()
-            try:
-                papermill.execute_notebook(
-                    path,
-                    executed,
-                    {name: value for name, value in parameters.items() if name in declared[path]},
-                    kernel_name=KERNEL,
-                    progress_bar=False,
-                    stderr_file=sys.stderr,  # the notebook's own progress bars
-                )
-            except PapermillExecutionError as error:
-                cause = "" if error.ename == "CbmlibError" else f"{error.ename}: "
-                raise CbmlibError(
-                    f"{path.stem} failed. {cause}{error.evalue} (The traceback is in {executed}.)"
-                ) from error
-            except DeadKernelError as error:
-                raise CbmlibError(
-                    f"The kernel died in {path.stem}, perhaps out of memory. Run the command "
-                    "again: finished models are cached."
-                ) from error
-            finally:
-                _restore_kernel_name(executed)
-            print(f"      done in {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+            own = {name: value for name, value in parameters.items() if name in declared[path]}
+            start = time.monotonic()
+            if failure := _execute(path, own, out / "notebooks" / path.name):
+                failures[path] = failure
+            state = "FAILED after" if failure else "done in"
+            print(f"      {state} {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+    return failures
+
+
+def _execute(path: Path, parameters: dict[str, Any], executed: Path) -> str:
+    """Returns what went wrong, if anything."""
+    try:
+        # stderr carries the notebook's own progress bars and warnings.
+        papermill.execute_notebook(
+            path,
+            executed,
+            parameters,
+            kernel_name=KERNEL,
+            progress_bar=False,
+            stderr_file=sys.stderr,
+        )
+    except PapermillExecutionError as error:
+        cause = "" if error.ename == "CbmlibError" else f"{error.ename}: "
+        return f"{path.stem} failed. {cause}{error.evalue}\n(The traceback is in {executed}.)"
+    except DeadKernelError:
+        return (
+            f"The kernel died in {path.stem}, perhaps out of memory. Run the command again: "
+            "finished runs are cached."
+        )
+    finally:
+        _restore_kernel_name(executed)
+    return ""
 
 
 def _check_ahead(notebooks: dict[Path, nbformat.NotebookNode], parameters: dict[str, Any]) -> None:
@@ -119,6 +118,9 @@ def _check_ahead(notebooks: dict[Path, nbformat.NotebookNode], parameters: dict[
             + "CBMLIB_DATA names another folder. If make installed cbmlib, it is in .venv/bin."
             + (f" These notebooks can run now: {' '.join(ready)}." if ready else "")
         )
+    if scheduler := Workers.chosen().scheduler:
+        with connected(scheduler):
+            pass
 
 
 def _read(path: Path) -> nbformat.NotebookNode:
@@ -149,7 +151,8 @@ def _own_kernel() -> Iterator[None]:
 
 def _restore_kernel_name(executed: Path) -> None:
     # Our kernel is gone after the run, and JupyterLab would ask for it.
-    if executed.exists():
+    with suppress(OSError, ValueError):  # it is missing or cut short, and that error matters more
         notebook = nbformat.read(executed, as_version=4)
         notebook.metadata.kernelspec.name = "python3"
-        nbformat.write(notebook, executed)
+        with atomic_path(executed) as scratch:
+            nbformat.write(notebook, scratch)

@@ -22,6 +22,9 @@ from cbmlib.folders import atomic_path, cache_folder
 
 FORMAT_VERSION = 1
 PACKAGES = ("torch", "torchvision", "timm", "numpy", "scipy", "scikit-learn", "xgboost")
+_PACKAGE = Path(__file__).parent
+# Read on import: a file that is edited later is not the code that runs.
+_SOURCES = {file: file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py"))}
 
 
 class Entry(NamedTuple):
@@ -61,7 +64,10 @@ def read(path: Path) -> Entry | None:
             return Entry(arrays, header)
     except FileNotFoundError:
         return None
-    except (SafetensorError, OSError, TypeError, ValueError):
+    except OSError as error:  # it may be intact, on a disk that failed for a moment
+        warnings.warn(f"Cannot read the cache entry {path.name} ({error}).", stacklevel=2)
+        return None
+    except (SafetensorError, TypeError, ValueError):
         pass
     warnings.warn(f"The cache entry {path.name} is damaged, and is computed again.", stacklevel=2)
     path.unlink(missing_ok=True)
@@ -91,11 +97,18 @@ def versions() -> dict[str, str]:
 
 
 @cache
+def sources_key() -> str:
+    """A hash of the whole package, as this process imported it."""
+    return key_of(*(source.splitlines() for source in _SOURCES.values()))
+
+
+@cache
 def code_key(*patterns: str, but: tuple[str, ...] = ()) -> str:
     """A hash of the package's files that match. Comments and docstrings do not count."""
-    package = Path(__file__).parent
-    files = [file for pattern in patterns for file in package.glob(pattern) if file.name not in but]
-    trees = [ast.parse(file.read_bytes()) for file in sorted(files)]
+    files = {
+        file for pattern in patterns for file in _PACKAGE.glob(pattern) if file.name not in but
+    }
+    trees = [ast.parse(source) for file, source in _SOURCES.items() if file in files]
     for node in [node for tree in trees for node in ast.walk(tree)]:
         documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
         if documented and ast.get_docstring(node):  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 import sys
 
+import grids
 import numpy as np
 import pytest
 import torch
@@ -22,6 +23,21 @@ def easy():
 
     splits = {"train": draw(400), "val": draw(80), "test": draw(120)}
     return ConceptData("easy", splits, ["a", "b", "c"], ["00", "01", "10", "11"])
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    """An empty cache folder."""
+    monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def serial_table(tmp_path_factory):
+    """The small grid's table, from one undisturbed process."""
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setenv("CBMLIB_CACHE", str(tmp_path_factory.mktemp("serial")))
+        return grids.table(jobs=1)
 
 
 @pytest.fixture

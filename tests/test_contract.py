@@ -120,15 +120,14 @@ def test_l_int_and_randint_reach_every_model(name, option, easy):
 
 
 def test_no_tensor_is_made_on_the_cpu(model, easy):
-    """The meta device stands in for a GPU: mixing it with the CPU is an error too."""
+    """The meta device stands in for a GPU: mixing it with the CPU is an error too.
+
+    So is reading a value, which is what makes a GPU wait.
+    """
     rows = Rows.of(easy["test"], "meta")
     settings = model.spec.settings.changed(lint_weight=1, use_randint=True)
     elsewhere = build(replace(model.spec, settings=settings)).to("meta").train()
     for stage in (stage for stage in RECIPES[model.spec.recipe].stages if not stage.fit):
-        # An edit asks whether it has converged, which a tensor without values cannot answer.
-        stage = (
-            stage if model.bottleneck.size else replace(stage, corrections=None, correctable=False)
-        )
         loss, _, penalty = outcome(elsewhere, stage, rows)
         (loss + penalty).backward()
         assert loss.is_meta

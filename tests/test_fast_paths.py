@@ -1,6 +1,7 @@
 """Code that is written for speed, against PyTorch's plain way to the same answer."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -79,6 +80,19 @@ def test_a_correction_is_a_plain_swap(recipe):
     assert_same_gradients(code.corrected(c, mask), expected, [*model.parameters()])
 
 
+@pytest.mark.parametrize("recipe", ["joint-cbm", "cem", "probcbm"])
+def test_a_model_is_still_a_plain_module(recipe):
+    model, x = untrained(recipe)
+    code, nothing = model.eval().encode(x), torch.zeros(11, 3)
+    assert code.logits.view(-1).shape == (33,)
+    edited = replace(code, predicted=code.predicted + 1)
+    assert torch.equal(edited.corrected(nothing, nothing), edited.predicted)
+    jacobian = torch.autograd.functional.jacobian(model, x[:2])
+    assert torch.allclose(torch.func.jacrev(model)(x[:2]), jacobian)
+    model.head = torch.nn.Sequential(model.head, torch.nn.LogSoftmax(2))  # has the sample axis
+    assert torch.allclose(model(x).exp().sum(1), torch.ones(1).double())
+
+
 def test_pooled_draws_are_distributed_like_fresh_ones():
     torch.manual_seed(0)
     dropout, ones = layers.Dropout(0.2), torch.ones(100, 300)
@@ -95,7 +109,7 @@ def test_pooled_draws_are_distributed_like_fresh_ones():
 @pytest.mark.parametrize("name", ["adamw", "sgd"])
 def test_the_optimisers_follow_pytorchs(name):
     torch.manual_seed(0)
-    ours, x = torch.nn.ModuleList([torch.nn.Linear(4, 2), torch.nn.Linear(1, 1)]), torch.randn(9, 4)
+    ours, x = torch.nn.ModuleList([torch.nn.Linear(4, 2), torch.nn.Linear(4, 1)]), torch.randn(9, 4)
     theirs, settings = (
         deepcopy(ours),
         Settings(optimiser=name, learning_rate=0.01, weight_decay=0.1),
@@ -106,9 +120,10 @@ def test_the_optimisers_follow_pytorchs(name):
         reference = torch.optim.SGD(theirs.parameters(), 0.01, momentum=0.9, weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(reference, factor=0.1, patience=10)
     for epoch in range(30):
-        optimiser.descend(ours[0](x).square().mean())  # the second layer is never reached
+        used = slice(2 if epoch % 3 == 2 else 1)  # the second layer is reached now and then
+        optimiser.descend(sum(layer(x).square().mean() for layer in ours[used]))
         reference.zero_grad()
-        theirs[0](x).square().mean().backward()
+        sum(layer(x).square().mean() for layer in theirs[used]).backward()
         reference.step()
         plateau = max(10 - epoch, 7)
         optimiser.end_epoch(torch.tensor(plateau))

@@ -10,8 +10,9 @@ from PIL import Image
 from safetensors.torch import save_file
 from torchvision.transforms import functional
 
-from cbmlib import CbmlibError, features
-from cbmlib.data import Images, load
+from cbmlib import CbmlibError, features, mapped
+from cbmlib.data import Images, Split, load
+from cbmlib.training.rows import rows_of
 
 BACKBONE = "test_resnet"  # timm's smallest
 
@@ -74,6 +75,49 @@ def test_a_damaged_entry_is_recomputed(extract, tmp_path):
         entry.write_bytes(entry.read_bytes()[:200])
     with pytest.warns(UserWarning, match="damaged"):
         assert np.array_equal(extract()[0], first)
+
+
+def test_an_interrupted_extraction_resumes(extract, tmp_path, monkeypatch):
+    monkeypatch.setattr(features, "CHUNK", 4)
+    path = load("cub", tmp_path / "data")["train"].x.paths[-1]
+    intact = path.read_bytes()
+    path.write_bytes(b"")
+    with pytest.raises(CbmlibError, match="corrupt"):
+        extract()
+    path.write_bytes(intact)
+    assert extract()[1] == 24 - 8
+
+
+def test_large_features_are_mapped_and_never_copied_for_training(extract, tmp_path, monkeypatch):
+    monkeypatch.setattr(features, "CHUNK", 5)
+    in_memory, _ = extract()
+    monkeypatch.setattr(mapped, "IN_MEMORY", in_memory.nbytes - 1)
+    x, _ = extract()
+    assert isinstance(x.base, np.memmap) and np.array_equal(x, in_memory)
+    split = Split(x, np.zeros((12, 1)), np.zeros(12, int))
+    assert rows_of(split, 0, torch.device("cpu"), np.arange(12) < 6).x.data_ptr() == x.ctypes.data
+
+    x[:] = 0  # in this process only
+    assert np.array_equal(extract()[0], in_memory)
+    (file,) = (tmp_path / "cache").rglob("*.npy")
+    whole = file.read_bytes()
+    for damaged in (whole[:-1] + b"\x7f", whole[:200], b""):
+        file.unlink()
+        file.write_bytes(damaged)
+        with pytest.warns(UserWarning, match="damaged"):
+            again, computed = extract()
+        assert np.array_equal(again, in_memory) and computed == 0
+
+
+def test_bfloat16_features_are_close_and_cached_apart(extract, monkeypatch):
+    exact, _ = extract()
+    monkeypatch.setenv("CBMLIB_PRECISION", "bfloat16")
+    halved, computed = extract()
+    assert (computed, halved.dtype) == (24, np.float32)
+    assert 0 < np.linalg.norm(halved - exact) < 0.03 * np.linalg.norm(exact)
+    monkeypatch.setenv("CBMLIB_PRECISION", "half")
+    with pytest.raises(CbmlibError, match="Unknown CBMLIB_PRECISION"):
+        extract()
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 400])

@@ -1,10 +1,15 @@
 """Training the backbone on images, and the random views that training sees."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
+from scipy.stats import wasserstein_distance
+from torchvision.transforms import RandomResizedCrop
 
 from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Images, Split, pixels
@@ -12,8 +17,9 @@ from cbmlib.device import seeded
 from cbmlib.features import extract
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import RECIPES, Settings, load, predict, save
-from cbmlib.training import train
+from cbmlib.training import progress, train, trainer
 from cbmlib.training.keys import data_key
+from cbmlib.training.rows import rows_of
 
 BACKBONE = "test_resnet"  # timm's smallest
 SETTINGS = Settings(
@@ -65,6 +71,74 @@ def test_every_recipe_fine_tunes_repeatably(name, colours, weights):
     assert np.array_equal(*(predict(model, colours["val"].x).logits for model in (one, again)))
 
 
+@pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
+@pytest.mark.parametrize("stopped_after", [2, 6])  # in the first stage, and in the second
+def test_fine_tuning_resumes_exactly(
+    optimiser, stopped_after, colours, weights, cache, monkeypatch
+):
+    settings = SETTINGS.changed(epochs=4, dropout=0.2, optimiser=optimiser, monitor="loss")
+    epochs, validate, stop = [], trainer.validate, [None]
+
+    def counted(*arguments):
+        if len(epochs) == stop[0]:
+            raise KeyboardInterrupt
+        epochs.append(validate(*arguments))
+        return epochs[-1]
+
+    def fine_tuned(stop_after=None):
+        stop[0] = stop_after
+        epochs.clear()
+        return train(
+            "sequential-cbm", colours, settings, weights=weights, device="cpu"
+        ).state_dict()
+
+    monkeypatch.setattr(trainer, "validate", counted)
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN", 0)
+    whole, scores = fine_tuned(), epochs.copy()
+    with pytest.raises(KeyboardInterrupt):
+        fine_tuned(stopped_after)
+    resumed = fine_tuned()
+    assert epochs == scores[stopped_after:]
+    assert all(torch.equal(whole[name], resumed[name]) for name in whole)
+    assert not list((cache / "checkpoints").iterdir())
+
+
+def test_loading_ahead_keeps_each_image_with_its_label(colours, weights, tmp_path):
+    shades = Images(np.arange(96, dtype=np.uint8).repeat(64).reshape(96, 8, 8))
+    rows = rows_of(Split(shades, np.zeros((96, 1)), np.arange(96)), 4, torch.device("cpu"))
+    order = torch.randperm(96)
+    for batches, expected in (
+        (rows.for_training(order, 12, 9), order[:72]),
+        (rows.in_order(), range(96)),
+    ):
+        x, _, y = map(torch.cat, zip(*batches, strict=True))
+        assert x[:, 0, 0, 0].tolist() == y.tolist() == list(expected)
+
+    (tmp_path / "empty.png").touch()
+    broken = replace(colours["train"], x=Images([tmp_path / "empty.png"] * 96))
+    with pytest.raises(CbmlibError, match=r"^The image .*empty\.png is missing or corrupt"):
+        train(
+            "cem",
+            replace(colours, splits={**colours.splits, "train": broken}),
+            SETTINGS,
+            weights=weights,
+        )
+
+
+@pytest.mark.parametrize("shape", [(500, 375), (40, 900)])
+def test_crops_are_distributed_like_torchvisions(shape):
+    rng, image = np.random.default_rng(0), Image.new("L", shape)
+    left, top, right, bottom = np.transpose([pixels._random_box(*shape, rng) for _ in range(2000)])
+    with seeded(0, torch.device("cpu")):
+        theirs = [
+            RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(2000)
+        ]
+    for ours, expected in zip(
+        (top, left, bottom - top, right - left), np.transpose(theirs), strict=True
+    ):
+        assert wasserstein_distance(ours, expected) < 0.015 * max(shape)
+
+
 def test_other_architectures(colours, tmp_path):
     def fine_tuned(backbone):
         save_file(
@@ -92,8 +166,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(colours, weights):
 
 def test_views_are_cropped_and_half_of_them_mirrored():
     ramp = np.broadcast_to(np.arange(0, 256, 4, dtype=np.uint8), (200, 64, 64))
-    with seeded(0, torch.device("cpu")):
-        views = pixels.augmented(Images(ramp), 8).astype(int)
+    views = pixels.augmented(Images(ramp), 8, seed=0).astype(int)
     span = views[:, 0, -1, 0] - views[:, 0, 0, 0]
     assert 0.4 < (span < 0).mean() < 0.6
     assert abs(span).min() < 100 < 180 < abs(span).max()

@@ -136,3 +136,12 @@ def test_a_difference_is_paired(rng):
 def test_the_label_is_looked_up_from_the_nearest_known_concepts():
     known, labels = np.array([[0, 0, 0]] * 3 + [[1, 1, 1]]), np.array([2, 2, 0, 1])
     assert predict_from_concepts(known, labels, np.array([[0, 0, 0], [1, 1, 0]])).tolist() == [2, 1]
+
+
+def test_the_matrix_estimate_is_the_same_in_strips(monkeypatch):
+    rng = np.random.default_rng(0)
+    c, y, groups = rng.integers(2, size=(1300, 2)), rng.integers(3, size=1300), np.arange(1300) % 2
+    read = rng.normal(size=(1300, 4)) + y[:, None]
+    whole = leakage(c, y, read, estimator="matrix", groups=groups).values
+    monkeypatch.setattr("cbmlib.measures.matrix.CELLS", 10_000)
+    assert leakage(c, y, read, estimator="matrix", groups=groups).values == pytest.approx(whole)

@@ -1,14 +1,19 @@
 """The runner, and the real notebooks at the capped paper scale."""
 
 import shutil
+import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import nbformat
 import pandas as pd
+import psutil
 import pytest
 import timm
+import torch
+from grids import entries, wait_until
 from layouts import write_chexpert, write_cub, write_mimic, write_mnist
 from nbformat.v4 import new_code_cell, new_notebook
 from safetensors.torch import save_file
@@ -36,12 +41,18 @@ study.conclude([claims.Claim("Here", "It learns", 1, accuracy, [claims.above(acc
 """
 
 
-def test_the_paper_scale_runs_on_generated_folders(cli, tmp_path, monkeypatch):
+CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs cuda")
+)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_the_paper_scale_runs_on_generated_folders(device, cli, tmp_path, monkeypatch):
     root, out = tmp_path / "train" / "data", tmp_path / "out"
     for write in (write_mnist, write_cub, write_chexpert, write_mimic):
         write(root)
     monkeypatch.setenv("CBMLIB_DATA", str(root))
-    options = ["--scale", "paper", "--seeds", "1", "--out", out]
+    options = ["--scale", "paper", "--seeds", "1", "--device", device, "--out", out]
     caps = ["-p", "max_steps=2", "-p", "max_rows=32", "-p", "image_size=32"]
     for parameter, backbone in (("weights", "resnet50"), ("resnet18_weights", "resnet18")):
         weights = tmp_path / f"{backbone}.safetensors"
@@ -59,6 +70,7 @@ def test_the_paper_scale_runs_on_generated_folders(cli, tmp_path, monkeypatch):
     assert set(metrics["notebook"]) == {path.stem for path in (ROOT / "notebooks").glob("*.ipynb")}
     assert {"mnist-shift", "cub", "cub-incomplete", "chexpert", "mimic"} <= set(metrics["dataset"])
     assert metrics["value"].notna().all()
+    assert set(metrics["device"]) == {device}
     assert claims["ours"].notna().all()  # CheXpert's and MIMIC's rows too
     assert set(claims["verdict"]) == {"not run"}
     assert set(claims["scale"]) == {"capped paper"}
@@ -87,7 +99,7 @@ def clone(tmp_path, monkeypatch):
     notebook = new_notebook(cells=[parameters, body], metadata={"kernelspec": kernel})
     nbformat.write(notebook, root / "notebooks" / "01_small.ipynb")
     (root / "README.md").write_text("before\n<!-- claims -->\nstale\n<!-- /claims -->\nafter\n")
-    for module in ("cli", "reproduce"):
+    for module in ("cli", "shipped"):
         monkeypatch.setattr(f"cbmlib.{module}.checkout", lambda: root)
     other = tmp_path / "jupyter" / "kernels" / "python3" / "kernel.json"
     other.parent.mkdir(parents=True)
@@ -113,7 +125,7 @@ def contents(folder):
 )
 def test_only_a_plain_standard_run_is_published(cli, monkeypatch, options, published):
     calls = []
-    monkeypatch.setattr("cbmlib.reproduce.run_notebooks", lambda *arguments: None)
+    monkeypatch.setattr("cbmlib.reproduce.run_notebooks", lambda *arguments: {})
     monkeypatch.setattr("cbmlib.publish.publish", lambda *arguments: calls.append(arguments))
     assert cli("reproduce", *options)[0] == 0
     assert bool(calls) == published
@@ -143,6 +155,49 @@ def test_publishing(cli, clone):
         changed.write_text(original)
 
 
+def test_a_failed_run_fails_the_command_and_costs_no_other_notebook(cli, clone, monkeypatch):
+    monkeypatch.setenv("CBMLIB_OUT", str(clone / "outputs"))
+    small = clone / "notebooks" / "01_small.ipynb"
+    (clone / "notebooks" / "02_next.ipynb").write_text(
+        small.read_text().replace("01_small", "02_next")
+    )
+    small.write_text(small.read_text().replace("epochs=1", "learning_rate=1e30"))
+    code, _ = cli("reproduce", "--scale", "standard", "--jobs", "1")
+    assert "01_small failed" in code and "cem (learning_rate=1e+30) on xor, seed 4" in code
+    assert set(pd.read_csv(clone / "outputs/standard/results/metrics.csv")["notebook"]) == {
+        "02_next"
+    }
+    assert not (clone / "results").exists()
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_command_leaves_no_process_and_continues(how, cli, clone, cache, tmp_path):
+    notebook = clone / "notebooks" / "01_small.ipynb"
+    notebook.write_text(notebook.read_text().replace("epochs=1", "epochs=20"))
+    arguments = ["reproduce", notebook, "--seeds", "6", "--jobs", "2", "--out", tmp_path / "out"]
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    listen = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
+    command = psutil.Popen([sys.executable, "-m", "cbmlib", *arguments], preexec_fn=listen)
+    wait_until(lambda: entries(cache))
+    family = command.children(recursive=True)
+    command.send_signal(how)
+    assert command.wait() != 0
+    wait_until(lambda: not any(map(is_alive, family)), seconds=60)
+    done = {path: path.stat().st_mtime_ns for path in entries(cache)}
+
+    assert cli(*arguments)[0] == 0
+    assert all(path.stat().st_mtime_ns == written for path, written in done.items())
+    assert set(pd.read_csv(tmp_path / "out/results/metrics.csv")["seed"]) == set(range(6))
+    assert not list((cache / "scratch").glob("*/data")) or len(done) == 6
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def test_a_copied_or_damaged_notebook_is_refused(cli, clone):
     copy = Path(shutil.copy(clone / "notebooks/01_small.ipynb", clone / "notebooks/06_mine.ipynb"))
     assert "Change the name in Study(...) to '06_mine'" in cli("reproduce")[0]
@@ -163,6 +218,9 @@ def test_a_copied_or_damaged_notebook_is_refused(cli, clone):
         (["-p", "weights=absent.pth"], "no file absent.pth"),
         (["-p", "resnet18_weights=absent.pth"], "no file absent.pth"),
         (["-p", "image_size=large"], "image_size must be"),
+        (["--jobs", "0"], "jobs must be a whole number"),
+        (["--jobs", "2", "--scheduler", "unused"], "not both"),
+        (["--device", "cuda:99"], "finds no device 'cuda:99'"),
         (["--scale", "standard"], "cbmlib data fetch cub"),
         (["--scale", "standard"], "can run now: 01 09 10."),
     ],

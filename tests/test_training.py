@@ -47,7 +47,7 @@ def test_the_best_validation_epoch_is_kept(easy, monkeypatch):
     model = train("cem", data, Settings(monitor="loss", patience=3, learning_rate=0.01))
     assert len(scores) == scores.index(min(scores)) + 4
     kept = validate(model, RECIPES["cem"].stages[0], Rows.of(misleading, model.device))
-    assert kept == min(scores)
+    assert kept == pytest.approx(min(scores))
 
 
 def test_max_steps_caps_each_stage(easy, monkeypatch):

@@ -7,8 +7,6 @@ from torch.nn import functional
 from cbmlib.models.layers import Projection, SquaredLength, normal_noise
 from cbmlib.models.model import Bottleneck, Code, Spec
 
-_squares = SquaredLength.apply
-
 
 class ScalarBottleneck(Bottleneck):
     """One unit per concept, a probability or `rounded` to 0 or 1, and any sigmoid side units."""
@@ -47,8 +45,7 @@ class EmbeddingBottleneck(Bottleneck):
         logits = torch.baddbmm(self.score.bias, scorer, pairs).squeeze(1).T
         on, off = (half.permute(2, 0, 1) for half in pairs.chunk(2, dim=1))
         p, residual = logits.sigmoid()[..., None], pairs.permute(2, 0, 1)
-        mixed = torch.lerp(off, on, p)[None]
-        return Code(logits, mixed, on, off, aligned=p, residual=residual, mix=p)
+        return Code.mixed(logits, p, on, off, residual)
 
 
 class ProbabilisticBottleneck(Bottleneck):
@@ -71,15 +68,16 @@ class ProbabilisticBottleneck(Bottleneck):
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         k, m = self.norm_weight.shape
+        squares = SquaredLength.apply if training else SquaredLength.plain  # for torch.func
         hidden = self.stem[1](self.stem[0](features).T[None]).relu()
         weight, bias = self.maps.weight.view(k, 3 * m, m), self.maps.get_parameter("bias")
         mapped = torch.baddbmm(bias.view(k, -1, 1), weight, hidden.view(k, m, -1))
         direct, gated, log_variance = mapped.chunk(3, dim=1)  # each (k, m, rows)
         mixed = direct + gated.sigmoid()
         centred = mixed - mixed.mean(1, keepdim=True)
-        normed = centred * (_squares(centred) / m + 1e-5).rsqrt()  # layer norm
+        normed = centred * (squares(centred) / m + 1e-5).rsqrt()  # layer norm
         moved = torch.addcmul(self.norm_bias[..., None], normed, self.norm_weight[..., None])
-        mean = moved * _squares(moved).clamp(min=1e-24).rsqrt()
+        mean = moved * squares(moved).clamp(min=1e-24).rsqrt()
         draws = mean[:, :, None]  # (k, m, samples, rows)
         penalty: Tensor | float = 0.0
         if training:
@@ -91,7 +89,7 @@ class ProbabilisticBottleneck(Bottleneck):
             divergence = (1 + m * ((deviation * deviation - log_variance).mean() - 1)) / 2
             penalty = self.KL_WEIGHT * divergence
         anchors, flat = functional.normalize(self.anchors, dim=2), draws.flatten(2)
-        squared = torch.baddbmm(_squares(flat) + 1, anchors.transpose(0, 1), flat, alpha=-2)
+        squared = torch.baddbmm(squares(flat) + 1, anchors.transpose(0, 1), flat, alpha=-2)
         to_off, to_on = squared.clamp(min=1e-12).sqrt().unbind(1)
         scores = (self.sharpness * (to_off - to_on)).view_as(draws[:, 0])
         # The logit of the mean probability over draws.

@@ -8,6 +8,8 @@ from cbmlib.models.model import Spec
 
 
 class AffineHead(nn.Module):
+    takes_any_axes = True
+
     def ranking(self) -> tuple[Tensor, Tensor]:
         """A weight (classes, width) and a bias, whose scores order the classes as the logits do."""
         raise NotImplementedError

@@ -34,9 +34,13 @@ class SquaredLength(torch.autograd.Function):
     """Along the second axis, with a gradient of one pass where autograd's takes three."""
 
     @staticmethod
+    def plain(x: Tensor) -> Tensor:
+        return (x * x).sum(1, keepdim=True)
+
+    @staticmethod
     def forward(context: Any, x: Tensor) -> Tensor:
         context.save_for_backward(x)
-        return (x * x).sum(1, keepdim=True)
+        return SquaredLength.plain(x)
 
     @staticmethod
     def backward(context: Any, incoming: Tensor) -> Tensor:

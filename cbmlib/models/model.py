@@ -1,7 +1,7 @@
 """The one model interface: `encode` an input to a `Code`, then `decode` it, corrected or not."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -52,7 +52,16 @@ class Code:
     # they are made from, each (rows, k, width). Otherwise `predicted` is all that a concept has.
     aligned: Tensor | None = None
     residual: Tensor | None = None
-    mix: Tensor | None = None  # (rows, k, 1), if `predicted` is mix * on + (1 - mix) * off
+    mix: Tensor | None = field(default=None, init=False)  # so `replace` drops it
+
+    @classmethod
+    def mixed(
+        cls, logits: Tensor, mix: Tensor, on: Tensor, off: Tensor, residual: Tensor
+    ) -> "Code":
+        """With mix * on + (1 - mix) * off as `predicted`. A correction then only sets `mix`."""
+        code = cls(logits, torch.lerp(off, on, mix)[None], on, off, aligned=mix, residual=residual)
+        object.__setattr__(code, "mix", mix)
+        return code
 
     def corrected(self, concepts: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """`predicted`, with `on` or `off` swapped in where `mask` is set (everywhere if None).
@@ -98,7 +107,7 @@ class ConceptModel(nn.Module):
 
     centre: Tensor
     spread: Tensor
-    rescales = True  # off only while the trainer knows that `centre` and `spread` do nothing
+    in_trainer = False  # while it is set, `embed` and `encode` skip copies that change no value
 
     def __init__(self, spec: Spec, bottleneck: Bottleneck, head: nn.Module) -> None:
         super().__init__()
@@ -123,11 +132,15 @@ class ConceptModel(nn.Module):
             with mixed_precision(x.device, self.training and x.is_cuda):
                 pooled = self.backbone(normalised(x)).to(self.centre.dtype)
             return self.encoder(pooled), pooled.detach()
-        inputs = (x - self.centre) / self.spread if self.rescales else x
+        unscaled = self.in_trainer and not self.spec.settings.standardise
+        inputs = x if unscaled else (x - self.centre) / self.spread
         return self.encoder(inputs), inputs
 
     def encode(self, x: Tensor) -> Code:
-        return self.bottleneck(*self.embed(x), self.training)
+        code = self.bottleneck(*self.embed(x), self.training)
+        if not self.in_trainer:  # callers may `view` the logits, which a `Projection` rules out
+            object.__setattr__(code, "logits", code.logits.contiguous())
+        return code
 
     def head_input(
         self, code: Code, concepts: Tensor | None = None, mask: Tensor | None = None
@@ -145,9 +158,11 @@ class ConceptModel(nn.Module):
         return self.classify(self.head_input(code, concepts, mask))
 
     def classify(self, head_input: Tensor) -> Tensor:
-        if head_input.shape[0] == 1:
-            return self.head(head_input.squeeze(0))
+        if head_input.shape[0] == 1 and getattr(self.head, "takes_any_axes", False):
+            return self.head(head_input.squeeze(0))  # one fused product
         logits = self.head(head_input)
+        if len(logits) == 1:
+            return logits[0]
         return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))  # the mean probability
 
     def forward(

@@ -1,7 +1,8 @@
 """Every model as one row: a bottleneck, a head and the stages that train them."""
 
+import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, cast
 
@@ -49,6 +50,9 @@ class Recipe:
     head: Callable[[int, Spec], nn.Module] = chosen_head
     model: type[ConceptModel] = ConceptModel
     starts_from: str | None = None  # a recipe that is trained first, and lends its weights
+    token: str = field(
+        default_factory=lambda: uuid.uuid4().hex, init=False, repr=False, compare=False
+    )
 
     @property
     def learns_concepts(self) -> bool:
@@ -146,6 +150,14 @@ RECIPES = {
     "static-cem": Recipe("StaticCEM", StaticBottleneck),
     "static-cem-bl": Recipe("StaticCEM+BL", BenignLeakageBottleneck),
 }
+_SHIPPED = dict(RECIPES)
+
+
+def added_token(name: str) -> str:
+    """Nothing for a shipped recipe. One added at run time has no file to hash, and gets a token."""
+    recipe = RECIPES[name]
+    own = "" if recipe is _SHIPPED.get(name) else recipe.token
+    return own + (added_token(recipe.starts_from) if recipe.starts_from else "")
 
 
 def build(spec: Spec) -> ConceptModel:

@@ -17,9 +17,16 @@ from cbmlib.models import RECIPES, ConceptModel, Settings
 from cbmlib.models.storage import packed, unpacked
 from cbmlib.runs.evaluate import Measure
 from cbmlib.training.keys import rows_key, run_key
+from cbmlib.training.progress import remove_checkpoint
 from cbmlib.training.trainer import train_from
 
-SCORING_CODE = ("measures/**/*.py", "models/inference.py", "interventions.py", "runs/evaluate.py")
+SCORING_CODE = (
+    "measures/**/*.py",
+    "models/inference.py",
+    "interventions.py",
+    "runs/evaluate.py",
+    "runs/results.py",
+)
 
 
 class Scored(NamedTuple):
@@ -48,11 +55,16 @@ class Run:
     def path(self) -> Path:
         return self._entry("models", self.key)
 
-    def model(self, data: ConceptData, device: torch.device | None = None) -> ConceptModel:
-        """Loaded, or trained and stored. It is returned on `device`, or else on the run's."""
+    def stored_model(self, device: torch.device) -> ConceptModel | None:
         if entry := store.read(self.path):
             weights = {name: torch.tensor(array) for name, array in entry.arrays.items()}
-            return unpacked(weights, entry.header).to(choose_device(device or self.device))
+            return unpacked(weights, entry.header).to(choose_device(device))
+        return None
+
+    def model(self, data: ConceptData, device: torch.device | None = None) -> ConceptModel:
+        """Loaded, or trained and stored. It is returned on `device`, or else on the run's."""
+        if stored := self.stored_model(device or self.device):
+            return stored
         start, target = None, choose_device(self.device)
         if earlier := RECIPES[self.recipe].starts_from:
             start = replace(self, recipe=earlier, settings=self.settings.plain()).model(data)
@@ -63,6 +75,7 @@ class Run:
         weights, header = packed(network)
         arrays = {name: tensor.numpy() for name, tensor in weights.items()}
         store.write(self.path, arrays, network.provenance, **header)
+        remove_checkpoint(self.key)
         return network.to(device or target)
 
     def stored_scores(self, key: str) -> Scored | None:

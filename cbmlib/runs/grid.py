@@ -12,13 +12,15 @@ import torch
 
 from cbmlib.data import ConceptData, Images
 from cbmlib.measures import Sample
-from cbmlib.models import ConceptModel, Settings
+from cbmlib.models import RECIPES, ConceptModel, Settings
+from cbmlib.models.recipes import added_token
 from cbmlib.runs.cache import Run, Scored, measure_keys
 from cbmlib.runs.evaluate import Measure, table_name
 from cbmlib.runs.results import Variant
 from cbmlib.runs.workers import Task, Workers
 from cbmlib.training.keys import data_key
 
+MEMORY_FOR_FITS = 4e9  # bytes; a stage with a `fit` holds a copy of the training features
 Plan = Callable[[ConceptData, str], Sequence[Measure]]  # what to measure, given the recipe
 
 
@@ -45,7 +47,7 @@ class Grid:
                 found[run] = {key: own for key in wanted if (own := run.stored_scores(key))}
                 if missing := {key: own for key, own in wanted.items() if key not in found[run]}:
                     tasks[run] = Task(_name(data, variant, seed), partial(run.score, missing))
-        for run, scored in zip(tasks, self._finish([*tasks.values()], data), strict=True):
+        for run, scored in zip(tasks, self._finish(tasks, data), strict=True):
             found[run] |= scored
 
         samples = {}
@@ -68,11 +70,12 @@ class Grid:
     ) -> list[ConceptModel]:
         """Trained by the workers, and loaded here onto `device`."""
         runs = list(self._runs(data, {variant: settings}, seeds).values())
-        missing = [run for run in runs if not run.path.exists()]
+        stored = {run: run.stored_model(device) for run in runs}
+        missing = [run for run in runs if stored[run] is None]
         self._finish(
-            [Task(_name(data, variant, r.seed), partial(r.score, {})) for r in missing], data
+            {r: Task(_name(data, variant, r.seed), partial(r.score, {})) for r in missing}, data
         )
-        models = [run.model(data, device) for run in runs]
+        models = [stored[run] or run.model(data, device) for run in runs]
         for run, model in zip(runs, models, strict=True):
             self._record(variant, run, model.provenance)
         return models
@@ -91,9 +94,15 @@ class Grid:
             for seed in seeds
         }
 
-    def _finish(self, tasks: list[Task], data: ConceptData) -> list[Any]:
-        heavy = self.device.type != "cpu" or isinstance(data["train"].x, Images)
-        return self.workers.finish(tasks, f"runs, {data.name}", data, one_at_a_time=heavy)
+    def _finish(self, tasks: dict[Run, Task], data: ConceptData) -> list[Any]:
+        recipes, x, jobs = [RECIPES[run.recipe] for run in tasks], data["train"].x, len(tasks)
+        if self.device.type != "cpu" or isinstance(x, Images):
+            jobs = 1
+        elif any(stage.fit for recipe in recipes for stage in recipe.stages):
+            jobs = int(MEMORY_FOR_FITS // x.nbytes)
+        # No other process knows a recipe that was added at run time.
+        workers = Workers(jobs=1) if any(added_token(run.recipe) for run in tasks) else self.workers
+        return workers.finish([*tasks.values()], f"runs, {data.name}", data, jobs)
 
     def _record(self, variant: Variant, run: Run, provenance: dict[str, Any]) -> None:
         self.records[run.dataset, variant, run.seed] = {

@@ -6,33 +6,26 @@ copy, and none of them holds anything that the others would miss if it died.
 
 import errno
 import os
-import shutil
 import threading
 import traceback
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import joblib
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from cbmlib import store
+from cbmlib.cache_contents import remove_abandoned_scratch, remove_scratch
 from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError
 from cbmlib.folders import cache_folder
 from cbmlib.options import precision
 
-COMPUTING_CODE = (
-    "models/*.py",
-    "training/*.py",
-    "measures/**/*.py",
-    "runs/*.py",
-    "interventions.py",
-)
 _ONE_AT_A_TIME = threading.Lock()  # a Dask worker's threads would share PyTorch's generator
 
 
@@ -85,7 +78,7 @@ class Handover:
 def handed_over(data: ConceptData | None) -> Iterator[Handover]:
     root = cache_folder() / "scratch"
     root.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(root)
+    remove_abandoned_scratch()
     folder = root / uuid.uuid4().hex
     try:
         with FileLock(folder.with_suffix(".lock")):
@@ -94,21 +87,8 @@ def handed_over(data: ConceptData | None) -> Iterator[Handover]:
             environment = {"CBMLIB_CACHE": str(cache_folder()), "CBMLIB_PRECISION": precision()}
             yield Handover(folder / "data", environment, _software())
     finally:
-        _remove(folder)
-
-
-def _remove_abandoned(root: Path) -> None:
-    """A killed process leaves its folder, and frees its lock."""
-    for folder in root.glob("[0-9a-f]" * 32):
-        with suppress(Timeout, OSError), FileLock(folder.with_suffix(".lock"), timeout=0):
-            _remove(folder)
-
-
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    with suppress(OSError):
-        folder.with_suffix(".lock").unlink()
+        remove_scratch(folder)
 
 
 def _software() -> str:
-    return store.key_of(store.code_key(*COMPUTING_CODE), store.versions())
+    return store.key_of(store.sources_key(), store.versions())

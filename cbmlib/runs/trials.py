@@ -16,7 +16,13 @@ from cbmlib.measures import leakage
 from cbmlib.runs.workers import Task, Workers
 
 ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix")
-CODE = ("measures/**/*.py", "models/information.py", "data/known_leakage.py", "runs/trials.py")
+CODE = (
+    "measures/**/*.py",
+    "models/information.py",
+    "data/known_leakage.py",
+    "data/base.py",
+    "runs/trials.py",
+)
 UNUSED = ("between_concepts.py", "field_scores.py", "probes.py", "scores.py")
 
 

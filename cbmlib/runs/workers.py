@@ -4,10 +4,11 @@ A task that fails, or takes its process with it, costs no other.
 """
 
 import os
-import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from warnings import warn
@@ -20,10 +21,11 @@ from cbmlib.data import ConceptData
 from cbmlib.device import choose_device
 from cbmlib.errors import CbmlibError
 from cbmlib.options import parse_cap
+from cbmlib.runs.cluster import on_cluster
 from cbmlib.runs.handover import Handover, Outcome, attempt, handed_over
 
 MAX_DEFAULT_JOBS = 8  # each process takes some 500 MB
-CONNECT_SECONDS = 10
+DIED = Outcome(error="Its process died, perhaps out of memory.")
 
 
 class Task(NamedTuple):
@@ -47,8 +49,8 @@ class Workers:
 
     def devices(self, name: str | torch.device) -> tuple[torch.device, torch.device]:
         """This process's and the workers'. A cluster may have GPUs that its login node lacks."""
-        if self.scheduler and str(name) == "cuda" and not torch.cuda.is_available():
-            return torch.device("cpu"), torch.device("cuda")
+        if self.scheduler and str(name) in ("auto", "cuda") and not torch.cuda.is_available():
+            return torch.device("cpu"), torch.device("cpu" if name == "auto" else "cuda")
         return choose_device(name), choose_device(name)
 
     def finish(
@@ -56,20 +58,20 @@ class Workers:
         tasks: Sequence[Task],
         title: str,
         data: ConceptData | None = None,
-        one_at_a_time: bool = False,
+        default_jobs: int = MAX_DEFAULT_JOBS,
     ) -> list[Any]:
-        """Each task's value, in order. `one_at_a_time` holds unless `jobs` was given."""
+        """Each task's value, in order. `default_jobs` is a cap, unless `jobs` was given."""
         if not tasks:
             return []
-        jobs = self.jobs or (1 if one_at_a_time else min(cpu_count(), MAX_DEFAULT_JOBS))
+        jobs = self.jobs or max(1, min(cpu_count(), default_jobs, MAX_DEFAULT_JOBS))
         outcomes: dict[int, Outcome] = {}
         with ExitStack() as stack:
             finished: Iterator[tuple[int, Outcome]]
             if jobs == 1 and not self.scheduler:
                 finished = enumerate(attempt(task.call, data) for task in tasks)
             else:
-                died = stack.enter_context(self._backend(jobs))
-                finished = _surviving(tasks, stack.enter_context(handed_over(data)), died)
+                stack.enter_context(self._backend(jobs))
+                finished = _surviving(tasks, stack.enter_context(handed_over(data)))
             for index, outcome in tqdm(finished, title, len(tasks), mininterval=2):
                 outcomes[index] = outcome
                 for message in outcome.warnings:
@@ -77,48 +79,29 @@ class Workers:
         _report_failures([(task.name, outcomes[index]) for index, task in enumerate(tasks)])
         return [outcomes[index].value for index in range(len(tasks))]
 
-    @contextmanager
-    def _backend(self, jobs: int) -> Iterator[type[Exception]]:
-        """Yields the error that means a dead worker."""
-        if not self.scheduler:
-            threads = max(1, cpu_count() // jobs)
-            with parallel_config("loky", n_jobs=jobs, inner_max_num_threads=threads):
-                yield BrokenExecutor
-            return
-        with connected(self.scheduler) as client:
-            from distributed import KilledWorker
-
-            if not client.nthreads():
-                print(f"Waiting for a worker to join {self.scheduler}.", file=sys.stderr)
-                client.wait_for_workers(1)
-            with parallel_config("dask", n_jobs=-1, client=client):
-                yield KilledWorker
+    def _backend(self, jobs: int) -> AbstractContextManager[object]:
+        if self.scheduler:
+            return on_cluster(self.scheduler, if_killed=lambda index, *_: (index, DIED))
+        threads = max(1, cpu_count() // jobs)
+        return parallel_config(
+            "loky", n_jobs=jobs, inner_max_num_threads=threads, initializer=_follow_parent
+        )
 
 
-@contextmanager
-def connected(scheduler: str) -> Iterator[Any]:
-    try:
-        from distributed import Client
-    except ImportError as error:
-        raise CbmlibError(
-            "A scheduler needs Dask. Install cbmlib's `distributed` extra, or run "
-            "`pip install distributed`."
-        ) from error
-    try:
-        client = Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError, AssertionError) as error:
-        raise CbmlibError(
-            f"No Dask scheduler answers at {scheduler}. Give the address that `dask scheduler` "
-            "prints, such as tcp://HOST:8786."
-        ) from error
-    with client:
-        yield client
+def _follow_parent() -> None:
+    """In a local worker. It would otherwise outlive a killed parent by minutes."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
-def _surviving(
-    tasks: Sequence[Task], handover: Handover, died: type[Exception]
-) -> Iterator[tuple[int, Outcome]]:
-    """joblib gives up when a worker dies. The first unfinished task is then tried alone."""
+def _surviving(tasks: Sequence[Task], handover: Handover) -> Iterator[tuple[int, Outcome]]:
+    """joblib gives up when a local worker dies. The first unfinished task is then tried alone."""
     waiting, alone = dict(enumerate(tasks)), False
     while waiting:
         chosen = list(waiting)[: 1 if alone else None]
@@ -129,10 +112,10 @@ def _surviving(
                 del waiting[index]
                 yield index, outcome
             alone = False
-        except died:
+        except BrokenExecutor:
             if alone:
                 del waiting[chosen[0]]
-                yield chosen[0], Outcome(error="Its process died, perhaps out of memory.")
+                yield chosen[0], DIED
             alone = not alone
 
 

@@ -10,6 +10,7 @@ import torch
 from cbmlib import store
 from cbmlib.data import ConceptData, Images, Split
 from cbmlib.models import Settings
+from cbmlib.models.recipes import added_token
 from cbmlib.options import precision
 
 TRAINING_CODE = ("models/*.py", "training/*.py", "backbones.py", "device.py", "data/base.py")
@@ -22,7 +23,9 @@ def run_key(recipe: str, data: str, settings: Settings, seed: int, device: torch
     code = store.code_key(*TRAINING_CODE, *IMAGE_CODE, but=AFTER_TRAINING)
     packages = ("torch", "numpy", *(("timm", "torchvision") if settings.backbone else ()))
     built_with = [store.versions()[name] for name in packages], settings.backbone and precision()
-    return store.key_of(recipe, data, settings, seed, device.type, code, built_with)
+    return store.key_of(
+        recipe, data, settings, seed, device.type, code, built_with, added_token(recipe)
+    )
 
 
 def data_key(data: ConceptData, weights: str | Path | None = None) -> str:

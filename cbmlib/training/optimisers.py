@@ -26,7 +26,8 @@ class Optimiser:
         self.lowest, self.stale = math.inf, 0
         self.means: list[Any] = [torch.zeros_like(p) for p in self.parameters]
         self.squares = [torch.zeros_like(p) for p in self.parameters if self._is_adam]
-        self.steps = self.parameters[0].new_zeros((), dtype=torch.float32)
+        self.steps = self.parameters[0].new_zeros(len(self.parameters), dtype=torch.float32)
+        self._each_steps = self.steps.unbind()
         # Once a block this large has been freed, glibc keeps freed gradients for the next step,
         # and no longer has the system wipe their pages each time.
         torch.empty(31 << 20, dtype=torch.uint8)
@@ -47,7 +48,11 @@ class Optimiser:
         gradients, decay = [cast(Tensor, p.grad) for p in weights], self.settings.weight_decay
         with torch.no_grad():
             if self._is_adam:
-                squares, steps = [self.squares[i] for i in used], [self.steps.add_(1)] * len(used)
+                squares, steps = (
+                    [self.squares[i] for i in used],
+                    [self._each_steps[i] for i in used],
+                )
+                torch._foreach_add_([self.steps] if len(used) == len(self.means) else steps, 1)
                 torch._fused_adamw_(
                     *(weights, gradients, means, squares, [], steps),
                     lr=self.rate,

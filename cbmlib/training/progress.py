@@ -75,6 +75,7 @@ class Checkpoint:
         store.write(self.path, arrays, record | model.provenance)
         self.saved_at = time.monotonic()
 
-    def remove(self) -> None:
-        if self.path:
-            self.path.unlink(missing_ok=True)
+
+def remove_checkpoint(key: str) -> None:
+    """For the caller of the trainer, once the model is safe."""
+    store.entry_path("checkpoints", key).unlink(missing_ok=True)

@@ -1,24 +1,23 @@
 """A split as batches of tensors, whether it holds features or images."""
 
-import multiprocessing
+import math
 import warnings
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from joblib import cpu_count
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from cbmlib.data import Images, Split, pixels
-from cbmlib.device import seeded
-from cbmlib.errors import CbmlibError
 from cbmlib.models.inference import IMAGE_BATCH
 
 FEATURE_BATCH = 1024
-MAX_LOADERS = 8
+BATCHES_AHEAD = 4
 
 
 class Rows(NamedTuple):
@@ -59,61 +58,40 @@ class FeatureRows:
         return Rows(self.x.index_select(0, places), c, y)
 
 
+@dataclass
 class ImageRows:
-    """Reads each batch from disk: flipped and cropped for training, and whole otherwise."""
+    """Reads each batch from disk: flipped and cropped for training, and whole otherwise.
 
-    def __init__(self, images: Images, size: int, c: Tensor, y: Tensor) -> None:
-        self.c, self.y = c, y
-        self._plan: list[tuple[np.ndarray, int | None]] = []
-        workers = loading_workers(y.device)
-        self._loader = DataLoader(
-            _Batches(images, size),
-            batch_size=None,
-            sampler=self._plan,
-            num_workers=workers,
-            persistent_workers=workers > 0,
-            pin_memory=y.is_cuda,
-            generator=torch.Generator(),  # or it would draw from the run's
-        )
+    Threads load the next batches during a step. Unlike a DataLoader's processes, they also work
+    inside a grid's worker, and in a script without a `__main__` guard.
+    """
+
+    images: Images
+    size: int
+    c: Tensor
+    y: Tensor
 
     def for_training(self, order: Tensor, batches: int, steps: int) -> Iterator[Rows]:
-        # A seed for each batch, so that its crops do not depend on who loads it.
         return self._loaded(order, batches, torch.randint(2**62, [batches])[:steps].tolist())
 
     def in_order(self) -> Iterator[Rows]:
-        batches = -(-len(self.y) // IMAGE_BATCH)
+        batches = math.ceil(len(self.y) / IMAGE_BATCH)
         return self._loaded(torch.arange(len(self.y)), batches, [None] * batches)
 
     def _loaded(self, order: Tensor, batches: int, seeds: Sequence[int | None]) -> Iterator[Rows]:
-        self._plan[:] = zip(np.array_split(order.numpy(), batches), seeds, strict=False)
-        device = self.y.device
-        for x, rows in zip(self._loader, order.to(device).tensor_split(batches), strict=False):
-            if isinstance(x, CbmlibError):
-                raise x
-            yield Rows(x.to(device, non_blocking=device.type == "cuda"), self.c[rows], self.y[rows])
+        device, plan = self.y.device, zip(order.tensor_split(batches), seeds, strict=False)
+        with ThreadPoolExecutor(2) as pool:
+            submitted = (pool.submit(self._pixels, rows.numpy(), seed) for rows, seed in plan)
+            ahead = deque(islice(submitted, BATCHES_AHEAD))
+            for rows in order.to(device).tensor_split(batches)[: len(seeds)]:
+                x = ahead.popleft().result().to(device, non_blocking=self.y.is_cuda)
+                ahead.extend(islice(submitted, 1))
+                yield Rows(x, self.c[rows], self.y[rows])
 
-
-@dataclass
-class _Batches(Dataset[Tensor | CbmlibError]):
-    images: Images
-    size: int
-
-    def __getitem__(self, batch: tuple[np.ndarray, int | None]) -> Tensor | CbmlibError:
-        rows, seed = batch
-        try:
-            if seed is None:
-                return torch.from_numpy(pixels.whole(self.images[rows], self.size))
-            with seeded(seed, torch.device("cpu")):
-                return torch.from_numpy(pixels.augmented(self.images[rows], self.size))
-        except CbmlibError as error:  # raised in a worker, it would come wrapped in a traceback
-            return error
-
-
-def loading_workers(device: torch.device) -> int:
-    """None on the CPU, whose cores are busy, and none in a process that may not have children."""
-    if device.type == "cpu" or multiprocessing.current_process().daemon:
-        return 0
-    return min(MAX_LOADERS, cpu_count() - 1)
+    def _pixels(self, rows: np.ndarray, seed: int | None) -> Tensor:
+        some, size = self.images[rows], self.size
+        x = pixels.whole(some, size) if seed is None else pixels.augmented(some, size, seed)
+        return torch.from_numpy(x).pin_memory() if self.y.is_cuda else torch.from_numpy(x)
 
 
 SplitRows = FeatureRows | ImageRows

@@ -1,6 +1,7 @@
 """The one trainer, which runs any recipe's stages."""
 
 import math
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from cbmlib.store import provenance
 from cbmlib.training.keys import data_key, run_key
 from cbmlib.training.objective import outcome, rarity_weights, validate
 from cbmlib.training.optimisers import Optimiser
-from cbmlib.training.progress import Checkpoint
+from cbmlib.training.progress import Checkpoint, remove_checkpoint
 from cbmlib.training.rows import Rows, SplitRows, rows_of
 
 PROBE_SHARE = 0.2
@@ -47,10 +48,17 @@ def train(
         )
     require_known("model", model, RECIPES)
     target, settings = choose_device(device), settings or Settings()
-    start = None
-    if earlier := RECIPES[model].starts_from:
-        start = train(earlier, data, settings.plain(), seed=seed, device=target, weights=weights)
-    return train_from(start, model, data, settings, seed, target, weights)
+    _check_inputs(data, settings, weights)
+    chain, rows = [(model, settings)], data_key(data, weights) if settings.backbone else None
+    while earlier := RECIPES[chain[0][0]].starts_from:
+        chain.insert(0, (earlier, settings.plain()))
+    keys, network = [rows and run_key(name, rows, own, seed, target) for name, own in chain], None
+    for (name, own), key in zip(chain, keys, strict=True):
+        network = train_from(network, name, data, own, seed, target, weights, key)
+    for key in filter(None, keys):
+        remove_checkpoint(key)
+    assert network
+    return network
 
 
 def train_from(
@@ -63,16 +71,14 @@ def train_from(
     weights: str | Path | None,
     key: str | None = None,
 ) -> ConceptModel:
-    """`train`, given the trained model that the recipe starts from, and its `run_key` if known."""
+    """`train`, given any trained model that the recipe starts from, and a `run_key`."""
     _check_inputs(data, settings, weights)
     with seeded(seed, device):
         network = (
             _continued(start, model, settings) if start else _new(model, data, settings, weights)
         )
         network.to(device).provenance = provenance(device, int(seed))
-        network.rescales = settings.standardise
-        if settings.backbone and not key:
-            key = run_key(model, data_key(data, weights), settings, seed, device)
+        network.in_trainer = True
         saved = Checkpoint(key if settings.backbone else None)
         validation = rows_of(data["val"], settings.image_size, device)
         for number, stage in enumerate(RECIPES[model].stages):
@@ -86,8 +92,7 @@ def train_from(
             else:
                 _descend(network, number, rows, validation, saved)
             del rows  # or a GPU would hold the features twice
-    saved.remove()
-    network.rescales = True
+    network.in_trainer = False
     return network.requires_grad_().eval()
 
 
@@ -111,6 +116,10 @@ def _check_inputs(data: ConceptData, settings: Settings, weights: str | Path | N
         )
     if weights is not None and not settings.backbone:
         raise CbmlibError("weights are a backbone's. Name one in the settings, or leave them out.")
+    is_path = isinstance(weights, str | os.PathLike)
+    if weights is not None and not (is_path and Path(weights).expanduser().is_file()):
+        given = weights if is_path else f"a {type(weights).__name__}"
+        raise CbmlibError(f"weights must be a file's path, not {given}.")
 
 
 def _new(

@@ -1,0 +1,1 @@
+"""The speed and scale targets, measured side by side (`make benchmark`)."""

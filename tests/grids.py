@@ -1,0 +1,49 @@
+"""A small grid for tests that interrupt it, and tasks for other processes to import.
+
+As a script, it prints the grid's table.
+"""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from cbmlib.interventions import Expert
+from cbmlib.study import Study, variant
+
+MODELS = [variant(name, epochs=8, dropout=0.1) for name in ("cem", "static-cem-bl", "pcbm")]
+ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
+
+
+def table(**workers):
+    study = Study("grid", scale="quick", seeds=4, device="cpu", max_rows=1000, **workers)
+    results = study.run(study.read("dot"), MODELS, experts=[Expert()])
+    return results.table().to_csv(index=False)  # every digit
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+
+
+def entries(cache, kind="models"):
+    return sorted((cache / kind).glob("[!.]*.safetensors"))
+
+
+def note_or_die(path):
+    if path.name == "fatal":
+        os.kill(os.getpid(), signal.SIGKILL)
+    path.touch()
+
+
+def process_and_threads():
+    return os.getpid(), torch.get_num_threads()
+
+
+if __name__ == "__main__":
+    print(table(jobs=int(sys.argv[1])), end="")

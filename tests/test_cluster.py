@@ -1,0 +1,104 @@
+"""Grids on a real Dask scheduler, and real worker processes, on the loopback address."""
+
+import os
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import dask
+import grids
+import pytest
+import torch
+from distributed import Client, LocalCluster
+from grids import entries, wait_until
+
+from cbmlib import CbmlibError
+from cbmlib.runs import cluster
+from cbmlib.runs.handover import handed_over
+from cbmlib.runs.workers import Task, Workers
+from cbmlib.study import Study
+
+
+@contextmanager
+def dask_cluster(count, folder):
+    """The scheduler, a client, and the workers, which are not told where the cache is."""
+    environment = os.environ | grids.ENVIRONMENT | {"CBMLIB_CACHE": str(folder / "elsewhere")}
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_port": 0}
+    with LocalCluster(n_workers=0, **local) as own, Client(own, set_as_default=False) as client:
+        command = [sys.executable, "-m", "dask", "worker", own.scheduler_address, "--no-nanny"]
+        command += ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        command += ["--nthreads", "1", "--local-directory", folder]
+        workers = [subprocess.Popen(command, env=environment) for _ in range(count)]
+        try:
+            client.wait_for_workers(count, timeout=120)
+            yield own, client, workers
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.wait()
+
+
+def test_killing_a_worker_mid_grid_gives_the_serial_table(cache, serial_table, tmp_path):
+    with dask_cluster(2, tmp_path) as (own, client, workers), ThreadPoolExecutor(1) as pool:
+        table = pool.submit(grids.table, scheduler=own.scheduler_address)
+        wait_until(lambda: len(entries(cache)) >= 2 or table.done())
+        assert all(client.processing().values())  # both are at work
+        workers[0].kill()
+        assert len(entries(cache)) < 16
+        assert table.result(timeout=300) == serial_table
+    assert not (tmp_path / "elsewhere").exists()
+
+
+def test_a_task_that_kills_its_workers_is_named_and_costs_no_other(cache, tmp_path):
+    tasks = [
+        Task(name, partial(grids.note_or_die, tmp_path / name)) for name in ("fatal", "a", "b")
+    ]
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 1}),
+        dask_cluster(3, tmp_path) as (own, _, _),
+        pytest.raises(CbmlibError, match=r"(?s)fatal: Its process died"),
+    ):
+        Workers(scheduler=own.scheduler_address).finish(tasks, "test")
+    assert (tmp_path / "a").exists() and (tmp_path / "b").exists()
+
+
+def test_a_single_worker_does_the_work_and_a_lost_scheduler_is_named(cache, easy, tmp_path):
+    with dask_cluster(1, tmp_path) as (own, client, workers):
+        address = own.scheduler_address
+        remote = Workers(scheduler=address)
+        assert remote.finish([Task("", os.getpid)], "test") == [workers[0].pid]
+        if not torch.cuda.is_available():  # it is the workers that need the GPU
+            with pytest.raises(CbmlibError, match=r"cem on easy, seed 0: .* no device 'cuda'"):
+                Study("test", seeds=1, device="cuda", scheduler=address).run(easy, ["cem"])
+
+        with ThreadPoolExecutor(1) as pool:
+            endless = Task("", partial(wait_until, bool))
+            waiting = pool.submit(remote.finish, [endless], "test")
+            wait_until(lambda: any(client.processing().values()))
+            own.sync(own.scheduler.close)
+            with pytest.raises(CbmlibError, match="was lost"):
+                waiting.result(timeout=120)
+
+
+def test_a_worker_without_the_cache_or_with_other_code_says_so(cache, tmp_path):
+    with handed_over(None) as handover:
+        assert handover.attempt(lambda: 3).value == 3
+        with pytest.raises(CbmlibError, match="Set CBMLIB_CACHE to a folder that every machine"):
+            replace(handover, file=tmp_path / "unshared").attempt(print)
+        with pytest.raises(CbmlibError, match="other code or package versions"):
+            replace(handover, software="older").attempt(print)
+
+
+def test_a_silent_address_or_a_missing_extra_fails_before_any_notebook(cli, monkeypatch):
+    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 1)
+    with socket.socket() as reserved:  # ours, and not listening
+        reserved.bind(("127.0.0.1", 0))
+        command = ("reproduce", "01", "--scheduler", f"tcp://127.0.0.1:{reserved.getsockname()[1]}")
+        code, printed = cli(*command)
+        assert "No Dask scheduler answers" in code and "[1/" not in printed.err
+        monkeypatch.setitem(sys.modules, "distributed", None)
+        assert "`distributed` extra" in cli(*command)[0]

@@ -1,0 +1,99 @@
+"""What only a GPU can show. tests/test_contract.py compares every recipe with the CPU too."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from cbmlib.data import Images
+from cbmlib.features import extract
+from cbmlib.interventions import Expert, intervention_curve
+from cbmlib.models import RECIPES, Settings, compression
+from cbmlib.training import Rows, outcome, train
+from cbmlib.training.optimisers import Optimiser
+from cbmlib.training.trainer import step
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs cuda")
+SETTINGS = Settings(epochs=3, learning_rate=0.02, embedding_size=4, samples=3, lint_weight=1)
+CUDA = torch.device("cuda")
+
+
+def assert_no_wait(model, stage, batch):
+    learners = [p for name in stage.learns for p in model.get_submodule(name).parameters()]
+    optimiser = Optimiser(learners, stage, model.spec.settings)
+    step(model.train(), stage, batch, optimiser)  # the first may set libraries up
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = step(model, stage, batch, optimiser, blanks=True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.is_cuda and loss.isfinite()
+
+
+@pytest.fixture
+def pictures(easy, tmp_path):
+    """`easy` with random images for inputs, and a small backbone's weights."""
+    rng = np.random.default_rng(0)
+    splits = {
+        name: replace(
+            split, x=Images(rng.integers(256, size=(len(split), 32, 32, 3), dtype=np.uint8))
+        )
+        for name, split in easy.splits.items()
+    }
+    save_file(
+        timm.create_model("test_resnet", num_classes=0).state_dict(), tmp_path / "w.safetensors"
+    )
+    return replace(easy, splits=splits), tmp_path / "w.safetensors"
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_no_step_waits_for_the_gpu(name, easy):
+    model = train(name, easy, SETTINGS.changed(dropout=0.1), device="cuda")
+    for stage in (stage for stage in RECIPES[name].stages if not stage.fit):
+        assert_no_wait(model, stage, Rows.of(easy["test"], CUDA))
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "beyond-cbm"])
+def test_losses_and_curves_agree_with_the_cpu(name, easy):
+    here = train(name, easy, SETTINGS, device="cpu")
+    there, stage = deepcopy(here).to(CUDA), next(s for s in RECIPES[name].stages if not s.fit)
+    losses = [outcome(m, stage, Rows.of(easy["test"], m.device)).loss.item() for m in (here, there)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    areas = [intervention_curve(m, easy, Expert(error_rate=0.2)).area.mean for m in (here, there)]
+    assert areas[0] == pytest.approx(areas[1], abs=0.01)
+
+
+def test_the_information_terms_agree_with_the_cpu():
+    x, inputs, found = torch.randn(20, 4, 64), torch.randn(64, 9), []
+    for device in ("cpu", "cuda"):
+        own = x.to(device).detach().requires_grad_()
+        values = compression.information(
+            own, compression.source_weights(inputs.to(device), 0.5), 0.5
+        )
+        found.append([values.cpu(), torch.autograd.grad(values.sum(), own)[0].cpu()])
+    assert all(torch.allclose(*pair, atol=1e-4) for pair in zip(*found, strict=True))
+
+
+def test_features_agree_with_the_cpu(pictures, cache, monkeypatch):
+    data, weights = pictures
+    there = extract(data, "test_resnet", 32, weights=weights, device="cuda")["test"].x
+    monkeypatch.setenv("CBMLIB_PRECISION", "float32")
+    monkeypatch.setenv("CBMLIB_CACHE", str(cache / "other"))
+    here = extract(data, "test_resnet", 32, weights=weights, device="cpu")["test"].x
+    assert np.linalg.norm(there - here) < 0.03 * np.linalg.norm(here)
+
+
+def test_fine_tuning_uses_bfloat16_and_does_not_wait(pictures, cache, monkeypatch):
+    monkeypatch.setenv("CBMLIB_PRECISION", "bfloat16")
+    data, weights = pictures
+    settings = SETTINGS.changed(backbone="test_resnet", image_size=32, optimiser="sgd")
+    model, types = train("cem", data, settings, device="cuda", weights=weights), []
+    model.backbone.layer1[0].conv1.register_forward_hook(lambda *a: types.append(a[2].dtype))
+    x = torch.zeros(8, 32, 32, 3, dtype=torch.uint8, device=CUDA)
+    batch = Rows(x, torch.ones(8, 3, device=CUDA), torch.ones(8, dtype=torch.long, device=CUDA))
+    assert_no_wait(model, RECIPES["cem"].stages[0], batch)
+    assert set(types) == {torch.bfloat16}

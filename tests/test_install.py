@@ -1,0 +1,83 @@
+"""cbmlib installed outside the checkout, from a built wheel and from a git URL."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+ROOT = Path(__file__).parent.parent
+OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--quiet")
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def copy_of_the_project(folder):
+    for name in ("cbmlib", "notebooks", "results"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def wheel(project):
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", project / "dist", project)
+    return next((project / "dist").glob("*.whl"))
+
+
+def git_url(project):
+    author = (
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.org",
+        "-c",
+        "commit.gpgsign=false",
+    )
+    for command in (["init"], ["add", "."], [*author, "commit", "--message", "Test"]):
+        run("git", *command, cwd=project)
+    return f"git+{project.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_cbmlib_reproduces_and_hands_out_its_notebooks(source, tmp_path):
+    project, home, work = (
+        copy_of_the_project(tmp_path / "project"),
+        tmp_path / "env",
+        tmp_path / "work",
+    )
+    venv.create(home, symlinks=True)
+    # It borrows the dependencies. The checkout's own link is not followed through such a file.
+    (next(home.rglob("site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    run(
+        home / "bin/python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", source(project)
+    )
+    shutil.rmtree(project)
+    work.mkdir()
+    environment = {k: v for k, v in os.environ.items() if k not in ("CBMLIB_OUT", "PYTHONPATH")}
+
+    def installed(program, *arguments):
+        return run(home / "bin" / program, *arguments, cwd=work, env=environment)
+
+    assert str(home) in installed("python", "-c", "import cbmlib; print(cbmlib.__file__)")
+    installed("cbmlib", "notebooks", "mine")
+    for notebook in (ROOT / "notebooks").glob("*.ipynb"):
+        assert (work / "mine" / notebook.name).read_bytes() == notebook.read_bytes()
+    edited = work / "mine" / "01_synthetic_leakage.ipynb"
+    edited.write_text("my edits")
+    assert "left alone: 01_" in installed("cbmlib", "notebooks", "mine")
+    assert edited.read_text() == "my edits"
+
+    which = "03" if source is wheel else "mine/03_static_cem_cub.ipynb"
+    printed = installed("cbmlib", "reproduce", which, "--seeds", "1", "-p", "max_steps=2")
+    assert "Committed verdict" in printed and "reproduced" in printed
+    assert "static-cem-bl" in set(pd.read_csv(work / "outputs/quick/results/metrics.csv")["model"])

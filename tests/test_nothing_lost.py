@@ -1,0 +1,217 @@
+"""Kills, full disks, damaged entries, failing runs and shared caches change no table."""
+
+import errno
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import grids
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from grids import entries, wait_until
+
+from cbmlib import CbmlibError, store
+from cbmlib.models import RECIPES, load, save
+from cbmlib.runs import cache as runs
+from cbmlib.runs.workers import Task, Workers
+from cbmlib.study import Study, variant
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    """The recipes that this process trains."""
+    recipes, train = [], runs.train_from
+    monkeypatch.setattr(runs, "train_from", lambda *a: recipes.append(a[1]) or train(*a))
+    return recipes
+
+
+def start(jobs, **options):
+    command, pipe = [sys.executable, grids.__file__, str(jobs)], subprocess.PIPE
+    return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, **options)
+
+
+@pytest.mark.parametrize(("how", "jobs"), [(signal.SIGKILL, 2), (signal.SIGINT, 1)])
+def test_a_stopped_grid_continues(how, jobs, cache, serial_table, trainings):
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    listen = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
+    process = start(jobs, start_new_session=True, preexec_fn=listen)
+    wait_until(lambda: len(entries(cache)) >= 2)
+    os.killpg(process.pid, how)
+    process.communicate()
+    finished = len(entries(cache))
+    assert process.returncode != 0 and finished < 16
+
+    assert grids.table(jobs=1) == serial_table
+    assert len(trainings) == 16 - finished  # a PCBM has a black box too
+
+
+def test_two_processes_share_a_cache(cache, serial_table):
+    processes = [start(1), start(2)]
+    outputs = [process.communicate() for process in processes]
+    assert [table for table, _ in outputs] == [serial_table] * 2
+    assert not any("damaged" in errors for _, errors in outputs)
+    assert not list((cache / "scratch").iterdir())
+
+
+def test_a_write_that_is_cut_short_leaves_nothing(cache, serial_table):
+    """A limit on the size of files makes the system itself refuse the write halfway."""
+    process = start(
+        1, preexec_fn=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (3 * 10**5,) * 2)
+    )
+    assert "File too large" in process.communicate()[1]
+    assert 0 < len(entries(cache)) < 16
+    assert not list(cache.rglob(".*"))
+    assert grids.table(jobs=1) == serial_table
+
+
+def test_a_full_disk_stops_the_grid_at_once(cache, serial_table, trainings, monkeypatch):
+    write = Path.write_bytes
+
+    def until_full(path, content):
+        if len(trainings) < 3:
+            return write(path, content)
+        write(path, content[:100])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patched, pytest.raises(OSError, match="No space"):
+        patched.setattr(Path, "write_bytes", until_full)
+        grids.table(jobs=1)
+    assert (len(trainings), len(entries(cache)), list(cache.rglob(".*"))) == (3, 2, [])
+    assert grids.table(jobs=1) == serial_table
+
+
+def flipped(content, place):
+    return content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :]
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_damaged_entries_are_computed_again(jobs, cache, serial_table):
+    grids.table(jobs=1)
+    model = entries(cache)[-1]
+    model.write_bytes(flipped(model.read_bytes(), -9))  # still a well-formed file
+    scores = [path for path in entries(cache, "scores") if "static-cem-bl" in path.name]
+    for path in scores:
+        path.write_bytes(path.read_bytes()[:-8])
+    with pytest.warns(UserWarning, match="damaged") as warned:
+        assert grids.table(jobs=jobs) == serial_table
+    assert all(any(path.name in str(w.message) for w in warned) for path in [model, *scores])
+
+
+@pytest.mark.filterwarnings("ignore:The cache entry")
+def test_no_flipped_bit_or_cut_goes_unnoticed(tmp_path):
+    path, arrays = tmp_path / "entry", {"a": np.arange(3.0), "count": np.array(7)}
+    store.write(path, arrays, {"seed": 3})
+    whole = path.read_bytes()
+    assert store.read(path).record == {"seed": 3}
+    for place in range(len(whole)):
+        for damaged in (whole[:place], flipped(whole, place)):
+            path.write_bytes(damaged)
+            assert store.read(path) is None
+
+
+def test_a_repeat_computes_nothing(cache, serial_table, monkeypatch):
+    grids.table(jobs=1)
+    monkeypatch.delattr(runs.Run, "model")
+    assert grids.table(jobs=1) == serial_table
+
+
+def test_scores_follow_the_scored_rows_and_groups(easy, cache, trainings):
+    def area(data):
+        results = Study("test", seeds=1, jobs=1).run(data, [model], experts=[grids.Expert()])
+        return results["easy", model, "intervention_auc"].mean
+
+    model, test = variant("joint-cbm", epochs=20, learning_rate=0.05), easy["test"]
+    blurred = replace(easy, splits={**easy.splits, "test": replace(test, x=test.x[::-1])})
+    assert len({area(easy), area(blurred), area(replace(blurred, groups={"ab": [0, 1]}))}) == 3
+    assert trainings == ["joint-cbm"]
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_diverged_run_is_named_and_costs_no_other(jobs, easy, cache):
+    study, wild = Study("test", seeds=[5, 6], jobs=jobs), variant("cem", learning_rate=1e30)
+    with pytest.raises(CbmlibError, match="2 of 4 runs failed") as raised:
+        study.run(easy, [wild, "joint-cbm"])
+    assert "cem (learning_rate=1e+30) on easy, seed 6: Training cem diverged" in str(raised.value)
+    assert [path.name[:14] for path in entries(cache, "scores")] == ["easy-joint-cbm"] * 2
+    assert "cem" not in set(study.results.table()["model"])
+
+
+def test_a_recipe_added_at_run_time_runs_here_and_is_never_stale(
+    easy, cache, trainings, monkeypatch
+):
+    study, model = Study("test", seeds=1, jobs=2), "mine"
+    for like in ("joint-cbm", "cem"):
+        monkeypatch.setitem(RECIPES, model, replace(RECIPES[like]))
+        study.run(easy, [variant(model, epochs=1)])
+        (network,) = study.models(easy, variant(model, epochs=1))
+        assert type(network.bottleneck) is RECIPES[like].bottleneck
+    assert trainings == [model] * 2
+
+
+def test_overflow_on_the_test_rows_is_no_score(easy, cache):
+    huge = replace(easy["test"], x=np.full_like(easy["test"].x, 3e38))
+    with pytest.raises(CbmlibError, match="logit-cbm on easy, seed 0: logit-cbm overflows"):
+        Study("test", seeds=1).run(
+            replace(easy, splits={**easy.splits, "test": huge}), ["logit-cbm"]
+        )
+
+
+def test_a_task_that_kills_its_process_costs_no_other(cache, tmp_path):
+    names = ["a", "b", "fatal", "c", "d"]
+    tasks = [Task(name, partial(grids.note_or_die, tmp_path / name)) for name in names]
+    with pytest.raises(CbmlibError, match=r"(?s)1 of 5 runs failed.*fatal: Its process died"):
+        Workers(jobs=2).finish(tasks, "test")
+    assert all((tmp_path / name).exists() for name in "abcd")
+
+
+def test_local_workers_divide_the_cores(cache, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "64")
+    monkeypatch.setattr("cbmlib.runs.workers.cpu_count", lambda: 3)
+    found = Workers(jobs=2).finish([Task("", grids.process_and_threads)] * 4, "test")
+    assert all(process != os.getpid() and threads == 1 for process, threads in found)
+
+
+def test_results_record_how_they_were_made(easy, cache, tmp_path):
+    study, model = (
+        Study("07_test", seeds=[4], device="cpu", out=tmp_path),
+        variant("cem", dropout=0.3),
+    )
+    study.run(easy, [model])
+    study.conclude([])
+    (row,) = pd.read_csv(tmp_path / "results" / "07_runs.csv").to_dict("records")
+    assert (row["seed"], row["device"], row["numpy"]) == (4, "cpu", np.__version__)
+    assert json.loads(row["settings"])["dropout"] == 0.3
+
+    save(study.models(easy, model)[0], tmp_path / "model")
+    scores = store.read(entries(cache, "scores")[0]).record
+    for made in (load(tmp_path / "model").provenance, scores["provenance"]):
+        assert (made["seed"], made["device"]) == (4, "cpu")
+        assert torch.__version__.startswith(made["versions"]["torch"])
+    assert scores["settings"]["dropout"] == 0.3
+
+
+def test_the_cache_is_shown_and_cleared(cli, easy, cache):
+    Study("test", seeds=2, jobs=1).run(easy, ["cem"])
+    foreign, abandoned = cache / "models" / "mine.safetensors", cache / "scratch" / ("a" * 32)
+    foreign.write_text("not cbmlib's")
+    abandoned.mkdir(parents=True)
+    (abandoned / "data").touch()
+
+    def counts():
+        lines = [line.split() for line in cli("cache")[1].out.splitlines()[2:]]
+        return {kind: int(count) for kind, count, *_ in lines if count != "0"}
+
+    assert counts() == {"models": 2, "scores": 2, "scratch": 1}
+    assert "Did you mean 'models'" in cli("cache", "clear", "scores", "model")[0]
+    assert cli("cache", "clear", "models")[0] == 0
+    assert counts() == {"scores": 2, "scratch": 1}
+    assert cli("cache", "clear")[0] == 0
+    assert counts() == {} and foreign.exists()
