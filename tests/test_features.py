@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from unittest.mock import DEFAULT, Mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from safetensors.torch import save_file
 from torchvision.transforms import functional
 
 from cbmlib import CbmlibError, features, mapped
-from cbmlib.data import Images, Split, load
+from cbmlib.data import Images, Split, load, pixels
 from cbmlib.training.rows import rows_of
 
 BACKBONE = "test_resnet"  # timm's smallest
@@ -48,9 +49,9 @@ def extract(tmp_path, monkeypatch):
 def test_features_match_a_plain_loop(extract, tmp_path):
     images, backbone = load("cub", tmp_path / "data")["train"].x, random_backbone(0)
     for row, ours in enumerate(extract()[0]):
-        pixels = functional.to_tensor(functional.resize(images.open(row), [32, 32]))
-        pixels = functional.normalize(pixels, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-        assert np.allclose(ours, backbone(pixels[None])[0].detach(), atol=1e-3)
+        x = functional.to_tensor(functional.resize(images.open(row), [32, 32]))
+        x = functional.normalize(x, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        assert np.allclose(ours, backbone(x[None])[0].detach(), atol=1e-3)
 
 
 def test_the_key_covers_images_weights_and_preprocessing(extract, tmp_path):
@@ -77,15 +78,13 @@ def test_a_damaged_entry_is_recomputed(extract, tmp_path):
         assert np.array_equal(extract()[0], first)
 
 
-def test_an_interrupted_extraction_resumes(extract, tmp_path, monkeypatch):
+def test_an_interrupted_extraction_resumes(extract, monkeypatch):
     monkeypatch.setattr(features, "CHUNK", 4)
-    path = load("cub", tmp_path / "data")["train"].x.paths[-1]
-    intact = path.read_bytes()
-    path.write_bytes(b"")
-    with pytest.raises(CbmlibError, match="corrupt"):
+    reads = Mock(wraps=pixels.whole, side_effect=[DEFAULT, DEFAULT, KeyboardInterrupt])
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(pixels, "whole", reads)
         extract()
-    path.write_bytes(intact)
-    assert extract()[1] == 24 - 8
+    assert extract()[1] == 24 - 2 * 4
 
 
 def test_large_features_are_mapped_and_never_copied_for_training(extract, tmp_path, monkeypatch):
