@@ -1,6 +1,5 @@
 """The `cbmlib` command. Heavy imports wait inside the commands, so that help is instant."""
 
-import errno
 import io
 import os
 import sys
@@ -11,7 +10,7 @@ import typer
 
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.folders import cache_folder, checkout, data_folder, output_folder
-from cbmlib.options import parse_scale, parse_seeds
+from cbmlib.options import parse_jobs, parse_scale, parse_seeds, precision
 from cbmlib.own_data import commands
 from cbmlib.shipped import copy_notebooks, find_notebooks, shipped_folder
 
@@ -69,6 +68,8 @@ def reproduce(
             )
         parameters[name] = value
 
+    parse_jobs(jobs)  # these two fail before the slow imports
+    precision()
     workers = {}
     if jobs is not None or scheduler is not None:  # the notebooks' kernels inherit these
         workers = {"CBMLIB_JOBS": jobs or "", "CBMLIB_SCHEDULER": scheduler or ""}
@@ -113,6 +114,8 @@ def copy(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if nee
 @cache_app.callback(invoke_without_command=True)
 def cache(context: typer.Context) -> None:
     """Show what the cache holds, or clear it."""
+    if cache_folder().is_file():
+        raise CbmlibError(f"{cache_folder()} is a file. Set CBMLIB_CACHE to a folder.")
     if context.invoked_subcommand:
         return
     from cbmlib.cache_contents import KINDS, sizes
@@ -181,5 +184,4 @@ def main() -> None:
     except MemoryError:
         sys.exit("Error: this needs more memory than is free. Give fewer rows or columns.")
     except (CbmlibError, OSError) as error:
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        sys.exit(f"Error: {error}" + ". Free some space, and repeat the command." * full)
+        sys.exit(f"Error: {error}")

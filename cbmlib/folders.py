@@ -1,13 +1,19 @@
 """Where things live on disk, and how to write there without leaving half a file."""
 
+import errno
 import hashlib
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from platformdirs import user_cache_path
+
+from cbmlib.errors import CbmlibError
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def checkout() -> Path | None:
@@ -22,6 +28,19 @@ def data_folder() -> Path:
 
 def cache_folder() -> Path:
     return _from_environment("CBMLIB_CACHE") or user_cache_path("cbmlib")
+
+
+def require_writable_cache() -> None:
+    """Before work whose result would be lost."""
+    folder = cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise CbmlibError(
+            f"Cannot write to the cache folder {folder} ({error.strerror}). Mend that, or set "
+            "CBMLIB_CACHE to another folder."
+        ) from error
 
 
 def output_folder(scale: str) -> Path:
@@ -49,5 +68,12 @@ def atomic_path(target: Path) -> Iterator[Path]:
         with scratch.open("rb+") as file:  # some disks say only now that they are full
             os.fsync(file.fileno())
         scratch.replace(target)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        advice = f"{error.strerror} for {target.parent}. Free some space, and repeat the command."
+        if target.is_relative_to(cache_folder()):
+            advice += " `cbmlib cache` shows what is stored, and CBMLIB_CACHE names another folder."
+        raise OSError(error.errno, advice) from error
     finally:
         scratch.unlink(missing_ok=True)

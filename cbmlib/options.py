@@ -37,6 +37,14 @@ def precision() -> str:
     return name
 
 
+def parse_jobs(jobs: int | str | None) -> int | None:
+    if jobs is not None and (not str(jobs).isdecimal() or int(jobs) < 1):
+        raise CbmlibError(
+            f"jobs must be a whole number above 0, as must CBMLIB_JOBS, not {jobs!r}."
+        )
+    return None if jobs is None else int(jobs)
+
+
 def parse_cap(name: str, cap: int | str | None) -> int | None:
     if cap is None:
         return None

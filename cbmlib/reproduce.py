@@ -1,8 +1,11 @@
 """Running the notebooks headlessly, with this interpreter's kernel."""
 
+import io
 import json
+import logging
 import os
 import re
+import signal
 import sys
 import tempfile
 import time
@@ -19,7 +22,7 @@ from papermill.exceptions import PapermillExecutionError
 
 from cbmlib.data.catalog import SOURCES
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.folders import atomic_path, data_folder
+from cbmlib.folders import atomic_path, data_folder, require_writable_cache
 from cbmlib.runs import datasets
 from cbmlib.runs.cluster import connected
 from cbmlib.runs.workers import Workers
@@ -53,19 +56,19 @@ def run_notebooks(
     _check_ahead(sources, parameters)
     (out / "notebooks").mkdir(parents=True, exist_ok=True)
     failures = {}
-    with _own_kernel():
+    with _own_kernel(), _relayed() as relay:
         for count, path in enumerate(notebooks, start=1):
             print(f"[{count}/{len(notebooks)}] {path.stem}", file=sys.stderr, flush=True)
             own = {name: value for name, value in parameters.items() if name in declared[path]}
             start = time.monotonic()
-            if failure := _execute(path, own, out / "notebooks" / path.name):
+            if failure := _execute(path, own, out / "notebooks" / path.name, relay):
                 failures[path] = failure
             state = "FAILED after" if failure else "done in"
             print(f"      {state} {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
     return failures
 
 
-def _execute(path: Path, parameters: dict[str, Any], executed: Path) -> str:
+def _execute(path: Path, parameters: dict[str, Any], executed: Path, relay: io.TextIOBase) -> str:
     """Returns what went wrong, if anything."""
     try:
         # stderr carries the notebook's own progress bars and warnings.
@@ -75,7 +78,7 @@ def _execute(path: Path, parameters: dict[str, Any], executed: Path) -> str:
             parameters,
             kernel_name=KERNEL,
             progress_bar=False,
-            stderr_file=sys.stderr,
+            stderr_file=relay,
         )
     except PapermillExecutionError as error:
         cause = "" if error.ename == "CbmlibError" else f"{error.ename}: "
@@ -88,6 +91,31 @@ def _execute(path: Path, parameters: dict[str, Any], executed: Path) -> str:
     finally:
         _restore_kernel_name(executed)
     return ""
+
+
+class _Relay(io.TextIOBase):
+    muted = False
+
+    def write(self, text: str) -> int:
+        if not self.muted:
+            print(text, end="", file=sys.stderr, flush=True)
+        return len(text)
+
+
+@contextmanager
+def _relayed() -> Iterator[_Relay]:
+    """The notebooks' stderr, until Ctrl-C. What comes after is the noise of shutting down."""
+    relay = _Relay()
+
+    def interrupted(*_: object) -> None:
+        relay.muted = logging.getLogger("asyncio").disabled = True
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, interrupted)
+    try:
+        yield relay
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def _check_ahead(notebooks: dict[Path, nbformat.NotebookNode], parameters: dict[str, Any]) -> None:
@@ -118,6 +146,7 @@ def _check_ahead(notebooks: dict[Path, nbformat.NotebookNode], parameters: dict[
             + "CBMLIB_DATA names another folder. If make installed cbmlib, it is in .venv/bin."
             + (f" These notebooks can run now: {' '.join(ready)}." if ready else "")
         )
+    require_writable_cache()
     if scheduler := Workers.chosen().scheduler:
         with connected(scheduler):
             pass
@@ -138,7 +167,7 @@ def _own_kernel() -> Iterator[None]:
             sys.executable,
             "-m",
             "ipykernel_launcher",
-            "--log-level=ERROR",
+            "--log-level=CRITICAL",
             "-f",
             "{connection_file}",
         ]

@@ -81,7 +81,10 @@ def test_a_full_disk_stops_the_grid_at_once(cache, serial_table, trainings, monk
         write(path, content[:100])
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patched, pytest.raises(OSError, match="No space"):
+    with (
+        monkeypatch.context() as patched,
+        pytest.raises(OSError, match=r"No space.*models. Free.*CBMLIB_CACHE"),
+    ):
         patched.setattr(Path, "write_bytes", until_full)
         grids.table(jobs=1)
     assert (len(trainings), len(entries(cache)), list(cache.rglob(".*"))) == (3, 2, [])

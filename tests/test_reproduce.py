@@ -175,14 +175,19 @@ def test_a_stopped_command_leaves_no_process_and_continues(how, cli, clone, cach
     notebook = clone / "notebooks" / "01_small.ipynb"
     notebook.write_text(notebook.read_text().replace("epochs=1", "epochs=20"))
     arguments = ["reproduce", notebook, "--seeds", "6", "--jobs", "2", "--out", tmp_path / "out"]
+    errors = tmp_path / "errors"
     # A shell's background job ignores Ctrl-C, and its children would inherit that.
     listen = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
-    command = psutil.Popen([sys.executable, "-m", "cbmlib", *arguments], preexec_fn=listen)
+    command = psutil.Popen(
+        [sys.executable, "-m", "cbmlib", *arguments], preexec_fn=listen, stderr=errors.open("w")
+    )
     wait_until(lambda: entries(cache))
     family = command.children(recursive=True)
     command.send_signal(how)
     assert command.wait() != 0
     wait_until(lambda: not any(map(is_alive, family)), seconds=60)
+    if how == signal.SIGINT:
+        assert "Stopped." in errors.read_text() and "CellExecutionError" not in errors.read_text()
     done = {path: path.stat().st_mtime_ns for path in entries(cache)}
 
     assert cli(*arguments)[0] == 0
@@ -229,6 +234,13 @@ def test_a_mistake_fails_before_any_notebook_runs(cli, arguments, message):
     code, printed = cli("reproduce", *arguments)
     assert message in code
     assert "[1/" not in printed.err
+
+
+def test_a_cache_that_cannot_be_written_is_named_before_any_work(cli, cache):
+    cache.touch()
+    code, printed = cli("reproduce", "01")
+    assert "set CBMLIB_CACHE to another folder" in code and "[1/" not in printed.err
+    assert "is a file" in cli("cache", "clear")[0]
 
 
 def test_a_broken_library_fails_a_notebook(tmp_path):

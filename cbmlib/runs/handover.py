@@ -4,7 +4,6 @@ The dataset travels through the cache folder and not through the scheduler. Work
 copy, and none of them holds anything that the others would miss if it died.
 """
 
-import errno
 import os
 import threading
 import traceback
@@ -23,7 +22,7 @@ from cbmlib import store
 from cbmlib.cache_contents import remove_abandoned_scratch, remove_scratch
 from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError
-from cbmlib.folders import cache_folder
+from cbmlib.folders import DISK_FULL, atomic_path, cache_folder
 from cbmlib.options import precision
 
 _ONE_AT_A_TIME = threading.Lock()  # a Dask worker's threads would share PyTorch's generator
@@ -43,7 +42,7 @@ def attempt(call: Callable[..., Any], data: ConceptData | None) -> Outcome:
         except CbmlibError as error:
             outcome = Outcome(error=str(error))
         except Exception as error:
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if isinstance(error, OSError) and error.errno in DISK_FULL:
                 raise  # every other run would be trained for nothing
             outcome = Outcome(
                 error=f"{type(error).__name__}: {error}", trace=traceback.format_exc()
@@ -83,7 +82,8 @@ def handed_over(data: ConceptData | None) -> Iterator[Handover]:
     try:
         with FileLock(folder.with_suffix(".lock")):
             folder.mkdir(mode=0o700)  # it holds a pickle, which nobody else may replace
-            joblib.dump(data, folder / "data")
+            with atomic_path(folder / "data") as scratch:
+                joblib.dump(data, scratch)
             environment = {"CBMLIB_CACHE": str(cache_folder()), "CBMLIB_PRECISION": precision()}
             yield Handover(folder / "data", environment, _software())
     finally:

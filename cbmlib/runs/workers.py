@@ -20,7 +20,8 @@ from tqdm import tqdm
 from cbmlib.data import ConceptData
 from cbmlib.device import choose_device
 from cbmlib.errors import CbmlibError
-from cbmlib.options import parse_cap
+from cbmlib.folders import require_writable_cache
+from cbmlib.options import parse_jobs
 from cbmlib.runs.cluster import on_cluster
 from cbmlib.runs.handover import Handover, Outcome, attempt, handed_over
 
@@ -45,7 +46,7 @@ class Workers:
             jobs, scheduler = (os.environ.get(f"CBMLIB_{n}") or None for n in ("JOBS", "SCHEDULER"))
         if jobs is not None and scheduler:
             raise CbmlibError("Give jobs or a scheduler, not both: a cluster has its own workers.")
-        return cls(parse_cap("jobs", jobs), scheduler or None)
+        return cls(parse_jobs(jobs), scheduler or None)
 
     def devices(self, name: str | torch.device) -> tuple[torch.device, torch.device]:
         """This process's and the workers'. A cluster may have GPUs that its login node lacks."""
@@ -63,6 +64,7 @@ class Workers:
         """Each task's value, in order. `default_jobs` is a cap, unless `jobs` was given."""
         if not tasks:
             return []
+        require_writable_cache()
         jobs = self.jobs or max(1, min(cpu_count(), default_jobs, MAX_DEFAULT_JOBS))
         outcomes: dict[int, Outcome] = {}
         with ExitStack() as stack:
@@ -76,7 +78,8 @@ class Workers:
                 outcomes[index] = outcome
                 for message in outcome.warnings:
                     warn(message, stacklevel=2)
-        _report_failures([(task.name, outcomes[index]) for index, task in enumerate(tasks)])
+        named = [(task.name, outcomes[index]) for index, task in enumerate(tasks)]
+        _report_failures(named, f" on the workers of {self.scheduler}" if self.scheduler else "")
         return [outcomes[index].value for index in range(len(tasks))]
 
     def _backend(self, jobs: int) -> AbstractContextManager[object]:
@@ -123,13 +126,13 @@ def _numbered(index: int, handover: Handover, call: Callable[..., Any]) -> tuple
     return index, handover.attempt(call)
 
 
-def _report_failures(outcomes: list[tuple[str, Outcome]]) -> None:
+def _report_failures(outcomes: list[tuple[str, Outcome]], where: str) -> None:
     failed = [(name, outcome) for name, outcome in outcomes if outcome.error]
     if failed:
         lines = "".join(f"\n  {name}: {outcome.error}" for name, outcome in failed)
         error = CbmlibError(
-            f"{len(failed)} of {len(outcomes)} runs failed, so nothing of this grid is reported. "
-            f"Any others are cached.{lines}"
+            f"{len(failed)} of {len(outcomes)} runs failed{where}, so this grid is not reported. "
+            f"Finished runs are cached.{lines}"
         )
         if trace := next((outcome.trace for _, outcome in failed if outcome.trace), None):
             error.add_note(trace)
