@@ -157,6 +157,23 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+def test_the_docs_repeat_the_benchmark():
+    page = (ROOT / "docs" / "speed.md").read_text("utf-8")
+    for row in pd.read_csv(ROOT / "results" / "benchmark.csv").itertuples():
+        (line,) = re.findall(rf"^\| `{row.case}` \|.*", page, re.MULTILINE)
+        assert f"| {row.ratio:.2f}" in line
+        assert ("**no**" in line) == (row.met is False)
+
+
+def test_every_committed_run_is_on_record(metrics):
+    trained = metrics[metrics["model"].str.removesuffix("+lint").isin(RECIPES)]
+    columns = ["model", "setting", "seed"]
+    for notebook, rows in trained.groupby("notebook"):
+        runs = pd.read_csv(ROOT / "results" / f"{notebook[:2]}_runs.csv").fillna({"setting": ""})
+        assert runs[["device", "torch", "settings"]].notna().all(axis=None)
+        assert set(rows[columns].itertuples(False)) <= set(runs[columns].itertuples(False))
+
+
 def test_the_readme_repeats_the_estimators_trials():
     trials = pd.read_csv(ROOT / "results" / "09_trials.csv")
     readme = (ROOT / "README.md").read_text("utf-8")

@@ -6,6 +6,7 @@ import resource
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -34,8 +35,8 @@ def peaks() -> Iterator[Row]:
         "kernel-memory-5-groups": (partial(_kernel, 5), 1.5, f"{kernel}, in five whole groups"),
     }
     for case, (work, limit, note) in cases.items():
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            peak = pool.apply(_peak, [work])
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            peak = pool.submit(_peak, work).result()
         row = {"case": case, "ours": peak, "reference": limit, "ratio": limit / peak}
         yield row | {
             "low": None,
