@@ -103,6 +103,14 @@ def test_fine_tuning_resumes_exactly(
     assert not list((cache / "checkpoints").iterdir())
 
 
+@pytest.mark.filterwarnings("ignore:Cannot read the cache entry")
+def test_fine_tuning_needs_no_cache(colours, weights, cache, monkeypatch):
+    cache.touch()  # a file, where the folder should be
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN", 0)
+    with pytest.warns(UserWarning, match="without a checkpoint"):
+        train("cem", colours, SETTINGS.changed(epochs=2), weights=weights)
+
+
 def test_loading_ahead_keeps_each_image_with_its_label(colours, weights, tmp_path):
     shades = Images(np.arange(96, dtype=np.uint8).repeat(64).reshape(96, 8, 8))
     rows = rows_of(Split(shades, np.zeros((96, 1)), np.arange(96)), 4, torch.device("cpu"))

@@ -169,8 +169,8 @@ def test_every_committed_run_is_on_record(metrics):
     trained = metrics[metrics["model"].str.removesuffix("+lint").isin(RECIPES)]
     columns = ["model", "setting", "seed"]
     for notebook, rows in trained.groupby("notebook"):
-        runs = pd.read_csv(ROOT / "results" / f"{notebook[:2]}_runs.csv").fillna({"setting": ""})
-        assert runs[["device", "torch", "settings"]].notna().all(axis=None)
+        runs = pd.read_csv(ROOT / "results" / f"{notebook[:2]}_runs.csv", keep_default_na=False)
+        assert runs[["device", "torch", "settings"]].ne("").all(axis=None)
         assert set(rows[columns].itertuples(False)) <= set(runs[columns].itertuples(False))
 
 

@@ -17,7 +17,7 @@ from cbmlib.models.recipes import added_token
 from cbmlib.runs.cache import Run, Scored, measure_keys
 from cbmlib.runs.evaluate import Measure, table_name
 from cbmlib.runs.results import Variant
-from cbmlib.runs.workers import Task, Workers
+from cbmlib.runs.workers import MAX_DEFAULT_JOBS, Task, Workers
 from cbmlib.training.keys import data_key
 
 MEMORY_FOR_FITS = 4e9  # bytes; a stage with a `fit` holds a copy of the training features
@@ -95,7 +95,8 @@ class Grid:
         }
 
     def _finish(self, tasks: dict[Run, Task], data: ConceptData) -> list[Any]:
-        recipes, x, jobs = [RECIPES[run.recipe] for run in tasks], data["train"].x, len(tasks)
+        recipes, x = [RECIPES[run.recipe] for run in tasks], data["train"].x
+        jobs = MAX_DEFAULT_JOBS
         if self.device.type != "cpu" or isinstance(x, Images):
             jobs = 1
         elif any(stage.fit for recipe in recipes for stage in recipe.stages):

@@ -1,6 +1,6 @@
 """Running tasks through joblib: here, in local processes, or on a Dask cluster.
 
-A task that fails, or takes its process with it, costs no other.
+A task that fails, or crashes its process, costs no other.
 """
 
 import os

@@ -2,6 +2,8 @@
 
 import math
 import time
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -72,10 +74,14 @@ class Checkpoint:
             "progress": (progress.epochs, progress.best_epochs, progress.best),
             "schedule": (optimiser.rate, optimiser.lowest, optimiser.stale),
         }
-        store.write(self.path, arrays, record | model.provenance)
+        try:
+            store.write(self.path, arrays, record | model.provenance)
+        except OSError as error:  # no reason to lose the training too
+            warnings.warn(f"Fine-tuning goes on without a checkpoint: {error}", stacklevel=2)
         self.saved_at = time.monotonic()
 
 
 def remove_checkpoint(key: str) -> None:
     """For the caller of the trainer, once the model is safe."""
-    store.entry_path("checkpoints", key).unlink(missing_ok=True)
+    with suppress(OSError):
+        store.entry_path("checkpoints", key).unlink()
