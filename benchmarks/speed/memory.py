@@ -24,7 +24,7 @@ IMAGES, FEATURES, CHUNK, KERNEL_ROWS = 223_000, 2048, 1000, 50_000
 
 def peaks() -> Iterator[Row]:
     kernel = f"the matrix estimator on {KERNEL_ROWS:,} rows"
-    cases = {
+    cases: dict[str, tuple[Callable[[], int], float, str]] = {
         "mapped-epoch-memory": (
             _mapped_epoch,
             2,
