@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from joblib import parallel_config
 from scipy import integrate, stats
 from scipy.special import expit
 
@@ -154,11 +153,12 @@ def test_a_converged_temperature_undoes_overconfidence():
 def test_trials_are_judged_by_their_truth_and_resume_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path))
     cases = [Trial("centres", 0.2, rows=1500, columns=8), Trial("posterior", rows=300)]
-    with parallel_config("sequential"):
-        table = run_trials(cases, ["nested"])
-        assert list(table["found"]) == [True, False] and table["covered"].all()
-        stored = sorted((tmp_path / "trials").iterdir())
-        stored[0].write_text("{")
-        written = stored[1].stat().st_mtime_ns
+    monkeypatch.setenv("CBMLIB_JOBS", "1")
+    table = run_trials(cases, ["nested"])
+    assert list(table["found"]) == [True, False] and table["covered"].all()
+    stored = sorted((tmp_path / "trials").iterdir())
+    stored[0].write_text("{")
+    written = stored[1].stat().st_mtime_ns
+    with pytest.warns(UserWarning, match="damaged"):
         assert run_trials(cases, ["nested"]).equals(table)
     assert stored[1].stat().st_mtime_ns == written

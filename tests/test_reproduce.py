@@ -74,7 +74,7 @@ def test_the_paper_scale_runs_on_generated_folders(device, cli, tmp_path, monkey
     assert claims["ours"].notna().all()  # CheXpert's and MIMIC's rows too
     assert set(claims["verdict"]) == {"not run"}
     assert set(claims["scale"]) == {"capped paper"}
-    fine_tuned = load(next((tmp_path / "cache").rglob("cub-incomplete-pcbm-*")))
+    fine_tuned = load(next((tmp_path / "cache" / "models").glob("cub-incomplete-pcbm-*")))
     assert fine_tuned.spec.settings.backbone.startswith("resnet18")
     shutil.rmtree(tmp_path / "cache")  # gigabytes, which pytest would keep
 
