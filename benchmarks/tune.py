@@ -22,8 +22,9 @@ from cbmlib.runs import datasets
 from cbmlib.runs.cache import Run
 from cbmlib.runs.scales import CHOSEN_FILE, PUBLISHED, SCALES
 from cbmlib.runs.workers import Task, Workers
-from cbmlib.training import Rows, validate
+from cbmlib.training import validate
 from cbmlib.training.keys import data_key
+from cbmlib.training.rows import rows_of
 
 TRIALS_FILE = Path(__file__).parent.parent / "results" / "tuning.csv"
 SCALE = SCALES["standard"]
@@ -61,7 +62,7 @@ def search(model: str, key: str, device: torch.device, data: ConceptData) -> lis
         tried = {**kept, **change}
         settings = PUBLISHED[data.name].changed(**tried, **SCALE.image_training)
         network = Run(model, settings, 0, device, data.name, key).model(data)
-        score = validate(network, whole_model, Rows.of(data["val"], device))
+        score = validate(network, whole_model, rows_of(data["val"], settings.image_size, device))
         better = best is None or score < best
         if better:
             kept, best = tried, score

@@ -17,14 +17,15 @@ def joined(chunks: Callable[[], Iterator[np.ndarray]], rows: int, path: Path) ->
     """`chunks` may be called again. Changing the result never changes the file."""
     rest = chunks()
     first = next(rest)
-    parts, shape = chain([first], rest), (rows, first.shape[1])
+    parts: Iterator[np.ndarray] = chain([first], rest)
+    shape = rows, first.shape[1]
     if rows * first[0].nbytes <= IN_MEMORY:
         return np.concatenate([*parts])
     if path.exists():
         if _holds(path, parts, shape):
             return np.load(path, mmap_mode="c")
         warnings.warn(f"The cache entry {path.name} is damaged, and is joined again.", stacklevel=2)
-        parts = chain(chunks())
+        parts = chunks()
     for _ in parts:  # the slow pass comes first, so that a kill leaves no huge scratch file
         pass
     # Written, and not mapped: a full disk is then an error, and not a crash.

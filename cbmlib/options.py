@@ -38,16 +38,12 @@ def precision() -> str:
 
 
 def parse_jobs(jobs: int | str | None) -> int | None:
-    if jobs is not None and (not str(jobs).isdecimal() or int(jobs) < 1):
-        raise CbmlibError(
-            f"jobs must be a whole number above 0, as must CBMLIB_JOBS, not {jobs!r}."
-        )
-    return None if jobs is None else int(jobs)
+    return parse_cap("jobs", jobs, also="as must CBMLIB_JOBS")
 
 
-def parse_cap(name: str, cap: int | str | None) -> int | None:
+def parse_cap(name: str, cap: int | str | None, also: str = "or None") -> int | None:
     if cap is None:
         return None
     if not str(cap).isdecimal() or int(cap) < 1:
-        raise CbmlibError(f"{name} must be a whole number above 0, or None, not {cap!r}.")
+        raise CbmlibError(f"{name} must be a whole number above 0, {also}, not {cap!r}.")
     return int(cap)

@@ -85,7 +85,7 @@ def test_eq_17(seed):
         second += xyz * z**2
         third += xz**2 * yz**2 / xyz
     expected = -2 * math.log(first) + math.log(second) + math.log(third)
-    assert conditional_cs(k, el, m) == pytest.approx(expected)
+    assert conditional_cs([(k, el, m)]) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("recipe", ["static-cem", "static-cem-bl"])

@@ -9,8 +9,9 @@ from cbmlib.data import Split
 from cbmlib.device import choose_device
 from cbmlib.models import RECIPES, Settings, predict
 from cbmlib.runs import cache
-from cbmlib.training import Rows, train, trainer
+from cbmlib.training import train, trainer
 from cbmlib.training.keys import data_key
+from cbmlib.training.rows import rows_of
 
 BRIEF = Settings(epochs=2, embedding_size=4, samples=3)
 
@@ -46,7 +47,7 @@ def test_the_best_validation_epoch_is_kept(easy, monkeypatch):
     data = replace(easy, splits={**easy.splits, "val": misleading})
     model = train("cem", data, Settings(monitor="loss", patience=3, learning_rate=0.01))
     assert len(scores) == scores.index(min(scores)) + 4
-    kept = validate(model, RECIPES["cem"].stages[0], Rows.of(misleading, model.device))
+    kept = validate(model, RECIPES["cem"].stages[0], rows_of(misleading, 0, model.device))
     assert kept == pytest.approx(min(scores))
 
 

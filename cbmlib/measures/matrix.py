@@ -12,13 +12,11 @@ BLOCK = 600  # rows; the estimate depends on their number, and the paper's test 
 CELLS = 2**22  # of a Gram matrix at a time: a huge group makes a huge block
 
 
-def conditional_cs(k: np.ndarray, el: np.ndarray, m: np.ndarray) -> float:
-    """Eq. 17, from the Gram matrices K of x, L of y and M of the condition z."""
-    return _from_strips([(k, el, m)])
+def conditional_cs(strips: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> float:
+    """Eq. 17, from the Gram matrices K of x, L of y and M of the condition z.
 
-
-def _from_strips(strips: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> float:
-    """Eq. 17 needs only sums along rows, so the matrices can come a few rows at a time."""
+    It needs only sums along rows, so the three can come a few rows at a time.
+    """
     sums = [[m.sum(1), (k * m).sum(1), (el * m).sum(1), (k * el * m).sum(1)] for k, el, m in strips]
     z, xz, yz, xyz = np.hstack(sums)
     cross, joint, product = (z * xz * yz).sum(), (xyz * z**2).sum(), ((xz * yz) ** 2 / xyz).sum()
@@ -53,7 +51,7 @@ def dependence_by_block(
         left, right = factors(read, width, trimmed=False)  # most pairs of a hard code may be equal
         strips = np.array_split(np.arange(len(y)), 1 + len(y) ** 2 // CELLS)
         values.append(
-            _from_strips(
+            conditional_cs(
                 (kernel(left[s], right).numpy(), y[s, None] == y, c[s, None] == c) for s in strips
             )
         )

@@ -79,15 +79,15 @@ class Run:
         return network.to(device or target)
 
     def stored_scores(self, key: str) -> Scored | None:
-        """`key` is a `measure_key`."""
-        if entry := store.read(self._entry("scores", store.key_of(self.key, key))):
+        """`key` is from `measure_keys`."""
+        if entry := store.read(self._scores_path(key)):
             record = entry.record
             values = {metric: entry.arrays[metric] for metric in record["metrics"]}  # in order
             return Scored(values, record["by_patient"], record["provenance"])
         return None
 
     def score(self, measures: dict[str, Measure], data: ConceptData) -> dict[str, Scored]:
-        """Take and store each of `measures`, which go by their `measure_key`."""
+        """Take and store each of `measures`, which go by their `measure_keys`."""
         model, found = self.model(data), {}
         provenance = store.provenance(model.device, self.seed)
         for key, measure in measures.items():
@@ -97,9 +97,12 @@ class Run:
             by_patient = [name for name, sample in samples.items() if sample.patients is not None]
             record = {"metrics": list(values), "by_patient": by_patient, "provenance": provenance}
             record |= {"model": self.recipe, "settings": asdict(self.settings)}
-            store.write(self._entry("scores", store.key_of(self.key, key)), values, record)
+            store.write(self._scores_path(key), values, record)
             found[key] = Scored(values, by_patient, provenance)
         return found
+
+    def _scores_path(self, key: str) -> Path:
+        return self._entry("scores", store.key_of(self.key, key))
 
     def _entry(self, kind: str, key: str) -> Path:
         label = re.sub(r"[^\w-]", "_", f"{self.dataset[:40]}-{self.recipe[:40]}", flags=re.ASCII)

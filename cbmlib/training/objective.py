@@ -75,13 +75,13 @@ def rarity_weights(c: Tensor) -> Tensor:
 def validate(
     model: ConceptModel,
     stage: Stage,
-    rows: Rows | SplitRows,
+    rows: SplitRows,
     concept_weights: Tensor | None = None,
 ) -> tuple[float, float]:
     """The monitored quantity, then the other to break ties. Lower is better."""
     model.eval()
     totals = rows.c.new_zeros(2)
-    for batch in [rows] if isinstance(rows, Rows) else rows.in_order():
+    for batch in rows.in_order():
         totals += len(batch.y) * torch.stack(outcome(model, stage, batch, concept_weights)[:2])
     loss, error = (totals / len(rows.y)).tolist()
     if not math.isfinite(loss):
