@@ -17,7 +17,7 @@ import torch
 from cbmlib.data import ConceptData
 from cbmlib.device import choose_device
 from cbmlib.models import RECIPES
-from cbmlib.models.recipes import Stage
+from cbmlib.models.stages import Stage
 from cbmlib.runs import datasets
 from cbmlib.runs.cache import Run
 from cbmlib.runs.scales import CHOSEN_FILE, PUBLISHED, SCALES

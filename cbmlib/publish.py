@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import nbformat
+import pandas as pd
 
 from cbmlib.folders import atomic_path
 from cbmlib.report import summary, tables
@@ -36,6 +37,8 @@ def publish(notebooks: Sequence[Path], out: Path, root: Path) -> list[Path]:
     if published:
         readme = root / "README.md"
         text = summary.readme_with(readme.read_text("utf-8"), tables.read_table(root, "claims"))
+        if (headline := root / "results" / "11_headline.csv").exists():
+            text = summary.readme_with_scorecard(text, pd.read_csv(headline, dtype=str))
         with atomic_path(readme) as scratch:
             scratch.write_text(text, "utf-8", newline="\n")
     return published

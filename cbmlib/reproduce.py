@@ -29,6 +29,7 @@ from cbmlib.runs.workers import Workers
 from cbmlib.study import Study
 
 KERNEL = "cbmlib"
+NAMED_STUDY = r"""(Study|Scorecard)\(\s*["']([^"']+)"""
 STUDY_PARAMETERS = (
     "scale",
     "seeds",
@@ -127,10 +128,10 @@ def _check_ahead(notebooks: dict[Path, nbformat.NotebookNode], parameters: dict[
     ready: list[str] = []
     for path, notebook in notebooks.items():
         code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
-        if (named := re.search(r"""Study\(\s*["']([^"']+)""", code)) and named[1] != path.stem:
+        if (named := re.search(NAMED_STUDY, code)) and named[2] != path.stem:
             raise CbmlibError(
-                f"{path.name} calls its study {named[1]!r}, and would replace that notebook's "
-                f"results. Change the name in Study(...) to {path.stem!r}."
+                f"{path.name} calls its study {named[2]!r}, and would replace that notebook's "
+                f"results. Change the name in {named[1]}(...) to {path.stem!r}."
             )
         names = [
             datasets.xray_dataset(parameters.get("source"), study.scale) if name == "xray" else name

@@ -22,7 +22,7 @@ from cbmlib.runs import datasets, evaluate
 from cbmlib.runs.grid import Grid, Plan
 from cbmlib.runs.lint import WeightSearch, awaits_weight
 from cbmlib.runs.results import LINT, Results, Variant, variant
-from cbmlib.runs.scales import SCALES, SCALES_2, is_smoke_run, settings_for
+from cbmlib.runs.scales import BY_PAPER, is_smoke_run, settings_for
 from cbmlib.runs.workers import Workers
 
 __all__ = ["Study", "variant"]
@@ -49,15 +49,15 @@ class Study:
         max_rows: int | str | None = None,
         weights: str | Path | None = None,
         image_size: int | str | None = None,
-        paper: int = 1,
+        paper: int | str = 1,
         jobs: int | str | None = None,
         scheduler: str | None = None,
     ) -> None:
-        if paper not in (1, 2):
-            raise CbmlibError(f"paper must be 1 or 2, not {paper!r}.")
+        if paper not in tuple(BY_PAPER):
+            raise CbmlibError(f"paper must be 1 or 2, or 'both', not {paper!r}.")
         self.notebook = notebook
         self.scale_name = parse_scale(scale)
-        self.scale = (SCALES if paper == 1 else SCALES_2)[self.scale_name]
+        self.scale = BY_PAPER[paper][self.scale_name]
         self._image_size = parse_cap("image_size", image_size)
         if self._image_size:
             self.scale = replace(self.scale, image_size=self._image_size)
@@ -149,12 +149,7 @@ class Study:
             raise CbmlibError(f"Give a list of models, such as [{models!r}].")
         if not isinstance(experts, Sequence) or not all(isinstance(e, Expert) for e in experts):
             raise CbmlibError(f"experts must be a list, such as [Expert()], not {experts!r}.")
-        for split in evaluate.scored_splits(data):
-            name = evaluate.table_name(data, split)
-            self.results.descriptions[name] = data.title
-            for baseline, scores in evaluate.trivial_accuracies(data["train"], data[split]).items():
-                for metric, sample in scores.items():
-                    self.results[name, baseline, metric] = sample
+        self._add_baselines(data)
         variants = [variant(model) for model in models]
         self._lint.choose(data, variants)  # in one grid, and not model by model
         plan = partial(
@@ -216,6 +211,14 @@ class Study:
             print(f"Rows marked 'not run': {note}.")
         pd.options.display.max_colwidth = 120  # or the rules are cut off
         return summary.readable(judged).set_index(["Where", "Claim"])
+
+    def _add_baselines(self, data: ConceptData) -> None:
+        for split in evaluate.scored_splits(data):
+            name = evaluate.table_name(data, split)
+            self.results.descriptions[name] = data.title
+            for baseline, scores in evaluate.trivial_accuracies(data["train"], data[split]).items():
+                for metric, sample in scores.items():
+                    self.results[name, baseline, metric] = sample
 
     def _score(self, data: ConceptData, variants: Sequence[Variant], plan: Plan) -> None:
         grid = {model: self.settings(data, model) for model in variants}

@@ -48,7 +48,7 @@ def test_losses_and_scores_are_those_of_the_filled_cells(patchy):
         expected.item()
     )
 
-    seen, scores = predict(model, test.x), accuracies(model, test, True)
+    seen, scores = predict(model, test.x), accuracies(model, patchy, "test", True)
     aucs = [
         roc_auc_score(test.c[rows, i], seen.concept_probabilities[rows, i])
         for i, rows in enumerate(known.T)

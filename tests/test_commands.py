@@ -261,3 +261,25 @@ AUDIT = ["audit", "fruit.csv", *ROLES, "--representation", "x_l*"]
 )
 def test_a_mistaken_option_likewise(cli, table, arguments, message):
     assert re.search(message, refusal(cli, *arguments))
+
+
+@pytest.mark.parametrize("model", ["benign-cem", "mixcem", "filtered-black-box"])
+def test_the_scorecards_models_train_and_predict(cli, table, model):
+    options = [*ROLES, "--features", "x_*", "--model", model, *BRIEF, "--out", "run", "--json"]
+    scores = json.loads(output(cli, "train", table, *options))
+    assert scores["task_accuracy"] > 0.9
+    assert set(predictions(cli, "run", table, "--set", "ripe=no")["prediction"]) >= {"<b>wait"}
+    if model != "benign-cem":
+        assert "no named residual" in cli("predict", "run", table, "--no-residual")[0]
+        return
+    assert scores["residual_off_accuracy"] > 0.9 and 0 < scores["residual_share"] < 1
+    found = predictions(cli, "run", table)
+    named, own = (
+        found["contribution 1"] + found["contribution 2"],
+        found["contribution of the residual"],
+    )
+    assert np.allclose(found["residual share"], own.abs() / (own.abs() + named.abs()), atol=1e-3)
+    alone = predictions(
+        cli, "run", table, "--no-residual", "--set", "ripe=yes", "--set", "colour=red"
+    )
+    assert set(alone["prediction"]) == {"'=eat"} and not alone["residual share"].any()

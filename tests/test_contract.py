@@ -110,9 +110,11 @@ def test_a_pure_bottleneck_follows_its_corrections(name, easy):
 @pytest.mark.parametrize(
     "option", [{"lint_weight": 5}, {"use_randint": True, "randint": 0.6}], ids=str
 )
-@pytest.mark.parametrize("name", [name for name in RECIPES if not name.startswith("independent")])
+@pytest.mark.parametrize(
+    "name", [name for name in RECIPES if not name.startswith(("independent", "filtered"))]
+)
 def test_l_int_and_randint_reach_every_model(name, option, easy):
-    """An independent head is left out: it sees every concept corrected as it is."""
+    """An independent head sees every concept corrected as it is, and the filter is not trained."""
     brief = SETTINGS.changed(max_steps=4)
     plain, other = (train(name, easy, s, device="cpu") for s in (brief, brief.changed(**option)))
     pairs = zip(plain.head.parameters(), other.head.parameters(), strict=True)
@@ -127,7 +129,7 @@ def test_no_tensor_is_made_on_the_cpu(model, easy):
     rows = Rows.of(easy["test"], "meta")
     settings = model.spec.settings.changed(lint_weight=1, use_randint=True)
     elsewhere = build(replace(model.spec, settings=settings)).to("meta").train()
-    for stage in (stage for stage in RECIPES[model.spec.recipe].stages if not stage.fit):
+    for stage in (s for s in RECIPES[model.spec.recipe].stages if not (s.fit or s.count)):
         loss, _, penalty = outcome(elsewhere, stage, rows)
         (loss + penalty).backward()
         assert loss.is_meta

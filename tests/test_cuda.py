@@ -53,7 +53,7 @@ def pictures(easy, tmp_path):
 @pytest.mark.parametrize("name", RECIPES)
 def test_no_step_waits_for_the_gpu(name, easy):
     model = train(name, easy, SETTINGS.changed(dropout=0.1), device="cuda")
-    for stage in (stage for stage in RECIPES[name].stages if not stage.fit):
+    for stage in (s for s in RECIPES[name].stages if not (s.fit or s.count)):
         assert_no_wait(model, stage, Rows.of(easy["test"], CUDA))
 
 

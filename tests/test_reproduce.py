@@ -14,7 +14,7 @@ import pytest
 import timm
 import torch
 from grids import entries, wait_until
-from layouts import write_chexpert, write_cub, write_mimic, write_mnist
+from layouts import write_chexpert, write_cub, write_mimic, write_mnist, write_nih
 from nbformat.v4 import new_code_cell, new_notebook
 from safetensors.torch import save_file
 
@@ -49,7 +49,7 @@ CUDA = pytest.param(
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_the_paper_scale_runs_on_generated_folders(device, cli, tmp_path, monkeypatch):
     root, out = tmp_path / "train" / "data", tmp_path / "out"
-    for write in (write_mnist, write_cub, write_chexpert, write_mimic):
+    for write in (write_mnist, write_cub, write_chexpert, write_mimic, write_nih):
         write(root)
     monkeypatch.setenv("CBMLIB_DATA", str(root))
     options = ["--scale", "paper", "--seeds", "1", "--device", device, "--out", out]

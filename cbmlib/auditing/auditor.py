@@ -12,11 +12,10 @@ from cbmlib.auditing.parts import Blocks, Parts
 from cbmlib.auditing.result import Audit, Estimate, Sides
 from cbmlib.device import small_fits
 from cbmlib.errors import CbmlibError, require_known, require_whole
-from cbmlib.measures import Sample, arrays, leakage
+from cbmlib.measures import Sample, arrays, leakage, localization
 from cbmlib.measures.between_concepts import leaks_from
 from cbmlib.measures.nested import Condition, Folds, Gain, gain
 from cbmlib.measures.nested.columns import MAX_AXES, ROWS_PER_AXIS
-from cbmlib.measures.nested.probes import read_off
 from cbmlib.measures.trivial import conditional_entropy, pattern_ids
 
 ESTIMATORS = ("nested", "predictor", "matrix")
@@ -116,9 +115,8 @@ class Auditor:
             assert parts.residual is not None
             rest = np.hstack([parts.residual, *(aligned[n] for n in aligned if n != name)])
             others = self.states.indicators([n for n in self.states.names if n not in units[name]])
-            rest = np.hstack([rest, read_off(rest, aligned[name], self.folds)])
-            left = gain(Condition(rest, self.folds), aligned[name])
-            right = gain(Condition(others, self.folds), self.states.indicators(units[name]))
+            left = localization.in_model(aligned[name], rest, self.folds)
+            right = localization.in_truth(self.states.indicators(units[name]), others, self.folds)
             sides[name] = Sides.of(Estimate.of(left), Estimate.of(right))
         return sides
 

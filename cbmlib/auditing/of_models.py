@@ -2,18 +2,16 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
-import torch
 
 from cbmlib.auditing.auditor import Auditor
 from cbmlib.auditing.parts import Parts
 from cbmlib.auditing.result import Audit, Estimate
-from cbmlib.data import ConceptData, Images, Split
+from cbmlib.data import ConceptData, Images
 from cbmlib.errors import CbmlibError
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import ConceptModel, predict
-from cbmlib.models.inference import encoded
+from cbmlib.models.inference import columns
 from cbmlib.runs.evaluate import trivial_accuracies
 
 
@@ -34,7 +32,7 @@ def audit_model(
     auditor = Auditor(pd.DataFrame(rows.c, columns=names), rows.y, rows.patients, estimator, seed)
     if split in ("train", "val"):
         auditor.notes.append(f"The model was fitted or chosen on the {split} rows. Audit others.")
-    own, aligned, residual = _columns(model, rows)
+    own, aligned, residual = columns(model, rows.x)
     features = None if isinstance(rows.x, Images) else rows.x
     parts = Parts(residual=residual)
     if by_concept:
@@ -53,15 +51,3 @@ def audit_model(
             n: Estimate.of(trivial[n]["task_accuracy"]) for n in ("majority", "concepts-only")
         },
     )
-
-
-@torch.no_grad()
-def _columns(model: ConceptModel, rows: Split) -> list[np.ndarray]:
-    """What the head reads by concept, the aligned part by concept, and the residual."""
-    batches = []
-    for _, code in encoded(model, rows.x):
-        own = code.predicted.mean(0)
-        side = own.new_zeros(len(own), 0) if code.side is None else code.side.mean(0)
-        residual = side if code.residual is None else torch.cat([code.residual.flatten(1), side], 1)
-        batches.append([own, own if code.aligned is None else code.aligned, residual])
-    return [torch.cat(parts).cpu().double().numpy() for parts in zip(*batches, strict=True)]

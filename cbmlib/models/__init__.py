@@ -2,8 +2,10 @@
 
 from cbmlib.models.inference import Prediction, contributions, effects, predict
 from cbmlib.models.model import Bottleneck, Code, ConceptModel
-from cbmlib.models.recipes import RECIPES, Recipe, Stage
+from cbmlib.models.recipes import RECIPES, Recipe
+from cbmlib.models.residual import Decomposition, decompose, without_residual
 from cbmlib.models.settings import Settings
+from cbmlib.models.stages import Stage
 from cbmlib.models.storage import load, save
 
 __all__ = [
@@ -11,13 +13,16 @@ __all__ = [
     "Bottleneck",
     "Code",
     "ConceptModel",
+    "Decomposition",
     "Prediction",
     "Recipe",
     "Settings",
     "Stage",
     "contributions",
+    "decompose",
     "effects",
     "load",
     "predict",
     "save",
+    "without_residual",
 ]

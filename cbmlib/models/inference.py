@@ -36,6 +36,11 @@ class Prediction:
     def concepts(self) -> np.ndarray:
         return self.concept_probabilities >= 0.5
 
+    def lead(self, terms: np.ndarray) -> np.ndarray:
+        """`terms` (rows, ..., classes) of the predicted class, less those of the runner-up."""
+        rows, (best, second) = np.arange(len(terms)), np.argsort(-self.logits, 1, "stable")[:, :2].T
+        return terms[rows, ..., best] - terms[rows, ..., second]
+
 
 def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = None) -> Prediction:
     def step(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
@@ -79,6 +84,18 @@ def effects(model: ConceptModel, x: Inputs) -> np.ndarray:
         return [torch.stack(differences, 1)]
 
     return _in_batches(model, x, None, step)[0]
+
+
+def columns(model: ConceptModel, x: Inputs) -> list[np.ndarray]:
+    """What the head reads by concept; then Definition 5.1's aligned part likewise, and residual."""
+
+    def step(code: Code, *_: Tensor | None) -> list[Tensor]:
+        own = code.predicted.mean(0)
+        side = own.new_zeros(len(own), 0) if code.side is None else code.side.mean(0)
+        residual = side if code.residual is None else torch.cat([code.residual.flatten(1), side], 1)
+        return [own, own if code.aligned is None else code.aligned, residual]
+
+    return [part.astype(float) for part in _in_batches(model, x, None, step)]
 
 
 def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:

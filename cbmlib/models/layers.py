@@ -1,4 +1,4 @@
-"""PyTorch's layers and random draws, arranged for speed. They compute the same functions."""
+"""Small layers and random draws. Those that replace PyTorch's do so for speed alone."""
 
 import math
 from functools import lru_cache
@@ -28,6 +28,18 @@ class Dropout(nn.Dropout):
         if not self.training or not self.p or not x.is_cpu:
             return super().forward(x)
         return x * _window(x.shape, self.p).to(x.dtype)
+
+
+class Calibration(nn.Module):
+    """Platt scaling of each concept's logit. It starts as the identity."""
+
+    def __init__(self, concepts: int) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(concepts))
+        self.shift = nn.Parameter(torch.zeros(concepts))
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return logits * self.scale + self.shift
 
 
 class SquaredLength(torch.autograd.Function):

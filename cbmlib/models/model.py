@@ -108,6 +108,7 @@ class ConceptModel(nn.Module):
     centre: Tensor
     spread: Tensor
     in_trainer = False  # while it is set, `embed` and `encode` skip copies that change no value
+    group_leaders: Tensor | slice = slice(None)  # in the trainer, each concept's group's first
 
     def __init__(self, spec: Spec, bottleneck: Bottleneck, head: nn.Module) -> None:
         super().__init__()
@@ -118,7 +119,7 @@ class ConceptModel(nn.Module):
         self.backbone = (
             untrained(spec.settings.backbone) if spec.settings.backbone else nn.Identity()
         )
-        self.encoder = _encoder(spec)
+        self.encoder = new_encoder(spec)
         self.bottleneck = bottleneck
         self.head = head
 
@@ -171,7 +172,7 @@ class ConceptModel(nn.Module):
         return self.decode(self.encode(x), concepts, mask)
 
 
-def _encoder(spec: Spec) -> nn.Module:
+def new_encoder(spec: Spec) -> nn.Module:
     layers: list[nn.Module] = [Dropout(spec.settings.dropout)]
     for before, after in pairwise((spec.inputs, *spec.settings.hidden)):
         layers += [nn.Linear(before, after), nn.LeakyReLU()]

@@ -7,6 +7,7 @@ import numpy as np
 from cbmlib.models.heads import AdditiveHead
 from cbmlib.models.inference import Corrections, Inputs, contributions, effects, predict
 from cbmlib.models.model import ConceptModel
+from cbmlib.models.residual import has_residual
 
 
 @dataclass(frozen=True)
@@ -24,21 +25,19 @@ def reasons(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
     read, minus with its opposite, and with the other concepts uncorrected.
     """
     seen = predict(model, x, corrections)
-    rows, (best, second) = (
-        np.arange(len(seen.logits)),
-        np.argsort(-seen.logits, 1, "stable")[:, :2].T,
-    )
     if isinstance(model.head, AdditiveHead):
-        on, off = (
-            contributions(model, x, dict.fromkeys(model.spec.concept_names, state))
-            for state in (1, 0)
-        )
-        terms = contributions(model, x, corrections) - (on + off) / 2
-        parts = terms[rows, :, best] - terms[rows, :, second]
-        lead = seen.logits[rows, best] - seen.logits[rows, second]
-        return Reasons("contribution", parts, lead - parts.sum(1))
+        terms = contributions(model, x, corrections)
+        if not has_residual(model):  # whose terms are counted from no evidence already
+            on, off = (
+                contributions(model, x, dict.fromkeys(model.spec.concept_names, state))
+                for state in (1, 0)
+            )
+            terms = terms - (on + off) / 2
+        parts = seen.lead(terms)
+        return Reasons("contribution", parts, seen.lead(seen.logits) - parts.sum(1))
     read = seen.concepts.astype(float)
     for name, values in (corrections or {}).items():
         column, given = read[:, model.spec.concept_names.index(name)], np.asarray(values, float)
         column[:] = np.where(np.isnan(given), column, given)
-    return Reasons("effect", (2 * read - 1) * effects(model, x)[rows, :, best], None)
+    on_predicted = effects(model, x)[np.arange(len(read)), :, seen.labels]
+    return Reasons("effect", (2 * read - 1) * on_predicted, None)

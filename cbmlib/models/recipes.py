@@ -2,19 +2,23 @@
 
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal, cast
+from typing import cast
 
-import torch
 from torch import Tensor, nn
 
 from cbmlib.errors import require_known
 from cbmlib.models.baselines import EmbeddingBottleneck, ProbabilisticBottleneck, ScalarBottleneck
+from cbmlib.models.benign import BenignBottleneck, EvidenceHead, count_prototypes
 from cbmlib.models.beyond import EditingModel, ProbedBottleneck
+from cbmlib.models.familiarity import fit_familiarity
+from cbmlib.models.filtered import FilterBottleneck, FilteredHead, note_contradictions
 from cbmlib.models.heads import ClassEmbeddingHead, PostHocHead, chosen_head, hidden_layer_head
-from cbmlib.models.model import Bottleneck, Code, ConceptModel, Spec
+from cbmlib.models.mixture import MixtureBottleneck, from_constants
+from cbmlib.models.model import Bottleneck, ConceptModel, Spec
 from cbmlib.models.settings import Settings
+from cbmlib.models.stages import Stage, all_or_none, randint, random_half, random_subsets
 from cbmlib.models.static import BenignLeakageBottleneck, StaticBottleneck
 from cbmlib.models.unbounded import (
     LARGE_SIDE,
@@ -23,23 +27,6 @@ from cbmlib.models.unbounded import (
     fit_states,
     fit_svms,
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stage:
-    learns: tuple[str, ...] = ("encoder", "bottleneck", "head")  # submodules; the rest is frozen
-    task_loss: bool = True
-    concept_loss: bool = True
-    # The training split, the fifth of it that is set aside for probes, or the other four.
-    rows: Literal["train", "probe", "non-probe"] = "train"
-    corrections: Callable[[Code, Settings], Tensor] | None = None  # draws a training mask
-    learning_rate: float | None = None  # in place of the settings' own
-    stops_early: bool = True
-    true_concepts: bool = False  # the head reads them in place of the predictions
-    correctable: bool = True  # whether L_int and RandInt apply, where the settings ask for them
-    penalty: Callable[[ConceptModel], Tensor] | None = None  # on the weights
-    # In place of gradient steps: called once, with the encoder's output and c for all rows.
-    fit: Callable[[ConceptModel, Tensor, Tensor], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,20 +47,21 @@ class Recipe:
         return inherited or any(stage.concept_loss for stage in self.stages)
 
 
-def randint(code: Code, settings: Settings) -> Tensor:
-    return torch.rand_like(code.logits[0]) < settings.randint  # one draw for the whole batch
-
-
-def _all_or_none(code: Code, settings: Settings) -> Tensor:
-    return torch.rand_like(code.predicted[:, :, :1, 0]) < 0.5  # per sample and row
-
-
-def _random_half(code: Code, settings: Settings) -> Tensor:
-    return torch.rand_like(code.logits).argsort(1) < code.logits.shape[1] / 2
-
-
 def _sparsity(weight: float) -> Callable[[ConceptModel], Tensor]:
     return lambda model: weight * cast(PostHocHead, model.head).elastic_net()
+
+
+def _with(ablation: str) -> Callable[[Settings], bool]:
+    return lambda settings: settings.ablation == ablation
+
+
+def _without(ablation: str) -> Callable[[Settings], bool]:
+    return lambda settings: settings.ablation != ablation
+
+
+def _calibrating(stage: Stage) -> Stage:
+    learns = ("bottleneck.calibration",)
+    return replace(stage, learns=learns, rows="val", epochs=30, stops_early=False)
 
 
 _CONCEPTS_FIRST = Stage(learns=("encoder", "bottleneck"), task_loss=False)
@@ -85,6 +73,23 @@ _head_with_dropout = partial(_head_alone, learns=("encoder.0", "head"))
 _HEAD_ON_TRUTH = _head_alone(true_concepts=True, stops_early=False)
 _STATES = Stage(fit=fit_states, task_loss=False, concept_loss=False)
 _LARGE_HYBRID = partial(ScalarBottleneck, side=LARGE_SIDE)
+_MIXCEM = Stage(
+    learns=("encoder", "bottleneck.embeddings", "head"),
+    corrections=randint,
+    by_group=True,
+    second_guess=from_constants,
+)
+_on_subsets = partial(_head_alone, corrections=random_subsets, by_group=True)
+_PATH, _RESIDUAL = ("encoder.0", "bottleneck.evidence", "head"), ("bottleneck.residual",)
+_BENIGN = (
+    Stage(learns=("encoder", "bottleneck.project"), task_loss=False),
+    _calibrating(Stage(task_loss=False, when=_with("calibrated"))),
+    Stage(count=count_prototypes, concept_loss=False),
+    _on_subsets(learns=_PATH, learning_rate=0.03, epochs=30, when=_without("joint")),
+    _on_subsets(learns=("encoder.0", *_RESIDUAL), when=_without("joint")),
+    _on_subsets(learns=_PATH + _RESIDUAL, when=_with("joint")),
+    Stage(fit=fit_familiarity, concept_loss=False, when=_without("no-shrinking")),
+)
 
 RECIPES = {
     "black-box": Recipe("Black box", _LARGE_HYBRID, (Stage(concept_loss=False),)),
@@ -130,7 +135,7 @@ RECIPES = {
     "probcbm": Recipe(
         "ProbCBM",
         ProbabilisticBottleneck,
-        (_CONCEPTS_FIRST, _head_alone(corrections=_all_or_none)),
+        (_CONCEPTS_FIRST, _head_alone(corrections=all_or_none)),
         ClassEmbeddingHead,
     ),
     "beyond-cbm": Recipe(
@@ -141,7 +146,7 @@ RECIPES = {
             Stage(learns=("bottleneck.probe",), task_loss=False, rows="probe", learning_rate=0.01),
             # Validation scores the unedited model, so it cannot say when this stage is done.
             _head_alone(
-                rows="probe", corrections=_random_half, learning_rate=1e-4, stops_early=False
+                rows="probe", corrections=random_half, learning_rate=1e-4, stops_early=False
             ),
         ),
         hidden_layer_head,
@@ -149,6 +154,19 @@ RECIPES = {
     ),
     "static-cem": Recipe("StaticCEM", StaticBottleneck),
     "static-cem-bl": Recipe("StaticCEM+BL", BenignLeakageBottleneck),
+    "mixcem": Recipe(
+        "MixCEM",
+        MixtureBottleneck,
+        (_MIXCEM, _calibrating(_MIXCEM)),
+    ),
+    "filtered-black-box": Recipe(
+        "Filtered black box",
+        FilterBottleneck,
+        (Stage(count=note_contradictions, concept_loss=False),),
+        FilteredHead,
+        starts_from="black-box",
+    ),
+    "benign-cem": Recipe("BenignCEM", BenignBottleneck, _BENIGN, EvidenceHead),
 }
 _SHIPPED = dict(RECIPES)
 

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 from cbmlib.errors import CbmlibError, require_known
 
+ABLATIONS = ("joint", "subsets", "calibrated", "no-shrinking")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -29,6 +31,10 @@ class Settings:
     lint_weight: float = 0.0  # lambda_int, of the task loss with every concept corrected
     fixed_logits: bool = False  # correct unbounded scores to -5 and +5, and not to percentiles
     samples: int = 50  # ProbCBM's draws per row in training
+    residual_dropout: float = 0.5  # MixCEM's chance of dropping a concept's residual
+    trust: float = 0.5  # BenignCEM's weight of a predicted concept, against 1 for a corrected one
+    prototypes: int = 4  # BenignCEM's, per class; with 1, the concepts do not interact
+    ablation: str | None = None  # one of ABLATIONS: a change to BenignCEM's design
     concept_weight: float = 1.0  # lambda
     weigh_by_rarity: bool = False  # multiply each concept's loss by its negatives over positives
     optimiser: str = "adamw"  # or "sgd", with momentum and a rate that falls on a plateau
@@ -44,6 +50,8 @@ class Settings:
         require_known("head", self.head, ("linear", "prototype"))
         require_known("monitor", self.monitor, ("accuracy", "loss", "last"))
         require_known("optimiser", self.optimiser, ("adamw", "sgd"))
+        if self.ablation is not None:
+            require_known("ablation", self.ablation, ABLATIONS)
         if not isinstance(self.backbone, str | None):
             self._refuse("backbone", "a timm name such as 'resnet18.a1_in1k', or None")
         if not isinstance(self.hidden, tuple | list) or not all(map(_is_count, self.hidden)):
@@ -66,8 +74,9 @@ class Settings:
                 self._refuse(name, "above 0")
         if self.dropout >= 1:
             self._refuse("dropout", "below 1")
-        if self.randint > 1:
-            self._refuse("randint", "1 at most")
+        for name in ("randint", "residual_dropout", "trust"):
+            if getattr(self, name) > 1:
+                self._refuse(name, "1 at most")
 
     def changed(self, **changes: Any) -> "Settings":
         for name in changes:

@@ -15,7 +15,7 @@ from cbmlib.models.model import ConceptModel, Spec
 from cbmlib.models.recipes import build
 from cbmlib.models.settings import Settings
 
-FORMAT_VERSION = 2  # version 1 lacks some settings, which then take their defaults
+FORMAT_VERSION = 3  # earlier versions lack some settings, which then take their defaults
 
 
 def save(model: ConceptModel, path: str | Path) -> None:

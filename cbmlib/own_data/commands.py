@@ -91,7 +91,7 @@ def train(
     label: Annotated[str, Option(metavar="COLUMN", help="The class to predict.")],
     concepts: Annotated[str, Option(metavar="PATTERN", help=f"The true concepts: {PATTERN}.")],
     model: Annotated[
-        str, Option(help="Such as independent-cbm, cem, static-cem-bl or hybrid-cbm+lint.")
+        str, Option(help="Such as benign-cem, independent-cbm, mixcem or hybrid-cbm+lint.")
     ],
     out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
     features: Annotated[str | None, Option(metavar="PATTERN", help="The input columns.")] = None,
@@ -166,6 +166,9 @@ def predict(
     overwrite: Overwrite = False,
     sheet: Sheet = None,
     decimal: Decimal = None,
+    residual: Annotated[
+        bool, Option(help="Without it, benign-cem predicts from its concepts alone.")
+    ] = True,
 ) -> None:
     """Write predictions, concept probabilities and the main contributions as CSV."""
     if out:
@@ -177,6 +180,7 @@ def predict(
         corrections=corrections or [],
         use_concepts=use_concepts,
         keep=keep,
+        residual=residual,
         weights=weights,
         device=device,
         sheet=sheet,

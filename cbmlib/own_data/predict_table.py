@@ -9,8 +9,9 @@ import pandas as pd
 
 from cbmlib.data import Images
 from cbmlib.errors import CbmlibError
-from cbmlib.models import ConceptModel, load, predict
+from cbmlib.models import ConceptModel, decompose, load, predict, without_residual
 from cbmlib.models.reasons import reasons
+from cbmlib.models.residual import has_residual
 from cbmlib.own_data.encoding import frozen_features
 from cbmlib.own_data.layout import Layout
 from cbmlib.own_data.outputs import MODEL
@@ -27,6 +28,7 @@ class PredictOptions:
     corrections: Sequence[str]  # each NAME=VALUE
     use_concepts: bool
     keep: str | None
+    residual: bool
     weights: Path | None
     device: str
     sheet: str | None
@@ -40,6 +42,7 @@ def predict_table(
     layout, model = Layout.load(folder), load(folder / MODEL, options.device)
     if layout.concept_names != model.spec.concept_names:
         raise CbmlibError(f"The files in {folder} are from different runs. Train again.")
+    model = model if options.residual else without_residual(model)
     fixed = dict(_correction(layout, assignment) for assignment in options.corrections)
     wanted = [column.name for column in layout.features] or [layout.image or ""]
     table = read_table(path, wanted, options.sheet, options.decimal)
@@ -113,6 +116,10 @@ def _explained(
     for rank, chosen in enumerate(np.argsort(-np.abs(by_column), 1, "stable")[:, :TOP].T, start=1):
         columns[f"reason {rank}"] = np.array(list(layout.groups), object)[chosen]
         columns[f"{why.kind} {rank}"] = by_column[np.arange(len(chosen)), chosen]
-    if why.rest is not None:
+    if has_residual(model):
+        parts = decompose(model, x, corrections)
+        columns["contribution of the residual"] = seen.lead(parts.residual)
+        columns["residual share"] = parts.residual_share
+    elif why.rest is not None:
         columns["contribution of the rest"] = why.rest
     return pd.DataFrame(columns)

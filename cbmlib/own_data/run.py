@@ -18,10 +18,11 @@ from cbmlib.auditing.sections import Section
 from cbmlib.data import ConceptData
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, save
+from cbmlib.models.residual import has_residual
 from cbmlib.own_data import outputs
 from cbmlib.own_data.layout import Layout
 from cbmlib.report.claims import METRIC_NAMES, trivial_metric
-from cbmlib.runs.evaluate import accuracies, trivial_accuracies
+from cbmlib.runs.evaluate import accuracies, residual_use, trivial_accuracies
 from cbmlib.runs.results import LINT
 from cbmlib.tables.writing import as_csv
 
@@ -44,7 +45,9 @@ class Run:
     def scores(self) -> dict[str, dict[str, Sample]]:
         """On the test rows: the model's, then each baseline's."""
         trivial = trivial_accuracies(self.data["train"], self.data["test"])
-        own = accuracies(self.model, self.data["test"], with_concepts=True)
+        own = accuracies(self.model, self.data, "test", with_concepts=True)
+        if has_residual(self.model):
+            own |= residual_use(self.model, self.data, "test")
         return {"model": own} | {name: trivial[name] for name in BASELINES}
 
     def to_dict(self) -> dict[str, Any]:

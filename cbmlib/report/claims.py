@@ -18,6 +18,10 @@ METRIC_NAMES = {
     "intervened_accuracy": "corrected accuracy",
     "intervention_auc": "area under the curve",
     "top5_overlap": "top-5 overlap",
+    "residual_off_accuracy": "accuracy with the residual off",
+    "residual_share": "the residual's share",
+    "localized_information": "localization's left side",
+    "group_information": "localization's right side",
     "leakage": "leakage",
     "error_leakage": "leakage through errors",
     "sufficiency_shortfall": "shortfall",
@@ -31,7 +35,9 @@ METRIC_NAMES = {
 
 def trivial_metric(metric: str) -> str:
     """The baselines take no corrections, so their task accuracy stands beside corrected ones."""
-    return "task_accuracy" if "intervention" in metric else metric.replace("intervened", "task")
+    if "intervention" in metric or metric == "residual_off_accuracy":
+        return "task_accuracy"
+    return metric.replace("intervened", "task")
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,9 @@ MARKERS = {  # so that the lines of one panel differ in more than colour; others
     "probcbm": "p",
     "pcbm": "<",
     "residual-pcbm": ">",
+    "mixcem": "h",
+    "filtered-black-box": "s",
+    "benign-cem": "*",
 }
 
 

@@ -35,6 +35,9 @@ COLOURS = {
     "cem-no-randint": "#CC3311",
     "pcbm": "#DDAA33",
     "residual-pcbm": "#882255",
+    "mixcem": "#EE3377",
+    "filtered-black-box": "#555555",
+    "benign-cem": "#0033DD",
 }
 GREY = "#777777"
 Models = Sequence[str | Variant]

@@ -11,6 +11,7 @@ from cbmlib.report.claims import NOT_RUN
 
 PAPERS = {1: "StaticCEM and Benign Leakage", 2: "In Defense of Information Leakage"}
 README_BLOCK = re.compile(r"(?<=<!-- claims -->\n).*(?=<!-- /claims -->)", re.DOTALL)
+HEADLINE_BLOCK = re.compile(r"(?<=<!-- scorecard -->\n).*(?=<!-- /scorecard -->)", re.DOTALL)
 
 
 def readable(claims: pd.DataFrame) -> pd.DataFrame:
@@ -75,17 +76,27 @@ def readme_with(readme: str, claims: pd.DataFrame) -> str:
     return README_BLOCK.sub(lambda _: f"{block}\n", readme)
 
 
+def readme_with_scorecard(readme: str, headline: pd.DataFrame) -> str:
+    """The README with its first table rewritten from results/11_headline.csv."""
+    table = headline.drop(columns=["scale", "format_version"])
+    return HEADLINE_BLOCK.sub(lambda _: f"\n{_markdown(table)}\n", readme)
+
+
+def _markdown(table: pd.DataFrame) -> str:
+    lines = [table.columns, ["---"] * table.shape[1], *table.to_numpy()]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
 def _headlines(measured: pd.DataFrame) -> str:
     headlines = measured[measured["headline"].astype(bool)].sort_values(
         "where", key=lambda where: where.map(_order_in_paper), kind="stable"
     )
     table = readable(headlines)
     table["Verdict"] = table["Verdict"].replace({"not reproduced": "**not reproduced**"})
-    lines = [table.columns, ["---"] * table.shape[1], *table.to_numpy()]
     seeds = " or ".join(f"{count:g}" for count in sorted(set(measured["seeds"])))
     scales = " and ".join(sorted(set(measured["scale"])))
     return (
-        "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+        _markdown(table)
         + f"\nThe {scales} scale, {seeds} seeds. Data: {'; '.join(measured['data'].unique())}."
     )
 
@@ -94,6 +105,6 @@ def _order_in_paper(where: str) -> int:
     order = [
         *("Table 1", "Theorem 1", "Table 2", "Table 3", "Table 4", "Section 3.3", "Table 8"),
         *(f"Figure {number}" for number in range(3, 9)),
-        *("Section 2.2", "Section 6.1", "Section 6.2", "Theorem A.1"),
+        *("Section 2.2", "Section 6.1", "Section 6.2", "Definition 5.1", "Theorem A.1"),
     ]
     return order.index(where) if where in order else len(order)

@@ -23,7 +23,9 @@ from cbmlib.training.trainer import train_from
 SCORING_CODE = (
     "measures/**/*.py",
     "models/inference.py",
+    "models/residual.py",
     "interventions.py",
+    "runs/information.py",
     "runs/evaluate.py",
     "runs/results.py",
 )
@@ -116,8 +118,7 @@ class Run:
 def measure_keys(measures: set[Measure], data: ConceptData) -> dict[Measure, str]:
     """Each covers the rows that are scored, the measure, and the code and packages behind it."""
     rows = {split: rows_key([data[split]]) for split in {measure.split for measure in measures}}
-    groups = [np.asarray(group).tolist() for group in data.groups.values()]
-    shared = store.code_key(*SCORING_CODE), store.versions(), groups
+    shared = store.code_key(*SCORING_CODE), store.versions()
     return {
         measure: store.key_of(
             measure.function.__name__, measure.options, rows[measure.split], shared

@@ -51,6 +51,6 @@ def as_features(
     if scale.fine_tunes or not any(isinstance(split.x, Images) for split in data.splits.values()):
         return data
     size = scale.mnist_size if data.name == "mnist" else scale.image_size
-    if scale.paper == 2 and not scale.stand_ins:  # a departure, since that paper fine-tunes
+    if scale.paper != 1 and not scale.stand_ins:  # a departure from both papers
         data = replace(data, description=f"{data.title}, frozen ResNet-18")
     return extract(data, scale.backbone, size, views=scale.views, weights=weights, device=device)

@@ -13,7 +13,7 @@ from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.measures import Sample, leakage
 from cbmlib.measures.scores import auc_by_row, balanced_accuracy_by_row, concept_accuracy_by_row
 from cbmlib.measures.trivial import predict_from_concepts, surprise_by_row
-from cbmlib.models import RECIPES, ConceptModel, predict
+from cbmlib.models import RECIPES, ConceptModel, decompose, predict, without_residual
 from cbmlib.runs.results import VALIDATION_AREA, area_metric, point_metric
 
 
@@ -26,9 +26,7 @@ class Measure:
     options: tuple[Any, ...] = ()
 
     def __call__(self, model: ConceptModel, data: ConceptData) -> dict[str, Sample]:
-        if self.function in (curve, validation_area):  # these need the dataset's groups
-            return self.function(model, data, self.split, *self.options)
-        return self.function(model, data[self.split], *self.options)
+        return self.function(model, data, self.split, *self.options)
 
 
 def scored_splits(data: ConceptData) -> list[str]:
@@ -59,6 +57,17 @@ def held_out_plan(
     return measures
 
 
+def scorecard_plan(data: ConceptData, recipe: str, experts: Sequence[Expert]) -> list[Measure]:
+    """Unlike `held_out_plan`, it draws no curve under shift."""
+    measures = [Measure(accuracies, split, (True,)) for split in scored_splits(data)]
+    measures += [Measure(curve, "test", (expert,)) for expert in experts]
+    if "shift" in data.splits and not np.isin(data["shift"].y, data["train"].y).all():
+        measures.append(Measure(unseen_classes, "shift"))
+    if recipe == "benign-cem":
+        measures += [Measure(residual_use, split) for split in scored_splits(data)]
+    return measures
+
+
 def validation_plan(data: ConceptData, recipe: str) -> list[Measure]:
     return [Measure(validation_area, "val")]
 
@@ -73,7 +82,10 @@ def validation_area(model: ConceptModel, data: ConceptData, split: str) -> dict[
     return {VALIDATION_AREA: intervention_curve(model, data, split=split).area}
 
 
-def accuracies(model: ConceptModel, split: Split, with_concepts: bool) -> dict[str, Sample]:
+def accuracies(
+    model: ConceptModel, data: ConceptData, name: str, with_concepts: bool
+) -> dict[str, Sample]:
+    split = data[name]
     prediction = predict(model, split.x)
     if not np.isfinite(prediction.logits).all():  # argmax would still name a class
         raise CbmlibError(
@@ -86,8 +98,7 @@ def accuracies(model: ConceptModel, split: Split, with_concepts: bool) -> dict[s
         "task_auc": auc_by_row(one_hot, prediction.probabilities),
     }
     if with_concepts:
-        truth = dict(zip(model.spec.concept_names, split.c.T, strict=True))
-        corrected = predict(model, split.x, truth).labels
+        corrected = predict(model, split.x, _truth(model, split)).labels
         by_row |= {
             "concept_accuracy": concept_accuracy_by_row(split.c, prediction.concepts),
             "concept_auc": auc_by_row(split.c, prediction.concept_probabilities),
@@ -97,8 +108,30 @@ def accuracies(model: ConceptModel, split: Split, with_concepts: bool) -> dict[s
     return _samples(by_row, split)
 
 
-def leakages(model: ConceptModel, split: Split) -> dict[str, Sample]:
+def unseen_classes(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sample]:
+    """Accuracy apart on the classes that training had, and on those that it lacked."""
+    split, found = data[name], {}
+    seen = np.isin(split.y, data["train"].y)
+    for prefix, given in (("", None), ("intervened_", _truth(model, split))):
+        right = predict(model, split.x, given).labels == split.y
+        for kind, rows in (("seen", seen), ("unseen", ~seen)):
+            if rows.any():
+                found[f"{prefix}{kind}_class_accuracy"] = Sample(right[rows])
+    return found
+
+
+def residual_use(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sample]:
+    split, alone = data[name], without_residual(model)
+    by_row = {
+        "residual_share": decompose(model, split.x).residual_share,
+        "residual_off_accuracy": predict(alone, split.x).labels == split.y,
+    }
+    return _samples(by_row, split)
+
+
+def leakages(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sample]:
     """Every seed's model is measured on the same rows, so that the estimates can be paired."""
+    split = data[name]
     prediction = predict(model, split.x)
     read, rounded = prediction.representation, prediction.concepts
     c = np.nan_to_num(split.c, nan=2)  # a blank is a state of its own
@@ -118,12 +151,13 @@ def leakages(model: ConceptModel, split: Split) -> dict[str, Sample]:
     }
 
 
-def sufficiency(model: ConceptModel, split: Split) -> dict[str, Sample]:
+def sufficiency(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sample]:
     """Theorem A.1's terms, for the bottleneck Z with every concept corrected.
 
     The shortfall is from H(y | c), which is I(y; x | c) where the input fixes the label.
     """
-    corrected = predict(model, split.x, dict(zip(model.spec.concept_names, split.c.T, strict=True)))
+    split = data[name]
+    corrected = predict(model, split.x, _truth(model, split))
     c, read = np.nan_to_num(split.c, nan=2), corrected.representation
     kept = leakage(c, split.y, read, estimator="nested", groups=split.patients).values[0]
     losses = -log_softmax(corrected.logits, 1)[np.arange(len(split)), split.y]
@@ -157,6 +191,10 @@ def trivial_accuracies(train: Split, split: Split) -> dict[str, dict[str, Sample
         },
     }
     return {model: _samples(scores, split) for model, scores in by_row.items()}
+
+
+def _truth(model: ConceptModel, split: Split) -> dict[str, np.ndarray]:
+    return dict(zip(model.spec.concept_names, split.c.T, strict=True))
 
 
 def _samples(by_row: dict[str, np.ndarray], split: Split) -> dict[str, Sample]:

@@ -164,16 +164,19 @@ class Results:
         return form.format(sample.mean, *sample.interval)
 
     def table(self) -> pd.DataFrame:
-        """One row per seed. A trivial baseline has no seed, and repeats its value for each."""
+        """One row per measured seed. A trivial baseline has none, and repeats its value."""
         rows = [
             (dataset, model.model, model.setting, seed, metric, value, self.descriptions[dataset])
             for (dataset, model, metric), sample in self.samples.items()
-            for seed, value in zip(
-                self.seeds, sample.per_seed.tolist() * len(self.seeds), strict=False
-            )
+            for seed, value in zip(self.seeds, _by_seed(sample, len(self.seeds)), strict=False)
         ]
         columns = ["dataset", "model", "setting", "seed", "metric", "value", "data"]
         return pd.DataFrame(rows, columns=columns)
+
+
+def _by_seed(sample: Sample, seeds: int) -> list[float]:
+    values = sample.per_seed.tolist()
+    return values * seeds if len(values) == 1 else values
 
 
 def _points(gap: Sample) -> str:
@@ -182,8 +185,8 @@ def _points(gap: Sample) -> str:
 
 
 def is_fraction(metric: str) -> bool:
-    """Accuracies and AUCs, which are shown as percentages."""
-    return metric.endswith(("accuracy", "auc"))
+    """Accuracies, AUCs and shares, which are shown as percentages."""
+    return metric.endswith(("accuracy", "auc", "share"))
 
 
 def unit(metric: str) -> str:

@@ -1,13 +1,14 @@
 """What each scale and each dataset sets. No other code asks which scale it is."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from cbmlib.backbones import RESNET18, RESNET50
 from cbmlib.data.synthetic import GENERATORS
-from cbmlib.models import RECIPES, Settings
+from cbmlib.models import Settings
+from cbmlib.runs.tuning import rate_source
 
 CHOSEN_FILE = Path(__file__).with_name("chosen.json")  # written by `make tune`
 CHOSEN_FILE_2 = CHOSEN_FILE.with_name("chosen_paper2.json")  # likewise
@@ -15,7 +16,7 @@ CHOSEN_FILE_2 = CHOSEN_FILE.with_name("chosen_paper2.json")  # likewise
 
 @dataclass(frozen=True, kw_only=True)
 class Scale:
-    paper: int = 1
+    paper: int | str = 1
     seeds: int
     stand_ins: bool = False  # generated data in place of real images
     backbone: str = RESNET50
@@ -32,6 +33,11 @@ class Scale:
     embedding_sizes: tuple[int, ...] = (2, 8, 16, 64)
     group_counts: tuple[int, ...] = (1, 2, 4, 7, 14, 28)
     lint_weights: tuple[float, ...] = (0, 1, 5, 10)
+    # The scorecard's.
+    budgets: dict[str, dict[str, Any]] = field(default_factory=dict)  # in place of image_training
+    tried_rates: tuple[float, ...] = (0.001, 0.003, 0.01)
+    tried_weights: tuple[float, ...] = (1, 10)
+    information_seeds: int = 3  # the first few; an estimate costs more than a training
 
 
 _STOP_EARLY = {"epochs": 500, "patience": 30}
@@ -104,6 +110,37 @@ SCALES_2 = {
     ),
 }
 
+# The scorecard of both papers' models. Its thousands of runs are all on frozen features.
+_BOTH: dict[str, Any] = {"paper": "both", "backbone": RESNET18}
+_BRIEF = {"epochs": 60, "patience": 10, "samples": 5}
+SCALES_BOTH = {
+    "quick": replace(
+        SCALES["quick"],
+        paper="both",
+        seeds=1,
+        image_training={"epochs": 3, "samples": 2},
+        synthetic_training={"epochs": 3, "samples": 2},
+        tried_rates=(0.03,),
+        tried_weights=(1,),
+    ),
+    "standard": replace(
+        SCALES["standard"],
+        **_BOTH,
+        synthetic_training=_BRIEF,
+        image_training=_BRIEF,
+        budgets={"mnist": _BRIEF | {"epochs": 20, "patience": 4}},  # it has the most rows
+    ),
+    "paper": replace(
+        SCALES["paper"],
+        **_BOTH,
+        synthetic_training=_STOP_EARLY,
+        tried_rates=(0.0003, 0.001, 0.003, 0.01),
+        tried_weights=(1, 5, 10),
+        information_seeds=5,
+    ),
+}
+BY_PAPER: dict[int | str, dict[str, Scale]] = {1: SCALES, 2: SCALES_2, "both": SCALES_BOTH}
+
 # CEM's own set-up for the synthetic sets, on which Table 1 builds.
 _SYNTHETIC = Settings(
     hidden=(128, 128),
@@ -140,6 +177,9 @@ def is_smoke_run(scale: Scale, dataset: str, model: str) -> bool:
 def settings_for(scale: Scale, dataset: str, model: str) -> Settings:
     """A model's main configuration: the paper's values, our choices, then the scale's budget."""
     budget = scale.synthetic_training if dataset in GENERATORS else scale.image_training
+    if scale.paper == "both":
+        family = dataset.split("-")[0]
+        return _for_both(family, model).changed(**scale.budgets.get(family, budget))
     if dataset in GENERATORS and model == "static-cem-bl":
         # The most accurate epoch would be the least compressed, which would undo a large beta.
         budget = {"epochs": scale.beta_sweep_epochs, "monitor": "last"}
@@ -150,10 +190,17 @@ def settings_for(scale: Scale, dataset: str, model: str) -> Settings:
     return PUBLISHED.get(dataset, Settings()).changed(**{**chosen, **budget})
 
 
+def _for_both(family: str, model: str) -> Settings:
+    """One set of settings for all models: that of the paper which uses the dataset."""
+    if family in GENERATORS:
+        return _SYNTHETIC.changed(embedding_size=16)
+    if family == "cub":  # a species has one pattern of concepts, so more prototypes only repeat it
+        return published_2(model).changed(dropout=0.2, prototypes=1)
+    return PUBLISHED.get(family, Settings()).changed(dropout=0.2, standardise=False, head="linear")
+
+
 def _choices_2(scale: Scale, model: str) -> dict[str, Any]:
     if scale.fine_tunes:
         return {"backbone": scale.backbone, "image_size": scale.image_size}
-    while earlier := RECIPES[model].starts_from:
-        model = earlier  # so that a PCBM is built from the very black box that it is compared with
     chosen = json.loads(CHOSEN_FILE_2.read_text())
-    return {**chosen["all models"], **chosen["models"].get(model, {})}
+    return {**chosen["all models"], **chosen["models"].get(rate_source(model), {})}

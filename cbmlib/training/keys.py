@@ -15,7 +15,7 @@ from cbmlib.options import precision
 
 TRAINING_CODE = ("models/*.py", "training/*.py", "backbones.py", "device.py", "data/base.py")
 IMAGE_CODE = ("data/images.py", "data/pixels.py")
-AFTER_TRAINING = ("__init__.py", "inference.py", "reasons.py", "storage.py")
+AFTER_TRAINING = ("__init__.py", "inference.py", "reasons.py", "residual.py", "storage.py")
 
 
 def run_key(recipe: str, data: str, settings: Settings, seed: int, device: torch.device) -> str:
@@ -32,7 +32,8 @@ def data_key(data: ConceptData, weights: str | Path | None = None) -> str:
     """A hash of what training reads: two splits, and any file of a backbone's `weights`."""
     start = weights and hashlib.sha256(Path(weights).expanduser().read_bytes()).hexdigest()
     names = list(data.concept_names), list(data.class_names)
-    return store.key_of(names, rows_key([data["train"], data["val"]]), start)
+    groups = [np.asarray(group).tolist() for group in data.groups.values()]
+    return store.key_of(names, groups, rows_key([data["train"], data["val"]]), start)
 
 
 def rows_key(splits: Iterable[Split]) -> str:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from cbmlib.errors import CbmlibError
 from cbmlib.models import ConceptModel, Stage
 from cbmlib.models.layers import stored_like
-from cbmlib.models.recipes import randint
+from cbmlib.models.stages import randint
 from cbmlib.training.rows import Rows, SplitRows
 
 
@@ -35,12 +35,16 @@ def outcome(
         if stage.true_concepts:
             logits = model.decode(code, rows.c)
         elif model.training and draw_mask:
-            logits = model.decode(code, rows.c, draw_mask(code, settings))
+            mask = draw_mask(code, settings)
+            mask = mask[..., model.group_leaders] if stage.by_group else mask
+            logits = model.decode(code, rows.c, mask)
         else:
             logits = model.decode(code)
         losses.append(functional.cross_entropy(logits, rows.y))
         if not model.training:
             errors.append((logits.argmax(1) != rows.y).float().mean())
+        if stage.second_guess:
+            losses.append(functional.cross_entropy(stage.second_guess(model, rows.c), rows.y))
         if settings.lint_weight and stage.correctable:
             # Not counted in `error`, so that one rule picks the epoch with and without L_int.
             corrected = model.decode(code, rows.c)

@@ -1,28 +1,24 @@
 """The one trainer, which runs any recipe's stages."""
 
 import math
-import os
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cbmlib.backbones import output_width, pretrained
-from cbmlib.data import ConceptData, Images
-from cbmlib.data.base import blocks
+from cbmlib.data import ConceptData
 from cbmlib.device import choose_device, seeded
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.models import RECIPES, ConceptModel, Settings
-from cbmlib.models.model import Spec
-from cbmlib.models.recipes import Stage, build
+from cbmlib.models.stages import Stage
 from cbmlib.store import provenance
 from cbmlib.training.keys import data_key, run_key
 from cbmlib.training.objective import outcome, rarity_weights, validate
 from cbmlib.training.optimisers import Optimiser
 from cbmlib.training.progress import Checkpoint, remove_checkpoint
 from cbmlib.training.rows import Rows, SplitRows, rows_of
+from cbmlib.training.start import check_inputs, continued_model, new_model
 
 PROBE_SHARE = 0.2
 
@@ -48,7 +44,7 @@ def train(
         )
     require_known("model", model, RECIPES)
     target, settings = choose_device(device), settings or Settings()
-    _check_inputs(data, settings, weights)
+    check_inputs(data, settings, weights)
     chain, rows = [(model, settings)], data_key(data, weights) if settings.backbone else None
     while earlier := RECIPES[chain[0][0]].starts_from:
         chain.insert(0, (earlier, settings.plain()))
@@ -72,86 +68,46 @@ def train_from(
     key: str | None = None,
 ) -> ConceptModel:
     """`train`, given any trained model that the recipe starts from, and a `run_key`."""
-    _check_inputs(data, settings, weights)
+    check_inputs(data, settings, weights)
     with seeded(seed, device):
         network = (
-            _continued(start, model, settings) if start else _new(model, data, settings, weights)
+            continued_model(start, model, settings)
+            if start
+            else new_model(model, data, settings, weights)
         )
         network.to(device).provenance = provenance(device, int(seed))
         network.in_trainer = True
+        if any(stage.by_group for stage in RECIPES[model].stages):
+            network.group_leaders = torch.tensor(_group_leaders(data), device=device)
         saved = Checkpoint(key if settings.backbone else None)
         validation = rows_of(data["val"], settings.image_size, device)
         for number, stage in enumerate(RECIPES[model].stages):
-            if saved.is_past(number):
+            if saved.is_past(number) or (stage.when and not stage.when(settings)):
                 continue
-            rows = rows_of(data["train"], settings.image_size, device, _chosen(data, stage))
+            split = data["val" if stage.rows == "val" else "train"]
+            rows = rows_of(split, settings.image_size, device, _chosen(data, stage))
             if len(rows.y) < 2:
                 raise CbmlibError(f"{model} has too few {stage.rows} rows. Give more data.")
             if stage.fit:
                 _fit(network, stage, rows)
+            elif stage.count:
+                stage.count(network.requires_grad_(False), rows.c, rows.y)
             else:
                 _descend(network, number, rows, validation, saved)
             del rows  # or a GPU would hold the features twice
-    network.in_trainer = False
+    network.in_trainer, network.group_leaders = False, slice(None)
     return network.requires_grad_().eval()
 
 
+def _group_leaders(data: ConceptData) -> list[int]:
+    leader = {int(i): int(min(group)) for group in data.all_groups.values() for i in group}
+    return [leader[i] for i in sorted(leader)]
+
+
 def _chosen(data: ConceptData, stage: Stage) -> np.ndarray | None:
-    if stage.rows == "train":
+    if stage.rows in ("train", "val"):
         return None
     return data["train"].held_out(PROBE_SHARE) == (stage.rows == "probe")
-
-
-def _check_inputs(data: ConceptData, settings: Settings, weights: str | Path | None) -> None:
-    images = [isinstance(data[split].x, Images) for split in ("train", "val")]
-    if settings.backbone and not all(images):
-        raise CbmlibError(
-            f"The setting backbone fine-tunes on images, but {data.name} holds features. "
-            "Give the images, or leave backbone out."
-        )
-    if not settings.backbone and any(images):
-        raise CbmlibError(
-            "This data holds images. Call cbmlib.features.extract on it first, or name a "
-            "backbone in the settings to fine-tune it."
-        )
-    if weights is not None and not settings.backbone:
-        raise CbmlibError("weights are a backbone's. Name one in the settings, or leave them out.")
-    is_path = isinstance(weights, str | os.PathLike)
-    if weights is not None and not (is_path and Path(weights).expanduser().is_file()):
-        given = weights if is_path else f"a {type(weights).__name__}"
-        raise CbmlibError(f"weights must be a file's path, not {given}.")
-
-
-def _new(
-    model: str, data: ConceptData, settings: Settings, weights: str | Path | None
-) -> ConceptModel:
-    names = list(data.concept_names), list(data.class_names)
-    if settings.backbone:
-        backbone = pretrained(settings.backbone, weights)
-        network = build(Spec(model, output_width(backbone, settings.image_size), *names, settings))
-        network.backbone = backbone
-        return network
-    x = data["train"].features
-    network = build(Spec(model, x.shape[1], *names, settings))
-    if settings.standardise:
-        centre = x.mean(0, dtype=float)
-        spread = np.sqrt(sum(np.square(block - centre).sum(0) for block in blocks(x)) / len(x))
-        # A floor keeps columns that are nearly constant in training from exploding later.
-        spread = spread.clip(min=0.1 * float(np.median(spread)) or 1.0)
-        network.centre.copy_(torch.from_numpy(centre))
-        network.spread.copy_(torch.from_numpy(spread))
-    return network
-
-
-def _continued(start: ConceptModel, model: str, settings: Settings) -> ConceptModel:
-    """A new model that takes each of `start`'s tensors whose name and shape it shares."""
-    network = build(replace(start.spec, recipe=model, settings=settings))
-    own, given = network.state_dict(), start.state_dict()
-    shared = {
-        name: given[name] for name in own.keys() & given if own[name].shape == given[name].shape
-    }
-    network.load_state_dict(shared, strict=False)
-    return network
 
 
 def _fit(model: ConceptModel, stage: Stage, rows: SplitRows) -> None:
@@ -177,7 +133,8 @@ def _descend(
     blanks = bool(rows.c.isnan().any())
     # Equal batches of two rows or more: a tiny last one would upset batch norm and the kernels.
     batches = min(math.ceil(len(rows.y) / settings.batch_size), len(rows.y) // 2)
-    steps = min(settings.max_steps or math.inf, settings.epochs * batches)
+    epochs = min(settings.epochs, stage.epochs or math.inf)
+    steps = min(settings.max_steps or math.inf, epochs * batches)
     progress = saved.resume(number, model, optimiser)
     while True:
         model.eval()  # frozen parts use neither dropout nor batch statistics

@@ -1,0 +1,49 @@
+"""A control for intervention curves: a black box that rules out contradicted classes."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from cbmlib.models.heads import chosen_head
+from cbmlib.models.layers import Projection
+from cbmlib.models.model import Bottleneck, Code, ConceptModel, Spec
+from cbmlib.models.unbounded import LARGE_SIDE
+
+CONTRADICTION = 1000.0  # in logits. Being finite, it leaves the least contradicted class standing.
+
+
+class FilterBottleneck(Bottleneck):
+    """The black box's units, and for each concept whether it is known to be on, or to be off."""
+
+    size = 2
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.concepts, self.side = spec.concepts, spec.concepts + LARGE_SIDE
+        self.project = Projection(spec.features, self.side)
+
+    def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
+        unknown = features.new_zeros(1, len(features), self.concepts, 2)
+        on, off = torch.eye(2, device=features.device, dtype=features.dtype)
+        return Code(unknown[0, ..., 0], unknown, on, off, self.project(features).sigmoid()[None])
+
+
+class FilteredHead(nn.Module):
+    never_seen: Tensor
+
+    def __init__(self, width: int, spec: Spec) -> None:
+        super().__init__()
+        self.inner = chosen_head(width - 2 * spec.concepts, spec)
+        self.register_buffer("never_seen", torch.zeros(2 * spec.concepts, spec.classes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        known, units = x.tensor_split([len(self.never_seen)], -1)
+        return self.inner(units) - CONTRADICTION * known @ self.never_seen
+
+
+def note_contradictions(model: ConceptModel, c: Tensor, y: Tensor) -> None:
+    """A state contradicts a class if no training row of the class has it, or leaves it blank."""
+    possible = torch.stack([c != 0, c != 1], 2).flatten(1).to(c.dtype)
+    seen = c.new_zeros(model.spec.classes, possible.shape[1]).index_add_(0, y, possible)
+    cast(FilteredHead, model.head).never_seen.copy_(seen.T == 0)

@@ -1,0 +1,125 @@
+"""Notebook 11's machinery: the noise, the search, the information measures and the targets."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cbmlib.data import ConceptData, Images, Split
+from cbmlib.data.noise import noisy
+from cbmlib.interventions import intervention_curve
+from cbmlib.measures import Sample
+from cbmlib.models import predict
+from cbmlib.report import scorecard, targets
+from cbmlib.runs.results import Results, variant
+from cbmlib.runs.scales import SCALES_BOTH
+from cbmlib.scorecard import Scorecard
+
+
+def test_noise_sets_a_tenth_of_the_values_to_black_or_white():
+    grey = Split(Images(np.full((4, 9, 9), 99, np.uint8)), np.zeros((4, 1)), np.zeros(4, int))
+    first, again, other = (noisy(grey, 64, seed).x for seed in (0, 0, 1))
+    values = np.stack([np.asarray(first.open(row)) for row in range(4)])
+    assert [(values == v).mean() for v in (0, 99, 255)] == pytest.approx(
+        [0.05, 0.9, 0.05], abs=0.01
+    )
+    assert values.shape == (4, 64, 64, 3) and not np.array_equal(values[0], values[1])
+    assert first.digest() == again.digest() != other.digest()
+
+
+@pytest.fixture
+def small_study(tmp_path, monkeypatch):
+    def make(seeds, epochs=4, **changes):
+        budget = {"image_training": {"epochs": epochs}, "information_seeds": 2}
+        scale = replace(SCALES_BOTH["standard"], **budget, **changes)
+        monkeypatch.setitem(SCALES_BOTH, "standard", scale)
+        return Scorecard("test", scale="standard", seeds=seeds, out=tmp_path, jobs=1)
+
+    return make
+
+
+def test_every_model_gets_the_same_search_on_validation_rows(easy, small_study):
+    study, models = small_study(2), ["joint-cbm", "cem+lint", "filtered-black-box"]
+    scrambled = replace(easy["test"], y=easy["test"].y[::-1])
+    data = replace(easy, splits=easy.splits | {"test": scrambled})
+    study.compare(data, models)
+    trials = study.trials().groupby("model")
+    assert trials.size().to_dict() == {"joint-cbm": 3, "cem": 3, "black-box": 3, "cem+lint": 2}
+
+    def area(rate):
+        (model,) = study.models(data, variant("joint-cbm", learning_rate=rate), seeds=1)
+        return intervention_curve(model, data, split="val").area.mean
+
+    areas = {rate: area(rate) for rate in study.scale.tried_rates}
+    assert trials.get_group("joint-cbm")["validation"].tolist() == pytest.approx([*areas.values()])
+    assert study.settings(data, "joint-cbm").learning_rate == max(areas, key=areas.get)
+    with_lint = study.settings(data, "cem+lint")
+    assert with_lint.lint_weight and with_lint.changed(lint_weight=0) == study.settings(data, "cem")
+    assert study.settings(data, "filtered-black-box") == study.settings(data, "black-box")
+
+
+def test_an_unseen_class_is_scored_apart(easy, small_study):
+    splits = {name: split[split.y < 3] for name, split in easy.splits.items()}
+    data, study = (
+        replace(easy, splits=splits | {"shift": easy["test"]}),
+        small_study(1),
+    )
+    results, rows = study.compare(data, ["benign-cem"]), easy["test"]
+    right = predict(study.models(data, "benign-cem")[0], rows.x).labels == rows.y
+    assert results["easy-shift", "benign-cem", "unseen_class_accuracy"].mean == 0
+    assert (
+        results["easy-shift", "benign-cem", "seen_class_accuracy"].mean == right[rows.y < 3].mean()
+    )
+
+
+def test_information_where_the_truth_is_known(small_study):
+    """The label is two fair bits: a is a concept, b is only in the input, and c is idle."""
+    rng = np.random.default_rng(0)
+    bits = rng.random((1800, 3)) < 0.5
+    rows = Split(
+        2 * bits - 1 + rng.normal(0, 0.1, bits.shape), bits[:, [2, 0]], bits[:, :2] @ [2, 1]
+    )
+    splits = {"train": rows[:1000], "val": rows[1000:1200], "test": rows[1200:]}
+    data, study = (
+        ConceptData("bits", splits, [*"ca"], [*"0123"]),
+        small_study(3, 15, tried_rates=[0.05]),
+    )
+    results, bit = study.measure_information(data, ["hard-cbm", "small-hybrid-cbm"]), np.log(2)
+    for model, metric, truth in (
+        ("concepts-only", "input_information", bit),
+        ("concepts-only", "group_information", bit),
+        ("hard-cbm", "leakage", 0),
+        ("hard-cbm", "corrected_leakage", 0),
+        ("hard-cbm", "localized_information", bit),
+        ("small-hybrid-cbm", "leakage", bit),
+        ("small-hybrid-cbm", "corrected_leakage", bit),
+        ("small-hybrid-cbm", "localized_information", 0),  # its side units know a as well
+    ):
+        assert results["bits", model, metric].mean == pytest.approx(truth, abs=0.05), (
+            model,
+            metric,
+        )
+    results.descriptions["bits"] = ""
+    assert set(results.table().query("model == 'hard-cbm'")["seed"]) == {0, 1}  # none is made up
+
+
+def test_a_target_goes_by_its_mean_and_meets_the_best_rival():
+    name, results = targets.INCOMPLETE, Results([0], descriptions={targets.INCOMPLETE: ""})
+
+    def put(model, metric, percent, shuffled=False):
+        right = np.arange(1000) < 10 * percent
+        results[name, model, metric] = Sample(right[::-1] if shuffled else right)
+
+    for model in ("majority", "benign-cem", "black-box", "filtered-black-box", "independent-cbm"):
+        for metric in (*scorecard.ACCURACIES.values(), "residual_off_accuracy"):
+            put(model, metric, 60)
+    put("black-box", "task_accuracy", 60.5, shuffled=True)
+    put("filtered-black-box", "intervention_auc", 90)
+    put("cem+lint", "intervention_auc", 60.2)
+    put(variant("cem", lint_weight=100), "intervention_auc", 99)  # a point of a sweep
+    claims = targets.targets(results, [name], [name])
+    found = targets.verdicts(claims, results)
+    assert found["verdict"].tolist() == ["met", "met", "missed", "met", "met", "missed", "missed"]
+    assert found["by_interval"].tolist()[:3] == ["undecided", "met", "missed"]
+    assert found["what"][5].endswith("against CEM + L_int")
+    assert set(targets.verdicts(claims, results, "capped")["verdict"]) == {"not run"}
