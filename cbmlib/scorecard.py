@@ -15,6 +15,7 @@ from cbmlib.report import targets
 from cbmlib.report.claims import Claim
 from cbmlib.runs import evaluate, information
 from cbmlib.runs.evaluate import Measure
+from cbmlib.runs.lint import awaits_weight
 from cbmlib.runs.results import Results, Variant, variant
 from cbmlib.runs.scales import settings_for
 from cbmlib.runs.tuning import Scores, Search
@@ -42,6 +43,8 @@ class Scorecard(Study):
 
     def settings(self, data: ConceptData, model: str | Variant) -> Settings:
         chosen = variant(model)
+        if awaits_weight(chosen):
+            self._search.run(data, [chosen])
         tuned = self._search.chosen(data.name, chosen)
         changes = {"max_steps": self._max_steps, **tuned, **dict(chosen.changes)}
         return settings_for(self.scale, data.name, chosen.recipe).changed(**changes)

@@ -1,23 +1,20 @@
-"""What a notebook talks to: its checked parameters, its runs, and its figures and tables."""
+"""What a notebook talks to: its checked parameters, its data and its runs."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
-from IPython.display import Image, display
-from matplotlib.figure import Figure
 
 from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError
-from cbmlib.folders import checkout, output_folder
+from cbmlib.folders import output_folder
 from cbmlib.interventions import Expert
 from cbmlib.models import ConceptModel, Settings
 from cbmlib.options import parse_cap, parse_scale, parse_seeds
-from cbmlib.report import figures, summary, tables
-from cbmlib.report.claims import NOT_RUN, Claim, judge
+from cbmlib.report.claims import Claim, judge
+from cbmlib.report.outputs import Outputs
 from cbmlib.runs import datasets, evaluate
 from cbmlib.runs.grid import Grid, Plan
 from cbmlib.runs.lint import WeightSearch, awaits_weight
@@ -30,7 +27,7 @@ __all__ = ["Study", "variant"]
 MIN_SEEDS = 3  # for a verdict
 
 
-class Study:
+class Study(Outputs):
     """One notebook's experiment. The keyword arguments are the notebook's parameters.
 
     `paper` says whose backbone and settings to use. `jobs` is a number of local processes, and
@@ -55,18 +52,21 @@ class Study:
     ) -> None:
         if paper not in tuple(BY_PAPER):
             raise CbmlibError(f"paper must be 1 or 2, or 'both', not {paper!r}.")
-        self.notebook = notebook
         self.scale_name = parse_scale(scale)
         self.scale = BY_PAPER[paper][self.scale_name]
         self._image_size = parse_cap("image_size", image_size)
         if self._image_size:
             self.scale = replace(self.scale, image_size=self._image_size)
-        self.seeds = parse_seeds(self.scale.seeds if seeds is None else seeds)
+        self._max_steps = parse_cap("max_steps", max_steps)
+        self._max_rows = parse_cap("max_rows", max_rows)
+        super().__init__(
+            notebook,
+            Path(str(out)).expanduser().resolve() if out else output_folder(self.scale_name),
+            parse_seeds(self.scale.seeds if seeds is None else seeds),
+            f"capped {self.scale_name}" if self._capped else self.scale_name,
+        )
         workers = Workers.chosen(jobs, scheduler)
         self.device, trained_on = workers.devices(device)
-        self.out = Path(str(out)).expanduser().resolve() if out else output_folder(self.scale_name)
-        if self.out == checkout():
-            raise CbmlibError("That would overwrite the committed results. Choose another `out`.")
         if weights is not None and not Path(str(weights)).expanduser().is_file():
             raise CbmlibError(
                 f"There is no file {weights}. Give the weights as a state dict's path."
@@ -74,13 +74,9 @@ class Study:
         self.results = Results(self.seeds)
         validate = partial(self._score, plan=evaluate.validation_plan)
         self._lint = WeightSearch(self.scale.lint_weights, self.results, validate)
-        self._max_steps = parse_cap("max_steps", max_steps)
-        self._max_rows = parse_cap("max_rows", max_rows)
         self._weights = weights
         file = None if weights is None else Path(str(weights)).expanduser().resolve()
         self._grid = Grid(trained_on, workers, file)
-        for name in tables.COLUMNS:  # fail now, and not after the training
-            tables.read_table(self.out, name)
 
     def __repr__(self) -> str:
         return f"{self._scale_label} scale, seeds {self.seeds}, on {self._grid.device.type}"
@@ -150,8 +146,7 @@ class Study:
         if not isinstance(experts, Sequence) or not all(isinstance(e, Expert) for e in experts):
             raise CbmlibError(f"experts must be a list, such as [Expert()], not {experts!r}.")
         self._add_baselines(data)
-        variants = [variant(model) for model in models]
-        self._lint.choose(data, variants)  # in one grid, and not model by model
+        variants = self._tuned(data, models)
         plan = partial(
             evaluate.held_out_plan,
             with_leakage=leakage,
@@ -169,48 +164,19 @@ class Study:
         wanted = self.seeds if seeds is None else parse_seeds(seeds)
         return self._grid.models(data, variant(model), settings, wanted, self.device)
 
-    def show(self, figure: Figure, name: str, *data: ConceptData, caption: str = "") -> None:
-        """Label the figure with its data and scale, save it as PNG and PDF, and display it."""
-        caption = (
-            caption or f"{len(self.seeds)} seeds (small dots), their mean and its 95% interval"
-        )
-        shown = "; ".join(item.title for item in data)
-        footer = f"{shown}. {self._scale_label.capitalize()} scale; {caption}.".lstrip(". ")
-        figures.save(figure, self.out / "figures" / f"{self._number}_{name}", footer)
-        self.display(figure)
-
-    @property
-    def bands(self) -> str:
-        """The caption of a figure of curves."""
-        return f"the mean of {len(self.seeds)} seeds and its 95% interval"
-
-    def display(self, figure: Figure) -> None:
-        """Display the figure, and save nothing."""
-        preview = io.BytesIO()
-        figure.savefig(preview, format="png", dpi=90)
-        display(Image(preview.getvalue()))
-
-    def save_table(self, table: pd.DataFrame, name: str) -> None:
-        """Write rows that are no model's metrics to results/, under the notebook's number."""
-        table = table.assign(scale=self._scale_label, format_version=tables.FORMAT_VERSION)
-        tables.write_table(self.out / "results" / f"{self._number}_{name}.csv", table)
-
     def conclude(self, claims: Sequence[Claim]) -> pd.DataFrame:
         """Judge the claims, write this notebook's rows of both tables, and return the verdicts."""
         if not self.results.samples:
             raise CbmlibError("There is nothing to conclude yet. Call run first.")
         rows = [judge(claim, self.results, self._withheld(claim)) for claim in claims]
-        shared = {"notebook": self.notebook, "scale": self._scale_label}
-        judged = pd.DataFrame(rows, columns=tables.COLUMNS["claims"]).assign(**shared)
-        metrics = self.results.table().assign(device=self._grid.device.type, **shared)
         if self._grid.records:
             self.save_table(pd.DataFrame(self._grid.records.values()), "runs")
-        tables.update_table(self.out, "metrics", metrics)
-        tables.update_table(self.out, "claims", judged)
-        for note in dict.fromkeys(row["note"] for row in rows if row["verdict"] == NOT_RUN):
-            print(f"Rows marked 'not run': {note}.")
-        pd.options.display.max_colwidth = 120  # or the rules are cut off
-        return summary.readable(judged).set_index(["Where", "Claim"])
+        return self._record(self.results.table().assign(device=self._grid.device.type), rows)
+
+    def _tuned(self, data: ConceptData, models: Sequence[str | Variant]) -> list[Variant]:
+        variants = [variant(model) for model in models]
+        self._lint.choose(data, variants)  # in one grid, and not model by model
+        return variants
 
     def _add_baselines(self, data: ConceptData) -> None:
         for split in evaluate.scored_splits(data):
@@ -231,16 +197,8 @@ class Study:
         return self.scale.stand_ins or self._capped
 
     @property
-    def _number(self) -> str:
-        return self.notebook.split("_")[0]
-
-    @property
     def _capped(self) -> bool:
         return bool(self._max_steps or self._max_rows or self._image_size)
-
-    @property
-    def _scale_label(self) -> str:
-        return f"capped {self.scale_name}" if self._capped else self.scale_name
 
     def _withheld(self, claim: Claim) -> str:
         if is_smoke_run(self.scale, claim.quantity.dataset, claim.quantity.model.recipe):

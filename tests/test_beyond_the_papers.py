@@ -34,7 +34,7 @@ def benign(half):
 def test_a_prediction_is_its_formula_and_splits_exactly(benign, half, corrections):
     x = half["test"].x[:8]
     seen, parts = predict(benign, x, corrections), decompose(benign, x, corrections)
-    assert np.allclose(parts.concepts.sum(1) + parts.residual, seen.logits, atol=1e-4)
+    assert np.allclose(parts.concepts.sum(1) + parts.residual + parts.bias, seen.logits, atol=1e-4)
 
     state = {name: tensor.numpy() for name, tensor in benign.state_dict().items()}
     logits = benign.encode(torch.tensor(x)).logits.detach().numpy()
@@ -44,7 +44,7 @@ def test_a_prediction_is_its_formula_and_splits_exactly(benign, half, correction
     for row, label in product(range(8), range(4)):
         options = [
             [
-                math.log(e * t + (1 - e) * (1 - t)) + prior / 2
+                math.log(e * t + (1 - e) * (1 - t)) + (prior - parts.bias[label]) / 2
                 for e, t in zip(evidence[row], frequencies, strict=True)
             ]
             for frequencies, prior in zip(
@@ -60,11 +60,23 @@ def test_the_share_and_the_reasons_are_parts_of_the_lead(benign, half):
     for row in range(20):
         second, best = np.argsort(logits[row])[-2:]
         own = parts.residual[row, best] - parts.residual[row, second]
-        named = logits[row, best] - logits[row, second] - own
+        bias = parts.bias[best] - parts.bias[second]
+        named = logits[row, best] - logits[row, second] - own - bias
         assert parts.residual_share[row] == pytest.approx(
             abs(own) / (abs(own) + abs(named)), abs=1e-3
         )
-        assert (why.rest[row], why.concepts[row].sum()) == pytest.approx((own, named), abs=1e-3)
+        assert why.concepts[row].sum() == pytest.approx(named, abs=1e-3)
+        assert why.rest[row] == pytest.approx(own + bias, abs=1e-3)
+
+
+def test_idle_concepts_get_no_credit_for_a_common_class():
+    x = np.random.default_rng(0).normal(size=(3000, 4))
+    rows = Split(x, x[:, :3] > 0, x[:, 3] > 1.3)
+    splits = {"train": rows[:2400], "val": rows[2400:2700], "test": rows[2700:]}
+    data = ConceptData("rare", splits, [*"abc"], ["no", "yes"])
+    model = train("benign-cem", data, SETTINGS.changed(epochs=10, monitor="loss"))
+    assert decompose(model, x[2700:]).residual_share.mean() > 0.85
+    assert np.abs(reasons(model, x[2700:]).concepts.mean(0)).max() < 0.3  # the prior is 2.2
 
 
 def test_the_residual_holds_what_the_concepts_lack_and_can_be_switched_off(benign, half):

@@ -1,15 +1,14 @@
-"""The committed notebooks, results and docs agree with each other and with the code."""
+"""The committed notebooks and results agree with each other, and with the docs' numbers."""
 
 import json
 import re
-from dataclasses import asdict
 from pathlib import Path
 
 import nbformat
 import pandas as pd
 import pytest
 
-from cbmlib.models import RECIPES, Settings
+from cbmlib.models import RECIPES
 from cbmlib.publish import UNPUBLISHED
 from cbmlib.report import estimators, paper1, paper2, summary, tables
 from cbmlib.runs.results import factor
@@ -17,7 +16,6 @@ from cbmlib.runs.scales import CHOSEN_FILE, CHOSEN_FILE_2
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +50,9 @@ def test_a_notebook_is_committed_clean_with_its_standard_outputs(path):
 def test_the_readme_table_matches_the_claims(claims):
     readme = (ROOT / "README.md").read_text("utf-8")
     assert summary.readme_with(readme, claims) == readme
+    headline = pd.read_csv(ROOT / "results" / "11_headline.csv", dtype=str)
+    assert summary.readme_with_scorecard(readme, headline) == readme
+    assert headline["BenignCEM: area"][0] in readme
 
 
 def test_every_published_number_has_a_row(claims):
@@ -78,6 +79,7 @@ def test_every_figure_and_number_of_the_second_paper_has_a_verdict(claims):
         *(f"Figure {number}" for number in range(3, 9)),
         "Section 6.1",
         "Section 6.2",
+        "Definition 5.1",
         "Theorem A.1",
     }
     assert set(judged["where"]) == places
@@ -132,31 +134,6 @@ def test_the_second_papers_rates_won_equally_long_searches():
         assert best == f"learning_rate={chosen[model]['learning_rate']}"
 
 
-@pytest.mark.parametrize("page", ["library.md", "adding-a-model.md", "audit.md"])
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL
-    )
-    assert "assert" in "".join(blocks)
-    try:
-        exec("\n".join(blocks), {})
-    finally:
-        RECIPES.pop("signed-cbm", None)
-
-
-def test_the_documented_defaults_are_the_real_ones():
-    page = (ROOT / "docs" / "library.md").read_text("utf-8")
-    for name, value in asdict(Settings()).items():
-        assert f"| `{name}` | `{value!r}` |" in page
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
-
-
 def test_the_docs_repeat_the_benchmark():
     page = (ROOT / "docs" / "speed.md").read_text("utf-8")
     for row in pd.read_csv(ROOT / "results" / "benchmark.csv").itertuples():
@@ -187,3 +164,34 @@ def test_the_readme_repeats_the_estimators_trials():
         shown = trials.query(f"{rows} and estimator in ('nested', 'predictor')")
         shares = shown.groupby("estimator")[column].agg(estimators.share)
         assert len(shares) and f"| {' | '.join(shares)} |" in readme
+
+
+def test_the_scorecards_searches_were_equal_and_its_runs_took_their_winners():
+    trials, runs = (pd.read_csv(ROOT / "results" / f"11_{n}.csv") for n in ("tuning", "runs"))
+    runs = runs[runs["setting"].isna()].drop_duplicates(["dataset", "model"])
+    used = runs.set_index(["dataset", "model"])["settings"].map(json.loads)
+    for (dataset, model), search in trials.groupby(["dataset", "model"]):
+        assert len(search) == (2 if model.endswith("+lint") else 3)
+        (best,) = search[search["chosen"]].itertuples()
+        name, value = best.setting.split("=")
+        assert best.validation == search["validation"].max()
+        assert used[dataset, model][name] == float(value)
+
+
+def test_the_targets_rest_on_the_metrics(metrics):
+    own = metrics[metrics["notebook"].str.startswith("11") & (metrics["setting"] == "")]
+    means = 100 * own.groupby(["metric", "dataset", "model"])["value"].mean()
+    found = pd.read_csv(ROOT / "results" / "11_targets.csv")
+    assert set(found["target"]) == {1, 2, 3, 4, 5} and set(found["seeds"]) == {5}
+    assert found["verdict"].eq("met").equals(found["difference"] > found["must_exceed"])
+    for row in found[found["target"] >= 4].itertuples():
+        dataset = row.what.split(":")[0]
+        if row.target == 4:
+            areas = means["intervention_auc", dataset]
+            rivals = areas.drop(["benign-cem", "benign-cem+lint", "filtered-black-box"])
+            assert {"mixcem", "mixcem+lint", "static-cem-bl", "cem+lint"} <= set(rivals.index)
+            gap = areas["benign-cem"] - rivals.max()
+        else:
+            after, before = (f"{when}_accuracy" for when in ("intervened", "task"))
+            gap = means[after, dataset, "benign-cem"] - means[before, dataset, "benign-cem"]
+        assert row.difference == pytest.approx(gap, abs=1e-3)

@@ -1,9 +1,9 @@
 """BenignCEM, this project's own model: concepts as evidence, and one named residual.
 
-    logit(y) = sum_i [log(e_i t_i + (1 - e_i)(1 - t_i)) + prior / k] + residual(y)
+    logit(y) = bias(y) + sum_i [log(e_i t_i + (1 - e_i)(1 - t_i)) + log(w) / k] + residual(y)
 
 e_i is the evidence for concept i, which a correction sets to 0 or 1. t_i is how often the concept
-is on in the prototype of class y that fits the evidence best.
+is on in the prototype of class y that fits the evidence best, and w is that prototype's weight.
 """
 
 from typing import cast
@@ -37,7 +37,7 @@ class Evidence(nn.Module):
 
 
 class BenignBottleneck(Bottleneck):
-    """The residual has an encoder of its own, since the concepts' keeps only what they need."""
+    """The residual has an encoder of its own, since the concepts' need keep nothing else."""
 
     size = 1
 
@@ -72,13 +72,18 @@ class EvidenceHead(AdditiveHead):
         self.register_buffer("frequencies", torch.full([*shape, spec.concepts], 0.5))
         self.priors = nn.Parameter(torch.zeros(shape))
 
+    @property
+    def bias(self) -> Tensor:
+        """Each class's best prior, which no concept should be given the credit for."""
+        return self.priors.amax(1)
+
     def forward(self, x: Tensor) -> Tensor:
         evidence, residual = x.tensor_split([self.frequencies.shape[2]], -1)
         return (self._fits(evidence).sum(-1) + self.priors).amax(-1) + residual
 
     def terms(self, x: Tensor) -> Tensor:
         k = self.frequencies.shape[2]
-        each = self._fits(x[:, :k]) + self.priors[..., None] / k
+        each = self._fits(x[:, :k]) + (self.priors - self.bias[:, None])[..., None] / k
         best = each.sum(3, keepdim=True).argmax(2, keepdim=True)
         return torch.cat([each.take_along_dim(best, 2).squeeze(2).mT, x[:, k:].diag_embed()], 1)
 

@@ -20,9 +20,9 @@ class Reasons:
 def reasons(model: ConceptModel, x: Inputs, corrections: Corrections | None = None) -> Reasons:
     """Each concept's part in the predicted class's lead over the runner-up, in logits.
 
-    It is counted from midway between on and off, so that a concept's absence is a reason too.
-    Where the logits are no sum, it is the predicted class's probability with the concept as it is
-    read, minus with its opposite, and with the other concepts uncorrected.
+    It is counted from midway between on and off, or from no evidence, so that a concept's absence
+    is a reason too. Where the logits are no sum, it is the predicted class's probability with the
+    concept as it is read, minus with its opposite, and with the other concepts uncorrected.
     """
     seen = predict(model, x, corrections)
     if isinstance(model.head, AdditiveHead):

@@ -55,8 +55,8 @@ def _with(ablation: str) -> Callable[[Settings], bool]:
     return lambda settings: settings.ablation == ablation
 
 
-def _without(ablation: str) -> Callable[[Settings], bool]:
-    return lambda settings: settings.ablation != ablation
+def _without(*ablations: str) -> Callable[[Settings], bool]:
+    return lambda settings: settings.ablation not in ablations
 
 
 def _calibrating(stage: Stage) -> Stage:
@@ -79,15 +79,20 @@ _MIXCEM = Stage(
     by_group=True,
     second_guess=from_constants,
 )
-_on_subsets = partial(_head_alone, corrections=random_subsets, by_group=True)
-_PATH, _RESIDUAL = ("encoder.0", "bottleneck.evidence", "head"), ("bottleneck.residual",)
+_PATH = _head_alone(
+    learns=("encoder.0", "bottleneck.evidence", "head"), learning_rate=0.03, epochs=30
+)
+_RESIDUAL = _head_alone(learns=("encoder.0", "bottleneck.residual"))
 _BENIGN = (
     Stage(learns=("encoder", "bottleneck.project"), task_loss=False),
     _calibrating(Stage(task_loss=False, when=_with("calibrated"))),
     Stage(count=count_prototypes, concept_loss=False),
-    _on_subsets(learns=_PATH, learning_rate=0.03, epochs=30, when=_without("joint")),
-    _on_subsets(learns=("encoder.0", *_RESIDUAL), when=_without("joint")),
-    _on_subsets(learns=_PATH + _RESIDUAL, when=_with("joint")),
+    *(replace(stage, when=_without("joint", "subsets")) for stage in (_PATH, _RESIDUAL)),
+    *(
+        replace(stage, corrections=random_subsets, by_group=True, when=_with("subsets"))
+        for stage in (_PATH, _RESIDUAL)
+    ),
+    _head_alone(learns=(*_PATH.learns, "bottleneck.residual"), when=_with("joint")),
     Stage(fit=fit_familiarity, concept_loss=False, when=_without("no-shrinking")),
 )
 

@@ -2,21 +2,23 @@
 
 import copy
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from cbmlib.errors import CbmlibError
-from cbmlib.models.benign import BenignBottleneck
+from cbmlib.models.benign import BenignBottleneck, EvidenceHead
 from cbmlib.models.inference import Corrections, Inputs, contributions, predict
 from cbmlib.models.model import ConceptModel
 
 
 @dataclass(frozen=True)
 class Decomposition:
-    """`concepts.sum(1) + residual` is the logits."""
+    """`concepts.sum(1) + residual + bias` is the logits."""
 
     concepts: np.ndarray  # (rows, k, classes)
     residual: np.ndarray  # (rows, classes)
+    bias: np.ndarray  # (classes,): the same for every input
     residual_share: np.ndarray  # (rows,), from 0 to 1
 
 
@@ -27,15 +29,16 @@ def has_residual(model: ConceptModel) -> bool:
 def decompose(
     model: ConceptModel, x: Inputs, corrections: Corrections | None = None
 ) -> Decomposition:
-    """The share is |r| / (|r| + |c|), where r + c is the predicted class's lead over the runner-up.
+    """The share is |r| / (|r| + |c|), for the parts of the predicted class's lead over the next.
 
-    c is the concepts' net part, so that concepts which cancel each other earn no share.
+    r is the residual's part. c is the concepts' net part, so those that cancel earn no share.
     """
     _require_residual(model)
     seen, terms = predict(model, x, corrections), contributions(model, x, corrections)
     residual = seen.representation[:, model.spec.concepts :]
     own, named = (np.abs(seen.lead(part)) for part in (residual, terms.sum(1)))
-    return Decomposition(terms, residual, own / np.maximum(own + named, 1e-30))
+    bias = cast(EvidenceHead, model.head).bias.numpy(force=True)
+    return Decomposition(terms, residual, bias, own / np.maximum(own + named, 1e-30))
 
 
 def without_residual(model: ConceptModel) -> ConceptModel:

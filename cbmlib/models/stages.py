@@ -49,4 +49,4 @@ def random_half(code: Code, settings: Settings) -> Tensor:
 def random_subsets(code: Code, settings: Settings) -> Tensor:
     """L_y and L_int on a random subset, in one pass: half of the rows get a uniform share each."""
     share = 2 * torch.rand_like(code.logits[:, :1]) - 1
-    return (torch.rand_like(code.logits) < share) & (settings.ablation == "subsets")
+    return torch.rand_like(code.logits) < share

@@ -120,6 +120,6 @@ def _explained(
         parts = decompose(model, x, corrections)
         columns["contribution of the residual"] = seen.lead(parts.residual)
         columns["residual share"] = parts.residual_share
-    elif why.rest is not None:
+    if why.rest is not None:
         columns["contribution of the rest"] = why.rest
     return pd.DataFrame(columns)

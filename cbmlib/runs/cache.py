@@ -18,6 +18,7 @@ from cbmlib.models.storage import packed, unpacked
 from cbmlib.runs.evaluate import Measure
 from cbmlib.training.keys import rows_key, run_key
 from cbmlib.training.progress import remove_checkpoint
+from cbmlib.training.start import check_inputs
 from cbmlib.training.trainer import train_from
 
 SCORING_CODE = (
@@ -67,6 +68,7 @@ class Run:
         """Loaded, or trained and stored. It is returned on `device`, or else on the run's."""
         if stored := self.stored_model(device or self.device):
             return stored
+        check_inputs(data, self.settings, self.weights)
         start, target = None, choose_device(self.device)
         if earlier := RECIPES[self.recipe].starts_from:
             start = replace(self, recipe=earlier, settings=self.settings.plain()).model(data)

@@ -98,7 +98,7 @@ def accuracies(
         "task_auc": auc_by_row(one_hot, prediction.probabilities),
     }
     if with_concepts:
-        corrected = predict(model, split.x, _truth(model, split)).labels
+        corrected = predict(model, split.x, true_concepts(model, split)).labels
         by_row |= {
             "concept_accuracy": concept_accuracy_by_row(split.c, prediction.concepts),
             "concept_auc": auc_by_row(split.c, prediction.concept_probabilities),
@@ -112,7 +112,7 @@ def unseen_classes(model: ConceptModel, data: ConceptData, name: str) -> dict[st
     """Accuracy apart on the classes that training had, and on those that it lacked."""
     split, found = data[name], {}
     seen = np.isin(split.y, data["train"].y)
-    for prefix, given in (("", None), ("intervened_", _truth(model, split))):
+    for prefix, given in (("", None), ("intervened_", true_concepts(model, split))):
         right = predict(model, split.x, given).labels == split.y
         for kind, rows in (("seen", seen), ("unseen", ~seen)):
             if rows.any():
@@ -157,7 +157,7 @@ def sufficiency(model: ConceptModel, data: ConceptData, name: str) -> dict[str, 
     The shortfall is from H(y | c), which is I(y; x | c) where the input fixes the label.
     """
     split = data[name]
-    corrected = predict(model, split.x, _truth(model, split))
+    corrected = predict(model, split.x, true_concepts(model, split))
     c, read = np.nan_to_num(split.c, nan=2), corrected.representation
     kept = leakage(c, split.y, read, estimator="nested", groups=split.patients).values[0]
     losses = -log_softmax(corrected.logits, 1)[np.arange(len(split)), split.y]
@@ -193,7 +193,7 @@ def trivial_accuracies(train: Split, split: Split) -> dict[str, dict[str, Sample
     return {model: _samples(scores, split) for model, scores in by_row.items()}
 
 
-def _truth(model: ConceptModel, split: Split) -> dict[str, np.ndarray]:
+def true_concepts(model: ConceptModel, split: Split) -> dict[str, np.ndarray]:
     return dict(zip(model.spec.concept_names, split.c.T, strict=True))
 
 

@@ -10,6 +10,7 @@ from cbmlib.measures.nested.folds import MIN_GROUPS, MIN_ROWS
 from cbmlib.measures.trivial import conditional_entropy
 from cbmlib.models import ConceptModel, predict
 from cbmlib.models.inference import columns
+from cbmlib.runs.evaluate import true_concepts
 
 ROWS, ROWS_PER_CLASS = 2000, 30  # whichever is more
 
@@ -37,7 +38,7 @@ def leakage_and_sufficiency(
     """I(y; Z | c) for what the head reads: as predicted, and with every concept corrected."""
     rows, folds, states = _prepared(data, split)
     condition = Condition(states.indicators(), folds)
-    truth = dict(zip(data.concept_names, rows.c.T, strict=True))
+    truth = true_concepts(model, rows)
     return {
         metric: _plain(gain(condition, predict(model, rows.x, given).representation.astype(float)))
         for metric, given in (("leakage", None), ("corrected_leakage", truth))

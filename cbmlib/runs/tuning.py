@@ -1,4 +1,4 @@
-"""The scorecard's search: the same trials for every model, with one seed, on validation data."""
+"""The scorecard's search: a few rates and weights, with one seed, on validation data."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -48,6 +48,8 @@ class Search:
         self, data: ConceptData, models: list[Variant], name: str, values: Sequence[float]
     ) -> None:
         waiting = [m for m in dict.fromkeys(models) if (data.name, m.model) not in self._best]
+        if not waiting:
+            return
         trials = {(m, value): variant(m, **{name: value}) for m in waiting for value in values}
         scores = self.validate(data, list(trials.values()))
         for model in waiting:

@@ -67,8 +67,7 @@ def train_from(
     weights: str | Path | None,
     key: str | None = None,
 ) -> ConceptModel:
-    """`train`, given any trained model that the recipe starts from, and a `run_key`."""
-    check_inputs(data, settings, weights)
+    """`train`, given checked inputs, any model that the recipe starts from, and a `run_key`."""
     with seeded(seed, device):
         network = (
             continued_model(start, model, settings)
