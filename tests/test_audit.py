@@ -15,10 +15,10 @@ from scipy.special import digamma
 
 import cbmlib
 from cbmlib import CbmlibError
-from cbmlib.auditing.of_models import _columns
 from cbmlib.data.known_benign import benign_case
 from cbmlib.measures import field_scores
 from cbmlib.models import RECIPES, Settings, predict
+from cbmlib.models.inference import columns
 from cbmlib.training import train
 from cbmlib.widgets import Corrector
 
@@ -222,7 +222,7 @@ def test_a_cbmlib_model_is_audited_in_one_call(easy):
 def test_a_correction_leaves_nothing_but_the_residual(recipe, easy):
     """Without a residual, rows with equal concepts must look alike once corrected."""
     model = train(recipe, easy, Settings(max_steps=1, embedding_size=2, samples=2))
-    _, aligned, residual = _columns(model, easy["test"])
+    _, aligned, residual = columns(model, easy["test"].x)
     corrected = predict(model, easy["test"].x, dict.fromkeys("abc", 1)).representation
     assert aligned.shape[:2] == (120, 3) and aligned.size
     assert bool(residual.size) == bool(np.ptp(corrected, axis=0).max() > 1e-6)

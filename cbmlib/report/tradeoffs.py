@@ -82,5 +82,5 @@ def _marker(model: Variant) -> dict[str, Any]:
         "marker": MARKERS.get(model.recipe, "o"),
         "markersize": size,
         "markerfacecolor": None if model.has_lint else "none",
-        "zorder": 2 + size,
+        "zorder": 20 - size,  # a large marker must not hide its rivals
     }
