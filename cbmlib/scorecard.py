@@ -9,6 +9,7 @@ import pandas as pd
 
 from cbmlib.data import ConceptData, keep_groups
 from cbmlib.data.noise import noisy
+from cbmlib.errors import CbmlibError
 from cbmlib.interventions import Expert
 from cbmlib.models import RECIPES, Settings
 from cbmlib.report import targets
@@ -26,10 +27,13 @@ NOISY_VALIDATION = "noisy val"
 
 
 class Scorecard(Study):
-    """It takes a `Study`'s arguments, but for `paper`."""
+    """It takes a `Study`'s arguments, but for `paper`. `settings` replace each dataset's own."""
 
-    def __init__(self, notebook: str, **parameters: Any) -> None:
+    def __init__(self, notebook: str, settings: Settings | None = None, **parameters: Any) -> None:
         super().__init__(notebook, paper="both", **parameters)
+        if not isinstance(settings, Settings | None):
+            raise CbmlibError(f"settings must be like Settings(epochs=50), not {settings!r}.")
+        self._shared = settings
         self._search = Search(self.scale.tried_rates, self.scale.tried_weights, self._validate)
 
     def datasets(self) -> list[ConceptData]:
@@ -47,7 +51,8 @@ class Scorecard(Study):
             self._search.run(data, [chosen])
         tuned = self._search.chosen(data.name, chosen)
         changes = {"max_steps": self._max_steps, **tuned, **dict(chosen.changes)}
-        return settings_for(self.scale, data.name, chosen.recipe).changed(**changes)
+        shared = self._shared or settings_for(self.scale, data.name, chosen.recipe)
+        return shared.changed(**changes)
 
     def compare(
         self, data: ConceptData, models: Models, experts: Sequence[Expert] = (Expert(),)

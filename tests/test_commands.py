@@ -272,13 +272,17 @@ def test_the_scorecards_models_train_and_predict(cli, table, model):
     if model != "benign-cem":
         assert "no named residual" in cli("predict", "run", table, "--no-residual")[0]
         return
-    assert scores["residual_off_accuracy"] > 0.9 and 0 < scores["residual_share"] < 1
+    assert scores["residual_off_balanced_accuracy"] > 0.9 and 0 < scores["residual_share"] < 1
     found = predictions(cli, "run", table)
     named, own = (
         found["contribution 1"] + found["contribution 2"],
         found["contribution of the residual"],
     )
     assert np.allclose(found["residual share"], own.abs() / (own.abs() + named.abs()), atol=1e-3)
+    second, best = np.sort(found.filter(like="class "), 1)[:, -2:].T
+    total = named + own + found["contribution of the rest"]
+    shown = second > 1e-30  # the others underflow
+    assert shown.any() and np.allclose(total[shown], np.log(best[shown] / second[shown]), atol=0.02)
     alone = predictions(
         cli, "run", table, "--no-residual", "--set", "ripe=yes", "--set", "colour=red"
     )

@@ -9,7 +9,7 @@ from cbmlib.data import ConceptData, Images, Split
 from cbmlib.data.noise import noisy
 from cbmlib.interventions import intervention_curve
 from cbmlib.measures import Sample
-from cbmlib.models import predict
+from cbmlib.models import Settings, predict
 from cbmlib.report import scorecard, targets
 from cbmlib.runs.results import Results, variant
 from cbmlib.runs.scales import SCALES_BOTH
@@ -30,10 +30,10 @@ def test_noise_sets_a_tenth_of_the_values_to_black_or_white():
 @pytest.fixture
 def small_study(tmp_path, monkeypatch):
     def make(seeds, epochs=4, **changes):
-        budget = {"image_training": {"epochs": epochs}, "information_seeds": 2}
-        scale = replace(SCALES_BOTH["standard"], **budget, **changes)
+        scale = replace(SCALES_BOTH["standard"], information_seeds=2, **changes)
         monkeypatch.setitem(SCALES_BOTH, "standard", scale)
-        return Scorecard("test", scale="standard", seeds=seeds, out=tmp_path, jobs=1)
+        settings = Settings(epochs=epochs) if epochs else None
+        return Scorecard("test", settings, scale="standard", seeds=seeds, out=tmp_path, jobs=1)
 
     return make
 
@@ -56,6 +56,13 @@ def test_every_model_gets_the_same_search_on_validation_rows(easy, small_study):
     with_lint = study.settings(data, "cem+lint")
     assert with_lint.lint_weight and with_lint.changed(lint_weight=0) == study.settings(data, "cem")
     assert study.settings(data, "filtered-black-box") == study.settings(data, "black-box")
+
+
+def test_a_users_table_is_standardised_and_trained_to_the_end(easy, small_study):
+    scaled = {name: replace(split, x=15 * split.x + 100) for name, split in easy.splits.items()}
+    study = small_study(1, epochs=None, tried_rates=[0.01])
+    results = study.compare(replace(easy, splits=scaled), ["independent-cbm"])
+    assert results["easy", "independent-cbm", "task_accuracy"].mean > 0.95
 
 
 def test_an_unseen_class_is_scored_apart(easy, small_study):

@@ -116,10 +116,11 @@ def _explained(
     for rank, chosen in enumerate(np.argsort(-np.abs(by_column), 1, "stable")[:, :TOP].T, start=1):
         columns[f"reason {rank}"] = np.array(list(layout.groups), object)[chosen]
         columns[f"{why.kind} {rank}"] = by_column[np.arange(len(chosen)), chosen]
+    named = np.zeros(len(given), np.float32)
     if has_residual(model):
         parts = decompose(model, x, corrections)
-        columns["contribution of the residual"] = seen.lead(parts.residual)
-        columns["residual share"] = parts.residual_share
+        named = seen.lead(parts.residual)
+        columns |= {"contribution of the residual": named, "residual share": parts.residual_share}
     if why.rest is not None:
-        columns["contribution of the rest"] = why.rest
+        columns["contribution of the rest"] = why.rest - named
     return pd.DataFrame(columns)

@@ -17,7 +17,7 @@ from cbmlib.auditing.page import write_page
 from cbmlib.auditing.sections import Section
 from cbmlib.data import ConceptData
 from cbmlib.measures import Sample
-from cbmlib.models import RECIPES, ConceptModel, save
+from cbmlib.models import RECIPES, ConceptModel, save, without_residual
 from cbmlib.models.residual import has_residual
 from cbmlib.own_data import outputs
 from cbmlib.own_data.layout import Layout
@@ -48,6 +48,8 @@ class Run:
         own = accuracies(self.model, self.data, "test", with_concepts=True)
         if has_residual(self.model):
             own |= residual_use(self.model, self.data, "test")
+            alone = accuracies(without_residual(self.model), self.data, "test", with_concepts=False)
+            own["residual_off_balanced_accuracy"] = alone["balanced_accuracy"]  # a class may vanish
         return {"model": own} | {name: trivial[name] for name in BASELINES}
 
     def to_dict(self) -> dict[str, Any]:

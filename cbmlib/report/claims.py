@@ -19,6 +19,7 @@ METRIC_NAMES = {
     "intervention_auc": "area under the curve",
     "top5_overlap": "top-5 overlap",
     "residual_off_accuracy": "accuracy with the residual off",
+    "residual_off_balanced_accuracy": "the same, balanced",
     "residual_share": "the residual's share",
     "localized_information": "localization's left side",
     "group_information": "localization's right side",
@@ -37,7 +38,7 @@ def trivial_metric(metric: str) -> str:
     """The baselines take no corrections, so their task accuracy stands beside corrected ones."""
     if "intervention" in metric or metric == "residual_off_accuracy":
         return "task_accuracy"
-    return metric.replace("intervened", "task")
+    return metric.removeprefix("residual_off_").replace("intervened", "task")
 
 
 @dataclass(frozen=True)

@@ -152,6 +152,8 @@ _SYNTHETIC = Settings(
 )
 # Section A.9. Findings are so rare that accuracy cannot tell two X-ray models apart.
 _XRAY = Settings(concept_weight=5, monitor="loss")
+# A user's table: small, perhaps with rare concepts, and not in a backbone's units.
+_OWN_DATA = Settings(concept_weight=5, monitor="loss", epochs=200, samples=10)
 PUBLISHED = {
     **dict.fromkeys(GENERATORS, _SYNTHETIC),
     "mnist": Settings(head="prototype", concept_weight=1),
@@ -178,7 +180,8 @@ def settings_for(scale: Scale, dataset: str, model: str) -> Settings:
     """A model's main configuration: the paper's values, our choices, then the scale's budget."""
     budget = scale.synthetic_training if dataset in GENERATORS else scale.image_training
     if scale.paper == "both":
-        family = dataset.split("-")[0]
+        if (family := dataset.split("-")[0]) not in PUBLISHED:
+            return _OWN_DATA
         return _for_both(family, model).changed(**scale.budgets.get(family, budget))
     if dataset in GENERATORS and model == "static-cem-bl":
         # The most accurate epoch would be the least compressed, which would undo a large beta.
@@ -196,7 +199,7 @@ def _for_both(family: str, model: str) -> Settings:
         return _SYNTHETIC.changed(embedding_size=16)
     if family == "cub":  # a species has one pattern of concepts, so more prototypes only repeat it
         return published_2(model).changed(dropout=0.2, prototypes=1)
-    return PUBLISHED.get(family, Settings()).changed(dropout=0.2, standardise=False, head="linear")
+    return PUBLISHED[family].changed(dropout=0.2, standardise=False, head="linear")
 
 
 def _choices_2(scale: Scale, model: str) -> dict[str, Any]:
