@@ -287,3 +287,16 @@ def test_the_scorecards_models_train_and_predict(cli, table, model):
         cli, "run", table, "--no-residual", "--set", "ripe=yes", "--set", "colour=red"
     )
     assert set(alone["prediction"]) == {"'=eat"} and not alone["residual share"].any()
+
+
+def test_a_rare_class_does_not_push_an_interval_past_100_percent(cli, table):
+    rows = fruit()
+    rows["part"] = np.repeat(["train", "val", "test"], [240, 60, 100])
+    rare = rows.index[(rows["part"] == "test") & (rows["use"] == "=eat")]
+    rows.loc[rare[0], "x_small"] = 0  # it looks unripe, and is the one mistake
+    rows.drop(rare[4:]).to_csv(table, index=False)
+    options = [*ROLES, "--features", "x_[sl][ma]*", "--split", "part", "--model", "hard-cbm"]
+    printed = output(cli, "train", table, *options, "--no-by-concept", "--out", "run")
+    found = json.loads(Path("run/metrics.json").read_text())
+    assert found["balanced_accuracy"] < found["intervals"]["balanced_accuracy"][1] == 1
+    assert max(map(float, re.findall(r"([\d.]+)%\]", printed))) == 100

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from tabulate import tabulate
 
@@ -98,7 +99,7 @@ class Run:
             if metric in METRIC_NAMES:
                 own = self.scores["model"][metric]
                 trivial = [self.scores[name].get(trivial_metric(metric)) for name in BASELINES]
-                cells = [f"{Estimate.of(s):.1%}" if s else "" for s in (own, *trivial)]
+                cells = [f"{_as_share(s):.1%}" if s else "" for s in (own, *trivial)]
                 rows.append([METRIC_NAMES[metric], *cells])
         sizes = ", ".join(f"{len(split):,} {name}" for name, split in self.data.splits.items())
         reading = (
@@ -108,8 +109,14 @@ class Run:
         return Section("accuracy", "Scores", reading, ["", "The model", *BASELINES.values()], rows)
 
 
+def _as_share(score: Sample) -> Estimate:
+    """With a rare class, a first-order interval can run past the ends of the scale."""
+    return Estimate(score.mean, *np.clip(score.interval, 0, 1).tolist())
+
+
 def _with_intervals(scores: dict[str, Sample]) -> dict[str, Any]:
+    shares = {metric: _as_share(sample) for metric, sample in scores.items()}
     intervals = {
-        metric: None if pd.isna(s.interval[0]) else s.interval for metric, s in scores.items()
+        metric: None if pd.isna(s.low) else (s.low, s.high) for metric, s in shares.items()
     }
     return {metric: sample.mean for metric, sample in scores.items()} | {"intervals": intervals}
