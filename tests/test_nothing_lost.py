@@ -133,8 +133,10 @@ def test_scores_follow_the_scored_rows_and_groups(easy, cache, trainings):
 
     model, test = variant("joint-cbm", epochs=20, learning_rate=0.05), easy["test"]
     blurred = replace(easy, splits={**easy.splits, "test": replace(test, x=test.x[::-1])})
-    assert len({area(easy), area(blurred), area(replace(blurred, groups={"ab": [0, 1]}))}) == 3
-    assert trainings == ["joint-cbm"]
+    areas = {area(easy), area(blurred)}
+    assert len(areas) == 2 and trainings == ["joint-cbm"]
+    assert area(replace(blurred, groups={"ab": [0, 1]})) not in areas
+    assert trainings == ["joint-cbm"] * 2  # training may correct whole groups, so it reads them
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
