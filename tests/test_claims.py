@@ -46,6 +46,12 @@ def test_table_2_judges_the_comparison_in_points(baseline, verdict):
     assert row["verdict"] == verdict
 
 
+def test_a_claim_counts_the_seeds_that_were_measured():
+    results, claim = results_with({paper1.BL: 0.7, "probcbm": 0.7}), paper1.table_2("mnist")[0]
+    results.seeds = [0, 1, 2, 3, 4]
+    assert judge(claim, results)["seeds"] == 3
+
+
 def test_both_bottlenecks_must_beat_every_other_setting():
     claim = next(claim for claim in paper1.table_8() if claim.headline)
     accuracies = dict(zip(paper1.TABLE_8, (0.8, 0.95, 0.8, 0.9), strict=True))

@@ -112,6 +112,11 @@ def test_the_claims_rest_on_the_metrics(claims, metrics):
         assert measured == pytest.approx(ours[claim.where, claim.text], abs=1e-3)
 
 
+def test_the_claims_on_localization_count_the_seeds_behind_them(claims, metrics):
+    seeds = metrics.loc[metrics["metric"] == "localized_information", "seed"].nunique()
+    assert set(claims.loc[claims["where"] == "Definition 5.1", "seeds"]) == {seeds}
+
+
 def test_the_chosen_settings_won_equally_long_searches():
     trials, chosen = (
         pd.read_csv(ROOT / "results" / "tuning.csv"),

@@ -144,6 +144,7 @@ def judge(claim: Claim, results: Results, withheld: str = "") -> dict[str, Any]:
     deciding = max if claim.any_rule else min
     rule, tested = deciding(estimates, key=lambda pair: pair[0].standing(*pair[1]))
     note = "" if rule.quantity == quantity else "judged by a comparison, not by its digits"
+    seeds = len(quantity.measure(results).values)  # a costly measure may use only the first few
     return {
         **row,
         **dict(zip(("ours", "low", "high"), _estimate(quantity, results), strict=True)),
@@ -154,7 +155,7 @@ def judge(claim: Claim, results: Results, withheld: str = "") -> dict[str, Any]:
         "verdict": NOT_RUN if withheld else rule.verdict(*tested[1:]),
         "note": f"no verdict: {withheld}" if withheld else note,
         "data": results.descriptions[quantity.dataset],
-        "seeds": len(results.seeds),
+        "seeds": seeds if seeds > 1 else len(results.seeds),  # a baseline holds for every seed
     }
 
 
