@@ -26,8 +26,10 @@ benchmark: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[benchmark]'
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
+# pip would compile on one core. Some packages hold files for other Pythons, which do not compile.
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11, 4) or sys.exit("cbmlib needs Python 3.11.4 or newer. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	.venv/bin/python -m pip install --no-compile --constraint constraints.txt --editable '.[dev]'
+	.venv/bin/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@

@@ -14,7 +14,7 @@ import torch
 from cbmlib.interventions import Expert
 from cbmlib.study import Study, variant
 
-MODELS = [variant(name, epochs=8, dropout=0.1) for name in ("cem", "static-cem-bl", "pcbm")]
+MODELS = [variant(name, epochs=3, dropout=0.1) for name in ("cem", "static-cem-bl", "pcbm")]
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
 
 

@@ -67,7 +67,9 @@ def test_a_task_that_kills_its_workers_is_named_and_costs_no_other(cache, tmp_pa
 
 
 def test_a_single_worker_does_the_work_and_a_lost_scheduler_is_named(cache, easy, tmp_path):
-    with dask_cluster(1, tmp_path) as (own, client, workers):
+    # On closing, the cluster calls its lost scheduler until this time is up.
+    impatient = dask.config.set({"distributed.comm.timeouts.connect": "5s"})
+    with impatient, dask_cluster(1, tmp_path) as (own, client, workers):
         address = own.scheduler_address
         remote = Workers(scheduler=address)
         assert remote.finish([Task("", os.getpid)], "test") == [workers[0].pid]

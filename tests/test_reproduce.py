@@ -173,7 +173,7 @@ def test_a_failed_run_fails_the_command_and_costs_no_other_notebook(cli, clone, 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_command_leaves_no_process_and_continues(how, cli, clone, cache, tmp_path):
     notebook = clone / "notebooks" / "01_small.ipynb"
-    notebook.write_text(notebook.read_text().replace("epochs=1", "epochs=20"))
+    notebook.write_text(notebook.read_text().replace("epochs=1", "epochs=5"))
     arguments = ["reproduce", notebook, "--seeds", "6", "--jobs", "2", "--out", tmp_path / "out"]
     errors = tmp_path / "errors"
     # A shell's background job ignores Ctrl-C, and its children would inherit that.
