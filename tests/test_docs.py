@@ -4,17 +4,12 @@ import ast
 import importlib
 import inspect
 import re
-import shlex
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
-import timm
 import typer.main
-from layouts import write_nih
-from safetensors.torch import save_file
+from examples import blocks, commands, run_commands, run_python
 
 from cbmlib.cli import app
 from cbmlib.models import RECIPES, Settings
@@ -28,15 +23,6 @@ def text_of(name):
     return (ROOT / "docs" / name).read_text("utf-8")
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-
-
-def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("cbmlib ")]
-
-
 def each_page(wanted):
     return pytest.mark.parametrize("page", list(filter(wanted, PAGES)), ids=lambda page: page.name)
 
@@ -44,47 +30,13 @@ def each_page(wanted):
 @each_page(lambda page: blocks(page, "python") and page.name != NEEDS_SLURM)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(blocks(page, "python"))
-    assert "assert" in code
-    try:
-        exec(code, {})
-    finally:
-        RECIPES.pop("signed-cbm", None)
-
-
-@pytest.fixture
-def users_files(tmp_path, monkeypatch):
-    """What the examples name, in the current folder."""
-    monkeypatch.chdir(tmp_path)
-    rng = np.random.default_rng(0)
-    ripe, bruised, red = rng.integers(2, size=(3, 150))
-    rows = pd.DataFrame(
-        {"ripe": ripe, "bruised": bruised, "colour": np.array(["green", "red"])[red]}
-    )
-    for name, truth in (("ripe", ripe), ("bruised", bruised), ("red", red)):
-        for prefix in ("sensor", "p", "side", "z"):
-            rows[f"{prefix}_{name}"] = truth + rng.normal(0, 0.2, 150)
-    rows = rows.drop(columns="p_red").assign(true_ripe=ripe, patient=np.arange(150) // 2)
-    rows["use"] = rows["diagnosis"] = np.where(ripe & red, "eat", "wait")
-    for name in ("fruit", "new", "rows"):
-        rows.to_csv(f"{name}.csv", index=False)
-    rows.to_excel("rows.xlsx", index=False)
-    np.savez("arrays.npz", concepts=ripe[:, None], labels=red, representation=rows[["z_red"]])
-    write_nih(tmp_path).parent.rename("scans")
-    save_file(timm.create_model("resnet18", num_classes=0).state_dict(), "resnet18.safetensors")
+    run_python(page)
 
 
 @each_page(commands)
-def test_the_commands_run(page, users_files, cli, cache, monkeypatch):
-    """But for the notebooks, which nbval runs, and with little training and no download."""
-    monkeypatch.setattr("cbmlib.reproduce.run_notebooks", lambda *arguments: {})
-    monkeypatch.setattr("cbmlib.publish.publish", lambda *arguments: [])
-    for words in commands(page):
-        if words[0] == "train":
-            words += ["--setting", "max_steps=5", "--no-by-concept"]
-        if "--image" in words:
-            words += ["--weights", "resnet18.safetensors", "--image-size", "32"]
-        assert cli(*words)[0] == 0, words
+def test_the_commands_run(page, cli, cache, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_commands(page, cli, tmp_path)
 
 
 def test_the_reference_has_each_public_name_with_its_arguments():
