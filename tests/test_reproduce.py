@@ -99,7 +99,7 @@ def clone(tmp_path, monkeypatch):
     notebook = new_notebook(cells=[parameters, body], metadata={"kernelspec": kernel})
     nbformat.write(notebook, root / "notebooks" / "01_small.ipynb")
     (root / "README.md").write_text("before\n<!-- claims -->\nstale\n<!-- /claims -->\nafter\n")
-    for module in ("cli", "shipped"):
+    for module in ("cli.reproduce", "shipped"):
         monkeypatch.setattr(f"cbmlib.{module}.checkout", lambda: root)
     other = tmp_path / "jupyter" / "kernels" / "python3" / "kernel.json"
     other.parent.mkdir(parents=True)

@@ -90,6 +90,7 @@ class ConceptData:
     description: str = ""
     shift_name: str = ""
     counts: dict[str, int] = field(default_factory=dict)  # what the loader recoded or dropped
+    origin: str = ""  # the built-in dataset that the rows come from, whatever their name
 
     def __post_init__(self) -> None:
         for name in dict.fromkeys(["train", "val", "test", *self.splits]):

@@ -44,6 +44,7 @@ def load_cub(root: Path) -> ConceptData:
         groups=GROUPS,
         description=f"CUB, {len(species)} species{cropped}",
         counts=counts,
+        origin="cub",
     )
 
 

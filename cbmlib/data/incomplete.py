@@ -22,7 +22,7 @@ def keep_groups(data: ConceptData, count: int, seed: int = 42) -> ConceptData:
     kept = {name: group for i, (name, group) in enumerate(groups.items()) if i in drawn}
     columns = sorted({column for group in kept.values() for column in group})
     name, draw = f"{data.name}-{count}-groups", f"{count} of {total} concept groups"
-    if (data.name, count, seed) == CUB_INCOMPLETE:
+    if data.origin == data.name and (data.name, count, seed) == CUB_INCOMPLETE:
         name = "cub-incomplete"
     elif seed != 42:
         name, draw = f"{name}-seed-{seed}", f"{draw} from seed {seed}"

@@ -37,6 +37,7 @@ def birds(species: int = 20) -> ConceptData:
         [f"species {index}" for index in range(species)],
         GROUPS,
         description="stand-in: generated bird features",
+        origin="cub",
     )
 
 
@@ -58,4 +59,5 @@ def xrays() -> ConceptData:
         CLASSES,
         description="stand-in: generated X-ray features",
         shift_name="nih-shift",
+        origin="nih",
     )

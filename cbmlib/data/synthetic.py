@@ -43,4 +43,4 @@ def generate(name: str, seed: int = 42) -> ConceptData:
     usual, more = splits["test"], splits.pop("more")
     parts = ((usual.features, more.features), (usual.c, more.c), (usual.y, more.y))
     splits["test"] = Split(*map(np.concatenate, parts))
-    return ConceptData(name, splits, concept_names, ["0", "1"], description=title)
+    return ConceptData(name, splits, concept_names, ["0", "1"], description=title, origin=name)

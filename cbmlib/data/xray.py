@@ -55,7 +55,13 @@ def read_chexpert(folder: Path) -> ConceptData:
     train, val = _chexpert_split(folder / "train.csv", counts).hold_out(0.1)
     splits = {"train": train, "val": val, "test": _chexpert_split(folder / "valid.csv", counts)}
     return ConceptData(
-        "chexpert", splits, CHEXPERT_FINDINGS, CLASSES, description="CheXpert", counts=dict(counts)
+        "chexpert",
+        splits,
+        CHEXPERT_FINDINGS,
+        CLASSES,
+        description="CheXpert",
+        counts=dict(counts),
+        origin="chexpert",
     )
 
 
@@ -146,6 +152,7 @@ def read_nih(path: Path) -> ConceptData:
         description=f"{len(whole):,} NIH X-rays, a stand-in for CheXpert and MIMIC-CXR",
         shift_name="nih-shift",
         counts=dict(counts),
+        origin="nih",
     )
 
 

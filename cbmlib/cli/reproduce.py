@@ -1,6 +1,5 @@
-"""The `cbmlib` command. Heavy imports wait inside the commands, so that help is instant."""
+"""`cbmlib reproduce` and `cbmlib notebooks`."""
 
-import io
 import os
 import sys
 from pathlib import Path
@@ -8,26 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from cbmlib.errors import CbmlibError, require_known
-from cbmlib.folders import cache_folder, checkout, data_folder, output_folder
+from cbmlib.errors import CbmlibError
+from cbmlib.folders import checkout, output_folder
 from cbmlib.options import parse_jobs, parse_scale, parse_seeds, precision
-from cbmlib.own_data import commands
 from cbmlib.shipped import copy_notebooks, find_notebooks, shipped_folder
 
-app = typer.Typer(
-    help="Understand, measure and control information leakage in concept bottleneck models.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-data_app, cache_app = typer.Typer(), typer.Typer()
-app.add_typer(data_app, name="data")
-app.add_typer(cache_app, name="cache")
-for command in (commands.audit, commands.train, commands.predict):
-    app.command()(command)
 
-
-@app.command()
 def reproduce(
     notebooks: Annotated[
         list[str] | None, typer.Argument(help="Numbers or names, such as 01. Default: all.")
@@ -102,86 +87,9 @@ def reproduce(
         raise CbmlibError("\n".join(failures.values()))
 
 
-@app.command("notebooks")
 def copy(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if need be.")]) -> None:
     """Copy the notebooks out for editing. None that is there already is overwritten."""
     copied, kept = copy_notebooks(folder.expanduser())
     print(f"Copied {len(copied)} notebooks to {folder}.")
     if kept:
         print(f"Already there, and left alone: {', '.join(kept)}. Remove one to get a new copy.")
-
-
-@cache_app.callback(invoke_without_command=True)
-def cache(context: typer.Context) -> None:
-    """Show what the cache holds, or clear it."""
-    if cache_folder().is_file():
-        raise CbmlibError(f"{cache_folder()} is a file. Set CBMLIB_CACHE to a folder.")
-    if context.invoked_subcommand:
-        return
-    from cbmlib.cache_contents import KINDS, sizes
-
-    print(f"Cache folder: {cache_folder()} (CBMLIB_CACHE changes it)\n")
-    for kind, holds in KINDS.items():
-        found = sizes(kind)
-        print(f"{kind:12}{len(found):7,} entries{sum(found.values()) / 1e6:11,.1f} MB   {holds}")
-
-
-@cache_app.command()
-def clear(
-    kinds: Annotated[
-        list[str] | None, typer.Argument(help="Such as models scores. Default: all.")
-    ] = None,
-) -> None:
-    """Remove cache entries. They are computed again when they are needed."""
-    from cbmlib import cache_contents
-
-    for kind in kinds or []:
-        require_known("kind", kind, cache_contents.KINDS)
-    freed = sum(map(cache_contents.clear, kinds or cache_contents.KINDS))
-    print(f"Freed {freed / 1e6:,.1f} MB in {cache_folder()}")
-
-
-@data_app.callback(invoke_without_command=True)
-def data(context: typer.Context) -> None:
-    """List the datasets that are present, and how to get the others."""
-    if context.invoked_subcommand:
-        return
-    from cbmlib.data.catalog import SOURCES
-
-    root = data_folder()
-    print(f"Data folder: {root} (CBMLIB_DATA changes it)\n")
-    print(f"{'xor dot trig':13} generated")
-    for name, source in SOURCES.items():
-        found = source.find(root)
-        state = (
-            f"present    {found.relative_to(root)}" if found else f"missing    {source.how_to_get}"
-        )
-        print(f"{name:13} {state}")
-
-
-@data_app.command()
-def fetch(
-    names: Annotated[list[str], typer.Argument(help="mnist, cub or both.")],
-    mirror: Annotated[
-        str | None, typer.Option(help="Another address that serves the same files.")
-    ] = None,
-) -> None:
-    """Download datasets into the data folder, checking their checksums."""
-    from cbmlib.data.fetch import fetch, require_fetchable
-
-    for name in names:
-        require_fetchable(name)
-    for name in names:
-        fetched = fetch(name, data_folder(), mirror)
-        print(f"{name}: {'downloaded to' if fetched else 'already in'} {data_folder()}")
-
-
-def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="cbmlib")
-    except MemoryError:
-        sys.exit("Error: this needs more memory than is free. Give fewer rows or columns.")
-    except (CbmlibError, OSError) as error:
-        sys.exit(f"Error: {error}")

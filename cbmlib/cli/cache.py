@@ -1,0 +1,40 @@
+"""`cbmlib cache` and `cbmlib cache clear`."""
+
+from typing import Annotated
+
+import typer
+
+from cbmlib.errors import CbmlibError, require_known
+from cbmlib.folders import cache_folder
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def cache(context: typer.Context) -> None:
+    """Show what the cache holds, or clear it."""
+    if cache_folder().is_file():
+        raise CbmlibError(f"{cache_folder()} is a file. Set CBMLIB_CACHE to a folder.")
+    if context.invoked_subcommand:
+        return
+    from cbmlib.cache_contents import KINDS, sizes
+
+    print(f"Cache folder: {cache_folder()} (CBMLIB_CACHE changes it)\n")
+    for kind, holds in KINDS.items():
+        found = sizes(kind)
+        print(f"{kind:12}{len(found):7,} entries{sum(found.values()) / 1e6:11,.1f} MB   {holds}")
+
+
+@app.command()
+def clear(
+    kinds: Annotated[
+        list[str] | None, typer.Argument(help="Such as models scores. Default: all.")
+    ] = None,
+) -> None:
+    """Remove cache entries. They are computed again when they are needed."""
+    from cbmlib import cache_contents
+
+    for kind in kinds or []:
+        require_known("kind", kind, cache_contents.KINDS)
+    freed = sum(map(cache_contents.clear, kinds or cache_contents.KINDS))
+    print(f"Freed {freed / 1e6:,.1f} MB in {cache_folder()}")

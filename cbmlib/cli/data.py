@@ -1,0 +1,44 @@
+"""`cbmlib data` and `cbmlib data fetch`."""
+
+from typing import Annotated
+
+import typer
+
+from cbmlib.folders import data_folder
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def data(context: typer.Context) -> None:
+    """List the datasets that are present, and how to get the others."""
+    if context.invoked_subcommand:
+        return
+    from cbmlib.data.catalog import SOURCES
+
+    root = data_folder()
+    print(f"Data folder: {root} (CBMLIB_DATA changes it)\n")
+    print(f"{'xor dot trig':13} generated")
+    for name, source in SOURCES.items():
+        found = source.find(root)
+        state = (
+            f"present    {found.relative_to(root)}" if found else f"missing    {source.how_to_get}"
+        )
+        print(f"{name:13} {state}")
+
+
+@app.command()
+def fetch(
+    names: Annotated[list[str], typer.Argument(help="mnist, cub or both.")],
+    mirror: Annotated[
+        str | None, typer.Option(help="Another address that serves the same files.")
+    ] = None,
+) -> None:
+    """Download datasets into the data folder, checking their checksums."""
+    from cbmlib.data.fetch import fetch, require_fetchable
+
+    for name in names:
+        require_fetchable(name)
+    for name in names:
+        fetched = fetch(name, data_folder(), mirror)
+        print(f"{name}: {'downloaded to' if fetched else 'already in'} {data_folder()}")
