@@ -11,8 +11,8 @@ from cbmlib.backbones import pretrained
 from cbmlib.data import ConceptData, load
 from cbmlib.interventions import intervention_curve
 from cbmlib.measures import Sample
-from cbmlib.runs.evaluate import trivial_accuracies
 from cbmlib.runs.scales import SCALES_2, settings_for
+from cbmlib.scoring import trivial_accuracies
 from cbmlib.training import train
 
 SPECIES, IMAGE_SIZE, EPOCHS, SEEDS = 8, 64, 20, (0, 1, 2)

@@ -21,6 +21,7 @@ from cbmlib.runs.lint import WeightSearch, awaits_weight
 from cbmlib.runs.results import LINT, Results, Variant, variant
 from cbmlib.runs.scales import BY_PAPER, is_smoke_run, settings_for
 from cbmlib.runs.workers import Workers
+from cbmlib.scoring import trivial_accuracies
 
 __all__ = ["Study", "variant"]
 
@@ -182,7 +183,7 @@ class Study(Outputs):
         for split in evaluate.scored_splits(data):
             name = evaluate.table_name(data, split)
             self.results.descriptions[name] = data.title
-            for baseline, scores in evaluate.trivial_accuracies(data["train"], data[split]).items():
+            for baseline, scores in trivial_accuracies(data["train"], data[split]).items():
                 for metric, sample in scores.items():
                     self.results[name, baseline, metric] = sample
 

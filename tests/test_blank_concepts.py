@@ -11,7 +11,7 @@ from torch.nn import functional
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import RECIPES, Settings, Stage, predict
 from cbmlib.models.svm import linear_svms
-from cbmlib.runs.evaluate import accuracies
+from cbmlib.scoring import accuracies
 from cbmlib.training import Rows, outcome, train
 
 

@@ -5,8 +5,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from cbmlib import CbmlibError
 from cbmlib.measures import Sample, clm, conditional_entropy, leakage
-from cbmlib.measures.scores import auc_by_row, balanced_accuracy_by_row
-from cbmlib.measures.trivial import predict_from_concepts
+from cbmlib.scoring import auc_by_row, balanced_accuracy_by_row, predict_from_concepts
 
 
 @pytest.fixture

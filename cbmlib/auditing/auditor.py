@@ -12,11 +12,11 @@ from cbmlib.auditing.parts import Blocks, Parts
 from cbmlib.auditing.result import Audit, Estimate, Sides
 from cbmlib.device import small_fits
 from cbmlib.errors import CbmlibError, require_known, require_whole
-from cbmlib.measures import Sample, arrays, leakage, localization
+from cbmlib.measures import Sample, arrays, conditional_entropy, leakage, localization
+from cbmlib.measures.arrays import pattern_ids
 from cbmlib.measures.between_concepts import leaks_from
 from cbmlib.measures.nested import Condition, Folds, Gain, gain
 from cbmlib.measures.nested.columns import MAX_AXES, ROWS_PER_AXIS
-from cbmlib.measures.trivial import conditional_entropy, pattern_ids
 
 ESTIMATORS = ("nested", "predictor", "matrix")
 MAX_ROWS_BY_CLASSES = 10**8

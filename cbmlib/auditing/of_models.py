@@ -12,7 +12,7 @@ from cbmlib.errors import CbmlibError
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import ConceptModel, predict
 from cbmlib.models.inference import columns
-from cbmlib.runs.evaluate import trivial_accuracies
+from cbmlib.scoring import trivial_accuracies
 
 
 def audit_model(

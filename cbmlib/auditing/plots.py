@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from cbmlib.auditing.result import Audit, Estimate, Sides
 from cbmlib.auditing.sections import printable
-from cbmlib.report.figures import GREY, legend, panels
+from cbmlib.plotting import GREY, legend, panels
 
 BLUE, ORANGE = "#0072B2", "#D55E00"
 

@@ -1,8 +1,7 @@
 """Plain arrays in, numbers with intervals out. Nothing here knows a model."""
 
-from cbmlib.measures.estimators import clm, leakage
+from cbmlib.measures.estimators import clm, conditional_entropy, leakage
 from cbmlib.measures.sample import Sample
-from cbmlib.measures.trivial import conditional_entropy
 from cbmlib.measures.weights import top_overlap
 
 __all__ = ["Sample", "clm", "conditional_entropy", "leakage", "top_overlap"]

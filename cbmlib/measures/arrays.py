@@ -152,3 +152,8 @@ def _codes(name: str, column: np.ndarray) -> np.ndarray:
             "Leave it out, or merge its states."
         )
     return codes
+
+
+def pattern_ids(rows: np.ndarray) -> np.ndarray:
+    """One integer per distinct row."""
+    return np.unique(rows.reshape(len(rows), -1), axis=0, return_inverse=True)[1].ravel()

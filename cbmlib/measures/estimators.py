@@ -70,3 +70,14 @@ def clm(
         for read in (representation, rounded)
     )
     return whole - anchor
+
+
+def conditional_entropy(labels: np.ndarray, concepts: np.ndarray) -> float:
+    """H(y | c) in nats, by counting: the ceiling on leakage. It runs low if vectors are rare."""
+    return float(surprise_by_row(labels, concepts).mean())
+
+
+def surprise_by_row(labels: np.ndarray, concepts: np.ndarray) -> np.ndarray:
+    given = arrays.pattern_ids(np.asarray(concepts))
+    joint = arrays.pattern_ids(np.column_stack([given, np.unique(labels, return_inverse=True)[1]]))
+    return np.log(np.bincount(given)[given] / np.bincount(joint)[joint])

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
+from scipy.stats import rankdata
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_selection import mutual_info_classif, mutual_info_regression
 from sklearn.linear_model import Ridge
 from sklearn.metrics import mutual_info_score
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import scale
-
-from cbmlib.measures.scores import auc_by_row
 
 THRESHOLDS = np.arange(20) * 0.05  # NIS's beta
 NIS_AT_CHANCE = 0.5 * THRESHOLDS[-1]
@@ -105,6 +104,6 @@ def _fitted(hidden: tuple[int, ...], x: np.ndarray, c: np.ndarray, seed: int) ->
 
 
 def _aucs(c: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    return np.array(
-        [auc_by_row(c[:, [j]], probabilities[:, [j]]).mean() for j in range(c.shape[1])]
-    )
+    """Each column's ROC AUC, from the ranks of its positive rows (Mann and Whitney)."""
+    on = c.sum(0)
+    return ((rankdata(probabilities, axis=0) * c).sum(0) - on * (on + 1) / 2) / (on * (len(c) - on))

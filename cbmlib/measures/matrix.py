@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from cbmlib.measures.trivial import pattern_ids
+from cbmlib.measures.arrays import pattern_ids
 from cbmlib.models.information import factors, kernel
 
 BLOCK = 600  # rows; the estimate depends on their number, and the paper's test sets have 600

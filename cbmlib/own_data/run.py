@@ -22,9 +22,14 @@ from cbmlib.models import RECIPES, ConceptModel, save, without_residual
 from cbmlib.models.residual import has_residual
 from cbmlib.own_data import outputs
 from cbmlib.own_data.layout import Layout
-from cbmlib.report.claims import METRIC_NAMES, trivial_metric
-from cbmlib.runs.evaluate import accuracies, residual_use, trivial_accuracies
 from cbmlib.runs.results import LINT
+from cbmlib.scoring import (
+    METRIC_NAMES,
+    accuracies,
+    residual_use,
+    trivial_accuracies,
+    trivial_metric,
+)
 from cbmlib.tables.writing import as_csv
 
 FORMAT_VERSION = 1

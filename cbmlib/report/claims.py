@@ -6,39 +6,10 @@ from typing import Any
 
 from cbmlib.measures import Sample
 from cbmlib.runs.results import Results, Variant, factor, is_fraction, unit, variant
+from cbmlib.scoring import METRIC_NAMES, trivial_metric
 
 VERDICTS = ("not reproduced", "inconclusive", "reproduced")  # worst first
 NOT_RUN = "not run"
-METRIC_NAMES = {
-    "task_accuracy": "task accuracy",
-    "balanced_accuracy": "balanced accuracy",
-    "task_auc": "task AUC",
-    "concept_accuracy": "concept accuracy",
-    "concept_auc": "concept AUC",
-    "intervened_accuracy": "corrected accuracy",
-    "intervention_auc": "area under the curve",
-    "top5_overlap": "top-5 overlap",
-    "residual_off_accuracy": "accuracy with the residual off",
-    "residual_off_balanced_accuracy": "the same, balanced",
-    "residual_share": "the residual's share",
-    "localized_information": "localization's left side",
-    "group_information": "localization's right side",
-    "leakage": "leakage",
-    "error_leakage": "leakage through errors",
-    "sufficiency_shortfall": "shortfall",
-    "corrected_loss": "L_int on test rows",
-    "clm_predictor": "predictor CLM",
-    "clm_matrix": "matrix CLM",
-    "cs_qmi": "CS-QMI",
-    "prototype_distance_drop": "fall in distance to the prototype",
-}
-
-
-def trivial_metric(metric: str) -> str:
-    """The baselines take no corrections, so their task accuracy stands beside corrected ones."""
-    if "intervention" in metric or metric == "residual_off_accuracy":
-        return "task_accuracy"
-    return metric.removeprefix("residual_off_").replace("intervened", "task")
 
 
 @dataclass(frozen=True)

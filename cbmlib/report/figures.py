@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from cbmlib.folders import atomic_path
 from cbmlib.measures import Sample
-from cbmlib.report.claims import METRIC_NAMES, trivial_metric
+from cbmlib.plotting import GREY, legend
+from cbmlib.plotting import panels as panels  # released under this module
 from cbmlib.runs.results import Results, Variant, factor, is_fraction, unit, variant
+from cbmlib.scoring import METRIC_NAMES, trivial_metric
 
 # Okabe and Ito's palette, which survives colour blindness.
 COLOURS = {
@@ -39,19 +40,7 @@ COLOURS = {
     "filtered-black-box": "#555555",
     "benign-cem": "#0033DD",
 }
-GREY = "#777777"
 Models = Sequence[str | Variant]
-
-
-def panels(
-    columns: int, rows: int = 1, size: tuple[float, float] = (3.4, 3.0), **shared: Any
-) -> tuple[Figure, Any]:
-    """A figure outside pyplot's registry, so that it is shown once, by `Study.show`."""
-    figure = Figure(figsize=(size[0] * columns + 1.2, size[1] * rows + 0.6), layout="constrained")
-    axes = figure.subplots(rows, columns, **shared)
-    for ax in figure.axes:
-        ax.spines[["top", "right"]].set_visible(False)
-    return figure, axes
 
 
 def compare(ax: Axes, results: Results, dataset: str, models: Models, metric: str) -> None:
@@ -103,18 +92,6 @@ def sweep(
     ax.set_xticks(range(len(variants)), [f"{value:g}" for value in variants])
     ax.set_ylabel(_axis_label(metric))
     _trivial_lines(ax, ax.axhline, results, dataset, metric)
-
-
-def legend(figure: Figure) -> None:
-    """One legend for all panels, above them."""
-    found = [
-        pair for ax in figure.axes for pair in zip(*ax.get_legend_handles_labels(), strict=True)
-    ]
-    found.sort(key=lambda pair: cast(Line2D, pair[0]).get_marker() == "None")  # markers first
-    entries = {label: handle for handle, label in found}
-    if entries and not figure.legends:
-        place: Any = "outside upper center"
-        figure.legend(entries.values(), entries, loc=place, ncols=4, frameon=False, fontsize=9)
 
 
 def save(figure: Figure, stem: Path, footer: str) -> None:

@@ -4,8 +4,9 @@ On images, our data or backbone differs from the paper's in ways it does not let
 number there is judged by the comparison it supports and not by its digits.
 """
 
-from cbmlib.report.claims import METRIC_NAMES, Claim, Quantity, above, below, within
+from cbmlib.report.claims import Claim, Quantity, above, below, within
 from cbmlib.runs.results import Variant, variant
+from cbmlib.scoring import METRIC_NAMES
 
 STATIC, BL, CEM = variant("static-cem"), variant("static-cem-bl"), variant("cem")
 STRAIGHT_THROUGH = variant(STATIC, straight_through=True)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise, product
 
-from cbmlib.report.claims import METRIC_NAMES, Claim, Quantity, Rule, above, below, within
+from cbmlib.report.claims import Claim, Quantity, Rule, above, below, within
 from cbmlib.runs.results import LINT, Variant, variant
+from cbmlib.scoring import METRIC_NAMES
 
 INCOMPLETE = "cub-incomplete"
 BLACK_BOX, INDEPENDENT, JOINT, HYBRID = "black-box", "independent-cbm", "joint-cbm", "hybrid-cbm"

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from cbmlib.data import ConceptData
-from cbmlib.measures import Sample
-from cbmlib.measures.trivial import conditional_entropy
+from cbmlib.measures import Sample, conditional_entropy
 from cbmlib.report.figures import Models
 from cbmlib.report.targets import (
     AFTER,

@@ -26,6 +26,7 @@ SCORING_CODE = (
     "models/inference.py",
     "models/residual.py",
     "interventions.py",
+    "scoring.py",
     "runs/information.py",
     "runs/evaluate.py",
     "runs/results.py",

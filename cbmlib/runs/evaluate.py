@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from scipy.special import log_softmax
 
-from cbmlib.data import ConceptData, Split
-from cbmlib.errors import CbmlibError
+from cbmlib.data import ConceptData
 from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.measures import Sample, leakage
-from cbmlib.measures.scores import auc_by_row, balanced_accuracy_by_row, concept_accuracy_by_row
-from cbmlib.measures.trivial import predict_from_concepts, surprise_by_row
-from cbmlib.models import RECIPES, ConceptModel, decompose, predict, without_residual
+from cbmlib.measures.estimators import surprise_by_row
+from cbmlib.models import RECIPES, ConceptModel, predict
 from cbmlib.runs.results import VALIDATION_AREA, area_metric, point_metric
+from cbmlib.scoring import accuracies, by_patient, residual_use, true_concepts
 
 
 @dataclass(frozen=True)
@@ -82,32 +81,6 @@ def validation_area(model: ConceptModel, data: ConceptData, split: str) -> dict[
     return {VALIDATION_AREA: intervention_curve(model, data, split=split).area}
 
 
-def accuracies(
-    model: ConceptModel, data: ConceptData, name: str, with_concepts: bool
-) -> dict[str, Sample]:
-    split = data[name]
-    prediction = predict(model, split.x)
-    if not np.isfinite(prediction.logits).all():  # argmax would still name a class
-        raise CbmlibError(
-            f"{model.spec.recipe} overflows on the scored rows. Check them for huge values."
-        )
-    one_hot = split.y[:, None] == np.arange(model.spec.classes)
-    by_row = {
-        "task_accuracy": prediction.labels == split.y,
-        "balanced_accuracy": balanced_accuracy_by_row(split.y, prediction.labels),
-        "task_auc": auc_by_row(one_hot, prediction.probabilities),
-    }
-    if with_concepts:
-        corrected = predict(model, split.x, true_concepts(model, split)).labels
-        by_row |= {
-            "concept_accuracy": concept_accuracy_by_row(split.c, prediction.concepts),
-            "concept_auc": auc_by_row(split.c, prediction.concept_probabilities),
-            "intervened_accuracy": corrected == split.y,
-            "intervened_balanced_accuracy": balanced_accuracy_by_row(split.y, corrected),
-        }
-    return _samples(by_row, split)
-
-
 def unseen_classes(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sample]:
     """Accuracy apart on the classes that training had, and on those that it lacked."""
     split, found = data[name], {}
@@ -118,15 +91,6 @@ def unseen_classes(model: ConceptModel, data: ConceptData, name: str) -> dict[st
             if rows.any():
                 found[f"{prefix}{kind}_class_accuracy"] = Sample(right[rows])
     return found
-
-
-def residual_use(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sample]:
-    split, alone = data[name], without_residual(model)
-    by_row = {
-        "residual_share": decompose(model, split.x).residual_share,
-        "residual_off_accuracy": predict(alone, split.x).labels == split.y,
-    }
-    return _samples(by_row, split)
 
 
 def leakages(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sample]:
@@ -166,41 +130,4 @@ def sufficiency(model: ConceptModel, data: ConceptData, name: str) -> dict[str, 
         "sufficiency_shortfall": surprise_by_row(split.y, c) - kept,
         "corrected_loss": losses,  # L_int
     }
-    return _samples(by_row, split)
-
-
-def trivial_accuracies(train: Split, split: Split) -> dict[str, dict[str, Sample]]:
-    """The majority is the scored split's own, so no constant answer does better."""
-    majority = np.full(len(split), np.bincount(split.y).argmax())
-    from_concepts = predict_from_concepts(train.states, train.y, split.states)
-    by_row = {
-        "majority": {
-            "task_accuracy": majority == split.y,
-            "balanced_accuracy": balanced_accuracy_by_row(split.y, majority),
-            "task_auc": np.full(len(split), 0.5),
-            "concept_accuracy": concept_accuracy_by_row(split.c, split.states.mean(0) > 0.5),
-            "concept_auc": np.full(len(split), 0.5),
-        },
-        "no-concept": {
-            "concept_accuracy": concept_accuracy_by_row(split.c, np.zeros_like(split.c))
-        },
-        "concepts-only": {
-            "task_accuracy": from_concepts == split.y,
-            "balanced_accuracy": balanced_accuracy_by_row(split.y, from_concepts),
-            "label_entropy": surprise_by_row(split.y, split.states),  # H(y | c)
-        },
-    }
-    return {model: _samples(scores, split) for model, scores in by_row.items()}
-
-
-def true_concepts(model: ConceptModel, split: Split) -> dict[str, np.ndarray]:
-    return dict(zip(model.spec.concept_names, split.c.T, strict=True))
-
-
-def _samples(by_row: dict[str, np.ndarray], split: Split) -> dict[str, Sample]:
-    # An AUC is undefined where a split holds one class. It is then left out, not stored as NaN.
-    return {
-        metric: Sample(values, split.patients)
-        for metric, values in by_row.items()
-        if not np.isnan(values).any()
-    }
+    return by_patient(by_row, split)

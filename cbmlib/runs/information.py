@@ -4,13 +4,12 @@ import numpy as np
 
 from cbmlib.data import ConceptData, Split
 from cbmlib.device import small_fits
-from cbmlib.measures import Sample, arrays, localization
+from cbmlib.measures import Sample, arrays, conditional_entropy, localization
 from cbmlib.measures.nested import Condition, Folds, gain
 from cbmlib.measures.nested.folds import MIN_GROUPS, MIN_ROWS
-from cbmlib.measures.trivial import conditional_entropy
 from cbmlib.models import ConceptModel, predict
 from cbmlib.models.inference import columns
-from cbmlib.runs.evaluate import true_concepts
+from cbmlib.scoring import true_concepts
 
 ROWS, ROWS_PER_CLASS = 2000, 30  # whichever is more
 

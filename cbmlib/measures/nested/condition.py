@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cbmlib.measures.arrays import pattern_ids
 from cbmlib.measures.nested.blend import best_weights, blended
 from cbmlib.measures.nested.columns import basis_of, network_inputs, principal_axes
 from cbmlib.measures.nested.discriminants import Gaussians, naive_bayes
 from cbmlib.measures.nested.folds import FOLDS, Folds, Scores
 from cbmlib.measures.nested.interactions import missed_parities
 from cbmlib.measures.nested.network import boosters
-from cbmlib.measures.trivial import pattern_ids
 
 COMMON_ROWS = 30  # a pattern with this many rows gets a mean of its own
 MAX_COMMON = 64

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from cbmlib.measures.trivial import pattern_ids
+from cbmlib.measures.arrays import pattern_ids
 
 MAX_TRIED = 70_000  # every product of 16 concepts, those of up to 5 of 25, or the pairs of 370
 MAX_KEPT = 16
