@@ -19,13 +19,14 @@ from cbmlib.backbones import (
     output_width,
     pretrained,
 )
-from cbmlib.data import ConceptData, Images, Split, pixels
+from cbmlib.data import ConceptData, Images, Split
+from cbmlib.data.images import augmented, whole
 from cbmlib.device import choose_device, mixed_precision, small_fits, uses_bfloat16
 from cbmlib.errors import CbmlibError
 from cbmlib.folders import cache_folder
 from cbmlib.mapped import joined
 
-CODE = ("features.py", "backbones.py", "data/images.py", "data/pixels.py")
+CODE = ("features.py", "backbones.py", "data/images.py")
 CHUNK = 512  # images per cache entry: an interrupted run loses at most this many
 CPU_PIXELS = 8 * 224**2  # in a float32 batch
 GPU_BATCH = 128
@@ -78,7 +79,7 @@ def _reader(
 
 
 def _grey_pixels(images: Images, size: int) -> np.ndarray:
-    return pixels.whole(images, size).mean(3).reshape(len(images), -1) / 255
+    return whole(images, size).mean(3).reshape(len(images), -1) / 255
 
 
 def _with_views(split: Split, features: np.ndarray) -> Split:
@@ -130,9 +131,7 @@ class _Extractor:
         if entry := store.read(path):
             return entry.arrays["features"]
         seed = int(digest[:7], 16) + view
-        arrays = (
-            pixels.augmented(images, self.size, seed) if view else pixels.whole(images, self.size)
-        )
+        arrays = augmented(images, self.size, seed) if view else whole(images, self.size)
         features = self._compute(arrays)
         record = {"settings": self.settings} | store.provenance(self.device, seed if view else None)
         store.write(path, {"features": features}, record)

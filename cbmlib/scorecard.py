@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from cbmlib.data import ConceptData, keep_groups
-from cbmlib.data.noise import noisy
+from cbmlib.data.synthetic import noisy
 from cbmlib.errors import CbmlibError
 from cbmlib.interventions import Expert
 from cbmlib.models import RECIPES, Settings

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from cbmlib.data.cub_concepts import CONCEPTS
+from cbmlib.data.cub import CONCEPTS
 
 # As in the files' own headers, written out here so that the loaders' lists are put to the test.
 CHEXPERT = [

@@ -7,7 +7,7 @@ from layouts import SPECIES, bird_concepts, write_cub
 
 from cbmlib import CbmlibError
 from cbmlib.data import load
-from cbmlib.data.cub_concepts import CONCEPTS
+from cbmlib.data.cub import CONCEPTS
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 from torchvision.transforms import functional
 
 from cbmlib import CbmlibError, features, mapped
-from cbmlib.data import Images, Split, load, pixels
+from cbmlib.data import Images, Split, load
+from cbmlib.data.images import whole
 from cbmlib.training.rows import rows_of
 
 BACKBONE = "test_resnet"  # timm's smallest
@@ -80,9 +81,9 @@ def test_a_damaged_entry_is_recomputed(extract, tmp_path):
 
 def test_an_interrupted_extraction_resumes(extract, monkeypatch):
     monkeypatch.setattr(features, "CHUNK", 4)
-    reads = Mock(wraps=pixels.whole, side_effect=[DEFAULT, DEFAULT, KeyboardInterrupt])
+    reads = Mock(wraps=whole, side_effect=[DEFAULT, DEFAULT, KeyboardInterrupt])
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(pixels, "whole", reads)
+        patched.setattr("cbmlib.features.whole", reads)
         extract()
     assert extract()[1] == 24 - 2 * 4
 

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from layouts import write_cub, write_mnist
 
-from cbmlib.data import fetch, load
+from cbmlib.data import catalog, load
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -45,10 +45,10 @@ def server(tmp_path, monkeypatch):
     served.files["CUB_200_2011.tgz"] = archive.getvalue()
     served.fault, served.requests = "", []
     served.address = f"http://127.0.0.1:{served.server_port}"
-    for name, download in list(fetch.DOWNLOADS.items()):
+    for name, download in list(catalog.DOWNLOADS.items()):
         md5 = {file: hashlib.md5(served.files[file]).hexdigest() for file in download.md5}
         monkeypatch.setitem(
-            fetch.DOWNLOADS, name, replace(download, address=served.address, md5=md5)
+            catalog.DOWNLOADS, name, replace(download, address=served.address, md5=md5)
         )
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()

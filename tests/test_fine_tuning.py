@@ -12,7 +12,8 @@ from scipy.stats import wasserstein_distance
 from torchvision.transforms import RandomResizedCrop
 
 from cbmlib import CbmlibError
-from cbmlib.data import ConceptData, Images, Split, pixels
+from cbmlib.data import ConceptData, Images, Split
+from cbmlib.data.images import _random_box, augmented
 from cbmlib.device import seeded
 from cbmlib.features import extract
 from cbmlib.interventions import intervention_curve
@@ -136,7 +137,7 @@ def test_loading_ahead_keeps_each_image_with_its_label(colours, weights, tmp_pat
 @pytest.mark.parametrize("shape", [(500, 375), (40, 900)])
 def test_crops_are_distributed_like_torchvisions(shape):
     rng, image = np.random.default_rng(0), Image.new("L", shape)
-    left, top, right, bottom = np.transpose([pixels._random_box(*shape, rng) for _ in range(2000)])
+    left, top, right, bottom = np.transpose([_random_box(*shape, rng) for _ in range(2000)])
     with seeded(0, torch.device("cpu")):
         theirs = [
             RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(2000)
@@ -174,7 +175,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(colours, weights):
 
 def test_views_are_cropped_and_half_of_them_mirrored():
     ramp = np.broadcast_to(np.arange(0, 256, 4, dtype=np.uint8), (200, 64, 64))
-    views = pixels.augmented(Images(ramp), 8, seed=0).astype(int)
+    views = augmented(Images(ramp), 8, seed=0).astype(int)
     span = views[:, 0, -1, 0] - views[:, 0, 0, 0]
     assert 0.4 < (span < 0).mean() < 0.6
     assert abs(span).min() < 100 < 180 < abs(span).max()

@@ -8,7 +8,7 @@ import pytest
 from layouts import write_cub
 
 from cbmlib import CbmlibError, interventions
-from cbmlib.data import ConceptData, Split, keep_groups, load, stand_ins
+from cbmlib.data import ConceptData, Split, keep_groups, load, synthetic
 from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.models import RECIPES, ConceptModel, Settings, predict
 from cbmlib.training import train
@@ -151,7 +151,7 @@ def test_cub_incomplete_is_the_known_draw(tmp_path):
 
 @pytest.mark.parametrize("seed", [0, 1, 42])
 def test_fewer_groups_are_a_subset_with_the_same_columns(seed):
-    birds, smaller, names = stand_ins.birds(), set(), set()
+    birds, smaller, names = synthetic.birds(), set(), set()
     for count in range(1, 29):
         data = keep_groups(birds, count, seed)
         assert len(data.groups) == count

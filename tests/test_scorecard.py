@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cbmlib.data import ConceptData, Images, Split
-from cbmlib.data.noise import noisy
+from cbmlib.data.synthetic import noisy
 from cbmlib.interventions import intervention_curve
 from cbmlib.measures import Sample
 from cbmlib.models import Settings, predict

@@ -35,7 +35,7 @@ def fetch(
     ] = None,
 ) -> None:
     """Download datasets into the data folder, checking their checksums."""
-    from cbmlib.data.fetch import fetch, require_fetchable
+    from cbmlib.data.catalog import fetch, require_fetchable
 
     for name in names:
         require_fetchable(name)

@@ -1,6 +1,8 @@
 """CUB-200-2011 with class-level concepts, from Koh's pickles or from the official folder alone."""
 
 import io
+import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +10,56 @@ import numpy as np
 import pandas as pd
 
 from cbmlib.data.base import ConceptData, Split, random_share
-from cbmlib.data.cub_concepts import CONCEPTS, GROUPS
 from cbmlib.data.images import Images, existing_images
-from cbmlib.data.plain_pickle import read_plain_pickle
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.text import read_text
 
 SPLITS = ("train", "val", "test")
 NOT_VISIBLE = 1  # in certainties.txt
 _RESTORE = "Restore it from the CUB archive (`cbmlib data fetch cub` into an empty folder)."
+
+# The 112 attributes that Koh et al. (2020) kept, in the order of their pickles.
+_SIX_COLOURS = "brown grey yellow black white buff"
+_TAIL_COLOURS = "brown grey black white buff"
+_HEAD_COLOURS = "blue brown grey yellow black white"
+_PATTERNS = "solid striped multi-colored"
+
+_VALUES = {
+    "has_bill_shape": "dagger hooked_seabird all-purpose cone",
+    "has_wing_color": _SIX_COLOURS,
+    "has_upperparts_color": _SIX_COLOURS,
+    "has_underparts_color": _SIX_COLOURS,
+    "has_breast_pattern": _PATTERNS,
+    "has_back_color": _SIX_COLOURS,
+    "has_tail_shape": "notched_tail",
+    "has_upper_tail_color": _TAIL_COLOURS,
+    "has_head_pattern": "eyebrow plain",
+    "has_breast_color": _SIX_COLOURS,
+    "has_throat_color": "grey yellow black white buff",
+    "has_eye_color": "black",
+    "has_bill_length": "about_the_same_as_head shorter_than_head",
+    "has_forehead_color": _HEAD_COLOURS,
+    "has_under_tail_color": _TAIL_COLOURS,
+    "has_nape_color": _SIX_COLOURS,
+    "has_belly_color": _SIX_COLOURS,
+    "has_wing_shape": "rounded-wings pointed-wings",
+    "has_size": "small_(5_-_9_in) medium_(9_-_16_in) very_small_(3_-_5_in)",
+    "has_shape": "duck-like perching-like",
+    "has_back_pattern": _PATTERNS,
+    "has_tail_pattern": _PATTERNS,
+    "has_belly_pattern": "solid",
+    "has_primary_color": _SIX_COLOURS,
+    "has_leg_color": "grey black buff",
+    "has_bill_color": "grey black buff",
+    "has_crown_color": _HEAD_COLOURS,
+    "has_wing_pattern": "solid spotted striped multi-colored",
+}
+
+CONCEPTS = [f"{group}::{value}" for group, values in _VALUES.items() for value in values.split()]
+GROUPS = {
+    group: [index for index, name in enumerate(CONCEPTS) if name.startswith(f"{group}::")]
+    for group in _VALUES
+}
 
 
 def load_cub(root: Path) -> ConceptData:
@@ -60,7 +103,7 @@ def _looks_cropped(images: Images) -> bool:
 
 
 def _from_pickle(path: Path, folder: Path) -> Split:
-    records: Any = read_plain_pickle(path)
+    records = _read_plain_pickle(path)
     try:
         # img_path starts with another computer's folder: keep the species folder and file name.
         tails = [record["img_path"].replace("\\", "/").split("/")[-2:] for record in records]
@@ -151,3 +194,47 @@ def _read_table(path: Path, columns: dict[str, type]) -> pd.DataFrame:
         )
     except ValueError as error:
         raise CbmlibError(f"{path} is not a CUB table ({error}). {_RESTORE}") from error
+
+
+class _NumberType:
+    """Stands in for numpy.dtype, for booleans, integers and floats only."""
+
+    def __init__(self, code: str, *flags: object) -> None:
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.code = state[1] + self.code  # the byte order
+
+
+def _number(kind: _NumberType, raw: bytes) -> bool | int | float:
+    if not re.fullmatch(r"[<>|][biuf][1248]", kind.code):
+        raise CbmlibError(f"it holds a NumPy value of type {kind.code}, which is not a number")
+    return np.frombuffer(raw, kind.code).item()
+
+
+# Koh's script leaves NumPy scalars in its lists. They are decoded here, and nothing is imported.
+_STAND_INS = {
+    ("numpy", "dtype"): _NumberType,
+    ("numpy.core.multiarray", "scalar"): _number,
+    ("numpy._core.multiarray", "scalar"): _number,
+    ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),  # bytes, in protocol 2
+}
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    # Lists, dicts, strings and numbers need no import, and without one a pickle can call nothing.
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _STAND_INS:
+            raise CbmlibError(f"it asks for {module}.{name}, and loading that could run code")
+        return _STAND_INS[module, name]
+
+
+def _read_plain_pickle(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return _PlainUnpickler(file).load()
+    except Exception as error:  # a damaged pickle can raise almost anything
+        raise CbmlibError(
+            f"Cannot read {path}: {error}. It must be a whole pickle of plain lists, dicts, "
+            "strings and numbers. Get the original file again."
+        ) from error

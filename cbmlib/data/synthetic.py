@@ -1,14 +1,25 @@
-"""XOR, Dot and Trigonometry, the synthetic sets of Espinosa Zarlenga et al. (2022)."""
+"""Made-up data: the papers' synthetic sets, stand-ins for the real ones, and a noisy shift.
+
+XOR, Dot and Trigonometry are those of Espinosa Zarlenga et al. (2022). The stand-ins have the shape
+of the real datasets, and serve the quick scale.
+"""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from cbmlib.data.base import ConceptData, Split
+from cbmlib.data.cub import CONCEPTS, GROUPS
+from cbmlib.data.images import Images, whole
+from cbmlib.data.mnist import four_digits
+from cbmlib.data.xray import CLASSES, NIH_FINDINGS
 
 # In the order drawn. The usual 600 test rows give intervals wider than the margin of a verdict,
 # and leave XGBoost 90 rows to score, so 6,000 more follow them.
 ROWS = {"train": 2100, "test": 600, "val": 300, "more": 6000}
+FEATURES = 64  # of a stand-in
+NOISE = 0.1  # the share of pixel values that are set to black or white
 
 
 def _xor(rng: np.random.RandomState, rows: int) -> Split:
@@ -44,3 +55,77 @@ def generate(name: str, seed: int = 42) -> ConceptData:
     parts = ((usual.features, more.features), (usual.c, more.c), (usual.y, more.y))
     splits["test"] = Split(*map(np.concatenate, parts))
     return ConceptData(name, splits, concept_names, ["0", "1"], description=title, origin=name)
+
+
+def digits() -> ConceptData:
+    from sklearn.datasets import load_digits  # slow to import
+
+    bundled = load_digits()
+    images = (bundled.images * (255 / 16)).astype(np.uint8)
+    train, test = ((images[rows], bundled.target[rows]) for rows in (np.s_[:1200], np.s_[1200:]))
+    return four_digits(train, test, 200, "stand-in: scikit-learn's 8 by 8 digits")
+
+
+def birds(species: int = 20) -> ConceptData:
+    """As in CUB, each species fixes its concepts, and its features say more than they do."""
+    rng = np.random.default_rng(0)
+    concepts = rng.random((species, len(CONCEPTS))) < 0.2
+    centres = 0.1 * concepts @ rng.normal(size=(len(CONCEPTS), FEATURES))
+    centres += 0.3 * rng.normal(size=centres.shape)
+
+    def draw(each: int) -> Split:
+        y = rng.permutation(np.repeat(np.arange(species), each))
+        return Split(centres[y] + rng.normal(size=(len(y), FEATURES)), concepts[y], y)
+
+    return ConceptData(
+        "cub",
+        {"train": draw(25), "val": draw(6), "test": draw(15)},
+        CONCEPTS,
+        [f"species {index}" for index in range(species)],
+        GROUPS,
+        description="stand-in: generated bird features",
+        origin="cub",
+    )
+
+
+def xrays() -> ConceptData:
+    """Rare findings, two images a patient, and a shifted domain with sicker patients."""
+    rng = np.random.default_rng(0)
+    signs = 0.4 * rng.normal(size=(len(NIH_FINDINGS), FEATURES))
+
+    def draw(first_patient: int, rows: int, rate: float = 0.05, offset: float = 0.0) -> Split:
+        c = rng.random((rows, len(NIH_FINDINGS))) < rate
+        x = c @ signs + rng.normal(offset, 1, (rows, FEATURES))
+        return Split(x, c, c.sum(1) == 0, first_patient + np.arange(rows) // 2)
+
+    splits = {"train": draw(0, 900), "val": draw(1000, 200), "test": draw(2000, 400)}
+    return ConceptData(
+        "nih",
+        {**splits, "shift": draw(3000, 400, rate=0.08, offset=0.3)},
+        NIH_FINDINGS,
+        CLASSES,
+        description="stand-in: generated X-ray features",
+        shift_name="nih-shift",
+        origin="nih",
+    )
+
+
+STAND_INS = {"mnist": digits, "cub": birds, "nih": xrays}
+
+
+def noisy(split: Split, size: int, seed: int = 0) -> Split:
+    """The rows under salt-and-pepper noise.
+
+    It is added at the `size` that a model reads, since resizing would smooth it away. A stand-in
+    has no pixels, and the same share of its features take their extreme values.
+    """
+    if isinstance(split.x, Images):
+        values, low, high = whole(split.x, size), 0, 255
+    else:
+        values, low, high = split.x.copy(), split.x.min(), split.x.max()
+    rng = np.random.default_rng(seed)
+    for row in values:
+        draws = rng.random(row.shape, np.float32)
+        row[draws < NOISE] = high
+        row[draws < NOISE / 2] = low
+    return replace(split, x=Images(values) if isinstance(split.x, Images) else values)

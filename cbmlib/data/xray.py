@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,8 @@ import pandas as pd
 
 from cbmlib.data.base import ConceptData, Split, random_share
 from cbmlib.data.images import Images, existing_images
-from cbmlib.data.tables import read_columns, to_numbers
 from cbmlib.errors import CbmlibError
+from cbmlib.tables import read_table
 from cbmlib.tables.categories import BLANKS
 from cbmlib.tables.table import require_cells
 
@@ -66,7 +67,7 @@ def read_chexpert(folder: Path) -> ConceptData:
 
 
 def _chexpert_split(path: Path, counts: Counter[str]) -> Split:
-    table = read_columns(path, ["Path", TASK, *CHEXPERT_FINDINGS])
+    table = _read_columns(path, ["Path", TASK, *CHEXPERT_FINDINGS])
     tails = table["Path"].str.replace("\\", "/").str.split("/").str[-4:]  # split/patient/study/file
     require_cells(tails.str.len() == 4, table["Path"], path, "like train/patient1/study1/view1.jpg")
     images = existing_images([path.parent.joinpath(*tail) for tail in tails], path)
@@ -77,8 +78,8 @@ def _chexpert_split(path: Path, counts: Counter[str]) -> Split:
 def read_mimic(folder: Path, root: Path) -> tuple[Split, dict[str, int]]:
     """Every labelled image that is on disk, in CheXpert's concept order."""
     listing, labelling = (_mimic_table(folder, root, kind) for kind in ("metadata", "chexpert"))
-    images = read_columns(listing, ["dicom_id", "subject_id", "study_id"])
-    studies = read_columns(labelling, ["study_id", TASK, *CHEXPERT_FINDINGS])
+    images = _read_columns(listing, ["dicom_id", "subject_id", "study_id"])
+    studies = _read_columns(labelling, ["study_id", TASK, *CHEXPERT_FINDINGS])
     for table, column, path in (
         (images, "subject_id", listing),
         (images, "study_id", listing),
@@ -159,8 +160,8 @@ def read_nih(path: Path) -> ConceptData:
 def _nih_table(path: Path) -> pd.DataFrame:
     """One column per finding, whether the file has those or NIH's own `Mass|Nodule` lists."""
     if path.name not in NIH_OWN_TABLES:
-        return read_columns(path, ["image", "patient_id", "view", TASK, *NIH_FINDINGS])
-    own = read_columns(path, ["Image Index", "Patient ID", "View Position", "Finding Labels"])
+        return _read_columns(path, ["image", "patient_id", "view", TASK, *NIH_FINDINGS])
+    own = _read_columns(path, ["Image Index", "Patient ID", "View Position", "Finding Labels"])
     table = own.iloc[:, :3].set_axis(["image", "patient_id", "view"], axis=1)
     on_disk = {
         name: os.path.relpath(Path(folder, name), path.parent)
@@ -178,7 +179,7 @@ def _nih_table(path: Path) -> pd.DataFrame:
 
 def _labels(cells: pd.DataFrame, path: Path, counts: Counter[str]) -> np.ndarray:
     """0/1 labels. As in the paper (A.8), uncertain and blank become 0; both are counted."""
-    values = cells.apply(to_numbers)
+    values = cells.apply(_to_numbers)
     for column in cells:
         valid = values[column].isin([1, 0, -1]) | cells[column].str.casefold().isin(BLANKS)
         require_cells(valid, cells[column], path, "1, 0, -1 or blank")
@@ -190,4 +191,17 @@ def _labels(cells: pd.DataFrame, path: Path, counts: Counter[str]) -> np.ndarray
 def _whole_numbers(cells: pd.Series, path: Path) -> pd.Series:
     """Ids as plain digits. A spreadsheet may have padded them or added `.0`."""
     require_cells(cells.str.fullmatch(r"\d+([.,]0{1,2})?"), cells, path, "a whole number")
-    return to_numbers(cells).astype(int).astype(str)
+    return _to_numbers(cells).astype(int).astype(str)
+
+
+def _read_columns(path: Path, names: Sequence[str]) -> pd.DataFrame:
+    """The named columns as stripped text, indexed by line number."""
+    table = read_table(path, names)
+    return pd.DataFrame({name: table.text(name).astype(str) for name in names})
+
+
+def _to_numbers(cells: pd.Series) -> pd.Series:
+    """Small numbers with a decimal point or comma; NaN for anything else."""
+    return pd.to_numeric(
+        cells.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-"), errors="coerce"
+    )

@@ -8,8 +8,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cbmlib.data import Images, pixels
+from cbmlib.data import Images
 from cbmlib.data.base import all_finite
+from cbmlib.data.images import whole
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.models.heads import AdditiveHead
 from cbmlib.models.model import Code, ConceptModel
@@ -110,7 +111,7 @@ def _encoded(model: ConceptModel, inputs: np.ndarray | Images) -> Iterator[tuple
     for start in range(0, len(inputs), batch_size):
         rows = slice(start, start + batch_size)
         batch = inputs[rows]
-        array = pixels.whole(batch, size) if isinstance(batch, Images) else batch.copy()
+        array = whole(batch, size) if isinstance(batch, Images) else batch.copy()
         # PyTorch's own copy is always aligned alike, and the last digits of a product follow that.
         yield rows, model.encode(torch.tensor(array, device=model.device))
 

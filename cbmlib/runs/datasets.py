@@ -5,15 +5,15 @@ from pathlib import Path
 
 import torch
 
-from cbmlib.data import ConceptData, Images, keep_groups, load, stand_ins
+from cbmlib.data import ConceptData, Images, keep_groups, load
+from cbmlib.data.base import CUB_INCOMPLETE
 from cbmlib.data.catalog import SOURCES
-from cbmlib.data.incomplete import CUB_INCOMPLETE
+from cbmlib.data.synthetic import STAND_INS
 from cbmlib.errors import require_known
 from cbmlib.features import extract
 from cbmlib.folders import data_folder
 from cbmlib.runs.scales import Scale
 
-STAND_INS = {"mnist": stand_ins.digits, "cub": stand_ins.birds, "nih": stand_ins.xrays}
 XRAY_SOURCES = {"nih": "nih", "chexpert": "chexpert+mimic"}
 
 

@@ -14,7 +14,7 @@ from cbmlib.models.recipes import added_token
 from cbmlib.options import precision
 
 TRAINING_CODE = ("models/*.py", "training/*.py", "backbones.py", "device.py", "data/base.py")
-IMAGE_CODE = ("data/images.py", "data/pixels.py")
+IMAGE_CODE = ("data/images.py",)
 AFTER_TRAINING = ("__init__.py", "inference.py", "reasons.py", "residual.py", "storage.py")
 
 

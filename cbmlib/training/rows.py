@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmlib.data import Images, Split, pixels
+from cbmlib.data import Images, Split
+from cbmlib.data.images import augmented, whole
 from cbmlib.models.inference import IMAGE_BATCH
 
 FEATURE_BATCH = 1024
@@ -90,7 +91,7 @@ class ImageRows:
 
     def _pixels(self, rows: np.ndarray, seed: int | None) -> Tensor:
         some, size = self.images[rows], self.size
-        x = pixels.whole(some, size) if seed is None else pixels.augmented(some, size, seed)
+        x = whole(some, size) if seed is None else augmented(some, size, seed)
         return torch.from_numpy(x).pin_memory() if self.y.is_cuda else torch.from_numpy(x)
 
 
