@@ -1,10 +1,11 @@
 """The manual's examples run, and what it says of the code is so."""
 
 import ast
+import graphlib
 import importlib
 import inspect
+import pkgutil
 import re
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -15,40 +16,75 @@ from cbmlib.cli import app
 from cbmlib.models import RECIPES, Settings
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_SLURM = "hardware.md"
+PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED = list((ROOT / "tests" / "released").glob("*/*.txt"))
+REPRODUCTION = {"runs", "report", "study", "scorecard", "shipped", "reproduce", "publish"}
 
 
 def text_of(name):
     return (ROOT / "docs" / name).read_text("utf-8")
 
 
-def each_page(wanted):
-    return pytest.mark.parametrize("page", list(filter(wanted, PAGES)), ids=lambda page: page.name)
+def each_page(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-@each_page(lambda page: blocks(page, "python") and page.name != NEEDS_SLURM)
+def first_cells(text):
+    """Of the table rows that start with code."""
+    return [line.split("|")[1] for line in text.splitlines() if line.startswith("| `")]
+
+
+def has_new_python(page):
+    """test_released.py runs the examples that are word for word a release's."""
+    return blocks(page, "python") not in [[], *(blocks(old, "python") for old in RELEASED)]
+
+
+def has_new_commands(page):
+    released = [words for old in RELEASED for words in commands(old)]
+    return page.parent.name != "data" and any(words not in released for words in commands(page))
+
+
+@pytest.mark.slow
+@each_page(list(filter(has_new_python, PAGES)))
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_python(page)
 
 
-@each_page(commands)
-def test_the_commands_run(page, cli, cache, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_commands(page, cli, tmp_path)
+@pytest.mark.slow
+def test_the_commands_run(cli, cache, tmp_path, monkeypatch):
+    for page in filter(has_new_commands, PAGES):
+        folder = tmp_path / page.stem
+        folder.mkdir()
+        monkeypatch.chdir(folder)
+        run_commands(page, cli, folder)
+
+
+def public_names():
+    """Each name in the reference, with the arguments that it shows, if any."""
+    cells = first_cells(text_of("reference.md").split("## Settings")[0])
+    return dict(re.findall(r"`([\w.]+)(?:\((.*?)\))?`", "".join(cells)))
+
+
+def resolve(path):
+    return pkgutil.resolve_name(f"cbmlib.{path}")
 
 
 def test_the_reference_has_each_public_name_with_its_arguments():
-    python = text_of("reference.md").split("## Commands")[0]
-    cells = "".join(line.split("|")[1] for line in python.splitlines() if line.startswith("| `"))
-    for path, arguments in re.findall(r"`([\w.]+)(?:\((.*?)\))?`", cells):
-        module, _, name = f"cbmlib.{path}".rpartition(".")
-        found = getattr(importlib.import_module(module), name)
+    names = public_names()
+    for path, arguments in names.items():
+        found = resolve(path)
         assert not arguments or arguments.split(", ") == list(inspect.signature(found).parameters)
     for module in ("data", "models", "measures"):
-        for name in importlib.import_module(f"cbmlib.{module}").__all__:
-            assert f"`{module}.{name}" in python
+        exported = importlib.import_module(f"cbmlib.{module}").__all__
+        assert [name for name in exported if f"{module}.{name}" not in names] == []
+
+
+def test_each_public_name_has_an_example_in_its_docstring():
+    found = {path: resolve(path) for path in public_names()}
+    texts = {path: thing.__doc__ or "" for path, thing in found.items() if callable(thing)}
+    example = re.compile(r"Examples\s+-{8}\s.*>>> ", re.DOTALL)
+    assert [path for path, text in texts.items() if not example.search(text)] == []
 
 
 def test_the_reference_has_each_command_with_its_options():
@@ -65,29 +101,63 @@ def test_the_reference_has_each_command_with_its_options():
 
 
 def test_the_guide_names_every_model():
-    assert [name for name in RECIPES if f"`{name}`" not in text_of("choosing.md")] == []
+    assert [name for name in RECIPES if f"`{name}`" not in text_of("guide.md")] == []
 
 
 def test_the_documented_defaults_are_the_real_ones():
-    for name, value in asdict(Settings()).items():
-        assert f"| `{name}` | `{value!r}` |" in text_of("library.md")
+    documented = re.findall(r"^\| `([a-z_]+)` \| `(.*?)` \|", text_of("reference.md"), re.MULTILINE)
+    assert dict(documented) == {name: repr(value) for name, value in Settings().as_dict().items()}
 
 
-def test_each_layer_imports_only_from_those_above_it():
-    table = text_of("architecture.md").split("## ")[0]
-    rows = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
-    rank = {name: i for i, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
-    for file in (ROOT / "cbmlib").rglob("*.py"):
-        layer = file.relative_to(ROOT / "cbmlib").parts[0].removesuffix(".py")
+@pytest.fixture(scope="module")
+def imports():
+    """The modules of cbmlib that each one imports, inside functions too.
+
+    The package's own `__init__` is left out: it only names the version and two lazy shortcuts.
+    """
+    files = {
+        ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in (ROOT / "cbmlib").rglob("*.py")
+    }
+    del files["cbmlib"], files["cbmlib.__main__"]
+
+    def imported_by(file):
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and not layer.startswith("__"):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{file.name} has a relative import"
                 for alias in node.names:
-                    package, used, *_ = f"{node.module}.{alias.name}".split(".")
-                    if package == "cbmlib" and not used.startswith("__"):
-                        assert rank[used] <= rank[layer], (file.name, used)
+                    inner = f"{node.module}.{alias.name}"
+                    yield inner if inner in files else node.module
+
+    return {module: set(imported_by(file)) & set(files) for module, file in files.items()}
 
 
-@each_page(bool)
+def layer(module):
+    return module.split(".")[1]
+
+
+def test_each_layer_imports_only_from_those_above_it(imports):
+    rows = first_cells(text_of("extending.md").split("## The layers")[1])
+    rank = {name: i for i, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
+    assert set(rank) == set(map(layer, imports))
+    for module, used in imports.items():
+        assert [other for other in used if rank[layer(other)] > rank[layer(module)]] == [], module
+
+
+def test_the_toolkit_imports_nothing_from_the_reproduction(imports):
+    for module, used in imports.items():
+        if layer(module) not in {*REPRODUCTION, "cli"}:
+            assert not REPRODUCTION & set(map(layer, used)), module
+
+
+def test_no_modules_import_each_other_in_a_circle(imports):
+    order = graphlib.TopologicalSorter(imports).static_order()  # a CycleError names the circle
+    assert set(order) == set(imports)
+
+
+@each_page(PAGES)
 def test_links_lead_somewhere(page):
     for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
