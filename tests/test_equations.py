@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from cbmlib.measures.matrix import conditional_cs
+from cbmlib.measures.estimators import conditional_cs
 from cbmlib.models import Settings
 from cbmlib.models.information import cs_qmi, gram
 from cbmlib.models.model import Spec

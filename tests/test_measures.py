@@ -142,5 +142,5 @@ def test_the_matrix_estimate_is_the_same_in_strips(monkeypatch):
     c, y, groups = rng.integers(2, size=(1300, 2)), rng.integers(3, size=1300), np.arange(1300) % 2
     read = rng.normal(size=(1300, 4)) + y[:, None]
     whole = leakage(c, y, read, estimator="matrix", groups=groups).values
-    monkeypatch.setattr("cbmlib.measures.matrix.CELLS", 10_000)
+    monkeypatch.setattr("cbmlib.measures.estimators.CELLS", 10_000)
     assert leakage(c, y, read, estimator="matrix", groups=groups).values == pytest.approx(whole)

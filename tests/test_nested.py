@@ -8,8 +8,8 @@ from scipy.special import expit
 
 from cbmlib.data.known_leakage import known_case
 from cbmlib.measures import leakage
+from cbmlib.measures.estimators import _best_temperature, split_rows
 from cbmlib.measures.nested import Folds
-from cbmlib.measures.predictor import _best_temperature, split_rows
 from cbmlib.runs.trials import Trial, run_trials
 
 

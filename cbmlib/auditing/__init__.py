@@ -1,7 +1,7 @@
 """Everything that can be measured about one model's leakage, in one result."""
 
-from cbmlib.auditing.of_arrays import audit
-from cbmlib.auditing.of_models import audit_model
-from cbmlib.auditing.result import Audit, Estimate, Sides
+from cbmlib.auditing.auditor import audit, audit_model
+from cbmlib.auditing.findings import Estimate, Sides
+from cbmlib.auditing.page import Audit
 
 __all__ = ["Audit", "Estimate", "Sides", "audit", "audit_model"]

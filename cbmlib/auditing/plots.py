@@ -7,40 +7,40 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cbmlib.auditing.result import Audit, Estimate, Sides
-from cbmlib.auditing.sections import printable
+from cbmlib.auditing.findings import Estimate, Findings, printable
 from cbmlib.plotting import GREY, legend, panels
 
 BLUE, ORANGE = "#0072B2", "#D55E00"
 
 
-def leakage(audit: Audit) -> Figure:
+def leakage(audit: Findings) -> Figure:
     if audit.above_permuted:
         return _estimates({"above permuted rows": audit.above_permuted}, "divergence")
     return _estimates({"leakage": audit.leakage, "ceiling": audit.ceiling})
 
 
-def by_concept(audit: Audit) -> Figure:
+def by_concept(audit: Findings) -> Figure:
     return _estimates(audit.by_concept)
 
 
-def sufficiency(audit: Audit) -> Figure:
+def sufficiency(audit: Findings) -> Figure:
     assert audit.sufficiency
     return _estimates(
         {"the residual": audit.sufficiency.left, "the input": audit.sufficiency.right}
     )
 
 
-def localization(audit: Audit) -> Figure:
+def localization(audit: Findings) -> Figure:
+    """Both sides of localization for each concept, from an audit that has them."""
     figure, ax = _rows(list(audit.localization), "nats", 0.34)
-    sides: list[Sides] = list(audit.localization.values())
+    sides = audit.localization.values()
     _marks(ax, [side.left for side in sides], -0.15, BLUE, "o", "its aligned part")
     _marks(ax, [side.right for side in sides], 0.15, ORANGE, "s", "its true value")
     legend(figure)
     return figure
 
 
-def between_concepts(audit: Audit) -> Figure:
+def between_concepts(audit: Findings) -> Figure:
     rows = audit.between_concepts
     names = list(dict.fromkeys([*rows, *(name for row in rows.values() for name in row)]))
     values = [[row[n].estimate if n in row else np.nan for n in names] for row in rows.values()]
@@ -56,7 +56,7 @@ def between_concepts(audit: Audit) -> Figure:
     return figure
 
 
-def curve(audit: Audit) -> Figure:
+def curve(audit: Findings) -> Figure:
     figure, ax = panels(1, size=(5.4, 2.6))
     value, low, high = 100 * np.array([(p.estimate, p.low, p.high) for p in audit.curve]).T
     ax.fill_between(range(len(value)), low, high, color=BLUE, alpha=0.15, linewidth=0)
@@ -65,12 +65,12 @@ def curve(audit: Audit) -> Figure:
     for name, (label, style) in lines.items():
         ax.axhline(100 * audit.baselines[name].estimate, color=GREY, linestyle=style, label=label)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="groups corrected", ylabel="accuracy (%)", ylim=(-2, 102))
+    ax.set(xlabel="groups intervened on", ylabel="accuracy (%)", ylim=(-2, 102))
     legend(figure)
     return figure
 
 
-PLOTS: dict[str, Callable[[Audit], Figure]] = {
+PLOTS: dict[str, Callable[[Findings], Figure]] = {
     plot.__name__: plot
     for plot in (leakage, curve, by_concept, between_concepts, sufficiency, localization)
 }

@@ -1,4 +1,4 @@
-"""Checking what users pass to a measure: NumPy arrays, tensors, data frames or lists."""
+"""What users pass to a measure (arrays, tensors, data frames or lists), checked and coded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

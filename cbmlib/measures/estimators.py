@@ -1,16 +1,23 @@
-"""Leakage (Eq. 14) and comparative leakage (Eq. 8). Estimates are never clipped at 0."""
+"""Leakage (Eq. 14), comparative leakage (Eq. 8) and their estimators, as paper 1 numbers them."""
+
+from collections.abc import Iterable
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
+from scipy.optimize import minimize_scalar
+from torch.nn import functional
 
+from cbmlib.data.base import places_in_class
 from cbmlib.device import small_fits
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.measures import arrays, nested
-from cbmlib.measures.matrix import dependence_by_block
-from cbmlib.measures.predictor import held_out_log_loss, split_rows
 from cbmlib.measures.sample import Sample
+from cbmlib.models.information import factors, kernel
 
 ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix", "matrix-permuted")
+BLOCK = 600  # rows; the estimate depends on their number, and the paper's test sets have 600
+CELLS = 2**22  # of a Gram matrix at a time: a huge group makes a huge block
 
 
 @small_fits()
@@ -24,12 +31,37 @@ def leakage(
     groups: ArrayLike | None = None,
     seed: int = 0,
 ) -> Sample:
-    """Eq. 14, I(labels; representation | concepts), on rows that the model was not trained on.
+    """Estimate Eq. 14: I(y; representation | c) = H(y | c) - H(y | c, representation).
 
-    "nested" and "predictor" (Eq. 18 and 19) estimate it in nats. "matrix" (Eq. 17) gives a
-    divergence that depends on the kernel's `width`; read it against "matrix-permuted", its value
-    with no leak. "predictor-converged" fits the temperature to the end.
-    Rows that share a value in `groups` are never split apart.
+    Parameters
+    ----------
+    concepts : array (rows, k)
+        The true, discrete values, on rows that the model was not trained on.
+    labels : array (rows,)
+        Class numbers or names.
+    representation : array (rows, ...)
+        What the model's head reads.
+    estimator : str
+        "nested" and "predictor" (Eq. 18 and Eq. 19) give nats; "predictor-converged" fits the
+        latter's temperature to the end. "matrix" (Eq. 17) gives a divergence: read it against
+        "matrix-permuted", its value with no leak.
+    width : float
+        The matrix estimator's kernel width, as a share of the typical distance between rows.
+    groups : array (rows,), optional
+        A patient or the like. Rows that share one are never split apart.
+    seed : int
+        Fixes the splits and the fits.
+
+    Returns
+    -------
+    Sample
+        With its `mean` and `interval`. It is never clipped at 0.
+
+    Examples
+    --------
+    >>> c, y = np.random.default_rng(0).integers(2, size=(2, 400))
+    >>> leakage(c, y, representation=y).mean > 0.6  # a copy of the label leaks ln 2 nats
+    True
     """
     require_known("estimator", estimator, ESTIMATORS)
     y = arrays.class_indices(labels)
@@ -62,7 +94,27 @@ def clm(
     width: float = 0.5,
     seed: int = 0,
 ) -> Sample:
-    """Eq. 8: the representation's leakage, minus that of the model's own rounded concepts."""
+    """Estimate Eq. 8: CLM = H(y | c, round(ĉ)) - H(y | c, representation).
+
+    That is the representation's leakage minus that of the model's own rounded concepts.
+
+    Parameters
+    ----------
+    concepts, labels, representation, estimator, width, seed
+        As for `leakage`.
+    concept_probabilities : array (rows, k)
+        The model's predicted concepts, ĉ.
+
+    Returns
+    -------
+    Sample
+
+    Examples
+    --------
+    >>> c, y = np.random.default_rng(0).integers(2, size=(2, 400))
+    >>> clm(c, y, representation=y, concept_probabilities=y).mean  # blind to a leak in round(ĉ)
+    0.0
+    """
     rows = len(arrays.class_indices(labels))
     rounded = arrays.numbers("concept_probabilities", concept_probabilities, rows) >= 0.5
     whole, anchor = (
@@ -73,11 +125,141 @@ def clm(
 
 
 def conditional_entropy(labels: np.ndarray, concepts: np.ndarray) -> float:
-    """H(y | c) in nats, by counting: the ceiling on leakage. It runs low if vectors are rare."""
+    """Count H(y | c), the ceiling on leakage. It runs low where concept vectors are rare.
+
+    Parameters
+    ----------
+    labels : array (rows,)
+    concepts : array (rows, k)
+
+    Returns
+    -------
+    float
+        In nats.
+
+    Examples
+    --------
+    >>> round(conditional_entropy([0, 1, 0, 1], [[0], [0], [1], [1]]), 3)
+    0.693
+    """
     return float(surprise_by_row(labels, concepts).mean())
 
 
 def surprise_by_row(labels: np.ndarray, concepts: np.ndarray) -> np.ndarray:
+    """-log p(y | c) for each row, by counting."""
     given = arrays.pattern_ids(np.asarray(concepts))
     joint = arrays.pattern_ids(np.column_stack([given, np.unique(labels, return_inverse=True)[1]]))
     return np.log(np.bincount(given)[given] / np.bincount(joint)[joint])
+
+
+# The matrix estimator: conditional dependence from Gram matrices (Eq. 17).
+
+
+def conditional_cs(strips: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> float:
+    """Eq. 17, from the Gram matrices K of x, L of y and M of the condition z.
+
+    It needs only sums along rows, so the three can come a few rows at a time.
+    """
+    sums = [[m.sum(1), (k * m).sum(1), (el * m).sum(1), (k * el * m).sum(1)] for k, el, m in strips]
+    z, xz, yz, xyz = np.hstack(sums)
+    cross, joint, product = (z * xz * yz).sum(), (xyz * z**2).sum(), ((xz * yz) ** 2 / xyz).sum()
+    return float(np.log(joint) + np.log(product) - 2 * np.log(cross))
+
+
+def dependence_by_block(
+    concepts: np.ndarray,
+    labels: np.ndarray,
+    representation: np.ndarray,
+    width: float,
+    seed: int,
+    permute: bool = False,
+    groups: np.ndarray | None = None,
+) -> np.ndarray:
+    """Eq. 17 on each random block of about `BLOCK` rows. `groups` count from 0, and stay whole.
+
+    Labels and concepts are discrete, so their kernels are the narrow limit: 1 if equal, else 0.
+    `permute` shuffles the representation among rows with equal concepts, which removes any leak.
+    """
+    rng = np.random.default_rng(seed)
+    patterns, values = arrays.pattern_ids(concepts), []
+    units = np.arange(len(labels)) if groups is None else groups
+    order = rng.permutation(units.max() + 1)
+    rows = order.argsort()[units].argsort(kind="stable")
+    for members in np.array_split(order, np.clip(len(labels) // BLOCK, 1, len(order))):
+        block = rows[np.isin(units[rows], members)]
+        c, y, source = patterns[block], labels[block], block.copy()
+        if permute:
+            source[np.argsort(c, kind="stable")] = block[np.lexsort((rng.random(len(c)), c))]
+        read = torch.tensor(representation[source], dtype=torch.float64)
+        left, right = factors(read, width, trimmed=False)  # most pairs of a hard code may be equal
+        strips = np.array_split(np.arange(len(y)), 1 + len(y) ** 2 // CELLS)
+        values.append(
+            conditional_cs(
+                (kernel(left[s], right).numpy(), y[s, None] == y, c[s, None] == c) for s in strips
+            )
+        )
+    return np.array(values)
+
+
+# The predictor estimator: an entropy as a calibrated classifier's log loss (Eq. 18 and Eq. 19).
+
+
+def held_out_log_loss(
+    inputs: np.ndarray, labels: np.ndarray, parts: list[np.ndarray], seed: int, converge: bool
+) -> np.ndarray:
+    """Eq. 18 or Eq. 19, by its `inputs`: -log g(inputs)_y on the last of the three `parts`."""
+    from xgboost import XGBClassifier  # slow to import, and most runs measure no leakage
+
+    fit, calibrate, score = parts
+    # One thread: grids already fill the cores, and PyTorch brings a second OpenMP runtime.
+    classifier = XGBClassifier(n_jobs=1, random_state=seed).fit(inputs[fit], labels[fit])
+    log_p = torch.tensor(classifier.predict_proba(inputs)).double().clamp(min=1e-9).log()
+    y = torch.tensor(labels)
+    temperature = (_best_temperature if converge else _fit_temperature)(
+        log_p[calibrate], y[calibrate]
+    )
+    return functional.cross_entropy(log_p[score] / temperature, y[score], reduction="none").numpy()
+
+
+def split_rows(labels: np.ndarray, groups: np.ndarray | None, seed: int) -> list[np.ndarray]:
+    """70, 15 and 15% of each class, or of the groups. The classifier meets every class."""
+    rng = np.random.default_rng(seed)
+    position = places_in_class(labels, rng)
+    if groups is not None:
+        of_groups = rng.permutation(groups.max() + 1) / (groups.max() + 1)
+        of_groups[groups[position == 0]] = 0
+        position = of_groups[groups]
+    part = np.digitize(position, [0.7, 0.85])
+    parts = [np.flatnonzero(part == index) for index in range(3)]
+    if min(map(len, parts)) < 2:
+        raise CbmlibError(
+            f"{len(labels)} rows in {labels.max() + 1} classes leave too few to calibrate and "
+            "score a classifier. Give more rows."
+        )
+    return parts
+
+
+def _best_temperature(log_p: torch.Tensor, y: torch.Tensor) -> float:
+    """The published schedule often stops far short of this. The lower bound keeps it from 0."""
+
+    def loss(log_temperature: float) -> float:
+        return functional.cross_entropy(log_p / np.exp(log_temperature), y).item()
+
+    return float(np.exp(minimize_scalar(loss, bounds=(-1, 4), method="bounded").x))
+
+
+@torch.enable_grad()
+def _fit_temperature(log_p: torch.Tensor, y: torch.Tensor) -> float:
+    # The short, slow schedule is Makonnen et al.'s. Run to convergence, the temperature would
+    # fall to 0 on separable rows, and one scoring error would then swamp the estimate.
+    temperature = torch.ones((), dtype=log_p.dtype, requires_grad=True)
+    optimiser = torch.optim.LBFGS([temperature], lr=0.01, max_iter=50)
+
+    def loss() -> torch.Tensor:
+        optimiser.zero_grad()
+        value = functional.cross_entropy(log_p / temperature, y)
+        value.backward()
+        return value
+
+    optimiser.step(loss)
+    return temperature.item()

@@ -12,9 +12,22 @@ RESAMPLES = 2000
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """`values` is (seeds, rows), and its mean is the measurement.
+    """A measurement, with its `mean`, its means `per_seed` and its 95% `interval`.
 
-    Rows with the same entry in `patients` are resampled together.
+    Parameters
+    ----------
+    values : array (seeds, rows) or (rows,)
+        Their mean is the measurement.
+    patients : array (rows,), optional
+        Rows with the same entry are resampled together.
+
+    Examples
+    --------
+    >>> right = np.array([1, 1, 0, 1])
+    >>> Sample(right).mean
+    0.75
+    >>> Sample(right + 1) - Sample(right)  # paired, so the rows' own spread cancels
+    1.0000 [1.0000, 1.0000]
     """
 
     values: np.ndarray

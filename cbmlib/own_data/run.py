@@ -14,8 +14,7 @@ from tabulate import tabulate
 
 from cbmlib import __version__
 from cbmlib.auditing import Audit, Estimate
-from cbmlib.auditing.page import write_page
-from cbmlib.auditing.sections import Section
+from cbmlib.auditing.page import Section, write_page
 from cbmlib.data import ConceptData
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, save, without_residual

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import log_softmax
 
 from cbmlib.data import ConceptData
 from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.measures import Sample, leakage
 from cbmlib.measures.estimators import surprise_by_row
 from cbmlib.models import RECIPES, ConceptModel, predict
+from cbmlib.runs.information import sufficiency
 from cbmlib.runs.results import VALIDATION_AREA, area_metric, point_metric
-from cbmlib.scoring import accuracies, by_patient, residual_use, true_concepts
+from cbmlib.scoring import accuracies, residual_use, true_concepts
 
 
 @dataclass(frozen=True)
@@ -113,21 +113,3 @@ def leakages(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sam
         "clm_matrix": matrix - leakage(c, split.y, rounded, estimator="matrix"),
         "error_leakage": Sample(surprise_by_row(split.y, c) - with_rounded),
     }
-
-
-def sufficiency(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sample]:
-    """Theorem A.1's terms, for the bottleneck Z with every concept corrected.
-
-    The shortfall is from H(y | c), which is I(y; x | c) where the input fixes the label.
-    """
-    split = data[name]
-    corrected = predict(model, split.x, true_concepts(model, split))
-    c, read = np.nan_to_num(split.c, nan=2), corrected.representation
-    kept = leakage(c, split.y, read, estimator="nested", groups=split.patients).values[0]
-    losses = -log_softmax(corrected.logits, 1)[np.arange(len(split)), split.y]
-    by_row = {
-        "corrected_leakage": kept,  # I(y; Z | c)
-        "sufficiency_shortfall": surprise_by_row(split.y, c) - kept,
-        "corrected_loss": losses,  # L_int
-    }
-    return by_patient(by_row, split)

@@ -23,7 +23,7 @@ CODE = (
     "data/base.py",
     "runs/trials.py",
 )
-UNUSED = ("between_concepts.py", "field_scores.py", "probes.py", "scores.py")
+UNUSED = ("benign.py", "field_scores.py")
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
-"""What an audit found, as numbers, as sentences and as JSON."""
+"""What an audit found, as numbers, as a sentence and as JSON."""
 
 import math
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from cbmlib.measures import Sample
@@ -48,13 +47,14 @@ class Sides:
     difference: Estimate  # left minus right
 
     @classmethod
-    def of(cls, left: Estimate, right: Estimate) -> "Sides":
+    def of(cls, *samples: Sample) -> "Sides":
+        left, right = map(Estimate.of, samples)
         return cls(left, right, left - right)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Audit:
-    """Information is in nats. What was not measured is None or empty."""
+class Findings:
+    """The numbers of an `Audit`. Information is in nats. What was not measured is None or empty."""
 
     rows: int
     classes: int
@@ -67,7 +67,7 @@ class Audit:
     ceiling: Estimate  # H(y | concepts)
     label_entropy: float  # H(y)
     lone_rows: float  # the share whose concepts no row of the other folds has
-    held_out: float | None = None  # the nested estimate before its correction
+    held_out: float | None = None  # the nested estimate on unseen rows alone
     above_permuted: Estimate | None = None  # the matrix estimate, less its value with no leak
     by_concept: dict[str, Estimate] = field(default_factory=dict)  # I(y; its columns | concepts)
     # [i][j] is I(c_j; i's columns | c_i)
@@ -75,7 +75,7 @@ class Audit:
     scores: dict[str, float] = field(default_factory=dict)  # "ctl", "icl", "ois" and "nis"
     sufficiency: Sides | None = None  # I(y; R | C) and I(y; x | C)
     localization: dict[str, Sides] = field(default_factory=dict)
-    curve: list[Estimate] = field(default_factory=list)  # accuracy with 0, 1, ... groups corrected
+    curve: list[Estimate] = field(default_factory=list)  # accuracy after 0, 1, ... interventions
     baselines: dict[str, Estimate] = field(default_factory=dict)  # accuracies, beside the curve
     notes: list[str] = field(default_factory=list)
 
@@ -129,17 +129,11 @@ class Audit:
         }
         return {"format_version": FORMAT_VERSION, **asdict(self, dict_factory=_no_nan), **derived}
 
-    def save_html(self, path: str | Path, title: str = "Leakage audit") -> None:
-        """One file with its plots, which loads nothing else."""
-        from cbmlib.auditing.page import write_page  # it imports this module
-
-        write_page(Path(path), title, self)
-
-    def __repr__(self) -> str:
-        from cbmlib.auditing.sections import as_text  # likewise
-
-        return as_text(self)
-
 
 def _no_nan(items: list[tuple[str, Any]]) -> dict[str, Any]:
     return {key: None if value != value else value for key, value in items}
+
+
+def printable(name: str) -> str:
+    """Without line breaks or a terminal's control codes."""
+    return "".join(letter if letter.isprintable() else " " for letter in name)
