@@ -3,17 +3,23 @@ SCALE ?= quick
 # Set BIN to use an environment of your own, such as BIN=$CONDA_PREFIX/bin.
 BIN ?= .venv/bin
 INSTALLED := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal --doctest-modules cbmlib tests
 
-.PHONY: reproduce test lab tune benchmark
+.PHONY: reproduce check test lint lab tune benchmark
 
 reproduce: $(INSTALLED)
 	$(BIN)/cbmlib reproduce --scale $(SCALE) $(ARGS)
 
-test: $(INSTALLED)
+check: lint
+	$(PYTEST) -m 'not slow'
+
+test: lint
+	$(PYTEST)
+
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist loadfile --nbval-lax --nbval-current-env notebooks tests
 
 lab: $(INSTALLED)
 	$(BIN)/jupyter-lab --notebook-dir . --FileContentsManager.preferred_dir notebooks $(ARGS)

@@ -3,6 +3,8 @@
 import os
 import tempfile
 
+import pytest
+
 
 def pytest_configure(config):
     scratch = tempfile.TemporaryDirectory(prefix="cbmlib-tests-")
@@ -15,3 +17,9 @@ def pytest_configure(config):
     os.environ["HF_HUB_OFFLINE"] = "1"
     if hasattr(config, "workerinput"):  # pytest-xdist fills the cores already
         os.environ["LOKY_MAX_CPU_COUNT"] = os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _doctests_run_in_a_temporary_folder(request):
+    if isinstance(request.node, pytest.DoctestItem):
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))

@@ -1,5 +1,6 @@
-"""Copying a finished standard run over the repository's notebooks, figures, tables and README."""
+"""Copying a finished standard run over the repository's notebooks, figures, tables and docs."""
 
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,10 +8,18 @@ from pathlib import Path
 import nbformat
 import pandas as pd
 
+from cbmlib.errors import CbmlibError
 from cbmlib.folders import atomic_path
 from cbmlib.report import summary, tables
+from cbmlib.report.claims import VERDICTS
 
 UNPUBLISHED = "keep-local"  # tags a cell whose outputs may not be shared, such as CUB's photographs
+PAPERS = {1: "StaticCEM and Benign Leakage", 2: "In Defense of Information Leakage"}
+ORDER_IN_PAPERS = [
+    *("Table 1", "Theorem 1", "Table 2", "Table 3", "Table 4", "Section 3.3", "Table 8"),
+    *(f"Figure {number}" for number in range(3, 9)),
+    *("Section 2.2", "Section 6.1", "Section 6.2", "Definition 5.1", "Theorem A.1"),
+]
 
 
 def publish(notebooks: Sequence[Path], out: Path, root: Path) -> list[Path]:
@@ -22,26 +31,48 @@ def publish(notebooks: Sequence[Path], out: Path, root: Path) -> list[Path]:
         own = {name: table[table["notebook"] == path.stem] for name, table in results.items()}
         if _sources(executed) != _sources(nbformat.read(path, as_version=4)):
             print(f"{path.name} was edited during the run, so its results are not published.")
-        elif set(own["metrics"]["scale"]) != {"standard"}:
+        elif (own["metrics"]["scale"] != "standard").any():  # a lesson may record none
             print(f"{path.name} gave no full standard-scale results, so none are published.")
         else:
             with atomic_path(path) as scratch:
                 nbformat.write(executed, scratch)
             for name, rows in own.items():
-                tables.update_table(root, name, rows)
+                tables.update_table(root, name, path.stem, rows)
             for folder in ("figures", "results"):
                 for file in (out / folder).glob(f"{path.stem.split('_')[0]}_*"):
                     with atomic_path(root / folder / file.name) as scratch:
                         shutil.copyfile(file, scratch)
             published.append(path)
     if published:
-        readme = root / "README.md"
-        text = summary.readme_with(readme.read_text("utf-8"), tables.read_table(root, "claims"))
-        if (headline := root / "results" / "11_headline.csv").exists():
-            text = summary.readme_with_scorecard(text, pd.read_csv(headline, dtype=str))
-        with atomic_path(readme) as scratch:
-            scratch.write_text(text, "utf-8", newline="\n")
+        for page, text in pages(root).items():
+            with atomic_path(page) as scratch:
+                scratch.write_text(text, "utf-8", newline="\n")
     return published
+
+
+def pages(root: Path) -> dict[Path, str]:
+    """The README and the page of results, with their marked tables rewritten from results/."""
+    measured = tables.read_table(root, "claims").dropna(subset="ours")
+    papers = {
+        PAPERS.get(paper, f"Paper {paper}"): rows for paper, rows in measured.groupby("paper")
+    }
+    readme, results = root / "README.md", root / "docs" / "results.md"
+    blocks = [
+        (readme, "verdicts", _markdown(_verdict_counts(papers))),
+        (results, "claims", "\n".join(_claims(*paper) for paper in papers.items())),
+    ]
+    if (headline := root / "results" / "11_headline.csv").exists():
+        table = pd.read_csv(headline, dtype=str).drop(columns=["scale", "format_version"])
+        blocks.append((results, "scorecard", _markdown(table)))
+    texts = {page: page.read_text("utf-8") for page in (readme, results)}
+    for page, marker, block in blocks:
+        found = re.search(f"<!-- {marker} -->\n(.*)<!-- /{marker} -->", texts[page], re.DOTALL)
+        if not found:
+            raise CbmlibError(
+                f"{page.name} has lost its <!-- {marker} --> markers. Restore them from git."
+            )
+        texts[page] = f"{found.string[: found.start(1)]}\n{block}\n{found.string[found.end(1) :]}"
+    return texts
 
 
 def cleaned(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
@@ -71,3 +102,29 @@ def cleaned(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
 
 def _sources(notebook: nbformat.NotebookNode) -> list[str]:
     return [cell.source for cell in notebook.cells]
+
+
+def _verdict_counts(papers: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    rows = [
+        [title, *(str((rows["headline"] & (rows["verdict"] == v)).sum()) for v in VERDICTS[::-1])]
+        for title, rows in papers.items()
+    ]
+    return pd.DataFrame(rows, columns=["Headline claims of", *map(str.capitalize, VERDICTS[::-1])])
+
+
+def _claims(title: str, measured: pd.DataFrame) -> str:
+    places = {where: place for place, where in enumerate(ORDER_IN_PAPERS)}
+    headlines = measured[measured["headline"].astype(bool)]
+    table = summary.readable(
+        headlines.sort_values("where", key=lambda where: where.map(places), kind="stable")
+    )
+    table["Verdict"] = table["Verdict"].replace({"not reproduced": "**not reproduced**"})
+    seeds = " or ".join(f"{count:g}" for count in sorted(set(measured["seeds"])))
+    scales = " and ".join(sorted(set(measured["scale"])))
+    source = f"The {scales} scale, {seeds} seeds. Data: {'; '.join(measured['data'].unique())}."
+    return f"### {title}\n\n{_markdown(table)}\n{source}\n"
+
+
+def _markdown(table: pd.DataFrame) -> str:
+    lines = [table.columns, ["---"] * table.shape[1], *table.to_numpy()]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)

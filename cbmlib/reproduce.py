@@ -1,35 +1,40 @@
 """Running the notebooks headlessly, with this interpreter's kernel."""
 
-import io
-import json
-import logging
+import asyncio
+import math
 import os
 import re
 import signal
 import sys
-import tempfile
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import nbformat
-import papermill
-from nbclient.exceptions import DeadKernelError
-from papermill.exceptions import PapermillExecutionError
+from joblib import cpu_count
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
+from papermill import inspect_notebook
+from papermill.iorw import load_notebook_node
+from papermill.parameterize import parameterize_notebook
+from tqdm import tqdm
 
 from cbmlib.data.catalog import SOURCES
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.folders import atomic_path, data_folder, require_writable_cache
 from cbmlib.runs import datasets
 from cbmlib.runs.cluster import connected
-from cbmlib.runs.workers import Workers
+from cbmlib.runs.workers import MAX_DEFAULT_JOBS, Workers
 from cbmlib.study import Study
 
-KERNEL = "cbmlib"
 NAMED_STUDY = r"""(Study|Scorecard)\(\s*["']([^"']+)"""
+PROGRESS_BAR = r"(.*?):? +\d+%\|.*\| *(\d+/\d+) .*"  # its title and its count
 STUDY_PARAMETERS = (
     "scale",
     "seeds",
@@ -43,85 +48,152 @@ STUDY_PARAMETERS = (
 
 
 def run_notebooks(
-    notebooks: Sequence[Path], parameters: dict[str, Any], out: Path
+    notebooks: Sequence[Path],
+    parameters: dict[str, Any],
+    out: Path,
+    jobs: str | None = None,
+    scheduler: str | None = None,
 ) -> dict[Path, str]:
-    """Returns why each failed notebook failed. The others run regardless.
+    """Run each notebook into `out`/notebooks, and return why each failed one failed.
 
-    Each notebook gets the parameters it declares. One that none declares is an error.
+    The others run regardless. Each gets the parameters that it declares, and one that none
+    declares is an error.
     """
     sources = {path: _read(path) for path in notebooks}
-    declared = {path: papermill.inspect_notebook(path) for path in notebooks}
+    declared = {path: inspect_notebook(path) for path in notebooks}
     known = list({name: None for names in declared.values() for name in names})
     for name in parameters:  # papermill itself would only warn
         require_known("parameter", name, known)
-    _check_ahead(sources, parameters)
-    (out / "notebooks").mkdir(parents=True, exist_ok=True)
-    failures = {}
-    with _own_kernel(), _relayed() as relay:
-        for count, path in enumerate(notebooks, start=1):
-            print(f"[{count}/{len(notebooks)}] {path.stem}", file=sys.stderr, flush=True)
-            own = {name: value for name, value in parameters.items() if name in declared[path]}
-            start = time.monotonic()
-            if failure := _execute(path, own, out / "notebooks" / path.name, relay):
-                failures[path] = failure
-            state = "FAILED after" if failure else "done in"
-            print(f"      {state} {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
-    return failures
+    workers = Workers.chosen(jobs, scheduler)
+    study = _check_ahead(sources, parameters, workers)
+    # A quick grid is over before a pool of workers has started, so the notebooks share the cores.
+    side_by_side = study.scale.stand_ins and study.device.type == "cpu" and not workers.scheduler
+    lanes, variables = _plan(sources, workers, side_by_side)
+
+    progress = _Progress(list(sources.values()))
+    runs = {}
+    for path in variables:
+        own = {name: value for name, value in parameters.items() if name in declared[path]}
+        notebook = parameterize_notebook(sources[path], own) if own else sources[path]
+        runs[path] = _Run(notebook, out / "notebooks" / path.name, progress)
+    with progress.bar, ThreadPoolExecutor(lanes) as pool:
+        try:
+            started = {path: pool.submit(run.finish, variables[path]) for path, run in runs.items()}
+            return {path: why for path in notebooks if (why := started[path].result())}
+        except BaseException:  # such as Ctrl-C, which does not reach the kernels
+            progress.stopped = True
+            for run in runs.values():
+                run.interrupt()
+            raise
 
 
-def _execute(path: Path, parameters: dict[str, Any], executed: Path, relay: io.TextIOBase) -> str:
-    """Returns what went wrong, if anything."""
-    try:
-        # stderr carries the notebook's own progress bars and warnings.
-        papermill.execute_notebook(
-            path,
-            executed,
-            parameters,
-            kernel_name=KERNEL,
-            progress_bar=False,
-            stderr_file=relay,
-        )
-    except PapermillExecutionError as error:
-        cause = "" if error.ename == "CbmlibError" else f"{error.ename}: "
-        return f"{path.stem} failed. {cause}{error.evalue}\n(The traceback is in {executed}.)"
-    except DeadKernelError:
-        return (
-            f"The kernel died in {path.stem}, perhaps out of memory. Run the command again: "
-            "finished runs are cached."
-        )
-    finally:
-        _restore_kernel_name(executed)
-    return ""
+def _plan(
+    notebooks: dict[Path, nbformat.NotebookNode], workers: Workers, side_by_side: bool
+) -> tuple[int, dict[Path, dict[str, str]]]:
+    """How many notebooks run at once, and each one's environment variables, in starting order."""
+    given = {"CBMLIB_JOBS": str(workers.jobs or ""), "CBMLIB_SCHEDULER": workers.scheduler or ""}
+    if not side_by_side:
+        return 1, dict.fromkeys(notebooks, given)
+    cores = workers.jobs or min(cpu_count(), MAX_DEFAULT_JOBS)
+    seconds = {
+        path: notebook.metadata.get("cbmlib", {}).get("quick_seconds", 15)
+        for path, notebook in notebooks.items()
+    }
+    variables = {}
+    for path in sorted(seconds, key=lambda path: -seconds[path]):
+        jobs = str(math.ceil(cores * seconds[path] / sum(seconds.values())))
+        variables[path] = given | {"CBMLIB_JOBS": jobs, "OMP_NUM_THREADS": jobs}
+    return cores, variables
 
 
-class _Relay(io.TextIOBase):
-    muted = False
+class _Progress:
+    """A line as each notebook starts and ends. A terminal also gets one bar for all of them."""
 
-    def write(self, text: str) -> int:
-        if not self.muted:
-            print(text, end="", file=sys.stderr, flush=True)
-        return len(text)
+    def __init__(self, notebooks: Sequence[nbformat.NotebookNode]) -> None:
+        cells = sum(cell.cell_type == "code" for notebook in notebooks for cell in notebook.cells)
+        form = "{percentage:3.0f}%|{bar:12}| {elapsed}{postfix}"
+        self.bar = tqdm(total=cells, bar_format=form, disable=None, leave=False, dynamic_ncols=True)
+        self.stopped = False  # what comes after Ctrl-C is the noise of shutting down
+        self._running: dict[str, str] = {}
+        self._ended, self._count, self._lock = 0, len(notebooks), threading.Lock()
+
+    def say(self, line: str) -> None:
+        if not self.stopped:
+            tqdm.write(line, sys.stderr)
+
+    def now(self, name: str, doing: str = "") -> None:
+        with self._lock:
+            if name not in self._running and self.bar.disable:
+                self.say(f"        {name} started")
+            self._running[name] = f"{name.split('_')[0]} {doing}".strip()
+            self.bar.set_postfix_str("; ".join(self._running.values()))
+
+    def end(self, name: str, how: str) -> None:
+        with self._lock:
+            del self._running[name]
+            self._ended += 1
+            self.say(f"{f'[{self._ended}/{self._count}]':7} {name} {how}")
 
 
-@contextmanager
-def _relayed() -> Iterator[_Relay]:
-    """The notebooks' stderr, until Ctrl-C. What comes after is the noise of shutting down."""
-    relay = _Relay()
+class _Run(NotebookClient):
+    """One notebook's run. It reports each cell, its grids' progress and its warnings."""
 
-    def interrupted(*_: object) -> None:
-        relay.muted = logging.getLogger("asyncio").disabled = True
-        raise KeyboardInterrupt
+    def __init__(self, notebook: nbformat.NotebookNode, target: Path, progress: _Progress) -> None:
+        # An installed python3 kernel may be another environment's. With none, Jupyter takes ours.
+        self._kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+        super().__init__(notebook, self._kernel, extra_arguments=["--log-level=CRITICAL"])
+        self._target, self._name, self._progress = target, target.stem, progress
+        self.on_cell_execute = self._before_cell
 
-    before = signal.signal(signal.SIGINT, interrupted)
-    try:
-        yield relay
-    finally:
-        signal.signal(signal.SIGINT, before)
+    def finish(self, variables: dict[str, str]) -> str:
+        """Returns what went wrong, if anything."""
+        if self._progress.stopped:
+            return ""
+        start, failure = time.monotonic(), ""
+        self._progress.now(self._name)
+        try:
+            self.execute(env=os.environ | variables, cleanup_kc=True)
+        except CellExecutionError as error:
+            cause = "" if error.ename == "CbmlibError" else f"{error.ename}: "
+            where = f"(The traceback is in {self._target}.)"
+            failure = f"{self._name} failed. {cause}{error.evalue}\n{where}"
+        except DeadKernelError:
+            failure = (
+                f"The kernel died in {self._name}, perhaps out of memory. Run the command again: "
+                "finished runs are cached."
+            )
+        with atomic_path(self._target) as scratch:
+            nbformat.write(self.nb, scratch)
+        state = "FAILED after" if failure else "done in"
+        self._progress.end(self._name, f"{state} {time.monotonic() - start:.0f} s")
+        return failure
+
+    def interrupt(self) -> None:
+        with suppress(RuntimeError):  # it has not started, or has ended
+            asyncio.run(self._kernel.signal_kernel(signal.SIGINT))
+
+    def output(self, outs: list[Any], msg: dict[str, Any], *more: Any) -> Any:  # type: ignore[override]
+        if msg["content"].get("name") == "stderr":
+            for line in filter(str.strip, msg["content"]["text"].splitlines()):
+                if bar := re.fullmatch(PROGRESS_BAR, line):
+                    self._progress.now(self._name, f"{bar[1]} {bar[2]}")
+                else:
+                    self._progress.say(line)
+        return super().output(outs, msg, *more)
+
+    def _before_cell(self, cell: nbformat.NotebookNode, **_: Any) -> None:
+        if self._progress.stopped:  # between two cells, a kernel ignores an interrupt
+            raise CbmlibError("Stopped.")
+        self._progress.now(self._name)
+        self._progress.bar.update("injected-parameters" not in cell.metadata.get("tags", []))
 
 
-def _check_ahead(notebooks: dict[Path, nbformat.NotebookNode], parameters: dict[str, Any]) -> None:
+def _check_ahead(
+    notebooks: dict[Path, nbformat.NotebookNode], parameters: dict[str, Any], workers: Workers
+) -> Study:
     """Fail now on what would stop a later notebook. Each lists its datasets in its metadata."""
-    study = Study("", **{name: parameters[name] for name in STUDY_PARAMETERS if name in parameters})
+    shared = {name: parameters[name] for name in STUDY_PARAMETERS if name in parameters}
+    study = Study("", jobs=workers.jobs, scheduler=workers.scheduler, **shared)
     # Once more for the other backbone's file, which the second paper's notebooks give as `weights`.
     Study("", scale=study.scale_name, out=study.out, weights=parameters.get("resnet18_weights"))
     missing: dict[str, str] = {}
@@ -148,41 +220,14 @@ def _check_ahead(notebooks: dict[Path, nbformat.NotebookNode], parameters: dict[
             + (f" These notebooks can run now: {' '.join(ready)}." if ready else "")
         )
     require_writable_cache()
-    if scheduler := Workers.chosen().scheduler:
-        with connected(scheduler):
+    if workers.scheduler:
+        with connected(workers.scheduler):
             pass
+    return study
 
 
 def _read(path: Path) -> nbformat.NotebookNode:
     try:
-        return nbformat.read(path, as_version=4)
+        return load_notebook_node(str(path))
     except (ValueError, nbformat.ValidationError) as error:
         raise CbmlibError(f"{path} is not a valid notebook. Restore it from git.") from error
-
-
-@contextmanager
-def _own_kernel() -> Iterator[None]:
-    """A kernel named python3 may belong to another environment, so name our own for the run."""
-    with tempfile.TemporaryDirectory() as folder:
-        argv = [
-            sys.executable,
-            "-m",
-            "ipykernel_launcher",
-            "--log-level=CRITICAL",
-            "-f",
-            "{connection_file}",
-        ]
-        spec = Path(folder, "kernels", KERNEL, "kernel.json")
-        spec.parent.mkdir(parents=True)
-        spec.write_text(json.dumps({"argv": argv, "display_name": KERNEL, "language": "python"}))
-        with patch.dict(os.environ, JUPYTER_PATH=folder):
-            yield
-
-
-def _restore_kernel_name(executed: Path) -> None:
-    # Our kernel is gone after the run, and JupyterLab would ask for it.
-    with suppress(OSError, ValueError):  # it is missing or cut short, and that error matters more
-        notebook = nbformat.read(executed, as_version=4)
-        notebook.metadata.kernelspec.name = "python3"
-        with atomic_path(executed) as scratch:
-            nbformat.write(notebook, scratch)

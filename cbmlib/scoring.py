@@ -41,7 +41,7 @@ METRIC_NAMES = {
 
 def trivial_metric(metric: str) -> str:
     """The baselines take no interventions, so their task accuracy stands beside intervened ones."""
-    if "intervention" in metric or metric == "residual_off_accuracy":
+    if metric.endswith(("intervention_auc", "_groups_accuracy", "residual_off_accuracy")):
         return "task_accuracy"
     return metric.removeprefix("residual_off_").replace("intervened", "task")
 

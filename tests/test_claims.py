@@ -1,11 +1,14 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from cbmlib import CbmlibError
 from cbmlib.measures import Sample
-from cbmlib.report import paper1, paper2, tables
-from cbmlib.report.claims import Quantity, above, below, judge, within
+from cbmlib.report import figures, paper1, paper2, summary, tables
+from cbmlib.report.claims import Claim, Quantity, above, below, judge, within
+from cbmlib.report.outputs import Outputs
 from cbmlib.runs.results import Results, variant
 
 ANY = Quantity("mnist", paper1.BL, "task_accuracy")
@@ -114,18 +117,65 @@ def test_withheld_and_absent_runs_get_no_verdict():
 
 def test_a_notebook_replaces_only_its_own_rows(tmp_path):
     for notebook, value in (("02", 1), ("01_a", 2), ("02", 3)):
-        rows = pd.DataFrame({"notebook": [notebook], "value": [value]})
-        tables.update_table(tmp_path, "metrics", rows)
+        tables.update_table(tmp_path, "metrics", notebook, pd.DataFrame({"value": [value]}))
     assert tables.read_table(tmp_path, "metrics")["value"].tolist() == [2, 3]
+    tables.update_table(tmp_path, "metrics", "02", pd.DataFrame())
+    assert tables.read_table(tmp_path, "metrics")["value"].tolist() == [2]
+
+
+def test_version_1_of_the_metrics_learns_which_estimator_measured_each_leakage():
+    folder = Path(__file__).parent / "stored" / "two-estimators"
+    old, new = pd.read_csv(folder / "results" / "metrics.csv"), tables.read_table(folder, "metrics")
+    leaks = new[new["metric"] == "leakage"]
+    assert set(zip(leaks["notebook"].str[:2], leaks["estimator"], strict=True)) == {
+        ("01", "predictor"),
+        ("05", "predictor"),
+        ("11", "nested"),
+    }
+    assert new["estimator"].count() == len(leaks) and set(new["format_version"]) == {2}
+    kept = old.columns.drop("format_version")
+    assert new[kept].to_csv() == old[kept].to_csv()
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("a,b\n1,2\n", "not a cbmlib table"), ("format_version\n2\n", "newer")]
+    ("content", "message"), [("a,b\n1,2\n", "not a cbmlib table"), ("format_version\n3\n", "newer")]
 )
 def test_a_table_that_is_not_ours_is_left_alone(tmp_path, content, message):
     path = tmp_path / "results" / "metrics.csv"
     path.parent.mkdir()
     path.write_text(content)
     with pytest.raises(CbmlibError, match=message):
-        tables.update_table(tmp_path, "metrics", pd.DataFrame({"notebook": ["01"]}))
+        tables.update_table(tmp_path, "metrics", "01", pd.DataFrame({"value": [1]}))
     assert path.read_text() == content
+
+
+@pytest.mark.parametrize(
+    ("metric", "unit", "ours", "trivial"),
+    [
+        ("margin", "", "0.700", ""),
+        ("top_2_accuracy", "%", "70.0", ""),
+        ("after_3_groups_accuracy", "%", "70.0", "50"),
+        ("wrong_0.1_intervention_auc", "%", "70.0", "50"),
+        ("corrected_leakage", "nats", "0.700", "0"),
+    ],
+)
+def test_a_claim_may_be_on_any_metric(metric, unit, ours, trivial):
+    results, quantity = results_with({}), Quantity("mnist", paper1.BL, metric)
+    results["mnist", paper1.BL, metric] = Sample(np.full((3, 10), 0.7))
+    row = judge(Claim("Mine", "It is high", None, quantity, (above(quantity, 0.1),)), results)
+    assert (row["verdict"], row["unit"]) == ("reproduced", unit) and metric in row["tested"]
+    (shown,) = summary.readable(pd.DataFrame([row])).to_dict("records")
+    assert (shown["Ours [95%]"].split()[0], shown["Trivial"]) == (ours, trivial)
+    _, ax = figures.panels(1)
+    figures.compare(ax, results, "mnist", [paper1.BL], metric)
+    assert ax.get_xlabel() == (f"{metric} ({unit})" if unit else metric)
+
+
+def test_a_long_rule_is_shown_whole_and_the_options_of_pandas_stay(tmp_path):
+    results, wording = results_with({paper1.BL: 0.7}), "-".join(["long"] * 30)
+    row = judge(Claim("Mine", "It is high", None, ANY, (above(ANY, 1, wording),)), results)
+    with pd.option_context("display.max_colwidth", 50):
+        shown = Outputs("01_mine", tmp_path, [0, 1, 2], "quick")._record(results.table(), [row])
+        assert wording in repr(shown) and wording in shown._repr_html_()
+        assert pd.options.display.max_colwidth == 50
+    assert shown.loc[("Mine", "It is high"), "Verdict"] == "reproduced"

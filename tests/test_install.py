@@ -11,6 +11,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--quiet")
 
@@ -34,17 +36,15 @@ def wheel(project):
     return next((project / "dist").glob("*.whl"))
 
 
-def git_url(project):
-    author = (
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@example.org",
-        "-c",
-        "commit.gpgsign=false",
-    )
+def commit_all(folder):
+    options = ["user.name=test", "user.email=test@example.org", "commit.gpgsign=false"]
+    author = [word for option in options for word in ("-c", option)]
     for command in (["init"], ["add", "."], [*author, "commit", "--message", "Test"]):
-        run("git", *command, cwd=project)
+        run("git", *command, cwd=folder)
+
+
+def git_url(project):
+    commit_all(project)
     return f"git+{project.as_uri()}"
 
 
@@ -77,7 +77,18 @@ def test_an_installed_cbmlib_reproduces_and_hands_out_its_notebooks(source, tmp_
     assert "left alone: 01_" in installed("cbmlib", "notebooks", "mine")
     assert edited.read_text() == "my edits"
 
-    which = "03" if source is wheel else "mine/03_static_cem_cub.ipynb"
-    printed = installed("cbmlib", "reproduce", which, "--seeds", "1", "-p", "max_steps=2")
-    assert "Committed verdict" in printed and "reproduced" in printed
-    assert "static-cem-bl" in set(pd.read_csv(work / "outputs/quick/results/metrics.csv")["model"])
+    if source is wheel:  # these are the only runs of notebooks 02 and 03, so they have no caps
+        printed = installed("cbmlib", "reproduce", "03", "--seeds", "1")
+        table, first = "Table 2", ["cub", "black-box"]
+    else:
+        edited = work / "mine" / "02_static_cem_mnist.ipynb"
+        models = '\\"static-cem\\", \\"static-cem-bl\\"'
+        edited.write_text(edited.read_text().replace(models, f'{models}, \\"mixcem\\"'))
+        printed = installed("cbmlib", "reproduce", edited, "--seeds", "1")
+        table, first = "Table 3", ["mnist", "mixcem"]
+    claims = pd.read_csv(work / "outputs/quick/results/claims.csv")
+    assert table in set(claims["where"]) and claims["ours"].notna().all()
+    committed = pd.read_csv(ROOT / "results" / "claims.csv").merge(claims[["where", "claim"]])
+    assert f"standard run has {(committed['verdict'] == 'reproduced').sum()} reproduced" in printed
+    below_header = printed.split("task_accuracy")[1].splitlines()[1]
+    assert below_header.split()[:2] == first

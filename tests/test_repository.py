@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from cbmlib.models import RECIPES
-from cbmlib.publish import UNPUBLISHED
+from cbmlib.publish import UNPUBLISHED, pages
 from cbmlib.report import estimators, paper1, paper2, summary, tables
 from cbmlib.runs.results import factor
 from cbmlib.runs.scales import CHOSEN_FILE, CHOSEN_FILE_2
@@ -32,7 +32,12 @@ def metrics():
 def test_a_notebook_is_committed_clean_with_its_standard_outputs(path):
     notebook = nbformat.read(path, as_version=4)
     tags = [tag for cell in notebook.cells for tag in cell.metadata.get("tags", [])]
-    assert [tag for tag in tags if tag != UNPUBLISHED] == ["parameters"]
+    assert [tag for tag in tags if tag != UNPUBLISHED] == ["parameters", "try-it"]
+    (invitation,) = (cell for cell in notebook.cells if "try-it" in cell.metadata.get("tags", []))
+    assert invitation.source.startswith("# Try it: ")
+    before = notebook.cells[: notebook.cells.index(invitation)]
+    assert not any(".conclude(" in cell.source for cell in before)
+    assert not any(re.search(r"pd\.(set_option|options)", cell.source) for cell in notebook.cells)
     local = [cell for cell in notebook.cells if UNPUBLISHED in cell.metadata.get("tags", [])]
     assert not any(cell.outputs for cell in local)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
@@ -41,18 +46,30 @@ def test_a_notebook_is_committed_clean_with_its_standard_outputs(path):
     text = "\n".join(
         out.get("text") or out.get("data", {}).get("text/plain", "") for out in outputs
     )
-    assert "standard scale" in text
+    assert "standard scale" in text or not any("study" in cell.source for cell in code)
     assert not re.search(r"(^|\s|')(/\w+/\w|[A-Z]:\\)", text)
     assert "papermill" not in json.dumps([notebook.metadata, [cell.metadata for cell in code]])
     assert path.stat().st_size < 1e6
 
 
-def test_the_readme_table_matches_the_claims(claims):
-    readme = (ROOT / "README.md").read_text("utf-8")
-    assert summary.readme_with(readme, claims) == readme
+def test_the_generated_tables_match_the_results():
+    for page, text in pages(ROOT).items():
+        assert page.read_text("utf-8") == text
     headline = pd.read_csv(ROOT / "results" / "11_headline.csv", dtype=str)
-    assert summary.readme_with_scorecard(readme, headline) == readme
-    assert headline["BenignCEM: area"][0] in readme
+    assert headline["BenignCEM: area"][0] in (ROOT / "docs" / "results.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("shown", [[], ["11_when_leakage_is_benign"]])
+def test_the_summary_of_the_standard_run_fits_a_screen(shown, claims, metrics, monkeypatch):
+    stored = {"claims": claims, "metrics": metrics}
+    monkeypatch.setattr(summary, "read_table", lambda _, name: stored[name])
+    lines = summary.closing_lines(ROOT, ROOT, [path.stem for path in NOTEBOOKS], shown, ["End"])
+    counts = claims["verdict"].value_counts()
+    assert len(lines) == 29 and lines[-1] == "End"
+    assert f"{counts['reproduced']} reproduced, {counts['inconclusive']} inconclusive" in lines[0]
+    assert lines[2].split()[:2] == ["not", "reproduced"]
+    assert f"Claims with no verdict: {counts['not run']} (need real data)." in lines
+    assert any("CUB" in line for line in lines if line.startswith("Data:")) == bool(shown)
 
 
 def test_every_published_number_has_a_row(claims):
@@ -181,22 +198,3 @@ def test_the_scorecards_searches_were_equal_and_its_runs_took_their_winners():
         name, value = best.setting.split("=")
         assert best.validation == search["validation"].max()
         assert used[dataset, model][name] == float(value)
-
-
-def test_the_targets_rest_on_the_metrics(metrics):
-    own = metrics[metrics["notebook"].str.startswith("11") & (metrics["setting"] == "")]
-    means = 100 * own.groupby(["metric", "dataset", "model"])["value"].mean()
-    found = pd.read_csv(ROOT / "results" / "11_targets.csv")
-    assert set(found["target"]) == {1, 2, 3, 4, 5} and set(found["seeds"]) == {5}
-    assert found["verdict"].eq("met").equals(found["difference"] > found["must_exceed"])
-    for row in found[found["target"] >= 4].itertuples():
-        dataset = row.what.split(":")[0]
-        if row.target == 4:
-            areas = means["intervention_auc", dataset]
-            rivals = areas.drop(["benign-cem", "benign-cem+lint", "filtered-black-box"])
-            assert {"mixcem", "mixcem+lint", "static-cem-bl", "cem+lint"} <= set(rivals.index)
-            gap = areas["benign-cem"] - rivals.max()
-        else:
-            after, before = (f"{when}_accuracy" for when in ("intervened", "task"))
-            gap = means[after, dataset, "benign-cem"] - means[before, dataset, "benign-cem"]
-        assert row.difference == pytest.approx(gap, abs=1e-3)

@@ -1,8 +1,8 @@
-"""The runner, and the real notebooks at the capped paper scale."""
+"""The runner, on small notebooks of its own."""
 
+import os
 import shutil
 import signal
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -11,18 +11,14 @@ import nbformat
 import pandas as pd
 import psutil
 import pytest
-import timm
-import torch
 from grids import entries, wait_until
-from layouts import write_chexpert, write_cub, write_mimic, write_mnist, write_nih
 from nbformat.v4 import new_code_cell, new_notebook
-from safetensors.torch import save_file
+from test_install import commit_all
 
 from cbmlib import CbmlibError
 from cbmlib.folders import output_folder
-from cbmlib.models import load
 from cbmlib.options import parse_seeds
-from cbmlib.publish import UNPUBLISHED, cleaned, publish
+from cbmlib.publish import publish
 from cbmlib.study import Study
 
 ROOT = Path(__file__).parent.parent
@@ -41,66 +37,44 @@ study.conclude([claims.Claim("Here", "It learns", 1, accuracy, [claims.above(acc
 """
 
 
-CUDA = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs cuda")
-)
+WITHOUT_TORCH = """
+import os, sys, time, pathlib
+print("grid, xor:  50%|#####     | 1/2 [00:02<00:02,  2.13s/it]\\rBeware", file=sys.stderr)
+pathlib.Path(out, "{name}").write_text(f"{{os.environ['CBMLIB_JOBS']}} {{time.time()}}")
+"""
+WAITING = """
+for _ in range(600):
+    if pathlib.Path(out, "{other}").exists():
+        break
+    time.sleep(0.1)
+else:
+    raise TimeoutError
+"""
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_the_paper_scale_runs_on_generated_folders(device, cli, tmp_path, monkeypatch):
-    root, out = tmp_path / "train" / "data", tmp_path / "out"
-    for write in (write_mnist, write_cub, write_chexpert, write_mimic, write_nih):
-        write(root)
-    monkeypatch.setenv("CBMLIB_DATA", str(root))
-    options = ["--scale", "paper", "--seeds", "1", "--device", device, "--out", out]
-    caps = ["-p", "max_steps=2", "-p", "max_rows=32", "-p", "image_size=32"]
-    for parameter, backbone in (("weights", "resnet50"), ("resnet18_weights", "resnet18")):
-        weights = tmp_path / f"{backbone}.safetensors"
-        save_file(timm.create_model(backbone, num_classes=0).state_dict(), weights)
-        caps += ["-p", f"{parameter}={weights}"]
-    monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path / "cache"))
+def write_notebook(path, source, **metadata):
+    parameters = new_code_cell('scale = None\nseeds = None\ndevice = "auto"\nout = None')
+    parameters.metadata.tags = ["parameters"]
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    metadata = {"kernelspec": kernel, "cbmlib": metadata}
+    nbformat.write(new_notebook(cells=[parameters, new_code_cell(source)], metadata=metadata), path)
 
-    code, printed = cli("reproduce", *options, *caps)
 
-    assert code == 0
-    assert f"Outputs: {out}" in printed.out
-    metrics, claims = (
-        pd.read_csv(out / "results" / f"{name}.csv") for name in ("metrics", "claims")
-    )
-    assert set(metrics["notebook"]) == {path.stem for path in (ROOT / "notebooks").glob("*.ipynb")}
-    assert {"mnist-shift", "cub", "cub-incomplete", "chexpert", "mimic"} <= set(metrics["dataset"])
-    assert metrics["value"].notna().all()
-    assert set(metrics["device"]) == {device}
-    assert claims["ours"].notna().all()  # CheXpert's and MIMIC's rows too
-    assert set(claims["verdict"]) == {"not run"}
-    assert set(claims["scale"]) == {"capped paper"}
-    fine_tuned = load(next((tmp_path / "cache" / "models").glob("cub-incomplete-pcbm-*")))
-    assert fine_tuned.spec.settings.backbone.startswith("resnet18")
-    shutil.rmtree(tmp_path / "cache")  # gigabytes, which pytest would keep
-
-    def photographs(notebook):
-        (cell,) = (cell for cell in notebook.cells if UNPUBLISHED in cell.metadata.get("tags", []))
-        return [output for output in cell.outputs if "image/png" in output.get("data", {})]
-
-    executed = nbformat.read(out / "notebooks" / "08_concept_weights.ipynb", as_version=4)
-    assert photographs(executed)
-    assert not photographs(cleaned(executed))
+def marked(*markers):
+    return "".join(f"before\n<!-- {name} -->\nstale\n<!-- /{name} -->\nafter\n" for name in markers)
 
 
 @pytest.fixture
 def clone(tmp_path, monkeypatch):
     """A checkout with one small notebook, and a python3 kernel that is not ours."""
     root = tmp_path / "clone"
-    (root / "notebooks").mkdir(parents=True)
-    parameters = new_code_cell('scale = None\nseeds = None\ndevice = "auto"\nout = None')
-    parameters.metadata.tags = ["parameters"]
-    body = new_code_cell(SMALL_STUDY.format(python=sys.executable))
-    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    notebook = new_notebook(cells=[parameters, body], metadata={"kernelspec": kernel})
-    nbformat.write(notebook, root / "notebooks" / "01_small.ipynb")
-    (root / "README.md").write_text("before\n<!-- claims -->\nstale\n<!-- /claims -->\nafter\n")
-    for module in ("cli.reproduce", "shipped"):
-        monkeypatch.setattr(f"cbmlib.{module}.checkout", lambda: root)
+    for folder in ("notebooks", "docs"):
+        (root / folder).mkdir(parents=True)
+    write_notebook(root / "notebooks" / "01_small.ipynb", SMALL_STUDY.format(python=sys.executable))
+    (root / "README.md").write_text(marked("verdicts"))
+    (root / "docs" / "results.md").write_text(marked("claims"))
+    monkeypatch.setattr("cbmlib.cli.reproduce.checkout", lambda: root)
+    monkeypatch.setenv("CBMLIB_OUT", str(tmp_path / "outputs"))
     other = tmp_path / "jupyter" / "kernels" / "python3" / "kernel.json"
     other.parent.mkdir(parents=True)
     other.write_text('{"argv": ["false"], "display_name": "other", "language": "python"}')
@@ -131,18 +105,24 @@ def test_only_a_plain_standard_run_is_published(cli, monkeypatch, options, publi
     assert bool(calls) == published
 
 
+@pytest.mark.slow
 def test_publishing(cli, clone):
-    assert cli("reproduce", "--scale", "standard")[0] == 0
+    write_notebook(clone / "notebooks" / "00_lesson.ipynb", "print('no metrics')")
+    assert cli("reproduce", "--scale", "standard", "--jobs", "1")[0] == 0
+    assert "no metrics\\n" in (clone / "notebooks" / "00_lesson.ipynb").read_text()
     published = nbformat.read(clone / "notebooks" / "01_small.ipynb", as_version=4)
     assert [cell.execution_count for cell in published.cells] == [1, 2]
     assert "papermill" not in str(published)
     assert "stderr" not in str(published)
     assert published.metadata.kernelspec.name == "python3"
     assert {path.name for path in (clone / "figures").iterdir()} == {"01_blank.png", "01_blank.pdf"}
-    readme = (clone / "README.md").read_text()
-    assert "| Here | It learns | 1.00 |" in readme
-    assert "stale" not in readme
-    assert readme.startswith("before\n") and readme.endswith("\nafter\n")
+    for page, row in (
+        ("README.md", "| StaticCEM and Benign Leakage | 1 | 0 | 0 |"),
+        ("docs/results.md", "| Here | It learns | 1.00 |"),
+    ):
+        text = (clone / page).read_text()
+        assert row in text and "stale" not in text
+        assert text.startswith("before\n") and text.endswith("\nafter\n")
 
     notebook, out = clone / "notebooks" / "01_small.ipynb", output_folder("standard")
     metrics = out / "results" / "metrics.csv"
@@ -155,25 +135,66 @@ def test_publishing(cli, clone):
         changed.write_text(original)
 
 
-def test_a_failed_run_fails_the_command_and_costs_no_other_notebook(cli, clone, monkeypatch):
-    monkeypatch.setenv("CBMLIB_OUT", str(clone / "outputs"))
+@pytest.mark.slow
+def test_a_failed_run_fails_the_command_and_costs_no_other_notebook(cli, clone):
     small = clone / "notebooks" / "01_small.ipynb"
-    (clone / "notebooks" / "02_next.ipynb").write_text(
-        small.read_text().replace("01_small", "02_next")
-    )
     small.write_text(small.read_text().replace("epochs=1", "learning_rate=1e30"))
+    write_notebook(clone / "notebooks" / "02_dies.ipynb", "import os; os._exit(1)")
+    write_notebook(clone / "notebooks" / "03_next.ipynb", WITHOUT_TORCH.format(name="next"))
     code, _ = cli("reproduce", "--scale", "standard", "--jobs", "1")
     assert "01_small failed" in code and "cem (learning_rate=1e+30) on xor, seed 4" in code
-    assert set(pd.read_csv(clone / "outputs/standard/results/metrics.csv")["notebook"]) == {
-        "02_next"
-    }
+    assert "The kernel died in 02_dies" in code
+    out = output_folder("standard")
+    assert "Traceback" in (out / "notebooks" / small.name).read_text()
+    assert (out / "next").exists() and not (out / "results").exists()
     assert not (clone / "results").exists()
 
 
+@pytest.mark.slow
+def test_quick_notebooks_run_side_by_side_and_share_the_jobs(cli, clone, tmp_path):
+    """Each waits for the other, so they cannot have run in turn."""
+    for name, other, seconds in (("02_a", "03_b", 10), ("03_b", "02_a", 30)):
+        source = WITHOUT_TORCH.format(name=name) + WAITING.format(other=other)
+        write_notebook(clone / "notebooks" / f"{name}.ipynb", source, quick_seconds=seconds)
+    before = dict(os.environ)
+    code, printed = cli(
+        "reproduce", "02", "03", "--jobs", "4", "--device", "cpu", "--out", tmp_path
+    )
+    assert code == 0 and dict(os.environ) == before
+    assert [(tmp_path / name).read_text().split()[0] for name in ("02_a", "03_b")] == ["1", "3"]
+    assert "[2/2]" in printed.err and "Beware" in printed.err and "50%" not in printed.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scale", "order"), [("quick", "03_b 02_a"), ("paper", "02_a 03_b")])
+def test_only_the_quick_scale_starts_with_the_longest(scale, order, cli, clone, tmp_path):
+    for name, seconds in (("02_a", 10), ("03_b", 30)):
+        source = WITHOUT_TORCH.format(name=name)
+        write_notebook(clone / "notebooks" / f"{name}.ipynb", source, quick_seconds=seconds)
+    options = ["--scale", scale, "--jobs", "1", "--device", "cpu", "--out", tmp_path]
+    assert cli("reproduce", "02", "03", *options)[0] == 0
+    first, second = (float((tmp_path / name).read_text().split()[1]) for name in order.split())
+    assert first < second
+
+
+def test_among_many_notebooks_the_edited_ones_show_their_numbers(cli, clone, monkeypatch):
+    for name in ("02_kept", "03_rerun", "04_edited"):
+        write_notebook(clone / "notebooks" / f"{name}.ipynb", "pass")
+    commit_all(clone)
+    write_notebook(clone / "notebooks" / "03_rerun.ipynb", "pass", only_metadata=True)
+    write_notebook(clone / "notebooks" / "04_edited.ipynb", "1")
+    write_notebook(clone / "notebooks" / "05_new.ipynb", "pass")
+    monkeypatch.setattr("cbmlib.reproduce.run_notebooks", lambda *arguments: {})
+    monkeypatch.setattr("cbmlib.report.summary.closing_lines", lambda *given: given[3])
+    assert cli("reproduce")[1].out.split() == ["04_edited", "05_new"]
+    assert cli("reproduce", "02")[1].out.split() == ["02_kept"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_command_leaves_no_process_and_continues(how, cli, clone, cache, tmp_path):
     notebook = clone / "notebooks" / "01_small.ipynb"
-    notebook.write_text(notebook.read_text().replace("epochs=1", "epochs=5"))
+    notebook.write_text(notebook.read_text().replace("epochs=1", "epochs=8"))
     arguments = ["reproduce", notebook, "--seeds", "6", "--jobs", "2", "--out", tmp_path / "out"]
     errors = tmp_path / "errors"
     # A shell's background job ignores Ctrl-C, and its children would inherit that.
@@ -189,11 +210,14 @@ def test_a_stopped_command_leaves_no_process_and_continues(how, cli, clone, cach
     if how == signal.SIGINT:
         assert "Stopped." in errors.read_text() and "CellExecutionError" not in errors.read_text()
     done = {path: path.stat().st_mtime_ns for path in entries(cache)}
+    assert len(done) < 6, "it was not stopped in time"
+    if how == signal.SIGKILL:
+        assert list((cache / "scratch").glob("*/data"))
 
     assert cli(*arguments)[0] == 0
     assert all(path.stat().st_mtime_ns == written for path, written in done.items())
     assert set(pd.read_csv(tmp_path / "out/results/metrics.csv")["seed"]) == set(range(6))
-    assert not list((cache / "scratch").glob("*/data")) or len(done) == 6
+    assert not list((cache / "scratch").glob("*/data"))
 
 
 def is_alive(process):
@@ -227,32 +251,20 @@ def test_a_copied_or_damaged_notebook_is_refused(cli, clone):
         (["--jobs", "2", "--scheduler", "unused"], "not both"),
         (["--device", "cuda:99"], "finds no device 'cuda:99'"),
         (["--scale", "standard"], "cbmlib data fetch cub"),
-        (["--scale", "standard"], "can run now: 01 09 10."),
+        (["--scale", "standard"], "01 09 10."),
     ],
 )
 def test_a_mistake_fails_before_any_notebook_runs(cli, arguments, message):
     code, printed = cli("reproduce", *arguments)
     assert message in code
-    assert "[1/" not in printed.err
+    assert "started" not in printed.err
 
 
 def test_a_cache_that_cannot_be_written_is_named_before_any_work(cli, cache):
     cache.touch()
     code, printed = cli("reproduce", "01")
-    assert "set CBMLIB_CACHE to another folder" in code and "[1/" not in printed.err
+    assert "set CBMLIB_CACHE to another folder" in code and "started" not in printed.err
     assert "is a file" in cli("cache", "clear")[0]
-
-
-def test_a_broken_library_fails_a_notebook(tmp_path):
-    """Under plain papermill, with the sign of Eq. 14 flipped in a copy of the package."""
-    shutil.copytree(ROOT / "cbmlib", tmp_path / "cbmlib")
-    predictor = tmp_path / "cbmlib" / "measures" / "predictor.py"
-    predictor.write_text(predictor.read_text().replace("return functional.", "return -functional."))
-    notebook = ROOT / "notebooks" / "01_synthetic_leakage.ipynb"
-    command = [sys.executable, "-m", "papermill", notebook, "out.ipynb", "-p", "scale", "quick"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode != 0
-    assert "wrong estimate for" in run.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Tables in; figures, verdicts and the README's summary out."""
+"""Tables in; figures, verdicts and summaries out."""

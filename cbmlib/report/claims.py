@@ -5,11 +5,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cbmlib.measures import Sample
-from cbmlib.runs.results import Results, Variant, factor, is_fraction, unit, variant
+from cbmlib.runs.results import Results, Variant, factor, is_fraction, variant
 from cbmlib.scoring import METRIC_NAMES, trivial_metric
 
 VERDICTS = ("not reproduced", "inconclusive", "reproduced")  # worst first
 NOT_RUN = "not run"
+UNITS = {
+    "nats": (
+        *("leakage", "error_leakage", "corrected_leakage", "clm_predictor", "label_entropy"),
+        *("sufficiency_shortfall", "corrected_loss"),
+        *("input_information", "group_information", "localized_information"),
+    ),
+    "divergence": ("leakage_matrix", "leakage_matrix_permuted", "clm_matrix", "cs_qmi"),
+    "of 5": ("top5_overlap", "concepts_top5_overlap"),
+    "squared distance": ("prototype_distance_drop",),
+}
+
+
+def unit(metric: str) -> str:
+    """What claims and figures show a metric in. A user's own has none, unless it is a fraction."""
+    known = (name for name, metrics in UNITS.items() if metric in metrics)
+    return next(known, "%" if is_fraction(metric) else "")
 
 
 @dataclass(frozen=True)
@@ -25,7 +41,7 @@ class Quantity:
         return replace(self, minus=(*self.minus, other))
 
     def __str__(self) -> str:
-        own = f"{self.model.title}: {METRIC_NAMES[self.metric]}"
+        own = f"{self.model.title}: {METRIC_NAMES.get(self.metric, self.metric)}"
         return " minus ".join(f"({part})" for part in (own, *self.minus)) if self.minus else own
 
     def measure(self, results: Results) -> Sample:
@@ -35,15 +51,16 @@ class Quantity:
         return sample
 
     def trivial(self, results: Results) -> float:
-        """The majority answer's accuracy. For a difference or a leak, the trivial value is 0."""
-        if not self.minus and self.metric == "top5_overlap":
+        """The majority answer's score, 0 for a difference or a leak, and NaN if none is known."""
+        if not self.minus and unit(self.metric) == "of 5":
             return results[self.dataset, "chance", self.metric].mean
         if not self.minus and self.metric == "sufficiency_shortfall":  # that of a pure bottleneck
             return results[self.dataset, "concepts-only", "label_entropy"].mean
-        if self.minus or not is_fraction(self.metric):
+        if self.minus or unit(self.metric) in ("nats", "divergence", "squared distance"):
             return 0.0
         metric = trivial_metric(self.metric)
-        return factor(metric) * results[self.dataset, variant("majority"), metric].mean
+        sample = results.samples.get((self.dataset, variant("majority"), metric))
+        return factor(metric) * sample.mean if sample else math.nan
 
 
 @dataclass(frozen=True)
@@ -88,7 +105,7 @@ class Claim:
     published: float | None
     quantity: Quantity
     rules: tuple[Rule, ...]
-    headline: bool = False  # shown in the README
+    headline: bool = False  # counted in the README, and listed on the page of results
     paper: int = 1
     any_rule: bool = False
 

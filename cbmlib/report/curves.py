@@ -1,4 +1,4 @@
-"""Accuracy as lines: against corrected groups, or against the number of concepts.
+"""Accuracy as lines: against the groups intervened on, or against the number of concepts.
 
 A line is the mean over seeds and its band the 95% interval. Markers are filled with L_int.
 """
@@ -18,7 +18,7 @@ from cbmlib.runs.results import Results, Variant, variant
 
 # Their task accuracy is drawn on every plot.
 REFERENCES = {
-    "black-box": ("black box, uncorrected", COLOURS["black-box"], "-."),
+    "black-box": ("black box, no intervention", COLOURS["black-box"], "-."),
     "concepts-only": ("ceiling from true concepts", GREY, ":"),
     "majority": ("majority answer", GREY, "--"),
 }
@@ -65,7 +65,7 @@ def variants(ax: Axes, results: Results, dataset: str, models: dict[str, str | V
 def against_concepts(
     ax: Axes, results: Results, datasets: Sequence[ConceptData], models: Models
 ) -> None:
-    """Accuracy without corrections, on datasets that differ in their concepts alone.
+    """Accuracy without interventions, on datasets that differ in their concepts alone.
 
     The black box reads no concepts, so the last dataset's stands for all.
     """
@@ -111,5 +111,5 @@ def _finish(ax: Axes, results: Results, dataset: str) -> None:
         accuracy = 100 * results[dataset, name, "task_accuracy"].mean
         ax.axhline(accuracy, color=colour, linestyle=style, linewidth=1.2, label=label, zorder=0)
     ax.xaxis.set_major_locator(MaxNLocator(8, integer=True))
-    ax.set(xlabel="groups corrected", ylabel="task accuracy (%)", ylim=(-2, 102))
+    ax.set(xlabel="groups intervened on", ylabel="task accuracy (%)", ylim=(-2, 102))
     ax.label_outer()

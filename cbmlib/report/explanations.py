@@ -1,4 +1,4 @@
-"""Single predictions, explained before and after a correction."""
+"""Single predictions, explained before and after an intervention."""
 
 from collections.abc import Sequence
 
@@ -57,5 +57,5 @@ def _explain(
     ax.set_yticks(range(len(top) + 1), [*names, "side units and bias"], fontsize=8)
     ax.invert_yaxis()
     verdict = "right" if label == test.y[row] else "wrong"
-    title = f"{'Corrected' if truth else 'Before'}: {data.class_names[label]} ({verdict})"
+    title = f"{'Intervened' if truth else 'Before'}: {data.class_names[label]} ({verdict})"
     ax.set_title(title, fontsize=9, loc="right")

@@ -12,7 +12,8 @@ from cbmlib.folders import atomic_path
 from cbmlib.measures import Sample
 from cbmlib.plotting import GREY, legend
 from cbmlib.plotting import panels as panels  # released under this module
-from cbmlib.runs.results import Results, Variant, factor, is_fraction, unit, variant
+from cbmlib.report.claims import unit
+from cbmlib.runs.results import Results, Variant, factor, is_fraction, variant
 from cbmlib.scoring import METRIC_NAMES, trivial_metric
 
 # Okabe and Ito's palette, which survives colour blindness.
@@ -71,12 +72,16 @@ def pairs(
         ax.plot([], [], marker, color=GREY, markerfacecolor=face, label=label)
     _name_rows(ax, models)
     first = next(iter(metrics.values()))
-    ax.set_xlabel(_axis_label(first) if is_fraction(first) else f"information ({unit(first)})")
+    ax.set_xlabel(
+        f"information ({unit(first)})"
+        if unit(first) in ("nats", "divergence")
+        else _axis_label(first)
+    )
     _trivial_lines(ax, ax.axvline, results, dataset, first)
 
 
 def corrections(ax: Axes, results: Results, dataset: str, models: Models) -> None:
-    metrics = {"as predicted": "task_accuracy", "all concepts corrected": "intervened_accuracy"}
+    metrics = {"as predicted": "task_accuracy", "after all interventions": "intervened_accuracy"}
     pairs(ax, results, dataset, models, metrics, marker="o")
 
 
@@ -154,4 +159,4 @@ def colour_of(model: Variant) -> str:
 
 
 def _axis_label(metric: str) -> str:
-    return f"{METRIC_NAMES.get(metric, metric)} ({unit(metric)})"
+    return f"{METRIC_NAMES.get(metric, metric)} ({unit(metric)})".removesuffix(" ()")

@@ -54,7 +54,7 @@ TABLES_2_AND_3: dict[str, tuple[str, tuple[float | None, ...], tuple[float | Non
     "nih": ("beyond-cbm", (None, None), (None, None)),
     "nih-shift": ("beyond-cbm", (None, None), (None, None)),
 }
-# Accuracy with every concept corrected, and the gain.
+# Accuracy after an intervention on every concept, and the gain.
 TABLE_4 = {
     "mnist": (94.42, 4.75),
     "cub": (61.79, 8.22),
@@ -116,14 +116,14 @@ def table_3(dataset: str) -> list[Claim]:
 
 
 def table_4(dataset: str) -> list[Claim]:
-    """On a dataset that the table leaves out, this still tests that corrections help."""
-    corrected = Quantity(dataset, BL, "intervened_accuracy")
-    gain = corrected - Quantity(dataset, BL, TASK)
+    """On a dataset that the table leaves out, this still tests that interventions help."""
+    after = Quantity(dataset, BL, "intervened_accuracy")
+    gain = after - Quantity(dataset, BL, TASK)
     where = "Section 3.3" if dataset == "mnist-shift" else "Table 4"
     published = TABLE_4.get(dataset, (None, None))
     text = f"{NAMES[dataset]}: StaticCEM+BL gain from corrections"
     return [
-        Claim(where, _name(corrected), published[0], corrected, (above(gain, 0, "gain"),)),
+        Claim(where, _name(after), published[0], after, (above(gain, 0, "gain"),)),
         Claim(where, text, published[1], gain, (above(gain, 0),), headline=True),
     ]
 

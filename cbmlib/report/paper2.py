@@ -89,7 +89,7 @@ def figure_5() -> list[Claim]:
 
 
 def figures_6_and_8() -> list[Claim]:
-    """An unbounded model must beat itself without L_int under both conventions of correction."""
+    """An unbounded model must beat itself without L_int under both conventions of intervention."""
     claims = []
     for where, models in (("Figure 6", FIGURE_6), ("Figure 8", UNINTERVENABLE)):
         for model in models:
@@ -136,7 +136,7 @@ def section_6_2() -> list[Claim]:
     task, task_baseline, task_lead = both(TASK)
     auc, auc_baseline, auc_lead = both(CONCEPT)
     area, _, area_lead = both(AREA)
-    corrected, _, corrected_lead = both("intervened_accuracy")
+    after, _, after_lead = both("intervened_accuracy")
     overlap, between_seeds, overlap_lead = both(OVERLAP)
     without = _of(HYBRID, OVERLAP)
     more_accurate = above(task_lead, 0, versus)
@@ -149,7 +149,7 @@ def section_6_2() -> list[Claim]:
         claim(93.65, auc, [same_auc], True),
         claim(93.90, auc_baseline, [same_auc]),
         claim(None, area, [above(area_lead, 0, versus)]),
-        claim(None, corrected, [above(corrected_lead, 0, versus)]),
+        claim(None, after, [above(after_lead, 0, versus)]),
         claim(4.31, overlap, [same_weights, from_lint], True),
         claim(4.45, between_seeds, [same_weights]),
         claim(2.01, without, [from_lint]),
@@ -192,7 +192,7 @@ def theorem_a_1(weights: Sequence[float]) -> list[Claim]:
 
 
 def fixed(model: str) -> Variant:
-    """Without L_int, but corrected to -5 and +5 as it is with it."""
+    """Without L_int, but an intervention writes -5 or +5, as it does with L_int."""
     return variant(model, fixed_logits=True)
 
 

@@ -139,7 +139,7 @@ def changes(
 
 
 def headline(results: Results, datasets: Sequence[ConceptData]) -> pd.DataFrame:
-    """The README's table."""
+    """The first table of the page of results."""
 
     def row(data: ConceptData) -> dict[str, str]:
         def of(model: str | Variant, metric: str) -> str:

@@ -1,17 +1,20 @@
-"""claims.csv for reading: in a notebook, in a terminal and in the README."""
+"""The result tables for reading: a notebook's verdicts, and the lines that end a run."""
 
-import re
+from collections.abc import Sequence
+from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from tabulate import tabulate
 
-from cbmlib.errors import CbmlibError
-from cbmlib.report.claims import NOT_RUN
+from cbmlib.report.claims import NOT_RUN, VERDICTS
+from cbmlib.report.tables import read_table
+from cbmlib.runs.results import TRIVIAL, factor, is_fraction
+from cbmlib.scoring import trivial_metric
 
-PAPERS = {1: "StaticCEM and Benign Leakage", 2: "In Defense of Information Leakage"}
-README_BLOCK = re.compile(r"(?<=<!-- claims -->\n).*(?=<!-- /claims -->)", re.DOTALL)
-HEADLINE_BLOCK = re.compile(r"(?<=<!-- scorecard -->\n).*(?=<!-- /scorecard -->)", re.DOTALL)
+MAX_LINES, MAX_ROWS, MAX_METRICS = 29, 10, 4  # in all; of a run's own measurements
+USUAL_METRICS = ("task_accuracy", "concept_accuracy", "intervened_accuracy", "leakage")
+DETAILS = "_groups_|lint_weight|validation_"  # a curve's points, and a search's trials
+RUN = ["notebook", "dataset", "model", "setting"]
 
 
 def readable(claims: pd.DataFrame) -> pd.DataFrame:
@@ -29,82 +32,102 @@ def _readable_row(row: pd.Series) -> list[str]:
     published = "" if pd.isna(row["published"]) else f"{row['published']:.{published_digits}f}"
     ours, trivial, rule = "not measured", "", row["rule"]
     if not pd.isna(row["ours"]):
-        ours, trivial = (
-            estimate("ours", "low", "high"),
-            f"{round(row['trivial'], 3 if row['unit'] == 'nats' else 1):g}",
-        )
+        ours = estimate("ours", "low", "high")
+        if not pd.isna(row["trivial"]):
+            trivial = f"{round(row['trivial'], 3 if row['unit'] == 'nats' else 1):g}"
         tested = estimate("tested_value", "tested_low", "tested_high")
         rule += "" if tested == ours else f": {tested}"
     return [row["where"], row["claim"], published, ours, trivial, rule, row["verdict"]]
 
 
-def for_terminal(claims: pd.DataFrame, committed: pd.DataFrame) -> str:
-    """One block per dataset. `committed` adds the repository's own verdicts, if it has rows."""
-    verdicts = committed.set_index(["where", "claim"])["verdict"]
+def closing_lines(
+    out: Path, shipped: Path, finished: Sequence[str], shown: Sequence[str], ending: Sequence[str]
+) -> list[str]:
+    """The verdicts of the `finished` notebooks, the measurements of those `shown`, and `ending`."""
+    claims = read_table(out, "claims")
+    claims = claims[claims["notebook"].isin(finished)]
     skipped = claims["verdict"] == NOT_RUN
-    titles = claims["data"].fillna("Not measured") + ("; " + claims["note"].fillna("")).where(
-        skipped, ""
-    )
-    blocks = []
-    for title, rows in claims.groupby(titles, sort=False):
-        table = readable(rows).drop(columns="Rule")
-        table["Claim"] += np.where(
-            rows["ours"].notna() & (rows["ours"] != rows["tested_value"]), " *", ""
+    after = _withheld(claims[skipped], read_table(shipped, "claims"))
+    if shown:
+        own, committed = (
+            read_table(at, "metrics").fillna({"setting": ""}) for at in (out, shipped)
         )
-        if len(verdicts):
-            table["Committed verdict"] = [
-                verdicts.get(key, "") for key in zip(rows["where"], rows["claim"], strict=True)
-            ]
-        blocks.append(f"{title}\n{tabulate(table, 'keys', showindex=False, disable_numparse=True)}")
-    key = (
-        "* Judged by the comparison that it supports, not by its digits. See claims.csv.\n"
-        "Accuracies are in percent and leakage in nats. The committed verdicts are those of the\n"
-        "repository's standard-scale run on real data."
-    )
-    return "\n\n".join([*blocks, key])
+        after += _measurements(own[own["notebook"].isin(shown)], committed)
+    after += ["", *ending]
+    return [*_verdicts(claims[~skipped], MAX_LINES - len(after)), *after]
 
 
-def readme_with(readme: str, claims: pd.DataFrame) -> str:
-    """The README with its claims block rewritten from the measured headline rows."""
-    if not README_BLOCK.search(readme):
-        raise CbmlibError("README.md has lost its <!-- claims --> markers. Restore them from git.")
-    papers = claims.dropna(subset="ours").groupby("paper")
-    block = "".join(
-        f"\n### {PAPERS.get(paper, f'Paper {paper}')}\n\n{_headlines(rows)}\n"
-        for paper, rows in papers
-    )
-    return README_BLOCK.sub(lambda _: f"{block}\n", readme)
+def _counts(verdicts: pd.Series) -> str:
+    return ", ".join(f"{(verdicts == verdict).sum()} {verdict}" for verdict in VERDICTS[::-1])
 
 
-def readme_with_scorecard(readme: str, headline: pd.DataFrame) -> str:
-    """The README with its first table rewritten from results/11_headline.csv."""
-    table = headline.drop(columns=["scale", "format_version"])
-    return HEADLINE_BLOCK.sub(lambda _: f"\n{_markdown(table)}\n", readme)
+def _verdicts(judged: pd.DataFrame, room: int) -> list[str]:
+    """Their counts, then each that is a headline or was not reproduced, as far as there is room."""
+    if judged.empty:
+        return []
+    lines = [f"Verdicts at the {judged['scale'].iloc[0]} scale: {_counts(judged['verdict'])}."]
+    notable = judged[judged["headline"] | (judged["verdict"] != "reproduced")]
+    notable = notable.assign(rank=notable["verdict"].map(VERDICTS.index))
+    kept = notable.sort_values(["headline", "rank"], ascending=[False, True]).head(room - 3)
+    if len(kept):
+        table = readable(kept.sort_index().sort_values("rank", kind="stable"))
+        lines += _lines(table[["Verdict", "Where", "Claim", "Ours [95%]", "Rule"]])
+    rest = len(judged) - len(kept)
+    return lines + [f"results/claims.csv has the other {rest}."] * bool(rest)
 
 
-def _markdown(table: pd.DataFrame) -> str:
-    lines = [table.columns, ["---"] * table.shape[1], *table.to_numpy()]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+def _withheld(skipped: pd.DataFrame, committed: pd.DataFrame) -> list[str]:
+    if skipped.empty:
+        return []
+    no_data = skipped["data"].fillna("stand-in").str.startswith("stand-in")
+    reasons = skipped["note"].str.removeprefix("no verdict: ").mask(no_data, "need real data")
+    counts = ", ".join(f"{count} ({why})" for why, count in reasons.value_counts().items())
+    lines = [f"Claims with no verdict: {counts}."]
+    known = committed[committed["verdict"] != NOT_RUN].merge(skipped[["where", "claim"]])
+    if len(known):
+        lines.append(f"Of those, the committed standard run has {_counts(known['verdict'])}.")
+    return lines
 
 
-def _headlines(measured: pd.DataFrame) -> str:
-    headlines = measured[measured["headline"].astype(bool)].sort_values(
-        "where", key=lambda where: where.map(_order_in_paper), kind="stable"
-    )
-    table = readable(headlines)
-    table["Verdict"] = table["Verdict"].replace({"not reproduced": "**not reproduced**"})
-    seeds = " or ".join(f"{count:g}" for count in sorted(set(measured["seeds"])))
-    scales = " and ".join(sorted(set(measured["scale"])))
-    return (
-        _markdown(table)
-        + f"\nThe {scales} scale, {seeds} seeds. Data: {'; '.join(measured['data'].unique())}."
-    )
+def _measurements(own: pd.DataFrame, committed: pd.DataFrame) -> list[str]:
+    """Means over the seeds. The runs and metrics that the committed results lack come first."""
+    trained = own[~own["model"].isin(TRIVIAL) & ~own["metric"].str.contains(DETAILS)]
+    if trained.empty:
+        return []
+    committed = committed[committed["notebook"].isin(own["notebook"])]
+    added = trained.loc[~trained["metric"].isin(committed["metric"]), "metric"]
+    usual = [metric for metric in USUAL_METRICS if metric in set(trained["metric"])]
+    first = [*usual[:1], *added, *usual] if len(committed) else [*usual, *added]
+    metrics = list(dict.fromkeys(first))[:MAX_METRICS]
 
+    means = trained[trained["metric"].isin(metrics)].pivot_table("value", RUN, "metric", sort=False)
+    is_new = ~means.index.isin(committed.set_index(RUN).index)
+    runs = [*means.index[is_new], *means.index[~is_new]][:MAX_ROWS]
+    majority = own[own["model"] == "majority"].groupby(["dataset", "metric"])["value"].mean()
 
-def _order_in_paper(where: str) -> int:
-    order = [
-        *("Table 1", "Theorem 1", "Table 2", "Table 3", "Table 4", "Section 3.3", "Table 8"),
-        *(f"Figure {number}" for number in range(3, 9)),
-        *("Section 2.2", "Section 6.1", "Section 6.2", "Definition 5.1", "Theorem A.1"),
+    def cell(run: tuple[str, ...], metric: str) -> str:
+        form = "{:.1f}" if is_fraction(metric) else "{:z.3f}"
+        values = means.loc[run, metric], majority.get((run[1], trivial_metric(metric)))
+        ours, trivial = ("" if pd.isna(v) else form.format(factor(metric) * v) for v in values)
+        return f"{ours} ({trivial})" if ours and trivial else ours
+
+    rows = [
+        [run[1], f"{run[2]} {run[3]}".strip(), *(cell(run, metric) for metric in metrics)]
+        for run in runs
     ]
-    return order.index(where) if where in order else len(order)
+    listed = trained[trained["dataset"].isin([run[1] for run in runs])]
+    seeds = f"{listed['seed'].nunique()} seed" + "s" * (listed["seed"].nunique() > 1)
+    return [
+        "",
+        f"This run at the {listed['scale'].iloc[0]} scale: the mean of {seeds}, and in brackets "
+        "the majority answer's. Accuracies are in %.",
+        *_lines(pd.DataFrame(rows, columns=["dataset", "model", *metrics])),
+        f"Data: {'; '.join(listed['data'].unique())}.",
+        f"These are {len(runs)} of {len(means)} rows, any new ones first. results/metrics.csv has "
+        "every seed and metric.",
+    ]
+
+
+def _lines(table: pd.DataFrame) -> list[str]:
+    text = tabulate(table, "keys", "plain", showindex=False, disable_numparse=True)
+    return [f"  {line}" for line in text.splitlines()]

@@ -8,11 +8,12 @@ from filelock import FileLock
 from cbmlib.errors import CbmlibError
 from cbmlib.folders import atomic_path, lock_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of every table that is not in VERSIONS
+VERSIONS = {"metrics": 2, "claims": 1}
 COLUMNS = {
     "metrics": [
         *("notebook", "dataset", "model", "setting", "seed", "metric", "value"),
-        *("data", "scale", "device", "format_version"),
+        *("data", "scale", "device", "format_version", "estimator"),
     ],
     "claims": [
         *("paper", "where", "claim", "published", "ours", "low", "high", "rule", "verdict"),
@@ -20,16 +21,19 @@ COLUMNS = {
         *("dataset", "data", "scale", "seeds", "note", "headline", "format_version"),
     ],
 }
+TEXT_COLUMNS = ("notebook", "dataset", "setting", "data", "unit", "note", "estimator")
 
 
 def read_table(folder: Path, name: str) -> pd.DataFrame:
-    """The table `name` under `folder`/results, or an empty one."""
+    """The table `name` under `folder`/results, in today's format, or an empty one."""
     path = folder / "results" / f"{name}.csv"
     if not path.exists():
         return pd.DataFrame(columns=COLUMNS[name])
     try:
-        table = pd.read_csv(path, dtype=dict.fromkeys(("notebook", "setting", "data", "note"), str))
-        newer = (table["format_version"] > FORMAT_VERSION).any()
+        table = pd.read_csv(path, dtype=dict.fromkeys(TEXT_COLUMNS, str))
+        newer = (table["format_version"] > VERSIONS[name]).any()
+        if name == "metrics" and not newer and "estimator" not in table:
+            table = _with_estimators(table)
         table = table if newer else table[COLUMNS[name]]
     except (KeyError, TypeError, ValueError) as error:
         raise CbmlibError(
@@ -40,14 +44,25 @@ def read_table(folder: Path, name: str) -> pd.DataFrame:
     return table
 
 
-def update_table(folder: Path, name: str, rows: pd.DataFrame) -> None:
-    """Replace the rows of the notebooks that `rows` covers, and keep the others."""
+def _with_estimators(metrics: pd.DataFrame) -> pd.DataFrame:
+    """From version 1, where only a predictor estimate of leakage came with a matrix estimate."""
+    runs = [metrics[column] for column in ("notebook", "dataset", "model", "setting")]
+    by_run = (metrics["metric"] == "leakage_matrix").groupby(runs, dropna=False)
+    estimator = by_run.transform("any").map({True: "predictor", False: "nested"})
+    return metrics.assign(
+        estimator=estimator.where(metrics["metric"] == "leakage"), format_version=2
+    )
+
+
+def update_table(folder: Path, name: str, notebook: str, rows: pd.DataFrame) -> None:
+    """Replace the rows of `notebook`, and keep the others."""
     path = folder / "results" / f"{name}.csv"
-    rows = rows.assign(format_version=FORMAT_VERSION).reindex(columns=COLUMNS[name])
+    rows = rows.assign(notebook=notebook, format_version=VERSIONS[name])
+    rows = rows.reindex(columns=COLUMNS[name])
     with FileLock(lock_path(path)):  # notebooks may be run side by side
         old = read_table(folder, name)
-        old = old[~old["notebook"].isin(rows["notebook"])]
-        table = pd.concat([old, rows]) if len(old) else rows
+        old = old[old["notebook"] != notebook]
+        table = pd.concat([part for part in (old, rows) if len(part)] or [rows])
         write_table(path, table.sort_values("notebook", kind="stable"))
 
 

@@ -1,4 +1,4 @@
-"""The scorecard's figures: accuracy before and after corrections, and localization."""
+"""The scorecard's figures: accuracy before and after interventions, and localization."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,7 +30,7 @@ def before_against_after(ax: Axes, results: Results, dataset: str, models: Model
     ax.autoscale(False)
     ax.axline((0, 0), slope=1, color=GREY, linewidth=0.6, zorder=0)
     majority = 100 * results[dataset, "majority", BEFORE].mean
-    ax.set(xlabel=f"before corrections (%); majority {majority:.1f}", ylabel="all corrected (%)")
+    ax.set(xlabel=f"no intervention (%); majority {majority:.1f}", ylabel="all intervened on (%)")
 
 
 def key(ax: Axes, models: Models) -> None:
