@@ -1,4 +1,4 @@
-"""A notebook widget in which the reader corrects concepts and watches the prediction move."""
+"""A notebook widget in which the reader intervenes on concepts and watches the prediction move."""
 
 from html import escape
 
@@ -13,7 +13,32 @@ CLASSES_SHOWN = 6
 
 
 class Corrector(ipywidgets.VBox):
-    """`row` picks an example, and `controls` has one control for each concept or category."""
+    """A widget to intervene on one example's concepts, and see each class's probability move.
+
+    Parameters
+    ----------
+    model : ConceptModel
+    data : ConceptData
+        The model's own data, for its examples and their true concepts.
+    split : str
+        The split to take the examples from.
+
+    Attributes
+    ----------
+    row, controls
+        The box that picks an example, and a dropdown for each concept or category, by name.
+    probabilities : array of shape (classes,)
+        The prediction under the chosen interventions.
+
+    Examples
+    --------
+    >>> from cbmlib import data, models, training
+    >>> xor = data.load("xor").subsample(32)
+    >>> widget = Corrector(training.train("joint-cbm", xor, models.Settings(epochs=1)), xor)
+    >>> widget.controls["x1 > 0.5"].value = "yes"
+    >>> widget.probabilities.shape
+    (2,)
+    """
 
     def __init__(self, model: ConceptModel, data: ConceptData, split: str = "test") -> None:
         require_known("split", split, data.splits)
@@ -29,7 +54,7 @@ class Corrector(ipywidgets.VBox):
         }
         self._remarks = {name: ipywidgets.HTML() for name in self.groups}
         self._bars = ipywidgets.HTML()
-        self.truth = ipywidgets.Button(description="Correct all")
+        self.truth = ipywidgets.Button(description="Intervene on all")
         self.reset = ipywidgets.Button(description="Undo all")
 
         cells = [
@@ -65,18 +90,14 @@ class Corrector(ipywidgets.VBox):
         self._update()
 
     def _update(self) -> None:
-        example, names = (
-            self.examples[self.row.value : self.row.value + 1],
-            self.model.spec.concept_names,
-        )
-        corrections: dict[str, float] = {}
-        for name, control in self.controls.items():
-            if control.index:  # a single concept has the states no and yes, and yes is the last
-                on = np.eye(len(self._states(name)))[control.index - 1, -len(self.groups[name]) :]
-                corrections |= {
-                    names[column]: v for column, v in zip(self.groups[name], on, strict=True)
-                }
-        before, after = (predict(self.model, example.x, given) for given in (None, corrections))
+        example, names = self.examples[np.array([self.row.value])], self.model.spec.concept_names
+        chosen: dict[str, float] = {}
+        for name, columns in self.groups.items():
+            if index := self.controls[name].index:
+                # A single concept has the states no and yes, and yes is the last.
+                on = np.eye(len(self._states(name)))[index - 1, -len(columns) :]
+                chosen.update(zip((names[column] for column in columns), on, strict=True))
+        before, after = (predict(self.model, example.x, given) for given in (None, chosen))
         self.probabilities = after.probabilities[0]
         for name, remark in self._remarks.items():
             states, known = self._states(name), self._chances(name, example.c[0])
@@ -91,9 +112,8 @@ class Corrector(ipywidgets.VBox):
         after, lines = self.probabilities, []
         for index in sorted({*np.argsort(-np.maximum(before, after))[:CLASSES_SHOWN], label}):
             name = escape(self.model.spec.class_names[index]) + " (true)" * int(index == label)
-            bar = (
-                f'<div style="background:#0072b2;height:1em;width:{20 * after[index]:.1f}em"></div>'
-            )
+            style = f"background:#0072b2;height:1em;width:{20 * after[index]:.1f}em"
+            bar = f'<div style="{style}"></div>'
             lines.append(
                 f'<tr><td style="padding-right:1em">{name}</td><td style="width:21em">{bar}</td>'
                 f"<td>{after[index]:.0%}, from {before[index]:.0%}</td></tr>"

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 import cbmlib
 from cbmlib import models
 from cbmlib.models.reasons import reasons
-from cbmlib.own_data.splits import split_names
+from cbmlib.own_data.layout import split_names
 from cbmlib.training import train
 
 ROLES = ["--label", "use", "--concepts", "ripe,colour"]

@@ -15,11 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cbmlib import CbmlibError
-from cbmlib.tables import limits, read_table
-from cbmlib.tables.arrays import read_arrays
-from cbmlib.tables.categories import read_classes, read_concept
-from cbmlib.tables.numbers import read_numbers
-from cbmlib.tables.writing import as_csv
+from cbmlib.tables import read_table
+from cbmlib.tables.cells import read_classes, read_concept, read_numbers
+from cbmlib.tables.files import LIMITS, as_csv, read_arrays
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 LABELS = ["café", "Größe; groß", 'the "best", really', "two\nlines", "None", "007", "=1+1"]
@@ -194,9 +192,9 @@ def test_an_unclear_table_is_refused_with_its_cause(content, message):
         read(content)
 
 
-@pytest.mark.parametrize("limit", limits.LIMITS)
+@pytest.mark.parametrize("limit", LIMITS)
 def test_every_format_keeps_every_limit(limit, monkeypatch, tmp_path):
-    monkeypatch.setitem(limits.LIMITS, limit, 2)
+    monkeypatch.setitem(LIMITS, limit, 2)
     table = pd.read_csv(io.StringIO(CLEAN))
     for content in (CLEAN, table.to_parquet(), workbook(one=SHEET + SHEET[1:] * 2)):
         with pytest.raises(CbmlibError, match=f"limit of 2 {limit}"):
@@ -215,7 +213,7 @@ def test_a_size_is_judged_unpacked_and_before_loading(monkeypatch, tmp_path):
         np.lib.format.write_array_header_1_0(file, header)
     with pytest.raises(CbmlibError, match="over the limit"):
         read_arrays(tmp_path / "a.npz", ["labels"], [])
-    monkeypatch.setitem(limits.LIMITS, "bytes unpacked", 20_000)
+    monkeypatch.setitem(LIMITS, "bytes unpacked", 20_000)
     for packed in (gzip.compress(b"a" * 10**5), workbook(one=[["a" * 30_000]])):
         assert len(packed) < 20_000
         with pytest.raises(CbmlibError, match="bytes unpacked"):

@@ -5,9 +5,8 @@ import sys
 
 import typer
 
-from cbmlib.cli import cache, data, reproduce
+from cbmlib.cli import audit, cache, data, predict, reproduce, train
 from cbmlib.errors import CbmlibError
-from cbmlib.own_data import commands
 
 app = typer.Typer(
     help="Understand, measure and control information leakage in concept bottleneck models.",
@@ -15,7 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (commands.audit, commands.train, commands.predict, reproduce.reproduce):
+for command in (audit.audit, train.train, predict.predict, reproduce.reproduce):
     app.command()(command)
 app.command("notebooks")(reproduce.copy)
 app.add_typer(data.app, name="data")

@@ -1,4 +1,4 @@
-"""The one shape that every dataset takes."""
+"""The one shape that every dataset takes, and the ways to draw part of one."""
 
 from dataclasses import dataclass, field, replace
 
@@ -12,10 +12,23 @@ CUB_INCOMPLETE = ("cub", 7, 42)  # the dataset, its groups and the seed of their
 
 @dataclass(frozen=True)
 class Split:
-    """Rows of inputs `x` (rows, d) or images, concepts `c` (rows, k) and class indices `y`.
+    """The rows of one split. A mask, indices or a slice picks some of them.
 
-    A concept is NaN where it is blank. Rows that share a value in `patients` are resampled
-    together and never split apart.
+    Parameters
+    ----------
+    x : array of shape (rows, features), or Images
+    c : array of shape (rows, k)
+        The true concepts: 0, 1, or NaN for a blank.
+    y : array of shape (rows,)
+        Class indices from 0.
+    patients : array of shape (rows,), optional
+        Rows that share a value are resampled together and never split apart.
+
+    Examples
+    --------
+    >>> rows = Split(np.zeros((10, 4)), np.ones((10, 2)), np.arange(10) % 2)
+    >>> [len(part) for part in rows.hold_out(0.2)]
+    [8, 2]
     """
 
     x: np.ndarray | Images
@@ -55,7 +68,7 @@ class Split:
 
     @property
     def features(self) -> np.ndarray:
-        """`x`, which must be numbers by now."""
+        """`x` as (rows, features). Raises if it still holds images."""
         if isinstance(self.x, Images):
             raise CbmlibError("This data holds images. Call cbmlib.features.extract on it first.")
         return self.x
@@ -66,22 +79,43 @@ class Split:
         return np.nan_to_num(self.c, nan=0.5)
 
     def hold_out(self, fraction: float, seed: int = 0) -> tuple["Split", "Split"]:
-        """The rest, and a random `fraction` of the rows (of the patients, if there are any)."""
+        """Draw `fraction` of the rows (or patients), and return the rest and the drawn rows."""
         held = self.held_out(fraction, seed)
         return self[~held], self[held]
 
     def held_out(self, fraction: float, seed: int = 0) -> np.ndarray:
-        """The same as a mask, which copies nothing."""
+        """The rows that `hold_out` draws, as a mask of shape (rows,)."""
         units = np.arange(len(self)) if self.patients is None else self.patients
         return random_share(units, fraction, seed)
 
 
 @dataclass(frozen=True)
 class ConceptData:
-    """A dataset: the splits `train`, `val` and `test`, and optionally `shift`.
+    """A dataset with concepts. `data["train"]` gives one of its splits.
 
-    `shift` is another domain, called `shift_name` in result tables. `description` is shown beside
-    every result.
+    Parameters
+    ----------
+    name : str
+        What result tables call it.
+    splits : dict of Split
+        "train", "val" and "test", and optionally "shift" for another domain.
+    concept_names, class_names : list of str
+        One for each column of `c`, and one for each class index.
+    groups : dict, optional
+        A name to the columns of `c` that are intervened on together. By default each is alone.
+    description, shift_name : str, optional
+        What is shown beside every result, and what result tables call the "shift" split.
+    counts : dict, optional
+        How many labels or rows a loader recoded or dropped, by cause.
+    origin : str, optional
+        The built-in dataset that the rows come from. Leave it blank for your own data.
+
+    Examples
+    --------
+    >>> rows = Split(np.eye(4), np.eye(4, 2), [0, 1, 0, 1])
+    >>> splits = {"train": rows[:2], "val": rows[2:3], "test": rows[3:]}
+    >>> ConceptData("fruit", splits, ["ripe", "red"], ["wait", "eat"]).groups
+    {'ripe': [0], 'red': [1]}
     """
 
     name: str
@@ -91,8 +125,8 @@ class ConceptData:
     groups: dict[str, list[int]] = field(default_factory=dict)
     description: str = ""
     shift_name: str = ""
-    counts: dict[str, int] = field(default_factory=dict)  # what the loader recoded or dropped
-    origin: str = ""  # the built-in dataset that the rows come from, whatever their name
+    counts: dict[str, int] = field(default_factory=dict)
+    origin: str = ""
 
     def __post_init__(self) -> None:
         for name in dict.fromkeys(["train", "val", "test", *self.splits]):
@@ -110,7 +144,7 @@ class ConceptData:
                     f"{len(self.class_names)} class names. Give one name per index from 0."
                 )
         if len(set(self.concept_names)) < len(self.concept_names):
-            raise CbmlibError("Two concepts share a name, and corrections go by name. Rename one.")
+            raise CbmlibError("Two concepts share a name, which interventions go by. Rename one.")
         if not self.groups:
             singles = {name: [index] for index, name in enumerate(self.concept_names)}
             object.__setattr__(self, "groups", singles)
@@ -120,6 +154,7 @@ class ConceptData:
 
     @property
     def title(self) -> str:
+        """The description, or else the name."""
         return self.description or self.name
 
     @property
@@ -137,7 +172,7 @@ class ConceptData:
         return {**self.groups, **alone}
 
     def subsample(self, rows: int) -> "ConceptData":
-        """At most `rows` random rows of each split."""
+        """The dataset with at most `rows` random rows of each split, the same at every call."""
         rng = np.random.default_rng(0)
         splits = {
             name: split[np.sort(rng.permutation(len(split))[:rows])]
@@ -147,7 +182,28 @@ class ConceptData:
 
 
 def keep_groups(data: ConceptData, count: int, seed: int = 42) -> ConceptData:
-    """The data with `count` random concept groups. With one seed, fewer groups are a subset."""
+    """Keep only some concept groups, so that the concepts no longer fix the label.
+
+    Parameters
+    ----------
+    data : ConceptData
+    count : int
+        How many groups to draw at random.
+    seed : int
+        With one seed, fewer groups are a subset of more.
+
+    Returns
+    -------
+    ConceptData
+        The same rows with fewer columns of `c`, under a name that tells the draw.
+
+    Examples
+    --------
+    >>> from cbmlib.data import load
+    >>> fewer = keep_groups(load("trig"), 2)
+    >>> fewer.name, fewer["train"].c.shape
+    ('trig-2-groups', (2100, 2))
+    """
     groups = data.all_groups
     total = len(groups)
     require_whole(f"The number of {data.name}'s groups to keep", count, 1, total)

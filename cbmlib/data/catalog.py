@@ -74,15 +74,7 @@ DOWNLOADS = {
         {"CUB_200_2011.tgz": "97eceeb196236b17998738112f37df78"},
     ),
 }
-LOADABLE = [
-    *synthetic.GENERATORS,
-    "mnist",
-    "cub",
-    "cub-incomplete",
-    "nih",
-    "chexpert",
-    "chexpert+mimic",
-]
+REAL = ("mnist", "cub", "cub-incomplete", "nih", "chexpert", "chexpert+mimic")
 
 
 def _locate(name: str, root: Path) -> Path:
@@ -95,11 +87,27 @@ def _locate(name: str, root: Path) -> Path:
 
 
 def load(name: str, root: str | Path | None = None) -> ConceptData:
-    """Generate a synthetic set, or read a real one from `root` (default: `CBMLIB_DATA`).
+    """Generate a synthetic dataset, or read a real one from disk.
 
-    "chexpert+mimic" is CheXpert with MIMIC-CXR as its shifted domain.
+    Parameters
+    ----------
+    name : str
+        Generated: "xor", "dot" or "trig". Real: "mnist", "cub", "cub-incomplete", "nih",
+        "chexpert", or "chexpert+mimic", which has MIMIC-CXR as its shifted domain.
+    root : str or Path, optional
+        The folder of real datasets, in place of `CBMLIB_DATA`.
+
+    Returns
+    -------
+    ConceptData
+        A generated set has features as `x`, and a real one has `Images`.
+
+    Examples
+    --------
+    >>> load("trig")["train"].c.shape
+    (2100, 3)
     """
-    require_known("dataset", name, LOADABLE)
+    require_known("dataset", name, [*synthetic.GENERATORS, *REAL])
     if name in synthetic.GENERATORS:
         return synthetic.generate(name)
     if name == "cub-incomplete":
@@ -137,8 +145,8 @@ def fetch(name: str, root: Path, mirror: str | None = None) -> bool:
     staging = root / f".download-{name}"  # checked files wait here, so that a retry keeps them
     try:
         staging.mkdir(parents=True, exist_ok=True)
-        address = (mirror or download.address).rstrip("/")
-        files = [_retrieve(address, file, md5, staging) for file, md5 in download.md5.items()]
+        url = (mirror or download.address).rstrip("/")
+        files = [_retrieve(f"{url}/{file}", md5, staging) for file, md5 in download.md5.items()]
         _install(files, staging, root / download.folder)
         shutil.rmtree(staging)
     except OSError as error:
@@ -149,24 +157,12 @@ def fetch(name: str, root: Path, mirror: str | None = None) -> bool:
     return True
 
 
-def _retrieve(address: str, file: str, md5: str, staging: Path) -> Path:
+def _retrieve(url: str, md5: str, staging: Path) -> Path:
     import pooch  # slow to import
     import requests
 
-    url = f"{address}/{file}"
-
     def download(url: str, target: str, _: object) -> None:
-        try:
-            pooch.HTTPDownloader(progressbar=True, chunk_size=1 << 16, timeout=60)(
-                url, target, None
-            )
-        except requests.exceptions.ChunkedEncodingError as error:
-            raise CbmlibError(f"The transfer of {url} was cut short. Try again.") from error
-        except requests.RequestException as error:
-            cause = type(error).__name__ if error.response is None else error.response.status_code
-            raise CbmlibError(
-                f"Cannot download {url} ({cause}). Check the network, or give a --mirror."
-            ) from error
+        pooch.HTTPDownloader(progressbar=True, chunk_size=1 << 16, timeout=60)(url, target, None)
         with Path(target).open("rb") as start:
             if start.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
                 raise CbmlibError(
@@ -180,7 +176,15 @@ def _retrieve(address: str, file: str, md5: str, staging: Path) -> Path:
             )
 
     pooch.get_logger().setLevel("WARNING")
-    return Path(pooch.retrieve(url, f"md5:{md5}", file, staging, downloader=download))
+    try:
+        return Path(pooch.retrieve(url, f"md5:{md5}", Path(url).name, staging, downloader=download))
+    except requests.exceptions.ChunkedEncodingError as error:
+        raise CbmlibError(f"The transfer of {url} was cut short. Try again.") from error
+    except requests.RequestException as error:
+        cause = type(error).__name__ if error.response is None else error.response.status_code
+        raise CbmlibError(
+            f"Cannot download {url} ({cause}). Check the network, or give a --mirror."
+        ) from error
 
 
 def _install(files: list[Path], staging: Path, target: Path) -> None:

@@ -4,7 +4,7 @@ import io
 import pickle
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ import pandas as pd
 from cbmlib.data.base import ConceptData, Split, random_share
 from cbmlib.data.images import Images, existing_images
 from cbmlib.errors import CbmlibError
-from cbmlib.tables.text import read_text
+from cbmlib.tables.files import read_text
 
 SPLITS = ("train", "val", "test")
 NOT_VISIBLE = 1  # in certainties.txt
@@ -76,9 +76,9 @@ def load_cub(root: Path) -> ConceptData:
     names = {
         y: path.parent.name
         for s in splits.values()
-        for y, path in zip(s.y, _images(s).paths, strict=True)
+        for y, path in zip(s.y, cast(Images, s.x).paths, strict=True)
     }
-    cropped = ", cropped" if _looks_cropped(_images(splits["train"])) else ""
+    cropped = ", cropped" if _looks_cropped(cast(Images, splits["train"].x)) else ""
     return ConceptData(
         "cub",
         {name: Split(s.x, s.c, np.searchsorted(species, s.y)) for name, s in splits.items()},
@@ -89,11 +89,6 @@ def load_cub(root: Path) -> ConceptData:
         counts=counts,
         origin="cub",
     )
-
-
-def _images(split: Split) -> Images:
-    assert isinstance(split.x, Images)
-    return split.x
 
 
 def _looks_cropped(images: Images) -> bool:
@@ -184,7 +179,7 @@ def _attribute_ids(folder: Path) -> list[int]:
 
 def _read_table(path: Path, columns: dict[str, type]) -> pd.DataFrame:
     """The first columns of a headerless table. Some official lines carry an extra field."""
-    content = read_text(path, limit_rows=False)  # the attribute labels have 3.7 million
+    content, _ = read_text(path, limit_rows=False)  # the attribute labels have 3.7 million
     if not content.strip():
         raise CbmlibError(f"{path} is empty. {_RESTORE}")
     text = io.StringIO(content, newline=None)

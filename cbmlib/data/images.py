@@ -14,7 +14,18 @@ RESAMPLING = Image.Resampling.BILINEAR
 
 
 class Images:
-    """Files on disk, or a uint8 array of shape (rows, height, width[, channels])."""
+    """Images as the `x` of a `Split`. A file is read only when it is needed.
+
+    Parameters
+    ----------
+    items : sequence of paths, or uint8 array of shape (rows, height, width[, channels])
+
+    Examples
+    --------
+    >>> images = Images(np.zeros((5, 8, 8), np.uint8))
+    >>> len(images), images.open(0).mode
+    (5, 'RGB')
+    """
 
     def __init__(self, items: Sequence[str | Path] | np.ndarray) -> None:
         in_memory = isinstance(items, np.ndarray) and items.dtype.kind not in "OU"
@@ -37,6 +48,7 @@ class Images:
         return [item for item in self._items if isinstance(item, Path)]
 
     def open(self, row: int) -> Image.Image:
+        """One image in RGB: upright, and on white where it is transparent."""
         item = self._items[row]
         if not isinstance(item, Path):
             return _to_rgb(Image.fromarray(item))
@@ -85,7 +97,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def whole(images: Images, size: int) -> np.ndarray:
-    """(rows, size, size, 3), resized without cropping."""
+    """Each image resized without cropping, as uint8 of shape (rows, size, size, 3)."""
     return _stacked(lambda row: images.open(row).resize((size, size), RESAMPLING), len(images))
 
 

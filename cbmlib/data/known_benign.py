@@ -18,11 +18,29 @@ class BenignCase:
 
 
 def benign_case(sufficient: bool, localized: bool, rows: int = 4000, seed: int = 0) -> BenignCase:
-    """The input is four fair bits: two concepts, a hidden bit and an idle one.
+    """Draw a representation that meets or fails each condition of benign leakage.
 
-    The label has two bits, c0 xor c1 and the hidden one, each flipped one time in ten. The aligned
-    part is the concepts. The residual keeps the hidden bit if `sufficient`, and unless `localized`
-    it repeats the concepts, so that they no longer sit in the aligned part alone.
+    The input is four fair bits: two concepts, a hidden bit and an idle one. The label has two bits,
+    c0 xor c1 and the hidden one, each flipped one time in ten. The aligned part is the concepts.
+
+    Parameters
+    ----------
+    sufficient : bool
+        Whether the residual keeps the hidden bit.
+    localized : bool
+        If not, the residual repeats the concepts, so that they are not in the aligned part alone.
+    rows, seed : int
+        The size and the seed of the draw. The exact values depend on neither.
+
+    Returns
+    -------
+    BenignCase
+        The `arguments` for `cbmlib.audit`, and the exact `sufficiency` and `localization`.
+
+    Examples
+    --------
+    >>> np.round(benign_case(sufficient=True, localized=True).sufficiency, 3)
+    array([0.368, 0.368])
     """
     outcomes = np.array(list(product((0, 1), repeat=6)))
     c0, c1, hidden, idle, flip0, flip1 = outcomes.T

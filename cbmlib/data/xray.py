@@ -12,7 +12,7 @@ from cbmlib.data.base import ConceptData, Split, random_share
 from cbmlib.data.images import Images, existing_images
 from cbmlib.errors import CbmlibError
 from cbmlib.tables import read_table
-from cbmlib.tables.categories import BLANKS
+from cbmlib.tables.cells import BLANKS
 from cbmlib.tables.table import require_cells
 
 TASK = "No Finding"

@@ -9,7 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from cbmlib.errors import CbmlibError
-from cbmlib.tables.categories import MAX_STATES
+from cbmlib.tables.cells import MAX_STATES
 
 MISSING = ["", "nan", "<NA>"]  # what NaN turns into among text
 

@@ -1,1 +1,9 @@
-"""What the commands audit, train and predict do with a user's files."""
+"""From a user's table to a dataset, a trained folder and explained predictions."""
+
+RUN_FILES = MODEL, LAYOUT, METRICS, SPLITS, PAGE = (
+    "model.safetensors",
+    "layout.json",
+    "metrics.json",
+    "splits.csv",
+    "audit.html",
+)

@@ -1,5 +1,6 @@
-"""What `cbmlib train` has made, and the folder that it is saved as."""
+"""A model trained on a table: its scores, its audit, its folder and its explained predictions."""
 
+import hashlib
 import json
 import tempfile
 import textwrap
@@ -13,13 +14,16 @@ import pandas as pd
 from tabulate import tabulate
 
 from cbmlib import __version__
-from cbmlib.auditing import Audit, Estimate
+from cbmlib.auditing import Audit, Estimate, audit_model
 from cbmlib.auditing.page import Section, write_page
-from cbmlib.data import ConceptData
+from cbmlib.data import ConceptData, Images
+from cbmlib.errors import CbmlibError
+from cbmlib.features import image_features
 from cbmlib.measures import Sample
-from cbmlib.models import RECIPES, ConceptModel, save, without_residual
+from cbmlib.models import RECIPES, ConceptModel, decompose, load, predict, save, without_residual
+from cbmlib.models.reasons import reasons
 from cbmlib.models.residual import has_residual
-from cbmlib.own_data import outputs
+from cbmlib.own_data import METRICS, MODEL, PAGE, SPLITS
 from cbmlib.own_data.layout import Layout
 from cbmlib.runs.results import LINT
 from cbmlib.scoring import (
@@ -29,21 +33,24 @@ from cbmlib.scoring import (
     trivial_accuracies,
     trivial_metric,
 )
-from cbmlib.tables.writing import as_csv
+from cbmlib.tables.files import as_csv
 
 FORMAT_VERSION = 1
 BASELINES = {"majority": "Majority answer", "concepts-only": "From true concepts"}
+TOP = 3  # reasons for a prediction
+CHUNK = 1024  # rows; their contributions are (rows, concepts, classes)
 
 
 @dataclass(frozen=True)
 class Run:
+    """What `cbmlib train` has made."""
+
     model: ConceptModel
     layout: Layout
     data: ConceptData
     splits: pd.DataFrame  # each line of the table, and its split
     audit: Audit | None
     seed: int
-    blank_concepts: int
     notes: list[str]
 
     @cached_property
@@ -66,7 +73,7 @@ class Run:
             "baselines": {name: _with_intervals(self.scores[name]) for name in BASELINES},
             "rows": {name: len(split) for name, split in self.data.splits.items()},
             "classes": self.data.class_names,
-            "blank_concepts": self.blank_concepts,
+            "blank_concepts": _blank_concepts(self.data),
             "seed": self.seed,
             "device": self.model.provenance["device"],
             "versions": self.model.provenance["versions"],
@@ -87,12 +94,12 @@ class Run:
         above = next(place for place in (folder, *folder.resolve().parents) if place.exists())
         with tempfile.TemporaryDirectory(prefix=".cbmlib-", dir=above) as name:
             scratch, title = Path(name), RECIPES[self.model.spec.recipe].title
-            save(self.model, scratch / outputs.MODEL)
+            save(self.model, scratch / MODEL)
             self.layout.save(scratch)
-            (scratch / outputs.METRICS).write_text(json.dumps(self.to_dict(), indent=1) + "\n")
-            (scratch / outputs.SPLITS).write_bytes(as_csv(self.splits).encode())
+            (scratch / METRICS).write_text(json.dumps(self.to_dict(), indent=1) + "\n")
+            (scratch / SPLITS).write_bytes(as_csv(self.splits).encode())
             title = f"{title} on {self.data.name}"
-            write_page(scratch / outputs.PAGE, title, self.audit, self.notes, [self._section()])
+            write_page(scratch / PAGE, title, self.audit, self.notes, [self._section()])
             folder.mkdir(parents=True, exist_ok=True)
             for file in scratch.iterdir():
                 file.replace(folder / file.name)
@@ -111,6 +118,92 @@ class Run:
             "Brackets are 95% intervals over rows, or over groups if there are any."
         )
         return Section("accuracy", "Scores", reading, ["", "The model", *BASELINES.values()], rows)
+
+
+def audited(
+    model: ConceptModel, data: ConceptData, by_concept: bool, seed: int
+) -> tuple[Audit | None, list[str]]:
+    """The audit of the test rows, if they allow one, and notes on the run."""
+    notes = []
+    if blanks := _blank_concepts(data):
+        notes.append(f"{blanks:,} concept values are blank, and are left out of losses and scores.")
+    seen = set(data["train"].y)
+    if unseen := [name for index, name in enumerate(data.class_names) if index not in seen]:
+        notes.append(f"No training row has the classes {unseen[:10]}.")
+    if not RECIPES[model.spec.recipe].learns_concepts:
+        notes.append("This model learns no concepts. Its first units stand in for them.")
+    try:
+        return audit_model(model, data, by_concept=by_concept, seed=seed), notes
+    except CbmlibError as error:  # too few test rows must not cost the model
+        return None, [*notes, f"Leakage was not measured on the test rows: {error}"]
+
+
+def load_folder(folder: Path, device: str) -> tuple[ConceptModel, Layout]:
+    """The model and the layout that `Run.save` wrote."""
+    layout, model = Layout.load(folder), load(folder / MODEL, device)
+    if layout.concept_names != model.spec.concept_names:
+        raise CbmlibError(f"The files in {folder} are from different runs. Train again.")
+    return model, layout
+
+
+def fingerprint(weights: Path | None) -> str | None:
+    return hashlib.sha256(weights.expanduser().read_bytes()).hexdigest() if weights else None
+
+
+def frozen_features(
+    layout: Layout, weights: Path | None, device: str, images: Images
+) -> np.ndarray:
+    """(rows, features), from the same backbone in training and in prediction."""
+    if fingerprint(weights) != layout.weights:
+        fix = "Give that file as --weights" if layout.weights else "Leave --weights out"
+        raise CbmlibError(f"The model was trained on other weights of {layout.backbone}. {fix}.")
+    return image_features(images, layout.backbone, layout.image_size, weights, device)
+
+
+def explained(
+    model: ConceptModel, layout: Layout, x: np.ndarray | Images, given: np.ndarray
+) -> pd.DataFrame:
+    """Predictions and their reasons. `given` is as `Layout.interventions` gives it."""
+    chunks = [slice(start, start + CHUNK) for start in range(0, len(given), CHUNK)]
+    parts = [_explained(model, layout, x[rows], given[rows]) for rows in chunks]
+    return pd.concat(parts, ignore_index=True)
+
+
+def _explained(
+    model: ConceptModel, layout: Layout, x: np.ndarray | Images, given: np.ndarray
+) -> pd.DataFrame:
+    names, intervened = layout.concept_names, ~np.isnan(given)
+    interventions = dict(zip(names, given.T, strict=True)) if intervened.any() else None
+    seen = predict(model, x, interventions)
+    columns = {
+        "prediction": np.array(model.spec.class_names, object)[seen.labels],
+        "probability": seen.probabilities.max(1),
+    }
+    for name, values in zip(model.spec.class_names, seen.probabilities.T, strict=True):
+        columns[f"class {name}"] = values
+    concepts = np.where(intervened, given, seen.concept_probabilities)
+    for name, values in zip(names, concepts.T, strict=True):
+        columns[f"concept {name}"] = values
+
+    why = reasons(model, x, interventions)
+    by_column = np.column_stack([why.concepts[:, group].sum(1) for group in layout.groups.values()])
+    for rank, chosen in enumerate(np.argsort(-np.abs(by_column), 1, "stable")[:, :TOP].T, start=1):
+        columns[f"reason {rank}"] = np.array(list(layout.groups), object)[chosen]
+        columns[f"{why.kind} {rank}"] = by_column[np.arange(len(chosen)), chosen]
+    named = np.zeros(len(given), np.float32)
+    if has_residual(model):
+        parts = decompose(model, x, interventions)
+        named = seen.lead(parts.residual)
+        columns |= {"contribution of the residual": named, "residual share": parts.residual_share}
+    if why.rest is not None:
+        columns["contribution of the rest"] = why.rest - named
+    return pd.DataFrame(columns)
+
+
+def _blank_concepts(data: ConceptData) -> int:
+    """Blank cells of the table. A blank category is NaN in each of its parts."""
+    firsts = [group[0] for group in data.groups.values()]
+    return sum(int(np.isnan(split.c[:, firsts]).sum()) for split in data.splits.values())
 
 
 def _as_share(score: Sample) -> Estimate:

@@ -1,6 +1,6 @@
 """Users' tables, read as they were saved, and written so that a spreadsheet shows them as text."""
 
-from cbmlib.tables.files import read_table
+from cbmlib.tables.formats import read_table
 from cbmlib.tables.table import Table
 
 __all__ = ["Table", "read_table"]

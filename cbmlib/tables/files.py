@@ -1,145 +1,123 @@
-"""From a CSV, TSV, xlsx or Parquet file to a `Table`. The content decides, and not the suffix."""
+"""Users' files: the limits on them, text and arrays read from them, and CSV written for them."""
 
+import gzip
+import math
+import re
+import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-from pyarrow import compute, parquet
+from numpy.lib import format as npy
 
-from cbmlib.errors import CbmlibError, require_known
-from cbmlib.tables.limits import first_bytes, parsing, require_within
-from cbmlib.tables.names import Header, plain
-from cbmlib.tables.table import TEXT, Table
-from cbmlib.tables.text import DELIMITERS, Row, read_text, rows_of
-from cbmlib.tables.workbook import Workbook
+from cbmlib.errors import CbmlibError
+from cbmlib.tables.table import NOT_UTF8, plain
 
-LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-HEADER_WITHIN = 30  # rows; a title may stand above the header
-CHUNK = 2_000_000  # cells held as Python strings at a time
-
-
-def read_table(
-    path: Path, wanted: Sequence[str], sheet: str | None = None, decimal: str | None = None
-) -> Table:
-    """The header is the row that best matches the names or patterns `wanted`."""
-    if decimal is not None:
-        require_known("decimal mark", decimal, (".", ","))
-    start = first_bytes(path)
-    if start.startswith(b"\xd0\xcf"):
-        raise CbmlibError(f"{path} is an old or a locked Excel file. Save it as plain xlsx or CSV.")
-    if start.startswith(b"PK\x03\x04"):
-        with parsing(path, "an xlsx file"), Workbook(path) as book:
-            return Table(path, *_from_workbook(book, wanted, sheet), decimal)
-    if sheet is not None:
-        raise CbmlibError(f"{path} is not an xlsx file, so it has no sheets. Leave --sheet out.")
-    if start.startswith(b"PAR1"):
-        with parsing(path, "a Parquet file"):
-            return Table(path, *_from_parquet(path), decimal)
-
-    notes: list[str] = []
-    text = read_text(path, notes=notes)
-    if "\0" in text:
-        raise CbmlibError(f"{path} is not CSV, TSV, xlsx or Parquet. Save it as CSV in UTF-8.")
-    found = {
-        mark: _find_header(_until_error(rows_of(text, mark, path)), wanted) for mark in DELIMITERS
-    }
-    delimiter = max(found, key=lambda mark: found[mark][0])
-    cells = _below_header(rows_of(text, delimiter, path), found[delimiter][1], path, ragged=False)
-    return Table(path, *cells, decimal, points_are_usual=delimiter != ";", notes=notes)
+LIMITS = {
+    "rows": 1_100_000,  # a full spreadsheet
+    "columns": 20_000,
+    "cells": 500_000_000,
+    "bytes unpacked": 4_000_000_000,
+}
+# Tried in this order after a byte-order mark. Latin-1 takes any bytes, so nothing is ever guessed.
+ENCODINGS = ("utf-8", "windows-1252", "latin-1")
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")  # with their full-width forms
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
 
-def _find_header(rows: Iterator[Row], wanted: Sequence[str]) -> tuple[tuple[int, int], int]:
-    """The best row's fit, and its line."""
-    best = (-1, 0), 0
-    for line, cells in islice(_filled(rows), HEADER_WITHIN):
-        fit = Header([cell.strip() for cell in cells]).fit(wanted)
-        best = (fit, line) if fit > best[0] else best
-    return best
+def require_within(path: Path, rows: int = 0, columns: int = 0, size: int = 0) -> None:
+    for (what, limit), found in zip(
+        LIMITS.items(), (rows, columns, rows * columns, size), strict=True
+    ):
+        if found > limit:
+            raise CbmlibError(
+                f"{path} is over the limit of {limit:,} {what}. Save fewer rows or columns."
+            )
 
 
-def _until_error(rows: Iterator[Row]) -> Iterator[Row]:
-    with suppress(CbmlibError):  # the wrong delimiter may fail; the right one is read again
-        yield from rows
+def first_bytes(path: Path) -> bytes:
+    if not path.is_file():
+        raise CbmlibError(f"There is no file {path}.")
+    require_within(path, size=path.stat().st_size)
+    with path.open("rb") as file:
+        if start := file.read(8):
+            return start
+    raise CbmlibError(f"{path} is empty. Save it again.")
 
 
-def _filled(rows: Iterator[Row]) -> Iterator[Row]:
-    return (row for row in rows if any(map(str.strip, row[1])))
+@contextmanager
+def parsing(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (CbmlibError, MemoryError):
+        raise
+    except Exception as error:  # each parser has many ways to fail on a damaged file
+        raise CbmlibError(
+            f"{path} is cut short, damaged or not {kind} ({type(error).__name__}). Save it again."
+        ) from error
 
 
-def _below_header(
-    rows: Iterator[Row], header_line: int, path: Path, ragged: bool
-) -> tuple[Header, pd.DataFrame]:
-    """With `ragged`, a row may leave out its last cells."""
-    rows = (row for row in _filled(rows) if row[0] >= header_line)
-    names = [cell.strip() for cell in next(rows, (0, []))[1]]
-    if not names:
-        raise CbmlibError(f"{path} is empty. Save it again.")
-    width, chunks, count = max(i for i, name in enumerate(names) if name) + 1, [], 0
-    require_within(path, columns=width)
-    while chunk := list(islice(rows, CHUNK // width)):
-        require_within(path, count := count + len(chunk), width)
-        for line, cells in chunk:
-            if not ragged and (len(cells) < width or "".join(cells[len(names) :]).strip()):
-                cause = "is cut short" if len(cells) < width else "has row names or bare commas"
-                raise CbmlibError(
-                    f"Line {line} of {path} has {len(cells)} cells, but the header has "
-                    f"{len(names)}. Mend that line; if the file {cause}, save it again."
-                )
-        grid = [
-            [*map(str.strip, cells[:width]), *[""] * (width - len(cells))] for _, cells in chunk
-        ]
-        chunks.append(pd.DataFrame(grid, [line for line, _ in chunk], dtype=TEXT))
-    return Header(names[:width]), pd.concat(chunks or [pd.DataFrame()])
+def read_text(path: Path, limit_rows: bool = True) -> tuple[str, list[str]]:
+    """The text of a file, gzipped or not, and a note if it is not Unicode."""
+    from bs4 import UnicodeDammit  # slow to import
+
+    opener = gzip.open if first_bytes(path).startswith(b"\x1f\x8b") else open
+    with parsing(path, "text"), opener(path, "rb") as file:
+        size = lines = 0
+        while block := file.read(2**24):
+            size, lines = size + len(block), lines + block.count(b"\n")
+            require_within(path, rows=lines * limit_rows, size=size)
+        file.seek(0)
+        decoded = UnicodeDammit(file.read(), user_encodings=ENCODINGS)
+    return decoded.unicode_markup or "", [NOT_UTF8] * (decoded.original_encoding in ENCODINGS[1:])
 
 
-def _from_workbook(
-    book: Workbook, wanted: Sequence[str], sheet: str | None
-) -> tuple[Header, pd.DataFrame]:
-    sheets = book.sheets
-    if sheet is not None:
-        sheets = [name for name in sheets if plain(name) == plain(sheet)]
-        require_known("sheet", sheets[0] if sheets else sheet, book.sheets)
-    found = {name: _find_header(book.rows(name), wanted) for name in sheets}
-    best = max(found, key=lambda name: found[name][0])
-    rivals = [name for name in found if found[name][0][0] == found[best][0][0] > 0]
-    if len(rivals) > 1:
-        raise CbmlibError(f"The sheets {rivals} of {book.path} all fit. Choose one with --sheet.")
-    return _below_header(book.rows(best), found[best][1], book.path, ragged=True)
+def read_arrays(
+    path: Path, needed: Sequence[str], optional: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """Named arrays from an npz file. Nothing is ever unpickled."""
+    first_bytes(path)
+    with parsing(path, "an npz file"), zipfile.ZipFile(path) as archive:
+        members = {plain(name.removesuffix(".npy")): name for name in archive.namelist()}
+        if missing := [name for name in needed if name not in members]:
+            raise CbmlibError(
+                f"{path} has no array named {missing[0]!r}, only {list(members)[:10]}. "
+                f"Save it with numpy.savez and the names {', '.join(needed)}."
+            )
+        wanted = {name: members[name] for name in (*needed, *optional) if name in members}
+        require_within(path, size=sum(archive.getinfo(m).file_size for m in wanted.values()))
+        for name, member in wanted.items():
+            _check_header(path, name, archive, member)
+        return {
+            name: npy.read_array(archive.open(m), allow_pickle=False) for name, m in wanted.items()
+        }
 
 
-def _from_parquet(path: Path) -> tuple[Header, pd.DataFrame]:
-    """Numbers stay numbers. A column of equally long lists becomes NAME_0, NAME_1 and so on."""
-    with parquet.ParquetFile(path) as file:
-        about = file.metadata
-        groups = [about.row_group(index) for index in range(about.num_row_groups)]
-        values = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
-        width = values // max(about.num_rows, 1)
-        require_within(path, about.num_rows, width, sum(g.total_byte_size for g in groups))
-        stored = file.read()
-    names, columns = [], []
-    for name, column in zip(stored.column_names, stored.columns, strict=True):
-        name, is_list = name.strip(), isinstance(column.type, LISTS)
-        if is_list and len(compute.unique(compute.list_value_length(column))) == 1:
-            flat = compute.list_flatten(column)
-            width = len(flat) // len(column)
-            parts = [flat.take(np.arange(index, len(flat), width)) for index in range(width)]
-            names += [f"{name}_{index}" for index in range(len(parts))]
-            columns += [_from_arrow(part) for part in parts]
-        else:
-            names.append(name)
-            columns.append(_from_arrow(column))
-    cells = pd.concat(columns, axis=1, ignore_index=True).set_axis(range(1, len(stored) + 1))
-    empty = np.all([cells[i].isna() | (cells[i] == "") for i in cells], axis=0)
-    return Header(names), cells[~empty]
+def _check_header(path: Path, name: str, archive: zipfile.ZipFile, member: str) -> None:
+    with archive.open(member) as file:
+        first = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
+    if dtype.hasobject or dtype.names:
+        raise CbmlibError(
+            f"{name!r} in {path} is an object or record array, and objects could run code when "
+            "read. Save it as numbers or text: array.astype(float) or array.astype(str)."
+        )
+    rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
+    require_within(path, rows, columns, rows * columns * dtype.itemsize)
 
 
-def _from_arrow(column: pa.Array) -> pd.Series:
-    if pa.types.is_floating(column.type):
-        return pd.Series(np.asarray(column))
-    if pa.types.is_nested(column.type) or "binary" in str(column.type):
-        return pd.Series(["<no plain value>"] * len(column), dtype=TEXT)
-    return column.to_pandas(integer_object_nulls=True).astype(TEXT).fillna("").str.strip()
+def as_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    safe = table.apply(lambda column: column if column.dtype.kind in "fiu" else column.map(_inert))
+    # With CRLF as the line's end, a cell is quoted for either letter.
+    return safe.rename(columns=_inert).to_csv(
+        index=False, float_format="%.6g", lineterminator="\r\n"
+    )
+
+
+def _inert(text: str) -> str:
+    # Where semicolons or tabs part the cells, what follows one would start a cell of its own.
+    pieces = re.split(r"(?<=[;\t\r\n])", text)
+    return "".join(f"'{p}" if _FORMULA.match(p) and not _NUMBER.fullmatch(p) else p for p in pieces)

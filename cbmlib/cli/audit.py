@@ -1,0 +1,144 @@
+"""`cbmlib audit`: from an npz file or a table to an audit."""
+
+import glob
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import cbmlib
+from cbmlib.cli import options
+from cbmlib.errors import CbmlibError
+
+
+def audit(
+    file: Annotated[
+        Path, Argument(help="An npz file of concepts, labels and representation, or a table.")
+    ],
+    label: Annotated[str | None, Option(metavar="COLUMN", help="The true class.")] = None,
+    concepts: Annotated[
+        str | None, Option(metavar="PATTERN", help=f"The true concepts: {options.PATTERN}.")
+    ] = None,
+    representation: Annotated[
+        str | None, Option(metavar="PATTERN", help="What the model's head reads.")
+    ] = None,
+    features: Annotated[
+        str | None, Option(metavar="PATTERN", help="The model's inputs. Adds sufficiency.")
+    ] = None,
+    group: options.Group = None,
+    columns: Annotated[
+        list[str] | None,
+        Option(
+            metavar="CONCEPT=PATTERN",
+            help="A concept's columns of the representation; '{}_*' names every concept's. "
+            "Adds the measures by concept.",
+        ),
+    ] = None,
+    aligned: Annotated[
+        list[str] | None,
+        Option(
+            metavar="CONCEPT=PATTERN",
+            help="Likewise, those that an intervention overwrites. Adds localization.",
+        ),
+    ] = None,
+    estimator: Annotated[str, Option(help="nested, predictor or matrix.")] = "nested",
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+    html: Annotated[Path | None, Option(help="Write a report with plots to this file.")] = None,
+    overwrite: options.Overwrite = False,
+    sheet: options.Sheet = None,
+    decimal: options.Decimal = None,
+) -> None:
+    """Measure the leakage of any model, on rows that it was not trained on."""
+    if html:
+        options.require_free(html, overwrite, file)
+    from cbmlib.measures.arrays import column_names
+    from cbmlib.tables.files import read_arrays
+
+    named = {"label": label, "group": group, "concepts": concepts}
+    named |= {"representation": representation, "features": features}
+    for_tables = named | {"sheet": sheet, "decimal": decimal}
+    if file.suffix.lower() != ".npz":
+        inputs, notes = _from_table(file, named, sheet, decimal)
+    elif given := [name for name, value in for_tables.items() if value is not None]:
+        raise CbmlibError(f"--{given[0]} is for tables. An npz file names its own arrays.")
+    else:
+        needed = ("concepts", "labels", "representation")
+        inputs, notes = read_arrays(file, needed, ("groups", "features")), []
+    names = [
+        column_names(inputs[name], prefix, math.prod(inputs[name].shape[1:]))
+        for name, prefix in (("concepts", "c"), ("representation", "r"))
+    ]
+    inputs["columns"] = _by_concept("--columns", columns or [], *names)
+    inputs["aligned"] = _by_concept("--aligned", aligned or [], *names)
+    found = cbmlib.audit(**inputs, estimator=estimator, seed=seed)
+    found = replace(found, notes=[*notes, *found.notes])
+    if html:
+        found.save_html(html, f"Leakage audit of {file.name}")
+    report = f"\n\nReport: {html}" if html else ""
+    print(json.dumps(found.to_dict()) if as_json else f"{found}{report}")
+
+
+def _from_table(
+    path: Path, named: dict[str, Any], sheet: str | None, decimal: str | None
+) -> tuple[dict[str, Any], list[str]]:
+    """The arguments of `cbmlib.audit`, and notes on how they were read."""
+    import pandas as pd
+
+    from cbmlib.tables import read_table
+    from cbmlib.tables.cells import read_classes, read_concept, read_labels, read_numbers
+
+    wanted = [named["label"], named["concepts"], named["representation"]]
+    if None in wanted:
+        raise CbmlibError(
+            f"{path} is no npz file. For a table, give --label, --concepts and --representation."
+        )
+    table = read_table(path, wanted, sheet, decimal)
+    roles = table.roles(**named)
+    states = {name: read_concept(table, name) for name in roles["concepts"]}
+    inputs = {"labels": read_labels(table, named["label"]), "concepts": pd.DataFrame(states)}
+    for role in ("representation", "features"):
+        if names := roles[role]:
+            inputs[role] = pd.DataFrame(read_numbers(table, names), table.cells.index, names)
+    if named["group"] is not None:
+        inputs["groups"] = read_classes(table, named["group"], "a group")
+    return inputs, table.notes
+
+
+def _by_concept(
+    option: str, assignments: list[str], concept_names: list[str], column_names: list[str]
+) -> dict[int, list[int]] | None:
+    """Each assignment is CONCEPT=PATTERN, or has {} for every concept."""
+    from cbmlib.tables.table import Header, items_of
+
+    concepts, columns = Header(concept_names), Header(column_names)
+    patterns: list[tuple[int, list[str]]] = []
+    for assignment in assignments:
+        if named := concepts.assigned(assignment):
+            patterns.append((named[0], items_of(named[1])))
+        elif "{}" in assignment:
+            patterns += [
+                (position, [item.replace("{}", glob.escape(name)) for item in items_of(assignment)])
+                for position, name in enumerate(concepts.names)
+            ]
+        else:
+            raise CbmlibError(
+                f"{option} {assignment!r} names no concept. Give CONCEPT=PATTERN, such as "
+                f"'{concepts.names[0]}={columns.names[0]}', or a pattern with {{}} for the concept."
+            )
+    chosen: dict[int, list[int]] = {}
+    owners: dict[int, int] = {}
+    for concept, items in patterns:
+        for item in items:
+            if not (found := columns.matching(item)):
+                raise CbmlibError(f"{option}: no column of the representation matches {item!r}.")
+            chosen.setdefault(concept, []).extend(found)
+            if shared := [at for at in found if owners.setdefault(at, concept) != concept]:
+                raise CbmlibError(
+                    f"{option} gives the column {columns.names[shared[0]]!r} to two concepts. "
+                    "Narrow the pattern."
+                )
+    return chosen or None
