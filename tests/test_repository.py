@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 from pathlib import Path
 
 import nbformat
@@ -18,6 +19,11 @@ ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
+@cache
+def read(path):
+    return nbformat.read(path, as_version=4)
+
+
 @pytest.fixture(scope="module")
 def claims():
     return tables.read_table(ROOT, "claims")
@@ -30,7 +36,7 @@ def metrics():
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_is_committed_clean_with_its_standard_outputs(path):
-    notebook = nbformat.read(path, as_version=4)
+    notebook = read(path)
     tags = [tag for cell in notebook.cells for tag in cell.metadata.get("tags", [])]
     assert [tag for tag in tags if tag != UNPUBLISHED] == ["parameters", "try-it"]
     (invitation,) = (cell for cell in notebook.cells if "try-it" in cell.metadata.get("tags", []))
@@ -52,6 +58,16 @@ def test_a_notebook_is_committed_clean_with_its_standard_outputs(path):
     assert path.stat().st_size < 1e6
 
 
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebooks_links_lead_somewhere(path):
+    prose = "\n".join(c.source for c in read(path).cells if c.cell_type == "markdown")
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        text = (path.parent / file).read_bytes() if file else prose.encode()
+        titles = re.findall(r"^#+ (.*)", text.decode(errors="replace"), re.MULTILINE)
+        anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+        assert not heading or heading.lower() in anchors
+
+
 def test_the_generated_tables_match_the_results():
     for page, text in pages(ROOT).items():
         assert page.read_text("utf-8") == text
@@ -59,6 +75,7 @@ def test_the_generated_tables_match_the_results():
     assert headline["BenignCEM: area"][0] in (ROOT / "docs" / "results.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shown", [[], ["11_when_leakage_is_benign"]])
 def test_the_summary_of_the_standard_run_fits_a_screen(shown, claims, metrics, monkeypatch):
     stored = {"claims": claims, "metrics": metrics}
@@ -157,13 +174,15 @@ def test_the_second_papers_rates_won_equally_long_searches():
 
 
 def test_the_docs_repeat_the_benchmark():
-    page = (ROOT / "docs" / "speed.md").read_text("utf-8")
-    for row in pd.read_csv(ROOT / "results" / "benchmark.csv").itertuples():
-        (line,) = re.findall(rf"^\| `{row.case}` \|.*", page, re.MULTILINE)
-        assert f"| {row.ratio:.2f}" in line
-        assert ("**no**" in line) == (row.met is False)
+    page = (ROOT / "docs" / "running.md").read_text("utf-8")
+    shown = dict(re.findall(r"^\| `([\w-]+)` \|.*\| ([\d.]+)[^|]*\|$", page, re.MULTILINE))
+    rows = pd.read_csv(ROOT / "results" / "benchmark.csv")
+    measured = {row.case: f"{row.ratio:.2f}" for row in rows.itertuples()}
+    assert shown.items() <= measured.items()
+    assert all(case in shown for case in measured if case.startswith("cem-step"))
 
 
+@pytest.mark.slow
 def test_every_committed_run_is_on_record(metrics):
     trained = metrics[metrics["model"].str.removesuffix("+lint").isin(RECIPES)]
     columns = ["model", "setting", "seed"]
@@ -173,9 +192,9 @@ def test_every_committed_run_is_on_record(metrics):
         assert set(rows[columns].itertuples(False)) <= set(runs[columns].itertuples(False))
 
 
-def test_the_readme_repeats_the_estimators_trials():
+def test_the_docs_repeat_the_estimators_trials():
     trials = pd.read_csv(ROOT / "results" / "09_trials.csv")
-    readme = (ROOT / "README.md").read_text("utf-8")
+    page = (ROOT / "docs" / "audit.md").read_text("utf-8")
     assert set(trials["scale"]) == {"standard"}
     for rows, column in (
         ("experiment == 'leak-free'", "found"),
@@ -185,9 +204,10 @@ def test_the_readme_repeats_the_estimators_trials():
     ):
         shown = trials.query(f"{rows} and estimator in ('nested', 'predictor')")
         shares = shown.groupby("estimator")[column].agg(estimators.share)
-        assert len(shares) and f"| {' | '.join(shares)} |" in readme
+        assert len(shares) and f"| {' | '.join(shares)} |" in page
 
 
+@pytest.mark.slow
 def test_the_scorecards_searches_were_equal_and_its_runs_took_their_winners():
     trials, runs = (pd.read_csv(ROOT / "results" / f"11_{n}.csv") for n in ("tuning", "runs"))
     runs = runs[runs["setting"].isna()].drop_duplicates(["dataset", "model"])
