@@ -4,8 +4,7 @@ import io
 import json
 import re
 import shutil
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +23,8 @@ from cbmlib.training import train
 ROLES = ["--label", "use", "--concepts", "ripe,colour"]
 MODEL = ["--model", "cem"]
 BRIEF = ["--setting", "epochs=20", "--no-by-concept"]
+TRAIN = ["train", "fruit.csv", *ROLES, *MODEL, "--out", "run"]
+AUDIT = ["audit", "fruit.csv", *ROLES, "--representation", "x_l*"]
 STORED = Path(__file__).parent / "stored" / "folder-version-1"
 
 
@@ -52,6 +53,13 @@ def table(tmp_path, monkeypatch):
     return "fruit.csv"
 
 
+@pytest.fixture
+def fast_audit(monkeypatch):
+    """The default estimator takes most of a short run's time, and one test of `train` covers it."""
+    by_matrix = partial(cbmlib.audit_model, estimator="matrix")
+    monkeypatch.setattr("cbmlib.own_data.run.audit_model", by_matrix)
+
+
 def output(cli, *arguments):
     code, printed = cli(*arguments)
     assert code == 0
@@ -62,6 +70,7 @@ def predictions(cli, *arguments):
     return pd.read_csv(io.StringIO(output(cli, "predict", *arguments)))
 
 
+@pytest.mark.slow
 def test_a_table_and_an_npz_file_give_the_librarys_audit(cli, table):
     rows = pd.read_csv(table)
     c, r = rows[["ripe", "colour"]], rows[["x_small", "x_large"]]
@@ -79,16 +88,19 @@ def test_a_table_and_an_npz_file_give_the_librarys_audit(cli, table):
     }
 
 
+@pytest.mark.slow
 def test_columns_are_given_to_concepts_by_a_template(cli, table):
     fruit().rename(columns={"x_small": "p ripe", "x_large": "p colour"}).to_csv(table)
     options = [*ROLES, "--representation", "p *,x_noise", "--aligned", "p {}", "--json"]
-    found = json.loads(output(cli, "audit", table, *options, "--features", "x_noise"))
+    options += ["--features", "x_noise", "--estimator", "matrix"]
+    found = json.loads(output(cli, "audit", table, *options))
     assert list(found["localization"]) == list(found["by_concept"]) == ["ripe", "colour"]
     assert found["localization"]["ripe"]["left"]["estimate"] > 0.5
     assert abs(found["sufficiency"]["left"]["estimate"]) < 0.02
 
 
-def test_train_then_predict_with_corrections(cli, table):
+@pytest.mark.slow
+def test_train_then_predict_with_interventions(cli, table):
     options = [*ROLES, "--features", "x_*", "--group", "tree", "--model", "independent-cbm"]
     found = json.loads(output(cli, "train", table, *options, *BRIEF, "--out", "run", "--json"))
     assert found == json.loads(Path("run/metrics.json").read_text())
@@ -107,11 +119,15 @@ def test_train_then_predict_with_corrections(cli, table):
 
     fixed = predictions(cli, "run", "new.csv", "--set", "Ripe=YES", "--set", "colour=red")
     assert set(fixed["prediction"]) == {"'=eat"} and set(fixed["concept colour=green"]) == {0}
-    own = predictions(cli, "run", "new.csv", "--use-concepts")
+    printed = cli("predict", "run", "new.csv", "--use-concepts")[1]
+    own = pd.read_csv(io.StringIO(printed.out))
+    changed = (own["prediction"] != plain["prediction"]).sum()
+    assert f"The interventions changed {changed} of 400" in printed.err
     known = rows["ripe"].map({"yes": 1.0, "no": 0.0})
     assert list(own["concept ripe"]) == list(known.fillna(plain["concept ripe"]))
 
 
+@pytest.mark.slow
 def test_images_are_found_from_the_tables_folder(cli, tmp_path):
     path, weights = write_nih(tmp_path), tmp_path / "weights.safetensors"
     save_file(timm.create_model("resnet18", num_classes=0).state_dict(), weights)
@@ -122,25 +138,14 @@ def test_images_are_found_from_the_tables_folder(cli, tmp_path):
     )
 
     assert "--weights" in cli("predict", tmp_path / "run", path)[0]
-    command = ["cbmlib", "predict", tmp_path / "run", path, "--weights", weights]
-    run = subprocess.run([sys.executable, "-m", *command], capture_output=True, check=True)
-    assert list(pd.read_csv(io.BytesIO(run.stdout))["image"]) == list(pd.read_csv(path)["image"])
+    found = predictions(cli, tmp_path / "run", path, "--weights", weights)
+    assert list(found["image"]) == list(pd.read_csv(path)["image"])
 
 
+@pytest.mark.slow
 def test_a_split_column_is_followed_and_a_folder_replaced_only_when_asked(cli, table):
     fruit().assign(part=np.where(np.arange(400) < 360, "Training", "test")).to_csv(table)
-    arguments = [
-        "train",
-        table,
-        *ROLES,
-        *MODEL,
-        "--features",
-        "*",
-        "--split",
-        "part",
-        "--out",
-        "run",
-    ]
+    arguments = [*TRAIN, "--features", "*", "--split", "part"]
     Path("run").mkdir()
     Path("run/mine.txt").write_text("keep")
     assert "--overwrite" in cli(*arguments)[0]
@@ -160,6 +165,7 @@ def test_a_few_groups_that_mix_many_classes_still_fill_every_split():
         assert 0.1 <= (names == "test").mean() <= 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["small-hybrid-cbm", "probcbm"])
 def test_reasons_agree_with_switching_a_concept(recipe, easy):
     model = train(recipe, easy, models.Settings(epochs=10, learning_rate=0.02, samples=2))
@@ -235,14 +241,12 @@ def test_a_bad_npz_file_likewise(cli, table, change, message):
     assert "cut short" in refusal(cli, "audit", "a.npz")
 
 
-TRAIN = ["train", "fruit.csv", *ROLES, *MODEL, "--out", "run"]
-AUDIT = ["audit", "fruit.csv", *ROLES, "--representation", "x_l*"]
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (TRAIN, "either --features"),
+        ([*TRAIN, "--features", "x_*", "--image-size", "32"], "need --image"),
+        ([*TRAIN, "--image", "x_site", "--image-size", "0"], "from 8 to 2048"),
         ([*TRAIN, "--features", "use"], "two roles"),
         ([*TRAIN, "--features", "r*"], "both take the column 'ripe'"),
         ([*TRAIN, "--features", "x_*", "--model", "cemm"], "Did you mean 'cem'"),
@@ -252,6 +256,7 @@ AUDIT = ["audit", "fruit.csv", *ROLES, "--representation", "x_l*"]
         (["train", STORED / "layout.json", *TRAIN[2:-1], STORED, "--overwrite"], "is the input"),
         (["audit", "fruit.csv"], "give --label"),
         (["audit", "absent.npz"], "no file"),
+        (["audit", "absent.npz", "--sheet", "one"], "--sheet is for tables"),
         ([*AUDIT, "--html", "fruit.csv", "--overwrite"], "is the input"),
         ([*AUDIT, "--columns", "size=x_large"], "names no concept"),
         (["predict", ".", "fruit.csv"], "no layout.json"),
@@ -263,11 +268,12 @@ def test_a_mistaken_option_likewise(cli, table, arguments, message):
     assert re.search(message, refusal(cli, *arguments))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["benign-cem", "mixcem", "filtered-black-box"])
-def test_the_scorecards_models_train_and_predict(cli, table, model):
+def test_the_scorecards_models_train_and_predict(cli, table, fast_audit, model):
     options = [*ROLES, "--features", "x_*", "--model", model, *BRIEF, "--out", "run", "--json"]
     scores = json.loads(output(cli, "train", table, *options))
-    assert scores["task_accuracy"] > 0.9
+    assert scores["task_accuracy"] > 0.9 and scores["audit"]
     assert set(predictions(cli, "run", table, "--set", "ripe=no")["prediction"]) >= {"<b>wait"}
     if model != "benign-cem":
         assert "no named residual" in cli("predict", "run", table, "--no-residual")[0]
@@ -289,14 +295,15 @@ def test_the_scorecards_models_train_and_predict(cli, table, model):
     assert set(alone["prediction"]) == {"'=eat"} and not alone["residual share"].any()
 
 
-def test_a_rare_class_does_not_push_an_interval_past_100_percent(cli, table):
+@pytest.mark.slow
+def test_a_rare_class_does_not_push_an_interval_past_100_percent(cli, table, fast_audit):
     rows = fruit()
     rows["part"] = np.repeat(["train", "val", "test"], [240, 60, 100])
     rare = rows.index[(rows["part"] == "test") & (rows["use"] == "=eat")]
     rows.loc[rare[0], "x_small"] = 0  # it looks unripe, and is the one mistake
     rows.drop(rare[4:]).to_csv(table, index=False)
     options = [*ROLES, "--features", "x_[sl][ma]*", "--split", "part", "--model", "hard-cbm"]
-    printed = output(cli, "train", table, *options, "--no-by-concept", "--out", "run")
+    printed = output(cli, "train", table, *options, *BRIEF, "--out", "run")
     found = json.loads(Path("run/metrics.json").read_text())
     assert found["balanced_accuracy"] < found["intervals"]["balanced_accuracy"][1] == 1
     assert max(map(float, re.findall(r"([\d.]+)%\]", printed))) == 100

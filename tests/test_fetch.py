@@ -33,16 +33,21 @@ def root(tmp_path, monkeypatch):
     return tmp_path / "data"
 
 
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    """Serves made-up MNIST and CUB files, in place of the real addresses and checksums."""
-    archive = io.BytesIO()
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder, archive = tmp_path_factory.mktemp("served"), io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz") as tar:
-        for entry in write_cub(tmp_path / "cub").parent.iterdir():
+        for entry in write_cub(folder / "cub").parent.iterdir():
             tar.add(entry, entry.name)
+    mnist = {file.name: file.read_bytes() for file in write_mnist(folder).iterdir()}
+    return mnist | {"CUB_200_2011.tgz": archive.getvalue()}
+
+
+@pytest.fixture
+def server(files, monkeypatch):
+    """Serves made-up MNIST and CUB files, in place of the real addresses and checksums."""
     served = HTTPServer(("127.0.0.1", 0), Handler)
-    served.files = {file.name: file.read_bytes() for file in write_mnist(tmp_path).iterdir()}
-    served.files["CUB_200_2011.tgz"] = archive.getvalue()
+    served.files = dict(files)
     served.fault, served.requests = "", []
     served.address = f"http://127.0.0.1:{served.server_port}"
     for name, download in list(catalog.DOWNLOADS.items()):
@@ -57,6 +62,7 @@ def server(tmp_path, monkeypatch):
     served.server_close()
 
 
+@pytest.mark.slow
 def test_fetched_data_is_listed_and_loads(cli, server, root):
     assert "cbmlib data fetch cub" in cli("data")[1].out
     code, printed = cli("data", "fetch", "mnist", "cub")

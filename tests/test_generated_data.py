@@ -1,11 +1,13 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from layouts import write_mnist
 
 from cbmlib import CbmlibError
-from cbmlib.data import ConceptData, Split, load
+from cbmlib.data import ConceptData, Split, keep_groups, load
+from cbmlib.data.synthetic import GENERATORS, STAND_INS
 from cbmlib.measures import conditional_entropy
 
 
@@ -38,6 +40,7 @@ def test_dot_leaves_the_entropy_of_a_three_to_one_coin():
     assert conditional_entropy(rows.y, rows.c) == pytest.approx(exact, abs=0.02)
 
 
+@pytest.mark.slow
 def test_mnist_holds_table_7_and_keeps_test_digits_apart(tmp_path):
     write_mnist(tmp_path)
     data, seen = load("mnist", tmp_path), {"original": Counter(), "shift": Counter()}
@@ -91,3 +94,18 @@ def test_names_must_fit_the_arrays(easy):
         ConceptData("bad", easy.splits, ["a", "a", "b"], easy.class_names)
     with pytest.raises(CbmlibError, match="only 2 class names"):
         ConceptData("bad", easy.splits, easy.concept_names, ["a", "b"])
+
+
+@pytest.mark.parametrize("name", [*GENERATORS, *STAND_INS])
+def test_the_origin_outlives_the_name(name):
+    data = STAND_INS[name]() if name in STAND_INS else load(name)
+    fewer = keep_groups(data.subsample(10), 1)
+    assert fewer.name != name and fewer.origin == name
+
+
+def test_a_users_data_has_no_origin_and_is_never_taken_for_cub():
+    birds = STAND_INS["cub"]()
+    own = ConceptData("cub", birds.splits, birds.concept_names, birds.class_names, birds.groups)
+    assert keep_groups(birds, 7).name == "cub-incomplete"
+    assert (keep_groups(own, 7).name, own.origin) == ("cub-7-groups", "")
+    assert keep_groups(replace(birds, name="mine"), 7).name == "mine-7-groups"

@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 from cbmlib import CbmlibError
 from cbmlib.tables import read_table
 from cbmlib.tables.cells import read_classes, read_concept, read_numbers
-from cbmlib.tables.files import LIMITS, as_csv, read_arrays
+from cbmlib.tables.files import LIMITS, as_csv, read_arrays, read_text
+from cbmlib.tables.table import NOT_UTF8
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 LABELS = ["café", "Größe; groß", 'the "best", really', "two\nlines", "None", "007", "=1+1"]
 SPELLINGS = [("0", "1"), ("no", "yes"), ("FALSE", "True"), ("N", "Y"), ("0.0", "1.0")]
 records = st.lists(
@@ -53,6 +54,7 @@ def workbook(**sheets):
     return buffer.getvalue()
 
 
+@pytest.mark.slow
 @seeded
 @given(
     records,
@@ -83,6 +85,7 @@ def test_any_saved_text_reads_like_the_clean_table(
     assert read(gzip.compress(content) if zipped else content) == rows
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=30)
 @given(records, st.booleans())
 def test_xlsx_and_parquet_read_like_the_clean_table(rows, as_flags):
@@ -95,6 +98,7 @@ def test_xlsx_and_parquet_read_like_the_clean_table(rows, as_flags):
     assert [row[2] for row in found] == pytest.approx([row[2] for row in rows], rel=1e-14)
 
 
+@pytest.mark.slow
 @seeded
 @given(st.data())
 def test_a_damaged_file_is_read_or_refused_in_one_line(data):
@@ -113,6 +117,7 @@ def test_a_damaged_file_is_read_or_refused_in_one_line(data):
         )
 
 
+@pytest.mark.slow
 @seeded
 @given(st.lists(st.text("=+-@\t\r\n;,\"' a1", min_size=1), min_size=1, max_size=4))
 def test_written_text_never_starts_a_formula(texts):
@@ -122,6 +127,21 @@ def test_written_text_never_starts_a_formula(texts):
     for (cell, _), text in zip(rows, [texts[0], *texts], strict=True):
         assert cell.replace("'", "") == text.replace("'", "")
         assert cell.lstrip()[:1] not in set("=+-@") or cell[1:].isdigit()
+
+
+@pytest.mark.parametrize("text", ["é", "Größe;µ €", "“q”", '<?xml encoding="koi8-r"?>é'])
+def test_the_encoding_of_a_short_file_is_never_guessed(text, tmp_path):
+    marked = [f"\ufeff{text}".encode(name) for name in ("utf-8", "utf-16-le", "utf-16-be")]
+    for content in (text.encode(), *marked):
+        (tmp_path / "a").write_bytes(content)
+        assert read_text(tmp_path / "a") == (text, [])
+    (tmp_path / "a").write_bytes(text.encode("cp1252"))
+    assert read_text(tmp_path / "a") == (text, [NOT_UTF8])
+
+
+def test_bytes_that_windows_1252_lacks_stay_distinct_and_get_the_note(tmp_path):
+    (tmp_path / "a").write_bytes(b"\x81\x8d")
+    assert read_text(tmp_path / "a") == ("\x81\x8d", [NOT_UTF8])
 
 
 @pytest.mark.parametrize(

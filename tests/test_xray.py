@@ -32,6 +32,7 @@ def test_chexpert(tmp_path, top):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("top", "suffix"),
     [("mimic-cxr-jpg", ".csv.gz"), ("physionet.org/files/mimic-cxr-jpg/2.1.0", ".csv")],
@@ -40,13 +41,14 @@ def test_mimic_with_only_p10_takes_chexperts_concept_order(tmp_path, top, suffix
     write_chexpert(tmp_path)
     write_mimic(tmp_path, top, suffix)
     data = load("chexpert+mimic", tmp_path)
-    assert (data.shift_name, len(data["shift"])) == ("mimic", 11)
+    assert (data.shift_name, len(data["shift"]), data.origin) == ("mimic", 11, "chexpert")
     assert_labels(data, "Edema")
     assert data.counts["MIMIC-CXR: images in folders that were not downloaded, dropped"] == 4
     assert data.counts["MIMIC-CXR: images whose study has no labels, dropped"] == 1
     assert data.counts["MIMIC-CXR: uncertain labels, read as 0"] == 5
 
 
+@pytest.mark.slow
 def test_blanks_and_minus_signs_may_be_spelt_otherwise(tmp_path):
     path = write_chexpert(tmp_path) / "valid.csv"
     clean = load("chexpert", tmp_path)
@@ -55,6 +57,7 @@ def test_blanks_and_minus_signs_may_be_spelt_otherwise(tmp_path):
     assert load("chexpert", tmp_path).counts == clean.counts
 
 
+@pytest.mark.slow
 def test_a_missing_mimic_image_is_counted_and_named(tmp_path):
     write_chexpert(tmp_path)
     image = next(write_mimic(tmp_path).glob("files/p10/p10000003/*/*.jpg"))
@@ -74,6 +77,7 @@ def test_nih_keeps_each_patient_out_of_training_or_out_of_testing(tmp_path):
     write_nih(tmp_path)
     data = load("nih", tmp_path)
     assert [len(split) for split in data.splits.values()] == [24, 6, 10, 10]
+    assert data.origin == "nih"
     assert_labels(data, "Mass")
     for one, other in combinations(data.splits, 2):
         shared = set(data[one].patients) & set(data[other].patients)
@@ -109,6 +113,7 @@ RESAVED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resave", RESAVED.values(), ids=RESAVED)
 def test_a_resaved_table_reads_like_the_clean_one(tmp_path, resave):
     path = write_nih(tmp_path)
