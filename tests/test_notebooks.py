@@ -69,8 +69,8 @@ def test_a_notebook_runs_under_nbval(tmp_path):
 def test_a_broken_library_fails_a_notebook(tmp_path):
     """Under plain papermill, with the sign of Eq. 14 flipped in a copy of the package."""
     shutil.copytree(ROOT / "cbmlib", tmp_path / "cbmlib")
-    predictor = tmp_path / "cbmlib" / "measures" / "predictor.py"
-    predictor.write_text(predictor.read_text().replace("return functional.", "return -functional."))
+    source = tmp_path / "cbmlib" / "measures" / "estimators.py"
+    source.write_text(source.read_text().replace("without - with_r", "with_r - without"))
     notebook = ROOT / "notebooks" / "01_synthetic_leakage.ipynb"
     command = [sys.executable, "-m", "papermill", notebook, "out.ipynb", "-p", "scale", "quick"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

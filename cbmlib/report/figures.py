@@ -106,6 +106,7 @@ def save(figure: Figure, stem: Path, footer: str) -> None:
     for suffix, metadata in ((".png", {}), (".pdf", {"CreationDate": None})):
         with atomic_path(Path(f"{stem}{suffix}")) as scratch:
             figure.savefig(scratch, dpi=130, metadata=metadata)
+        figure.set_layout_engine(None)  # laying it out again would take longer than drawing it
 
 
 def _mark(
