@@ -26,7 +26,6 @@ lab: $(INSTALLED)
 
 tune: $(INSTALLED)
 	$(BIN)/python benchmarks/tune.py
-	$(BIN)/python benchmarks/tune_paper2.py
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[benchmark]'

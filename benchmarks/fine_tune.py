@@ -28,7 +28,7 @@ def few_species(data: ConceptData) -> ConceptData:
 
 def main() -> None:
     scale, data = SCALES_2["paper"], few_species(load("cub-incomplete"))
-    settings = settings_for(scale, data.name, MODEL).changed(
+    settings = settings_for(scale, data.origin, MODEL).changed(
         image_size=IMAGE_SIZE, epochs=EPOCHS, lint_weight=LINT_WEIGHT
     )
     start = next(pretrained(scale.backbone, None).parameters())
@@ -44,7 +44,7 @@ def main() -> None:
     print(f"{len(data['train'])} training and {len(data['test'])} test images")
     print("majority answer:   ", majority)
     print("task accuracy:     ", Sample(np.vstack(before)))
-    print("corrected accuracy:", Sample(np.vstack(after)))
+    print("after intervening: ", Sample(np.vstack(after)))
     print("the first convolution moved by", ", ".join(f"{share:.1%}" for share in moved))
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from threadpoolctl import threadpool_limits
 
+from cbmlib.cache import versions
+from cbmlib.environment import precision
 from cbmlib.errors import CbmlibError
-from cbmlib.options import precision
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
@@ -27,6 +29,12 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
             f"PyTorch finds no device {str(name)!r} on this machine. Use auto or cpu."
         )
     return torch.device(name)
+
+
+def provenance(device: torch.device, seed: int | None = None) -> dict[str, Any]:
+    """How a result was made."""
+    card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    return {"seed": seed, "device": device.type + card, "versions": versions()}
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -55,6 +63,18 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng(accelerators, device_type=device.type):
         (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
         yield
+
+
+def random_state(device: torch.device) -> list[torch.Tensor]:
+    """The state of the CPU's generator, and of the device's if it has its own."""
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *own]
+
+
+def set_random_state(state: list[torch.Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state[0])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(state[1], device)
 
 
 @contextmanager

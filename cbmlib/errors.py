@@ -12,10 +12,10 @@ class CbmlibError(ValueError):
     """A problem the user can fix. The message names the cause and the fix."""
 
 
-def require_known(kind: str, name: object, known: Collection[str]) -> None:
-    """Raise unless `name` is one of `known`, suggesting the nearest."""
+def require_known(kind: str, name: object, known: Collection[str]) -> str:
+    """`name`, if it is one of `known`. The error suggests the nearest."""
     if isinstance(name, str) and name in known:
-        return
+        return name
     nearest = get_close_matches(str(name), list(known), n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listed = [item if item.isprintable() else repr(item) for item in islice(known, MAX_LISTED)]

@@ -1,6 +1,5 @@
 """Frozen backbone features, computed once and cached."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from cbmlib import store
+from cbmlib import cache
 from cbmlib.backbones import (
     RESNET50,
     for_inference,
@@ -21,10 +20,9 @@ from cbmlib.backbones import (
 )
 from cbmlib.data import ConceptData, Images, Split
 from cbmlib.data.images import augmented, whole
-from cbmlib.device import choose_device, mixed_precision, small_fits, uses_bfloat16
+from cbmlib.device import choose_device, mixed_precision, provenance, small_fits, uses_bfloat16
+from cbmlib.environment import cache_folder
 from cbmlib.errors import CbmlibError
-from cbmlib.folders import cache_folder
-from cbmlib.mapped import joined
 
 CODE = ("features.py", "backbones.py", "data/images.py")
 CHUNK = 512  # images per cache entry: an interrupted run loses at most this many
@@ -41,11 +39,31 @@ def extract(
     weights: str | Path | None = None,
     device: str | torch.device = "auto",
 ) -> ConceptData:
-    """Replace each split's images by pooled features.
+    """Replace each split's images by a frozen backbone's pooled features, which are cached.
 
-    Images are resized whole to `size` by `size`. `backbone` is a timm name, whose pretrained
-    weights are downloaded unless `weights` names a local file; "pixels" flattens the grey image.
-    `views` adds that many random crops of each training image to the training split.
+    Parameters
+    ----------
+    data : ConceptData
+    backbone : str
+        A timm name. "pixels" flattens the grey image instead.
+    size : int
+        Images are resized whole to `size` by `size` pixels.
+    views : int
+        Adds that many random crops of each training image to the training split.
+    weights : path, optional
+        A state dict of the backbone, in place of the download.
+    device : str
+
+    Returns
+    -------
+    ConceptData, in which each `x` is (rows, features)
+
+    Examples
+    --------
+    >>> rows = Split(Images(np.zeros((3, 8, 8), np.uint8)), np.ones((3, 1)), np.zeros(3, int))
+    >>> data = ConceptData("dark", dict.fromkeys(("train", "val", "test"), rows), ["a"], ["y"])
+    >>> extract(data, "pixels", size=4)["train"].x.shape
+    (3, 16)
     """
     if not isinstance(views, int | np.integer) or views < 0 or (views and backbone == "pixels"):
         raise CbmlibError(f"views must be 0, or with a timm backbone a count, not {views!r}.")
@@ -101,11 +119,8 @@ class _Extractor:
         self.size, self.device, self.network = size, choose_device(device), network
         self.halved = not exact and uses_bfloat16(self.device)
         self.settings = {"backbone": name, "size": size, "bfloat16": self.halved}
-        digest = hashlib.sha256()
-        for tensor in network.state_dict().values():
-            digest.update(tensor.numpy().tobytes())
-        reading = store.code_key(*CODE), store.versions()["timm"]
-        self.key = store.key_of(self.settings, reading, digest.hexdigest())
+        reading = cache.code_key(*CODE), cache.versions()["timm"]
+        self.key = cache.key_of(self.settings, reading, [*network.state_dict().values()])
 
     def __call__(self, images: Images, title: str, views: int = 0) -> np.ndarray:
         """The whole images, then each of their `views`."""
@@ -115,7 +130,7 @@ class _Extractor:
         plan = [
             (*pair, view) for view in range(1 + views) for pair in zip(parts, digests, strict=True)
         ]
-        rows, key = len(images) * (1 + views), store.key_of(self.key, digests, views)
+        rows, key = len(images) * (1 + views), cache.key_of(self.key, digests, views)
         with tqdm(total=rows, desc=f"features, {title}", delay=2, mininterval=5) as bar:
 
             def chunks() -> Iterator[np.ndarray]:
@@ -124,17 +139,17 @@ class _Extractor:
                     yield self._cached(part, digest, view)
                     bar.update(len(part))
 
-            return joined(chunks, rows, cache_folder() / "features" / f"{key}.npy")
+            return cache.joined(chunks, rows, cache_folder() / "features" / f"{key}.npy")
 
     def _cached(self, images: Images, digest: str, view: int) -> np.ndarray:
-        path = store.entry_path("features", store.key_of(self.key, digest, view))
-        if entry := store.read(path):
+        path = cache.entry_path("features", cache.key_of(self.key, digest, view))
+        if entry := cache.read(path):
             return entry.arrays["features"]
         seed = int(digest[:7], 16) + view
         arrays = augmented(images, self.size, seed) if view else whole(images, self.size)
         features = self._compute(arrays)
-        record = {"settings": self.settings} | store.provenance(self.device, seed if view else None)
-        store.write(path, {"features": features}, record)
+        record = {"settings": self.settings} | provenance(self.device, seed if view else None)
+        cache.write(path, {"features": features}, record)
         return features
 
     @cached_property

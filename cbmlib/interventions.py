@@ -1,8 +1,8 @@
-"""Intervention curves: accuracy as an expert corrects one concept group after another."""
+"""Intervention curves: accuracy as an expert intervenes on one concept group after another."""
 
 from dataclasses import dataclass
 from numbers import Real
-from typing import cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +12,18 @@ from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError, require_known, require_whole
 from cbmlib.measures import Sample
 from cbmlib.models import Code, ConceptModel
-from cbmlib.models.heads import AFFINE_HEADS, AffineHead
+from cbmlib.models.heads import is_affine
 from cbmlib.models.inference import encoded
 
 
 @dataclass(frozen=True, kw_only=True)
 class Expert:
-    """Who corrects: in which order, how reliably, and how many times over."""
+    """Who intervenes: in which order, how reliably, and how many times over.
+
+    Examples
+    --------
+    >>> careless = Expert(order="uncertain", error_rate=0.1)
+    """
 
     order: str = "random"  # or "uncertain": first the group with the probability nearest to 0.5
     error_rate: float = 0.0  # the chance that each concept is given the wrong value
@@ -33,11 +38,11 @@ class Expert:
 
 @dataclass(frozen=True)
 class Curve:
-    points: list[Sample]  # accuracy with 0, 1, ... and all groups corrected
+    points: list[Sample]  # accuracy after intervening on 0, 1, ... and all groups
 
     @property
     def area(self) -> Sample:
-        """The mean accuracy along the curve."""
+        """The intervention AUC: the mean accuracy along the curve."""
         values = np.mean([point.values for point in self.points], axis=0)
         return Sample(values, self.points[0].patients)
 
@@ -51,7 +56,32 @@ def intervention_curve(
     split: str = "test",
     seed: int = 0,
 ) -> Curve:
-    """Each row has its own random orders and errors. They depend on `seed` and not on the model."""
+    """The accuracy as an expert sets one concept group after another to its true value.
+
+    Parameters
+    ----------
+    model : ConceptModel
+    data : ConceptData
+        The dataset that the model was trained on.
+    expert : Expert, optional
+        By default one who makes no error, and takes five random orders for each row.
+    split : str
+    seed : int
+        Fixes each row's orders and errors, which are the same for every model.
+
+    Returns
+    -------
+    Curve
+        Its `points` are groups + 1 accuracies, and `area` is their mean. Each is a `Sample`.
+
+    Examples
+    --------
+    >>> from cbmlib import data, models, training
+    >>> xor = data.load("xor")
+    >>> model = training.train("cem", xor, models.Settings(max_steps=1))
+    >>> len(intervention_curve(model, xor).points)
+    3
+    """
     if not isinstance(data, ConceptData) or not isinstance(expert, Expert | None):
         raise CbmlibError(
             "Give the whole ConceptData and one Expert, as in "
@@ -74,10 +104,10 @@ def intervention_curve(
     order_rng, error_rng = np.random.default_rng(seed).spawn(2)
     priorities = order_rng.random((repeats, len(rows), len(members)), np.float32)
     answers = rows.c[None]
-    if expert.error_rate:  # a blank stays blank, and is not corrected
+    if expert.error_rate:  # a blank stays blank
         wrong = error_rng.random((repeats, *rows.c.shape)) < expert.error_rate
         answers = np.where(wrong, 1 - rows.c, rows.c)
-    # Concepts of one kind are in the same groups, and so are corrected together.
+    # Concepts of one kind are in the same groups, and so are set together.
     _, first, kinds = np.unique(members, axis=1, return_index=True, return_inverse=True)
 
     def on_device(array: np.ndarray) -> Tensor:
@@ -104,9 +134,9 @@ def intervention_curve(
 
 
 def _adds_up(model: ConceptModel, code: Code) -> bool:
-    """Whether each correction moves the classes' scores by an amount of its own."""
+    """Whether each intervention moves the classes' scores by an amount of its own."""
     plain = type(model) is ConceptModel and type(code) is Code and len(code.predicted) == 1
-    return plain and type(model.head) in AFFINE_HEADS
+    return plain and is_affine(model.head)
 
 
 def _by_decoding(
@@ -129,7 +159,8 @@ def _by_sums(
     model: ConceptModel, code: Code, given: Tensor, turn: Tensor, kinds: Tensor, groups: int
 ) -> Tensor:
     """The same, from one pass of the head: the first scores, plus the moves made so far."""
-    weight, bias = cast(AffineHead, model.head).ranking()
+    head: Any = model.head
+    weight, bias = head.ranking()
     start = torch.addmm(bias, model.head_input(code)[0], weight.T)[:, None]  # (rows, 1, classes)
     (_, _, k, m), labels = code.predicted.shape, []
     by_concept = weight[:, : k * m].T.unflatten(0, (k, m))
@@ -138,9 +169,9 @@ def _by_sums(
     counts = torch.arange(1, groups, device=model.device)[:, None]
     for repeat, when in enumerate(turn):
         if repeat < len(given):
-            change = (code.corrected(given[repeat]) - code.predicted)[0].permute(1, 2, 0)
+            change = (code.intervened(given[repeat]) - code.predicted)[0]  # (rows, k, m)
             pairs = zip(members, weights, strict=True)
-            moves = torch.stack([change[own].flatten(0, 1).T @ w for own, w in pairs], 1)
+            moves = torch.stack([change[:, own].flatten(1) @ w for own, w in pairs], 1)
         made = (when[:, None] < counts).to(moves.dtype)  # (rows, points, kinds)
         labels.append(_best(torch.baddbmm(start, made, moves)).T)
     return torch.stack(labels, 1)

@@ -8,8 +8,8 @@ from pathlib import Path
 import nbformat
 import pandas as pd
 
+from cbmlib.environment import atomic_path
 from cbmlib.errors import CbmlibError
-from cbmlib.folders import atomic_path
 from cbmlib.report import summary, tables
 from cbmlib.report.claims import VERDICTS
 

@@ -26,9 +26,9 @@ from papermill.parameterize import parameterize_notebook
 from tqdm import tqdm
 
 from cbmlib.data.catalog import SOURCES
+from cbmlib.environment import atomic_path, data_folder, require_writable_cache
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.folders import atomic_path, data_folder, require_writable_cache
-from cbmlib.runs import datasets
+from cbmlib.runs import scales
 from cbmlib.runs.cluster import connected
 from cbmlib.runs.workers import MAX_DEFAULT_JOBS, Workers
 from cbmlib.study import Study
@@ -206,10 +206,10 @@ def _check_ahead(
                 f"results. Change the name in {named[1]}(...) to {path.stem!r}."
             )
         names = [
-            datasets.xray_dataset(parameters.get("source"), study.scale) if name == "xray" else name
+            scales.xray_dataset(parameters.get("source"), study.scale) if name == "xray" else name
             for name in notebook.metadata.get("cbmlib", {}).get("data", [])
         ]
-        absent = [part for name in names for part in datasets.absent(name, study.scale)]
+        absent = [part for name in names for part in scales.absent(name, study.scale)]
         missing |= {name: SOURCES[name].how_to_get for name in absent}
         ready += [] if absent else [path.stem.split("_")[0]]
     if missing:

@@ -1,4 +1,5 @@
 import sys
+from unittest.mock import patch
 
 import grids
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 
 from cbmlib.cli import main
 from cbmlib.data import ConceptData, Split
+from cbmlib.models import RECIPES
 
 torch.set_num_threads(1)  # the models here are too small to gain from more
 
@@ -23,6 +25,13 @@ def easy():
 
     splits = {"train": draw(400), "val": draw(80), "test": draw(120)}
     return ConceptData("easy", splits, ["a", "b", "c"], ["00", "01", "10", "11"])
+
+
+@pytest.fixture
+def recipes():
+    """`RECIPES`, which is put back as it was after the test."""
+    with patch.dict(RECIPES):
+        yield RECIPES
 
 
 @pytest.fixture

@@ -7,14 +7,16 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+from batches import batch_of, loss_on
 
 from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Split, load
 from cbmlib.models import RECIPES, ConceptModel, Settings, decompose, predict, without_residual
-from cbmlib.models.benign import SMOOTHING
-from cbmlib.models.reasons import reasons
-from cbmlib.training import Rows, outcome, train
+from cbmlib.models.benign_cem import SMOOTHING
+from cbmlib.models.inference import reasons
+from cbmlib.training import train
 
+pytestmark = pytest.mark.slow
 SETTINGS = Settings(learning_rate=0.02, epochs=30, batch_size=64, embedding_size=3)
 
 
@@ -177,14 +179,16 @@ def test_mixcem_adds_the_prior_loss_and_calibrates_last_on_the_validation_rows(e
     changed = [n for n, p in model.named_parameters() if not p.equal(other.get_parameter(n))]
     assert changed == ["bottleneck.calibration.scale", "bottleneck.calibration.shift"]
 
-    rows, stage = Rows.of(easy["test"], "cpu"), RECIPES["mixcem"].stages[0]
+    rows, stage = batch_of(easy["test"]), RECIPES["mixcem"].stages[0]
     on, off = model.bottleneck.embeddings.constants[..., 0].chunk(2, 1)
     logits = model.head(torch.where(rows.c.bool()[..., None], on, off).flatten(1))
-    full, plain = (outcome(model, s, rows).loss for s in (stage, replace(stage, second_guess=None)))
+    full, plain = (
+        loss_on(model, s, easy["test"]) for s in (stage, replace(stage, second_guess=None))
+    )
     assert torch.isclose(full - plain, torch.nn.functional.cross_entropy(logits, rows.y), atol=1e-5)
 
 
-def test_mixcem_corrects_whole_groups_in_training(easy, monkeypatch):
+def test_mixcem_intervenes_on_whole_groups_in_training(easy, monkeypatch):
     masks, decode = [], ConceptModel.decode
 
     def watched(model, code, concepts=None, mask=None):

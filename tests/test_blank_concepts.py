@@ -1,18 +1,19 @@
-"""A blank concept counts in no loss and no score, and is never corrected."""
+"""A blank concept counts in no loss and no score, and nobody intervenes on it."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from batches import batch_of, loss_on
 from sklearn.metrics import roc_auc_score
 from torch.nn import functional
 
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import RECIPES, Settings, Stage, predict
-from cbmlib.models.svm import linear_svms
+from cbmlib.models.pcbm import linear_svms
 from cbmlib.scoring import accuracies
-from cbmlib.training import Rows, outcome, train
+from cbmlib.training import train
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,7 @@ def patchy(easy):
     return replace(easy, splits=splits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if RECIPES[name].learns_concepts])
 def test_every_model_learns_its_concepts_around_the_blanks(recipe, patchy, easy):
     settings = Settings(
@@ -41,12 +43,10 @@ def test_every_model_learns_its_concepts_around_the_blanks(recipe, patchy, easy)
 
 def test_losses_and_scores_are_those_of_the_filled_cells(patchy):
     model, test = train("joint-cbm", patchy, Settings(epochs=1)), patchy["test"]
-    rows, known = Rows.of(test, model.device), ~np.isnan(test.c)
+    rows, known = batch_of(test, model.device), ~np.isnan(test.c)
     logits = model.encode(rows.x).logits
     expected = functional.binary_cross_entropy_with_logits(logits[known], rows.c[known])
-    assert outcome(model, Stage(task_loss=False), rows).loss.item() == pytest.approx(
-        expected.item()
-    )
+    assert loss_on(model, Stage(task_loss=False), test).item() == pytest.approx(expected.item())
 
     seen, scores = predict(model, test.x), accuracies(model, patchy, "test", True)
     aucs = [

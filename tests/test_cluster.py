@@ -18,9 +18,10 @@ from grids import entries, wait_until
 
 from cbmlib import CbmlibError
 from cbmlib.runs import cluster
-from cbmlib.runs.handover import handed_over
-from cbmlib.runs.workers import Task, Workers
+from cbmlib.runs.workers import Task, Workers, handed_over, packed
 from cbmlib.study import Study
+
+pytestmark = pytest.mark.slow
 
 
 @contextmanager
@@ -88,11 +89,11 @@ def test_a_single_worker_does_the_work_and_a_lost_scheduler_is_named(cache, easy
 
 def test_a_worker_without_the_cache_or_with_other_code_says_so(cache, tmp_path):
     with handed_over(None) as handover:
-        assert handover.attempt(lambda: 3).value == 3
+        assert handover.attempt(packed(lambda: 3)).value == 3
         with pytest.raises(CbmlibError, match="Set CBMLIB_CACHE to a folder that every machine"):
-            replace(handover, file=tmp_path / "unshared").attempt(print)
+            replace(handover, file=tmp_path / "unshared").attempt(packed(print))
         with pytest.raises(CbmlibError, match="other code or package versions"):
-            replace(handover, software="older").attempt(print)
+            replace(handover, software="older").attempt(packed(print))
 
 
 def test_a_silent_address_or_a_missing_extra_fails_before_any_notebook(cli, monkeypatch):

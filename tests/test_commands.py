@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 import cbmlib
 from cbmlib import models
-from cbmlib.models.reasons import reasons
+from cbmlib.models.inference import reasons
 from cbmlib.own_data.layout import split_names
 from cbmlib.training import train
 

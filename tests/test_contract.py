@@ -6,18 +6,19 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+from batches import batch_of, loss_on
 
 from cbmlib import CbmlibError
 from cbmlib.models import RECIPES, Settings, contributions, effects, load, predict, save
-from cbmlib.models.heads import AdditiveHead
 from cbmlib.models.recipes import build
-from cbmlib.training import Rows, outcome, train
+from cbmlib.training import train
 
 SETTINGS = Settings(
     concept_weight=5, learning_rate=0.02, epochs=40, batch_size=64, embedding_size=4, samples=5
 )
 PURE = ("hard-cbm", "static-cem", "independent-cbm", "independent-logit-cbm")
 CASES = [(name, "linear") for name in RECIPES] + [("static-cem-bl", "prototype")]
+pytestmark = pytest.mark.slow
 ACCELERATORS = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"needs {name}"))
     for name, present in (("cuda", torch.cuda.is_available()), ("mps", torch.mps.is_available()))
@@ -38,7 +39,7 @@ def test_an_easy_task_is_learned(model, easy):
 
 
 def test_an_empty_mask_changes_nothing(model, easy):
-    x, c, _ = Rows.of(easy["test"], "cpu")
+    x, c, _ = batch_of(easy["test"])
     assert torch.equal(model(x, 1 - c, torch.zeros_like(c)), model(x))
 
 
@@ -46,7 +47,7 @@ def test_an_empty_mask_changes_nothing(model, easy):
 def test_a_masked_concept_takes_its_on_or_off_representation(model, easy, state):
     code, m = model.encode(torch.tensor(easy["test"].x)), model.bottleneck.size
     read = torch.tensor(predict(model, easy["test"].x, {"b": state}).representation)
-    if m == 0:  # corrections edit the features, until the probe reads them
+    if m == 0:  # interventions edit the features, until the probe reads them
         assert ((model.bottleneck.probe(read)[:, 1] > 0) == state).float().mean() > 0.9
         return
     expected = code.predicted.clone()
@@ -83,7 +84,7 @@ def test_saving_and_loading_keeps_the_predictions(model, easy, tmp_path):
 
 def test_contributions_add_up_to_the_logits(model, easy):
     x = easy["test"].x
-    if not isinstance(model.head, AdditiveHead):
+    if not hasattr(model.head, "terms"):
         with pytest.raises(CbmlibError, match="effects"):
             contributions(model, x)
         return
@@ -101,7 +102,7 @@ def test_an_effect_is_on_minus_off(model, easy):
 
 
 @pytest.mark.parametrize("name", PURE)
-def test_a_pure_bottleneck_follows_its_corrections(name, easy):
+def test_a_pure_bottleneck_follows_its_interventions(name, easy):
     model = train(name, easy, SETTINGS)
     for a, b, c in product((0, 1), repeat=3):
         assert (predict(model, easy["test"].x, {"a": a, "b": b, "c": c}).labels == 2 * a + b).all()
@@ -114,11 +115,18 @@ def test_a_pure_bottleneck_follows_its_corrections(name, easy):
     "name", [name for name in RECIPES if not name.startswith(("independent", "filtered"))]
 )
 def test_l_int_and_randint_reach_every_model(name, option, easy):
-    """An independent head sees every concept corrected as it is, and the filter is not trained."""
-    brief = SETTINGS.changed(max_steps=4)
-    plain, other = (train(name, easy, s, device="cpu") for s in (brief, brief.changed(**option)))
-    pairs = zip(plain.head.parameters(), other.head.parameters(), strict=True)
-    assert not all(torch.equal(*pair) for pair in pairs)
+    """An independent head sees the true concepts as it is, and the filter is not trained.
+
+    The control has the option at no strength. It draws the same random numbers and intervenes with
+    the same states, so only the option's gradient can tell the two apart.
+    """
+
+    def head(**changes):
+        model = train(name, easy, SETTINGS.changed(max_steps=4, **changes), device="cpu")
+        return torch.cat([parameter.flatten() for parameter in model.head.parameters()])
+
+    idle = {"lint_weight": 1e-30} if "lint_weight" in option else option | {"randint": 0}
+    assert not torch.allclose(head(**option), head(**idle), rtol=0, atol=1e-6)
 
 
 def test_no_tensor_is_made_on_the_cpu(model, easy):
@@ -126,12 +134,11 @@ def test_no_tensor_is_made_on_the_cpu(model, easy):
 
     So is reading a value, which is what makes a GPU wait.
     """
-    rows = Rows.of(easy["test"], "meta")
     settings = model.spec.settings.changed(lint_weight=1, use_randint=True)
     elsewhere = build(replace(model.spec, settings=settings)).to("meta").train()
     for stage in (s for s in RECIPES[model.spec.recipe].stages if not (s.fit or s.count)):
-        loss, _, penalty = outcome(elsewhere, stage, rows)
-        (loss + penalty).backward()
+        loss = loss_on(elsewhere, stage, easy["test"])
+        loss.backward()
         assert loss.is_meta
 
 

@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 import timm
 import torch
+from batches import batch_of, loss_on
 from safetensors.torch import save_file
 
 from cbmlib.data import Images
 from cbmlib.features import extract
 from cbmlib.interventions import Expert, intervention_curve
-from cbmlib.models import RECIPES, Settings, compression
-from cbmlib.training import Rows, outcome, train
-from cbmlib.training.optimisers import Optimiser
-from cbmlib.training.trainer import step
+from cbmlib.models import RECIPES, Settings
+from cbmlib.models.base import Batch
+from cbmlib.models.information import fused_cs_qmi, gram
+from cbmlib.training import train
+from cbmlib.training.trainer import Descent
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs cuda")
 SETTINGS = Settings(epochs=3, learning_rate=0.02, embedding_size=4, samples=3, lint_weight=1)
@@ -23,12 +25,11 @@ CUDA = torch.device("cuda")
 
 
 def assert_no_wait(model, stage, batch):
-    learners = [p for name in stage.learns for p in model.get_submodule(name).parameters()]
-    optimiser = Optimiser(learners, stage, model.spec.settings)
-    step(model.train(), stage, batch, optimiser)  # the first may set libraries up
+    descent = Descent(model.train(), stage, batch)
+    descent.step(batch)  # the first may set libraries up
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = step(model, stage, batch, optimiser, blanks=True)
+        loss = descent.step(batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.is_cuda and loss.isfinite()
@@ -54,26 +55,24 @@ def pictures(easy, tmp_path):
 def test_no_step_waits_for_the_gpu(name, easy):
     model = train(name, easy, SETTINGS.changed(dropout=0.1), device="cuda")
     for stage in (s for s in RECIPES[name].stages if not (s.fit or s.count)):
-        assert_no_wait(model, stage, Rows.of(easy["test"], CUDA))
+        assert_no_wait(model, stage, batch_of(easy["test"], CUDA))
 
 
 @pytest.mark.parametrize("name", [name for name in RECIPES if name != "beyond-cbm"])
 def test_losses_and_curves_agree_with_the_cpu(name, easy):
     here = train(name, easy, SETTINGS, device="cpu")
     there, stage = deepcopy(here).to(CUDA), next(s for s in RECIPES[name].stages if not s.fit)
-    losses = [outcome(m, stage, Rows.of(easy["test"], m.device)).loss.item() for m in (here, there)]
+    losses = [loss_on(m, stage, easy["test"]).item() for m in (here, there)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
     areas = [intervention_curve(m, easy, Expert(error_rate=0.2)).area.mean for m in (here, there)]
     assert areas[0] == pytest.approx(areas[1], abs=0.01)
 
 
 def test_the_information_terms_agree_with_the_cpu():
-    x, inputs, found = torch.randn(20, 4, 64), torch.randn(64, 9), []
+    x, inputs, found = torch.randn(20, 64, 4), torch.randn(64, 9), []
     for device in ("cpu", "cuda"):
         own = x.to(device).detach().requires_grad_()
-        values = compression.information(
-            own, compression.source_weights(inputs.to(device), 0.5), 0.5
-        )
+        values = fused_cs_qmi(own, gram(inputs.to(device), 0.5), 0.5)
         found.append([values.cpu(), torch.autograd.grad(values.sum(), own)[0].cpu()])
     assert all(torch.allclose(*pair, atol=1e-4) for pair in zip(*found, strict=True))
 
@@ -94,6 +93,6 @@ def test_fine_tuning_uses_bfloat16_and_does_not_wait(pictures, cache, monkeypatc
     model, types = train("cem", data, settings, device="cuda", weights=weights), []
     model.backbone.layer1[0].conv1.register_forward_hook(lambda *a: types.append(a[2].dtype))
     x = torch.zeros(8, 32, 32, 3, dtype=torch.uint8, device=CUDA)
-    batch = Rows(x, torch.ones(8, 3, device=CUDA), torch.ones(8, dtype=torch.long, device=CUDA))
+    batch = Batch(x, torch.ones(8, 3, device=CUDA), torch.ones(8, dtype=torch.long, device=CUDA))
     assert_no_wait(model, RECIPES["cem"].stages[0], batch)
     assert set(types) == {torch.bfloat16}

@@ -1,6 +1,7 @@
-"""The paper's equations, against loops that follow its text."""
+"""The papers' equations, against loops that follow their text."""
 
 import math
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -8,9 +9,9 @@ import pytest
 import torch
 
 from cbmlib.measures.estimators import conditional_cs
-from cbmlib.models import Settings
+from cbmlib.models import Settings, information
+from cbmlib.models.base import Spec
 from cbmlib.models.information import cs_qmi, gram
-from cbmlib.models.model import Spec
 from cbmlib.models.recipes import build
 
 N = 7
@@ -124,11 +125,11 @@ def test_eq_12_and_13(cib, lib):
     model, x = untrained("static-cem-bl", beta_cib=cib, beta_lib=lib)
     code = model.train().encode(x)
 
-    def information(values):
+    def eq_22(values):
         return naive_eq_22(naive_gram(values.detach().numpy(), 0.5), naive_gram(x.numpy(), 0.5))
 
-    each = [information(z) for z in model.bottleneck.project(x).split(3, dim=1)]
-    expected = cib * np.mean(each) + lib * information(code.predicted[0, ..., 0])
+    each = [eq_22(z) for z in model.bottleneck.project(x).split(3, dim=1)]
+    expected = cib * np.mean(each) + lib * eq_22(code.predicted[0, ..., 0])
     assert code.penalty.item() == pytest.approx(expected, rel=1e-4)
 
 
@@ -156,3 +157,65 @@ def test_probcbm_averages_probabilities_over_its_draws():
     by_draw = [model.head(draw.flatten(1)).softmax(1) for draw in code.predicted]
     assert torch.allclose(model.decode(code).softmax(1), torch.stack(by_draw).mean(0))
     assert torch.allclose(model.eval().encode(x).predicted.norm(dim=3), torch.ones(1).double())
+
+
+def assert_same_gradients(one, other, inputs):
+    assert torch.allclose(one, other)
+    ours, expected = (
+        torch.autograd.grad(value.sum(), inputs, retain_graph=True, materialize_grads=True)
+        for value in (one, other)
+    )
+    assert any(gradient.abs().max() > 0 for gradient in expected)
+    assert all(torch.allclose(*pair) for pair in zip(ours, expected, strict=True))
+
+
+@pytest.mark.parametrize(("rows", "alike"), [(2, 0), (3, 0), (37, 0), (37, 33)])
+def test_the_fused_cs_qmi_is_the_plain_one_with_its_gradient(rows, alike, monkeypatch):
+    monkeypatch.setattr(information, "CACHED_CELLS", 2 * rows**2)  # in three blocks
+    torch.manual_seed(rows)
+    x, q = torch.randn(5, rows, 3).double(), gram(torch.randn(rows, 9).double(), 0.7)
+    x[:, :alike], weights = 1e-4 * x[:, :alike], torch.rand(5)
+    fused, plain = information.fused_cs_qmi(x.requires_grad_(), q, 0.7), cs_qmi(gram(x, 0.7), q)
+    assert_same_gradients(weights * fused, weights * plain, [x])
+
+
+def test_both_compression_terms_reach_the_weights():
+    model, x = untrained("static-cem-bl", beta_cib=0.3, beta_lib=2)
+    code, source = model.encode(x), gram(x, 0.5)
+    each = cs_qmi(gram(code.residual.transpose(0, 1), 0.5), source)
+    whole = cs_qmi(gram(code.predicted[0, ..., 0], 0.5), source)
+    assert_same_gradients(code.penalty, 0.3 * each.mean() + 2 * whole, [*model.parameters()])
+
+
+def test_probcbm_draws_from_the_gaussian_that_its_penalty_judges():
+    model, x = untrained("probcbm", samples=20_000)
+    code = model.encode(x)
+    drawn = torch.distributions.Normal(code.predicted.mean(0), code.predicted.std(0))
+    divergence = torch.distributions.kl_divergence(drawn, torch.distributions.Normal(0, 1))
+    assert code.penalty.item() == pytest.approx(5e-5 * divergence.sum(2).mean().item(), rel=0.02)
+
+
+@pytest.mark.parametrize("recipe", ["cem", "static-cem", "static-cem-bl", "probcbm", "hybrid-cbm"])
+def test_an_intervention_swaps_in_one_state_and_leaves_a_blank_alone(recipe):
+    model, x = untrained(recipe)
+    code, c, mask = model.encode(x), (torch.rand(N, 2) < 0.5).double(), torch.rand(N, 2) < 0.5
+    c[0], mask[0] = torch.nan, True
+    found = code.intervened(c, mask)
+    for row, i in product(range(N), range(2)):
+        state = (
+            code.predicted if row == 0 or not mask[row, i] else (code.off, code.on)[int(c[row, i])]
+        )
+        assert torch.equal(found[:, row, i], state.expand_as(found)[:, row, i])
+
+
+@pytest.mark.parametrize("recipe", ["joint-cbm", "cem", "probcbm"])
+def test_a_model_is_still_a_plain_module(recipe):
+    model, x = untrained(recipe)
+    code, nothing = model.eval().encode(x), torch.zeros(N, 2)
+    assert code.logits.view(-1).shape == (2 * N,)
+    edited = replace(code, predicted=code.predicted + 1)
+    assert torch.equal(edited.intervened(nothing, nothing), edited.predicted)
+    jacobian = torch.autograd.functional.jacobian(model, x[:2])
+    assert torch.allclose(torch.func.jacrev(model)(x[:2]), jacobian)
+    model.head = torch.nn.Sequential(model.head, torch.nn.LogSoftmax(2))  # has the sample axis
+    assert torch.allclose(model(x).exp().sum(1), torch.ones(1).double())

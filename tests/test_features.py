@@ -11,11 +11,12 @@ from PIL import Image
 from safetensors.torch import save_file
 from torchvision.transforms import functional
 
-from cbmlib import CbmlibError, features, mapped
+from cbmlib import CbmlibError, features
 from cbmlib.data import Images, Split, load
 from cbmlib.data.images import whole
-from cbmlib.training.rows import rows_of
+from cbmlib.training.batches import rows_of
 
+pytestmark = pytest.mark.slow
 BACKBONE = "test_resnet"  # timm's smallest
 
 
@@ -91,7 +92,7 @@ def test_an_interrupted_extraction_resumes(extract, monkeypatch):
 def test_large_features_are_mapped_and_never_copied_for_training(extract, tmp_path, monkeypatch):
     monkeypatch.setattr(features, "CHUNK", 5)
     in_memory, _ = extract()
-    monkeypatch.setattr(mapped, "IN_MEMORY", in_memory.nbytes - 1)
+    monkeypatch.setattr("cbmlib.cache.IN_MEMORY", in_memory.nbytes - 1)
     x, _ = extract()
     assert isinstance(x.base, np.memmap) and np.array_equal(x, in_memory)
     split = Split(x, np.zeros((12, 1)), np.zeros(12, int))

@@ -18,10 +18,11 @@ from cbmlib.device import seeded
 from cbmlib.features import extract
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import RECIPES, Settings, load, predict, save
-from cbmlib.training import progress, train, trainer
-from cbmlib.training.keys import data_key
-from cbmlib.training.rows import rows_of
+from cbmlib.training import checkpoints, train, trainer
+from cbmlib.training.batches import rows_of
+from cbmlib.training.checkpoints import data_key
 
+pytestmark = pytest.mark.slow
 BACKBONE = "test_resnet"  # timm's smallest
 SETTINGS = Settings(
     backbone=BACKBONE, image_size=16, optimiser="sgd", learning_rate=0.05, batch_size=16, samples=2
@@ -94,7 +95,7 @@ def test_fine_tuning_resumes_exactly(
         ).state_dict()
 
     monkeypatch.setattr(trainer, "validate", counted)
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN", 0)
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN", 0)
     whole, scores = fine_tuned(), epochs.copy()
     with pytest.raises(KeyboardInterrupt):
         fine_tuned(stopped_after)
@@ -107,7 +108,7 @@ def test_fine_tuning_resumes_exactly(
 @pytest.mark.filterwarnings("ignore:Cannot read the cache entry")
 def test_fine_tuning_needs_no_cache(colours, weights, cache, monkeypatch):
     cache.touch()  # a file, where the folder should be
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN", 0)
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN", 0)
     with pytest.warns(UserWarning, match="without a checkpoint"):
         train("cem", colours, SETTINGS.changed(epochs=2), weights=weights)
 

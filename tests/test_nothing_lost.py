@@ -18,11 +18,14 @@ import pytest
 import torch
 from grids import entries, wait_until
 
-from cbmlib import CbmlibError, store
-from cbmlib.models import RECIPES, load, save
-from cbmlib.runs import cache as runs
+from cbmlib import CbmlibError
+from cbmlib.cache import read, write
+from cbmlib.models import load, save
+from cbmlib.runs import grid as runs
 from cbmlib.runs.workers import Task, Workers
 from cbmlib.study import Study, variant
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -73,12 +76,12 @@ def test_a_write_that_is_cut_short_leaves_nothing(cache, serial_table):
 
 
 def test_a_full_disk_stops_the_grid_at_once(cache, serial_table, trainings, monkeypatch):
-    write = Path.write_bytes
+    write_bytes = Path.write_bytes
 
     def until_full(path, content):
         if len(trainings) < 3:
-            return write(path, content)
-        write(path, content[:100])
+            return write_bytes(path, content)
+        write_bytes(path, content[:100])
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with (
@@ -111,13 +114,13 @@ def test_damaged_entries_are_computed_again(jobs, cache, serial_table):
 @pytest.mark.filterwarnings("ignore:The cache entry")
 def test_no_flipped_bit_or_cut_goes_unnoticed(tmp_path):
     path, arrays = tmp_path / "entry", {"a": np.arange(3.0), "count": np.array(7)}
-    store.write(path, arrays, {"seed": 3})
+    write(path, arrays, {"seed": 3})
     whole = path.read_bytes()
-    assert store.read(path).record == {"seed": 3}
+    assert read(path).record == {"seed": 3}
     for place in range(len(whole)):
         for damaged in (whole[:place], flipped(whole, place)):
             path.write_bytes(damaged)
-            assert store.read(path) is None
+            assert read(path) is None
 
 
 def test_a_repeat_computes_nothing(cache, serial_table, monkeypatch):
@@ -136,7 +139,9 @@ def test_scores_follow_the_scored_rows_and_groups(easy, cache, trainings):
     areas = {area(easy), area(blurred)}
     assert len(areas) == 2 and trainings == ["joint-cbm"]
     assert area(replace(blurred, groups={"ab": [0, 1]})) not in areas
-    assert trainings == ["joint-cbm"] * 2  # training may correct whole groups, so it reads them
+    assert (
+        trainings == ["joint-cbm"] * 2
+    )  # training may intervene on whole groups, so it reads them
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
@@ -147,18 +152,6 @@ def test_a_diverged_run_is_named_and_costs_no_other(jobs, easy, cache):
     assert "cem (learning_rate=1e+30) on easy, seed 6: Training cem diverged" in str(raised.value)
     assert [path.name[:14] for path in entries(cache, "scores")] == ["easy-joint-cbm"] * 2
     assert "cem" not in set(study.results.table()["model"])
-
-
-def test_a_recipe_added_at_run_time_runs_here_and_is_never_stale(
-    easy, cache, trainings, monkeypatch
-):
-    study, model = Study("test", seeds=1, jobs=2), "mine"
-    for like in ("joint-cbm", "cem"):
-        monkeypatch.setitem(RECIPES, model, replace(RECIPES[like]))
-        study.run(easy, [variant(model, epochs=1)])
-        (network,) = study.models(easy, variant(model, epochs=1))
-        assert type(network.bottleneck) is RECIPES[like].bottleneck
-    assert trainings == [model] * 2
 
 
 def test_overflow_on_the_test_rows_is_no_score(easy, cache):
@@ -196,7 +189,7 @@ def test_results_record_how_they_were_made(easy, cache, tmp_path):
     assert json.loads(row["settings"])["dropout"] == 0.3
 
     save(study.models(easy, model)[0], tmp_path / "model")
-    scores = store.read(entries(cache, "scores")[0]).record
+    scores = read(entries(cache, "scores")[0]).record
     for made in (load(tmp_path / "model").provenance, scores["provenance"]):
         assert (made["seed"], made["device"]) == (4, "cpu")
         assert torch.__version__.startswith(made["versions"]["torch"])

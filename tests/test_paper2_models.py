@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from batches import loss_on
 from scipy.special import expit, log_softmax
 from sklearn.svm import LinearSVC
 
@@ -12,9 +13,11 @@ from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Split
 from cbmlib.measures import top_overlap
 from cbmlib.models import RECIPES, Settings, Stage, predict
-from cbmlib.models.svm import linear_svms
-from cbmlib.training import Rows, outcome, train
-from cbmlib.training.objective import rarity_weights
+from cbmlib.models.pcbm import linear_svms
+from cbmlib.training import train
+from cbmlib.training.batches import rows_of
+from cbmlib.training.losses import rarity_weights
+from cbmlib.training.trainer import validate
 
 BRIEF = Settings(epochs=3, learning_rate=0.02)
 
@@ -30,10 +33,11 @@ def test_the_loss_is_the_sum_of_its_three_terms(name, easy):
     )
     p = seen.concept_probabilities
     concept = -(weights * np.log(np.where(test.c, p, 1 - p))).mean()
-    found = outcome(model, Stage(), Rows.of(test, "cpu"), torch.tensor(weights))
-    assert found.loss.item() == pytest.approx(task + 2 * concept + 5 * intervened, rel=1e-3)
+    found = loss_on(model, Stage(), test, torch.tensor(weights))
+    assert found.item() == pytest.approx(task + 2 * concept + 5 * intervened, rel=1e-3)
     errors = (seen.labels != test.y).mean() + (seen.concepts != test.c).mean()
-    assert found.error.item() == pytest.approx(errors)
+    error, _ = validate(model, Stage(), rows_of(test, 0, model.device))
+    assert error == pytest.approx(errors, abs=1e-6)
 
 
 def test_rarity_is_negatives_over_positives():
@@ -41,6 +45,7 @@ def test_rarity_is_negatives_over_positives():
     assert rarity_weights(c).tolist() == [3, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_l_int_teaches_a_black_box_to_use_a_concept_that_it_cannot_see():
     rng = np.random.default_rng(0)
 
@@ -61,7 +66,7 @@ def test_l_int_teaches_a_black_box_to_use_a_concept_that_it_cannot_see():
 
 
 @pytest.mark.parametrize("name", [n for n in RECIPES if "logit" in n or "pcbm" in n])
-def test_unbounded_scores_are_corrected_to_percentiles_or_to_five(name, easy):
+def test_unbounded_scores_are_set_to_percentiles_or_to_five(name, easy):
     def written(settings):
         model, x = train(name, easy, settings, device="cpu"), easy["train"].x
         both = [predict(model, x[:1], dict.fromkeys("abc", state)) for state in (0, 1)]

@@ -16,8 +16,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 from test_install import commit_all
 
 from cbmlib import CbmlibError
-from cbmlib.folders import output_folder
-from cbmlib.options import parse_seeds
+from cbmlib.environment import output_folder, parse_seeds
 from cbmlib.publish import publish
 from cbmlib.study import Study
 

@@ -38,6 +38,7 @@ def small_study(tmp_path, monkeypatch):
     return make
 
 
+@pytest.mark.slow
 def test_every_model_gets_the_same_search_on_validation_rows(easy, small_study):
     study, models = small_study(2), ["joint-cbm", "cem+lint", "filtered-black-box"]
     scrambled = replace(easy["test"], y=easy["test"].y[::-1])
@@ -55,9 +56,15 @@ def test_every_model_gets_the_same_search_on_validation_rows(easy, small_study):
     assert study.settings(data, "joint-cbm").learning_rate == max(areas, key=areas.get)
     with_lint = study.settings(data, "cem+lint")
     assert with_lint.lint_weight and with_lint.changed(lint_weight=0) == study.settings(data, "cem")
+    (shown,) = study.lint_weights(data, ["cem"]).to_dict("records")
+    assert list(shown) == ["weight 1", "weight 10", "chosen"]
+    assert float(shown["chosen"]) == with_lint.lint_weight
+    for weight, area in zip((1, 10), trials.get_group("cem+lint")["validation"], strict=True):
+        assert shown[f"weight {weight}"].startswith(f"{area:.1%}")
     assert study.settings(data, "filtered-black-box") == study.settings(data, "black-box")
 
 
+@pytest.mark.slow
 def test_a_users_table_is_standardised_and_trained_to_the_end(easy, small_study):
     scaled = {name: replace(split, x=15 * split.x + 100) for name, split in easy.splits.items()}
     study = small_study(1, epochs=None, tried_rates=[0.01])
@@ -79,6 +86,7 @@ def test_an_unseen_class_is_scored_apart(easy, small_study):
     )
 
 
+@pytest.mark.slow
 def test_information_where_the_truth_is_known(small_study):
     """The label is two fair bits: a is a concept, b is only in the input, and c is idle."""
     rng = np.random.default_rng(0)

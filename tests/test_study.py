@@ -1,21 +1,24 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from cbmlib import CbmlibError
-from cbmlib.data import keep_groups
+from cbmlib.data import ConceptData, Split, keep_groups, load
 from cbmlib.interventions import Expert, intervention_curve
-from cbmlib.measures import clm
-from cbmlib.models import predict
+from cbmlib.measures import clm, leakage
+from cbmlib.models import Settings, predict
 from cbmlib.report import paper1, paper2
 from cbmlib.runs import grid
+from cbmlib.scorecard import Scorecard
 from cbmlib.study import Study, variant
 
 
+@pytest.mark.slow
 def test_results_match_scoring_each_model_by_hand(tmp_path):
-    study = Study("test", seeds=[4, 2], max_steps=20, max_rows=600, out=tmp_path, jobs=2)
+    study = Study("test", seeds=[4, 2], max_steps=20, max_rows=600, out=tmp_path, jobs=1)
     data, models = study.read("dot"), ["hard-cbm", variant("cem", embedding_size=2)]
     results, rows = study.run(data, models, leakage=True), data["test"]
     table = results.table().set_index(["model", "setting", "seed", "metric"])["value"]
@@ -51,13 +54,16 @@ def test_results_match_scoring_each_model_by_hand(tmp_path):
         ({"scale": "paper", "max_steps": 5}, paper1.table_2("mnist")[0], "capped"),
     ],
 )
-def test_only_a_full_run_earns_a_verdict(options, claim, reason):
-    withheld = Study("test", **options)._withheld(claim)
+def test_only_a_full_run_earns_a_verdict(options, claim, reason, easy):
+    study, name = Study("test", **options), claim.quantity.dataset
+    study.run(replace(easy, name=name, origin=name.split("-")[0]), [])
+    withheld = study._withheld(claim)
     assert reason in withheld if reason else not withheld
 
 
+@pytest.mark.slow
 def test_the_weight_of_l_int_is_chosen_on_validation_rows_alone(tmp_path):
-    study = Study("test", seeds=2, paper=2, out=tmp_path)
+    study = Study("test", seeds=2, paper=2, out=tmp_path, jobs=1)
     data = keep_groups(study.read("cub"), 2)
     areas = {
         weight: np.mean(
@@ -71,7 +77,8 @@ def test_the_weight_of_l_int_is_chosen_on_validation_rows_alone(tmp_path):
     best, test = max(areas, key=areas.get), data["test"]
     assert best > 0
     scrambled = replace(data, splits={**data.splits, "test": replace(test, y=test.y[::-1])})
-    assert study.lint_weights(scrambled, ["logit-cbm"])["chosen"].tolist() == [str(best)]
+    blind = Study("test", seeds=2, paper=2, out=tmp_path, jobs=1)
+    assert blind.lint_weights(scrambled, ["logit-cbm"])["chosen"].tolist() == [str(best)]
 
     results = study.run(data, ["logit-cbm+lint"], experts=[Expert()])
     trained = study.models(data, "logit-cbm+lint")
@@ -98,7 +105,77 @@ def test_mistakes_are_named_before_training(easy, monkeypatch):
     for message, call in {
         "a list of models": lambda: study.run(easy, "cem"),
         "experts must be a list": lambda: study.run(easy, ["cem"], experts=Expert()),
+        "measures must be a list": lambda: study.run(easy, ["cem"], measures=len),
+        "settings must be like": lambda: Study("test", settings={"epochs": 1}),
         "Give data.name": lambda: study.results.curve(easy, "cem"),
     }.items():
         with pytest.raises(CbmlibError, match=message):
             call()
+
+
+@pytest.mark.parametrize("paper", [1, 2, "both"])
+def test_settings_follow_the_data_and_never_its_name(paper, easy):
+    quick, standard = (Study("test", scale=s, paper=paper) for s in ("quick", "standard"))
+    own = quick.settings(easy, "cem")
+    assert own.epochs >= 100 and own == standard.settings(easy, "cem")
+    for name in ("trig", "mnist", "cub-of-my-own"):
+        assert quick.settings(replace(easy, name=name), "cem") == own
+    trig = load("trig")
+    for part in (keep_groups(trig, 2), replace(trig, name="mine"), trig.subsample(50)):
+        assert quick.settings(part, "cem") == quick.settings(trig, "cem")
+        assert quick.settings(part, "cem").hidden == (128, 128)
+
+
+def test_a_studys_own_settings_replace_the_datasets(easy):
+    mine, trig = Settings(epochs=7, max_steps=3, temperature=2), load("trig")
+    study = Study("test", settings=mine)
+    assert study.settings(trig, "static-cem") == study.settings(easy, "cem") == mine
+    assert study.settings(trig, variant("cem", epochs=2)) == mine.changed(epochs=2)
+    assert set(study.settings_table(trig, ["cem"])) == {"epochs", "max_steps", "temperature"}
+
+
+def test_two_datasets_of_one_name_both_keep_their_results(easy, tmp_path):
+    settings = Settings(epochs=10, learning_rate=0.05)
+    study = Study("test", seeds=1, jobs=1, out=tmp_path, settings=settings)
+    results, test = study.run(easy, ["joint-cbm", "hard-cbm"]), easy["test"]
+    first = results["easy", "joint-cbm", "task_accuracy"].mean
+    study.run(replace(easy, splits=dict(easy.splits)), ["joint-cbm"])  # the same rows again
+    assert list(results.descriptions) == ["easy"]
+
+    other = replace(easy, splits=easy.splits | {"test": replace(test, y=test.y[::-1])})
+    with pytest.warns(UserWarning, match=r"now under 'easy \(1\)'"):
+        study.run(other, ["joint-cbm"])
+    assert results["easy (1)", "joint-cbm", "task_accuracy"].mean == first > 0.9
+    assert results["easy", "joint-cbm", "task_accuracy"].mean < 0.5
+    assert not results.cell("easy", "hard-cbm", "task_accuracy")  # it never saw the second
+    study.conclude([])
+    for table in ("metrics", "test_runs"):
+        assert set(pd.read_csv(tmp_path / f"results/{table}.csv")["dataset"]) == {
+            "easy",
+            "easy (1)",
+        }
+
+
+@pytest.mark.slow
+def test_leakage_keeps_patients_whole_and_names_its_estimator(tmp_path):
+    """Each patient has one random label and eight equal rows, so the input leaks nothing."""
+    rng, patients = np.random.default_rng(0), np.arange(1600) // 8
+    x, y = rng.normal(size=(200, 6))[patients], rng.integers(2, size=200)[patients]
+    rows = Split(x, x[:, :1] > 0, y, np.char.add("patient ", patients.astype(str)))
+    splits = {"train": rows[:320], "val": rows[320:400], "test": rows[400:]}
+    data, test = ConceptData("ward", splits, ["a"], ["0", "1"]), splits["test"]
+
+    for _ in ("computed", "read from the cache"):
+        study = Scorecard("test", Settings(epochs=1), seeds=1, jobs=1, out=tmp_path)
+        study.measure_information(data, ["cem"])
+        results = study.run(data, ["cem"], leakage=True)
+        read = predict(study.models(data, "cem")[0], test.x).representation
+        assert leakage(test.c, test.y, read).mean > 0.3  # a classifier recognises the patients
+        ours = results["ward", "cem", "leakage"]
+        expected = leakage(test.c, test.y, read, groups=test.patients)
+        assert ours.mean < 0.05 and ours.interval == pytest.approx(expected.interval)
+        assert len(set(results["ward", "cem", "error_leakage"].patients)) == 150
+
+    table = results.table().query("metric == 'leakage'").set_index("estimator")["value"]
+    nested = results["ward", "cem", "leakage", "nested"].mean
+    assert table.to_dict() == {"predictor": ours.mean, "nested": nested} and nested != ours.mean

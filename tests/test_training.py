@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from cbmlib import CbmlibError, store
+from cbmlib import CbmlibError
 from cbmlib.data import Split
 from cbmlib.device import choose_device
-from cbmlib.models import RECIPES, Settings, predict
-from cbmlib.runs import cache
+from cbmlib.models import RECIPES, Settings, Stage, predict
+from cbmlib.runs import grid
 from cbmlib.training import train, trainer
-from cbmlib.training.keys import data_key
-from cbmlib.training.rows import rows_of
+from cbmlib.training.batches import FeatureRows, rows_of
+from cbmlib.training.checkpoints import data_key
 
 BRIEF = Settings(epochs=2, embedding_size=4, samples=3)
 
@@ -31,10 +31,14 @@ def test_labels_cannot_reach_a_sequential_models_concepts(name, easy):
 
 def test_beyond_cbm_probes_on_rows_its_black_box_never_saw(easy, monkeypatch):
     seen = []
-    monkeypatch.setattr(
-        trainer, "_descend", lambda m, s, rows, *_: seen.append(rows.x[rows.places].tolist())
-    )
-    train("beyond-cbm", easy, BRIEF)
+    for_training = FeatureRows.for_training
+
+    def watched(rows, *plan):
+        seen.append(rows.x[rows.places].tolist())
+        return for_training(rows, *plan)
+
+    monkeypatch.setattr(FeatureRows, "for_training", watched)
+    train("beyond-cbm", easy, BRIEF.changed(max_steps=1))
     black_box, probe, fine_tuning = ({tuple(row) for row in rows} for rows in seen)
     assert probe == fine_tuning
     assert (len(black_box), len(probe), len(black_box | probe)) == (320, 80, 400)
@@ -52,12 +56,20 @@ def test_the_best_validation_epoch_is_kept(easy, monkeypatch):
 
 
 def test_max_steps_caps_each_stage(easy, monkeypatch):
-    steps, outcome = [], trainer.outcome
-    monkeypatch.setattr(
-        trainer, "outcome", lambda m, *a: steps.append(m.training) or outcome(m, *a)
-    )
+    steps, step = [], trainer.Descent.step
+    monkeypatch.setattr(trainer.Descent, "step", lambda *a: steps.append(1) or step(*a))
     train("hard-cbm", easy, Settings(max_steps=6))
     assert sum(steps) == 12
+
+
+def test_sgd_lowers_its_rate_on_a_plateau_and_adamw_does_not(easy, monkeypatch):
+    monkeypatch.setattr(trainer.Descent, "step", lambda *_: torch.ones(()))
+    model, rows = train("joint-cbm", easy, BRIEF, device="cpu"), rows_of(easy["val"], 0, "cpu")
+    for name, expected in (("sgd", [1e-3] * 11 + [1e-4]), ("adamw", [1e-3] * 12)):
+        model.spec = replace(model.spec, settings=Settings(optimiser=name))
+        descent = trainer.Descent(model, Stage(), rows)
+        rates = [descent.epoch(rows) and descent.optimiser.param_groups[0]["lr"] for _ in expected]
+        assert rates == pytest.approx(expected)
 
 
 def test_divergence_is_an_error_and_not_a_result(easy):
@@ -68,11 +80,13 @@ def test_divergence_is_an_error_and_not_a_result(easy):
 def test_the_cache_trains_once_per_settings_seed_and_data(easy, monkeypatch, tmp_path):
     monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path))
     calls = []
-    monkeypatch.setattr(cache, "train_from", lambda *a: calls.append(1) or trainer.train_from(*a))
+    monkeypatch.setattr(grid, "train_from", lambda *a: calls.append(1) or trainer.train_from(*a))
 
     def trains(data=easy, settings=BRIEF, seed=0):
         calls.clear()
-        cache.Run("cem", settings, seed, torch.device("cpu"), "d", data_key(data)).model(data)
+        grid.Run(
+            {"cem": RECIPES["cem"]}, settings, seed, torch.device("cpu"), "d", data_key(data)
+        ).model(data)
         return bool(calls)
 
     rows = easy["train"]
@@ -83,13 +97,16 @@ def test_the_cache_trains_once_per_settings_seed_and_data(easy, monkeypatch, tmp
         entry.write_bytes(entry.read_bytes()[:-8])
     with pytest.warns(UserWarning, match="damaged"):
         assert trains()
-    monkeypatch.setattr(store, "code_key", lambda *_, but: "edited")
+    monkeypatch.setattr("cbmlib.cache.code_key", lambda *_: "edited")
     assert trains()
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"temperature": 0}, "above 0"),
+        ({"trust": 2}, "from 0 to 1"),
+        ({"ablation": "all"}, "Unknown ablation"),
         ({"beta": 1}, "Unknown setting 'beta'"),
         ({"head": "mlp"}, "linear, prototype"),
         ({"straight_through": "false"}, "True or False"),

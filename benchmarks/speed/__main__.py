@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from joblib import cpu_count
 
-from cbmlib import store
+from cbmlib import cache
 from cbmlib.device import has_bfloat16, small_fits
 from cbmlib.errors import require_known
 from cbmlib.report.tables import write_table
@@ -23,7 +23,7 @@ PARTS = {
     "memory": memory.peaks,  # first: a child process starts with its parent's peak
     "help": command.help_time,
     "cem": steps.cem_steps,
-    "information": steps.information_terms,
+    "fused": steps.fused_cs_qmi,
     "curve": curves.curves,
     "growth": growth.tenfold,
     "features": images.features,
@@ -53,7 +53,7 @@ def main(names: list[str]) -> None:
     table = pd.DataFrame(rows)
     print(table.to_string(index=False, float_format="{:.3g}".format, na_rep=""))
     if not names:
-        versions = {name: store.versions()[name] for name in ("cbmlib", "torch")}
+        versions = {name: cache.versions()[name] for name in ("cbmlib", "torch")}
         write_table(
             FILE, table.assign(processor=processor(), **versions, format_version=FORMAT_VERSION)
         )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cbmlib.mapped import joined
+from cbmlib.cache import joined
 from cbmlib.measures import leakage
 from cbmlib.study import Study, variant
 

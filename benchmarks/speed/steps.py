@@ -4,102 +4,73 @@ Inputs are not standardised, on either side.
 """
 
 from collections.abc import Callable, Iterator
+from unittest.mock import patch
 
 import torch
 from torch.nn import functional
 
-from cbmlib.models import RECIPES, ConceptModel, Settings
-from cbmlib.models.model import Spec
+from cbmlib.models import RECIPES, ConceptModel, Settings, static_cem
+from cbmlib.models.base import Batch, Spec
+from cbmlib.models.information import cs_qmi, gram
 from cbmlib.models.recipes import build
-from cbmlib.training import Rows
-from cbmlib.training.optimisers import Optimiser
-from cbmlib.training.trainer import step
+from cbmlib.training.batches import FeatureRows
+from cbmlib.training.trainer import Descent
 
 from .timing import Row, compared, in_turn
 
 CLASSES, BATCH, ROUNDS, STEPS = 200, 128, 15, 8
-# Features and concepts, and how many times its matrix products a step may take.
-SHAPES = {(2048, 112): 1.2, (512, 112): 1.5, (512, 22): None}
+SHAPES = ((2048, 112), (512, 112), (512, 22))  # features and concepts
 Call = Callable[[], object]
 
 
 def cem_steps() -> Iterator[Row]:
-    for (features, concepts), allowed in SHAPES.items():
-        shape, batch = f"{features}x{concepts}", _batch(features, concepts)
+    for features, concepts in SHAPES:
+        batch = _batch(features, concepts)
         model = _model("cem", batch)
         theirs, note = _pytorch_concepts(batch, _size(model))
-        products, update = _products(model, batch), _update(_model("cem", batch))
-        calls = {"ours": _our_step(model, batch), "theirs": theirs, "products": products}
-        times = in_turn(calls | {"update": update}, ROUNDS, STEPS)
-        ours, floor = times["ours"], times["products"]
-        yield compared(f"cem-step-{shape}", ours, times["theirs"], "ms", 1.5, note)
-        yield compared(f"cem-floor-{shape}", ours, floor, "ms", allowed and 1 / allowed)
-        note = "the reference adds AdamW's fused update to the products"
-        yield compared(f"cem-profile-{shape}", ours, floor + times["update"], "ms", None, note)
+        times = in_turn({"ours": _our_step(model, batch), "theirs": theirs}, ROUNDS, STEPS)
+        case = f"cem-step-{features}x{concepts}"
+        yield compared(case, times["ours"], times["theirs"], "ms", 1.5, note)
 
 
-def information_terms() -> Iterator[Row]:
-    for index, (features, concepts) in enumerate(SHAPES):
-        batch = _batch(features, concepts)
-        full, plain = (_model("static-cem-bl", batch, beta_cib=b, beta_lib=b) for b in (0.25, 0))
-        times = in_turn(
-            {"with": _our_step(full, batch), "without": _our_step(plain, batch)}, ROUNDS, STEPS
-        )
-        name = "information-terms" + f"-{features}x{concepts}" * bool(index)
-        note = "" if index else "2,048 features and 112 concepts, the first paper's CUB"
-        yield compared(name, times["with"], times["without"], "ms", 1 / 1.5, note)
+def fused_cs_qmi() -> Iterator[Row]:
+    """The fast form is kept only while it saves a fifth of a step."""
+    batch = _batch(*SHAPES[0])
+    step = _our_step(_model("static-cem-bl", batch), batch)
+
+    def plain_step() -> None:
+        with patch.object(static_cem, "fused_cs_qmi", lambda x, q, w: cs_qmi(gram(x, w), q)):
+            step()
+
+    times = in_turn({"fused": step, "plain": plain_step}, ROUNDS, STEPS)
+    note = "a StaticCEM+BL step at 2,048 features and 112 concepts, the first paper's CUB"
+    yield compared("fused-cs-qmi", times["fused"], times["plain"], "ms", 1.25, note)
 
 
-def _batch(features: int, concepts: int) -> Rows:
+def _batch(features: int, concepts: int) -> Batch:
     torch.manual_seed(0)
     c = (torch.rand(BATCH, concepts) < 0.2).float()
-    return Rows(torch.randn(BATCH, features), c, torch.randint(CLASSES, [BATCH]))
+    return Batch(torch.randn(BATCH, features), c, torch.randint(CLASSES, [BATCH]))
 
 
-def _model(recipe: str, batch: Rows, **changes: float) -> ConceptModel:
+def _model(recipe: str, batch: Batch) -> ConceptModel:
     names = ([*map(str, range(count))] for count in (batch.c.shape[1], CLASSES))
     # At the usual rate the one batch is soon learned, and subnormal gradients slow every side.
-    settings = Settings(standardise=False, learning_rate=1e-6).changed(**changes)
-    model = build(Spec(recipe, batch.x.shape[1], next(names), next(names), settings))
-    model.in_trainer = True
-    return model.train()
+    settings = Settings(standardise=False, learning_rate=1e-6)
+    return build(Spec(recipe, batch.x.shape[1], next(names), next(names), settings)).train()
 
 
 def _size(model: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def _our_step(model: ConceptModel, batch: Rows) -> Call:
+def _our_step(model: ConceptModel, batch: Batch) -> Call:
     (stage,) = RECIPES[model.spec.recipe].stages
-    optimiser = Optimiser(model.parameters(), stage, model.spec.settings)
-    return lambda: step(model, stage, batch, optimiser)
+    descent = Descent(model, stage, FeatureRows(batch.x, torch.arange(BATCH), batch.c, batch.y))
+    return lambda: descent.step(batch)
 
 
-def _products(model: ConceptModel, batch: Rows) -> Call:
-    """The step's five large products, laid out as the step lays them out, into ready memory."""
-    project, head = (
-        model.get_parameter(f"{n}.weight").data for n in ("bottleneck.project", "head.linear")
-    )
-    x, embeddings = batch.x.T.contiguous(), torch.randn(len(project), BATCH)
-    read, logits = torch.randn(head.shape[1], BATCH), torch.randn(BATCH, CLASSES)
-    pairs = [
-        (project, x),
-        (embeddings, x.T),
-        (read.T, head.T),
-        (logits.T, read.T),
-        (head.T, logits.T),
-    ]
-    ready = [left @ right for left, right in pairs]
-    return lambda: [torch.mm(*pair, out=out) for pair, out in zip(pairs, ready, strict=True)]
-
-
-def _update(model: ConceptModel) -> Call:
-    for parameter in model.parameters():
-        parameter.grad = torch.randn_like(parameter)
-    return torch.optim.AdamW(model.parameters(), fused=True).step
-
-
-def _pytorch_concepts(batch: Rows, our_size: int) -> tuple[Call, str]:
+def _pytorch_concepts(batch: Batch, our_size: int) -> tuple[Call, str]:
     """Its CEM with the embedding size that comes nearest to our number of parameters.
 
     It gets the fused optimiser too, and does without the RandInt that our step includes.

@@ -15,7 +15,7 @@ from tabulate import tabulate
 from cbmlib import __version__
 from cbmlib.auditing.findings import Findings, Sides, printable
 from cbmlib.auditing.plots import PLOTS
-from cbmlib.folders import atomic_path
+from cbmlib.environment import atomic_path
 from cbmlib.measures.field_scores import NIS_AT_CHANCE
 
 LARGEST_PAIRS = 10

@@ -4,20 +4,20 @@ from typing import Annotated
 
 import typer
 
+from cbmlib.environment import cache_folder
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.folders import cache_folder
 
 app = typer.Typer()
 
 
 @app.callback(invoke_without_command=True)
-def cache(context: typer.Context) -> None:
+def show(context: typer.Context) -> None:
     """Show what the cache holds, or clear it."""
     if cache_folder().is_file():
         raise CbmlibError(f"{cache_folder()} is a file. Set CBMLIB_CACHE to a folder.")
     if context.invoked_subcommand:
         return
-    from cbmlib.cache_contents import KINDS, sizes
+    from cbmlib.cache import KINDS, sizes
 
     print(f"Cache folder: {cache_folder()} (CBMLIB_CACHE changes it)\n")
     for kind, holds in KINDS.items():
@@ -32,9 +32,9 @@ def clear(
     ] = None,
 ) -> None:
     """Remove cache entries. They are computed again when they are needed."""
-    from cbmlib import cache_contents
+    from cbmlib import cache
 
     for kind in kinds or []:
-        require_known("kind", kind, cache_contents.KINDS)
-    freed = sum(map(cache_contents.clear, kinds or cache_contents.KINDS))
+        require_known("kind", kind, cache.KINDS)
+    freed = sum(map(cache.clear, kinds or cache.KINDS))
     print(f"Freed {freed / 1e6:,.1f} MB in {cache_folder()}")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cbmlib.folders import data_folder
+from cbmlib.environment import data_folder
 
 app = typer.Typer()
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from cbmlib.cli import options
-from cbmlib.folders import atomic_path
+from cbmlib.environment import atomic_path
 
 
 def predict(

@@ -10,9 +10,16 @@ from typing import Annotated, Any
 
 import typer
 
+from cbmlib.environment import (
+    atomic_path,
+    checkout,
+    output_folder,
+    parse_jobs,
+    parse_scale,
+    parse_seeds,
+    precision,
+)
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.folders import atomic_path, checkout, output_folder
-from cbmlib.options import parse_jobs, parse_scale, parse_seeds, precision
 
 
 def reproduce(

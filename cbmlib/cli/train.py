@@ -59,10 +59,10 @@ def train(
 
     from cbmlib.backbones import RESNET18
     from cbmlib.device import choose_device
-    from cbmlib.own_data.fitting import best_model, candidates
     from cbmlib.own_data.layout import Layout, dataset
     from cbmlib.own_data.run import Run, audited, fingerprint, frozen_features
     from cbmlib.tables import read_table
+    from cbmlib.tuning import best_model, candidates
 
     choose_device(device)
     tried = candidates(model, setting or [], None if image is None else size)

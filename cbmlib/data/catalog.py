@@ -11,8 +11,8 @@ from cbmlib.data import synthetic, xray
 from cbmlib.data.base import CUB_INCOMPLETE, ConceptData, keep_groups
 from cbmlib.data.cub import load_cub
 from cbmlib.data.mnist import load_mnist
+from cbmlib.environment import data_folder
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.folders import data_folder
 
 
 @dataclass(frozen=True)

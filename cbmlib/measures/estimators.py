@@ -13,7 +13,7 @@ from cbmlib.device import small_fits
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.measures import arrays, nested
 from cbmlib.measures.sample import Sample
-from cbmlib.models.information import factors, kernel
+from cbmlib.models.information import in_kernel_units, kernel
 
 ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix", "matrix-permuted")
 BLOCK = 600  # rows; the estimate depends on their number, and the paper's test sets have 600
@@ -191,11 +191,11 @@ def dependence_by_block(
         if permute:
             source[np.argsort(c, kind="stable")] = block[np.lexsort((rng.random(len(c)), c))]
         read = torch.tensor(representation[source], dtype=torch.float64)
-        left, right = factors(read, width, trimmed=False)  # most pairs of a hard code may be equal
+        read = in_kernel_units(read, width, trimmed=False)  # most pairs of a hard code are equal
         strips = np.array_split(np.arange(len(y)), 1 + len(y) ** 2 // CELLS)
         values.append(
             conditional_cs(
-                (kernel(left[s], right).numpy(), y[s, None] == y, c[s, None] == c) for s in strips
+                (kernel(read[s], read).numpy(), y[s, None] == y, c[s, None] == c) for s in strips
             )
         )
     return np.array(values)

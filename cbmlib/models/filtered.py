@@ -5,10 +5,10 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from cbmlib.models.base import Bottleneck, Code, ConceptModel, Spec
+from cbmlib.models.cbm import LARGE_SIDE
 from cbmlib.models.heads import chosen_head
-from cbmlib.models.layers import Projection
-from cbmlib.models.model import Bottleneck, Code, ConceptModel, Spec
-from cbmlib.models.unbounded import LARGE_SIDE
+from cbmlib.models.recipes import RECIPES, Recipe, Stage
 
 CONTRADICTION = 1000.0  # in logits. Being finite, it leaves the least contradicted class standing.
 
@@ -16,17 +16,15 @@ CONTRADICTION = 1000.0  # in logits. Being finite, it leaves the least contradic
 class FilterBottleneck(Bottleneck):
     """The black box's units, and for each concept whether it is known to be on, or to be off."""
 
-    size = 2
-
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.concepts, self.side = spec.concepts, spec.concepts + LARGE_SIDE
-        self.project = Projection(spec.features, self.side)
+        self.concepts = spec.concepts
+        self.project = nn.Linear(spec.features, spec.concepts + LARGE_SIDE)
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
-        unknown = features.new_zeros(1, len(features), self.concepts, 2)
+        unknown = features.new_zeros(len(features), self.concepts, 2)
         on, off = torch.eye(2, device=features.device, dtype=features.dtype)
-        return Code(unknown[0, ..., 0], unknown, on, off, self.project(features).sigmoid()[None])
+        return Code(unknown[..., 0], unknown, on, off, self.project(features).sigmoid())
 
 
 class FilteredHead(nn.Module):
@@ -47,3 +45,14 @@ def note_contradictions(model: ConceptModel, c: Tensor, y: Tensor) -> None:
     possible = torch.stack([c != 0, c != 1], 2).flatten(1).to(c.dtype)
     seen = c.new_zeros(model.spec.classes, possible.shape[1]).index_add_(0, y, possible)
     cast(FilteredHead, model.head).never_seen.copy_(seen.T == 0)
+
+
+RECIPES["filtered-black-box"] = Recipe(
+    "Filtered black box",
+    FilterBottleneck,
+    (Stage(count=note_contradictions, concept_loss=False),),
+    FilteredHead,
+    starts_from="black-box",
+    colour="#555555",
+    marker="s",
+)

@@ -1,27 +1,17 @@
-"""Heads map (..., width) to class logits. An additive one also splits them by input."""
+"""Heads map (..., width) to class logits (..., classes).
+
+A head with `terms` splits its logits by input, which explains a prediction. One with `ranking`
+orders the classes by an affine function, which makes an intervention curve quick.
+"""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cbmlib.models.model import Spec
+from cbmlib.models.base import Spec
 
 
-class AffineHead(nn.Module):
-    takes_any_axes = True
-
-    def ranking(self) -> tuple[Tensor, Tensor]:
-        """A weight (classes, width) and a bias, whose scores order the classes as the logits do."""
-        raise NotImplementedError
-
-
-class AdditiveHead(nn.Module):
-    def terms(self, x: Tensor) -> Tensor:
-        """(rows, width, classes): each input's share of each logit. Only a bias is left out."""
-        raise NotImplementedError
-
-
-class LinearHead(AdditiveHead, AffineHead):
+class LinearHead(nn.Module):
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
         self.linear = nn.Linear(width, classes)
@@ -35,30 +25,15 @@ class LinearHead(AdditiveHead, AffineHead):
         return functional.linear(x, self.weight, self.linear.bias)
 
     def terms(self, x: Tensor) -> Tensor:
+        """Each input's share of each logit: (rows, width, classes). Only a bias is left out."""
         return x[..., None] * self.weight.T
 
     def ranking(self) -> tuple[Tensor, Tensor]:
+        """A weight (classes, width) and a bias, whose scores order the classes as the logits do."""
         return self.weight, self.linear.bias
 
 
-class PostHocHead(LinearHead):
-    """Linear in the concepts, plus a `residual` that is linear in any side units."""
-
-    def __init__(self, width: int, spec: Spec) -> None:
-        super().__init__(spec.concepts, spec.classes)
-        self.residual = nn.Parameter(torch.zeros(spec.classes, width - spec.concepts))
-
-    @property
-    def weight(self) -> Tensor:
-        return torch.cat([self.linear.weight, self.residual], 1)
-
-    def elastic_net(self) -> Tensor:
-        """Of the concepts' weights, per weight."""
-        weight = self.linear.weight
-        return (0.99 * weight.abs().sum() + 0.01 * weight.norm()) / weight.numel()
-
-
-class PrototypeHead(AdditiveHead, AffineHead):
+class PrototypeHead(nn.Module):
     """One learned vector per class; the logit is minus the squared distance to it."""
 
     def __init__(self, width: int, classes: int) -> None:
@@ -66,7 +41,7 @@ class PrototypeHead(AdditiveHead, AffineHead):
         self.prototypes = nn.Parameter(torch.randn(classes, width) / width**0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        return -_squared_distances(x, self.prototypes)
+        return -squared_distances(x, self.prototypes)
 
     def terms(self, x: Tensor) -> Tensor:
         return -(x[..., None] - self.prototypes.T).square()
@@ -75,41 +50,17 @@ class PrototypeHead(AdditiveHead, AffineHead):
         return 2 * self.prototypes, -self.prototypes.square().sum(1)
 
 
-class ClassEmbeddingHead(AffineHead):
-    """ProbCBM's head: a linear map, then the root mean squared distance to class vectors."""
-
-    SIZE = 128
-
-    def __init__(self, width: int, spec: Spec) -> None:
-        super().__init__()
-        self.project = nn.Linear(width, self.SIZE)
-        self.class_vectors = nn.Parameter(torch.randn(spec.classes, self.SIZE))
-        self.sharpness = nn.Parameter(torch.tensor(5.0))
-
-    def forward(self, x: Tensor) -> Tensor:
-        squared = _squared_distances(self.project(x), self.class_vectors) / self.SIZE
-        return -self.sharpness * squared.clamp(min=1e-10).sqrt()
-
-    def ranking(self) -> tuple[Tensor, Tensor]:
-        vectors, sign = self.class_vectors, self.sharpness.sign()
-        bias = 2 * vectors @ self.project.bias - vectors.square().sum(1)
-        return sign * 2 * vectors @ self.project.weight, sign * bias
-
-
-# By exact type: a subclass may compute something else.
-AFFINE_HEADS = (LinearHead, PostHocHead, PrototypeHead, ClassEmbeddingHead)
-
-
 def chosen_head(width: int, spec: Spec) -> nn.Module:
     """The head that the settings ask for."""
-    return {"linear": LinearHead, "prototype": PrototypeHead}[spec.settings.head](
-        width, spec.classes
-    )
+    kind = LinearHead if spec.settings.head == "linear" else PrototypeHead
+    return kind(width, spec.classes)
 
 
-def hidden_layer_head(width: int, spec: Spec) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, 256), nn.ReLU(), nn.Linear(256, spec.classes))
+def is_affine(head: nn.Module) -> bool:
+    """Its own class must define `ranking`, since a subclass may compute something else."""
+    return "ranking" in vars(type(head))
 
 
-def _squared_distances(x: Tensor, points: Tensor) -> Tensor:
+def squared_distances(x: Tensor, points: Tensor) -> Tensor:
+    """From each of `x` (..., width) to each of `points` (count, width)."""
     return x.square().sum(-1, keepdim=True) - 2 * x @ points.T + points.square().sum(1)

@@ -1,7 +1,8 @@
-"""Using a trained model from NumPy: predictions, corrections by name, and explanations."""
+"""Using a trained model from NumPy: predictions, interventions by name, and explanations."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,7 @@ from cbmlib.data import Images
 from cbmlib.data.base import all_finite
 from cbmlib.data.images import whole
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.models.heads import AdditiveHead
-from cbmlib.models.model import Code, ConceptModel
+from cbmlib.models.base import Code, ConceptModel
 
 IMAGE_BATCH = 64
 Inputs = ArrayLike | Images  # images only for a model with a backbone
@@ -24,10 +24,17 @@ Step = Callable[[Code, Tensor | None, Tensor | None], list[Tensor]]
 
 @dataclass(frozen=True)
 class Prediction:
+    """What a model made of some rows, with the predicted `labels` and `concepts` as properties.
+
+    Examples
+    --------
+    See `predict`.
+    """
+
     logits: np.ndarray  # (rows, classes)
     probabilities: np.ndarray  # (rows, classes)
-    concept_probabilities: np.ndarray  # (rows, k): the model's own, before any correction
-    representation: np.ndarray  # (rows, width): what the head read, after corrections
+    concept_probabilities: np.ndarray  # (rows, k): the model's own, before any intervention
+    representation: np.ndarray  # (rows, width): what the head read, after any intervention
 
     @property
     def labels(self) -> np.ndarray:
@@ -44,6 +51,30 @@ class Prediction:
 
 
 def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = None) -> Prediction:
+    """Predict each row's class and concepts, with an intervention on any of the concepts.
+
+    Parameters
+    ----------
+    model : ConceptModel
+    x : (rows, inputs), or Images for a model with a backbone
+    corrections : dict, optional
+        The interventions: a concept's name to 0 or 1. Give one value for all rows, or (rows,)
+        values with NaN where the concept is left alone.
+
+    Returns
+    -------
+    Prediction
+        `labels` (rows,); `logits` and `probabilities` (rows, classes); the model's own `concepts`
+        and `concept_probabilities` (rows, k); and the `representation` that the head read.
+
+    Examples
+    --------
+    >>> from cbmlib import data, models, training
+    >>> model = training.train("joint-cbm", data.load("trig"), models.Settings(max_steps=1))
+    >>> predict(model, np.zeros((2, 7)), {"u1 > 0": [1, 0]}).representation[:, 0].tolist()
+    [1.0, 0.0]
+    """
+
     def step(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
         representation = model.head_input(code, concepts, mask)
         logits = model.classify(representation)
@@ -55,26 +86,54 @@ def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
 def contributions(
     model: ConceptModel, x: Inputs, corrections: Corrections | None = None
 ) -> np.ndarray:
-    """Each concept's term in each class logit: (rows, k, classes).
+    """Each concept's term in each class logit. The parameters are those of `predict`.
 
-    The terms add up to the logits, but for the head's bias and any side channel.
+    Returns
+    -------
+    ndarray of shape (rows, k, classes)
+        The terms add up to the logits, but for the head's bias and any side channel.
+
+    Examples
+    --------
+    >>> from cbmlib import data, models, training
+    >>> model = training.train("joint-cbm", data.load("trig"), models.Settings(max_steps=1))
+    >>> contributions(model, np.zeros((5, 7))).shape
+    (5, 3, 2)
     """
-    head, k, m = model.head, model.spec.concepts, model.bottleneck.size
-    if not isinstance(head, AdditiveHead):
+    terms_of: Any = getattr(model.head, "terms", None)
+    k, m = model.spec.concepts, model.bottleneck.size
+    if terms_of is None:
         raise CbmlibError(
             f"The logits of {model.spec.recipe} are not a sum over concepts. "
             "Use cbmlib.models.effects, which works for every model."
         )
 
     def step(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
-        terms = head.terms(model.head_input(code, concepts, mask).mean(0))
+        terms = terms_of(model.head_input(code, concepts, mask).mean(0))
         return [terms[:, : k * m].unflatten(1, (k, m)).sum(2)]
 
     return _in_batches(model, x, corrections, step)[0]
 
 
 def effects(model: ConceptModel, x: Inputs) -> np.ndarray:
-    """Each class's probability with a concept set on, minus with it off: (rows, k, classes)."""
+    """Each class's probability with a concept set on, minus with it off. It serves every model.
+
+    Parameters
+    ----------
+    model : ConceptModel
+    x : (rows, inputs), or Images for a model with a backbone
+
+    Returns
+    -------
+    ndarray of shape (rows, k, classes)
+
+    Examples
+    --------
+    >>> from cbmlib import data, models, training
+    >>> model = training.train("joint-cbm", data.load("trig"), models.Settings(max_steps=1))
+    >>> effects(model, np.zeros((5, 7))).shape
+    (5, 3, 2)
+    """
 
     def step(code: Code, *_: Tensor | None) -> list[Tensor]:
         on = torch.ones_like(code.logits)
@@ -85,6 +144,41 @@ def effects(model: ConceptModel, x: Inputs) -> np.ndarray:
         return [torch.stack(differences, 1)]
 
     return _in_batches(model, x, None, step)[0]
+
+
+@dataclass(frozen=True)
+class Reasons:
+    """Why a model gave its answer: one signed number for each concept."""
+
+    kind: str  # "contribution" or "effect"
+    concepts: np.ndarray  # (rows, k); above 0 speaks for the predicted class
+    rest: np.ndarray | None  # (rows,): what no intervention changes: side units and the bias
+
+
+def reasons(model: ConceptModel, x: Inputs, corrections: Corrections | None = None) -> Reasons:
+    """Each concept's part in the predicted class's lead over the runner-up, in logits.
+
+    It is counted from midway between on and off, or from no evidence, so that a concept's absence
+    is a reason too. Where the logits are no sum, it is the predicted class's probability with the
+    concept as it is read, minus with its opposite, and with the other concepts as predicted.
+    """
+    seen = predict(model, x, corrections)
+    if hasattr(model.head, "terms"):
+        terms = contributions(model, x, corrections)
+        if not getattr(model.head, "from_no_evidence", False):
+            on, off = (
+                contributions(model, x, dict.fromkeys(model.spec.concept_names, state))
+                for state in (1, 0)
+            )
+            terms = terms - (on + off) / 2
+        parts = seen.lead(terms)
+        return Reasons("contribution", parts, seen.lead(seen.logits) - parts.sum(1))
+    read = seen.concepts.astype(float)
+    for name, values in (corrections or {}).items():
+        column, given = read[:, model.spec.concept_names.index(name)], np.asarray(values, float)
+        column[:] = np.where(np.isnan(given), column, given)
+    on_predicted = effects(model, x)[np.arange(len(read)), :, seen.labels]
+    return Reasons("effect", (2 * read - 1) * on_predicted, None)
 
 
 def columns(model: ConceptModel, x: Inputs) -> list[np.ndarray]:
@@ -101,11 +195,7 @@ def columns(model: ConceptModel, x: Inputs) -> list[np.ndarray]:
 
 def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:
     """Each batch's rows and its `Code`."""
-    return _encoded(model, _checked(model, x))
-
-
-def _encoded(model: ConceptModel, inputs: np.ndarray | Images) -> Iterator[tuple[slice, Code]]:
-    size = model.spec.settings.image_size
+    inputs, size = _checked(model, x), model.spec.settings.image_size
     batch_size = IMAGE_BATCH if isinstance(inputs, Images) else 256
     model.eval()
     for start in range(0, len(inputs), batch_size):
@@ -121,9 +211,9 @@ def _in_batches(
     model: ConceptModel, x: Inputs, corrections: Corrections | None, step: Step
 ) -> list[np.ndarray]:
     inputs = _checked(model, x)
-    values = _correction_table(model.spec.concept_names, len(inputs), corrections or {})
+    values = _intervention_table(model.spec.concept_names, len(inputs), corrections or {})
     batches = []
-    for rows, code in _encoded(model, inputs):
+    for rows, code in encoded(model, inputs):
         given = torch.tensor(values[rows], device=model.device)
         concepts, mask = (given.nan_to_num(), ~given.isnan()) if corrections else (None, None)
         batches.append([output.cpu() for output in step(code, concepts, mask)])
@@ -145,11 +235,13 @@ def _checked(model: ConceptModel, x: Inputs) -> np.ndarray | Images:
     return inputs
 
 
-def _correction_table(names: list[str], rows: int, corrections: Corrections) -> np.ndarray:
+def _intervention_table(names: list[str], rows: int, corrections: Corrections) -> np.ndarray:
     table = np.full((rows, len(names)), np.nan, np.float32)
     for name, value in corrections.items():
         require_known("concept", name, names)
-        problem = f"The correction of {name!r} must be 0 or 1, once or for each of the {rows} rows."
+        problem = (
+            f"The intervention on {name!r} must be 0 or 1, once or for each of the {rows} rows."
+        )
         column = table[:, names.index(name)]
         try:
             column[:] = np.asarray(value, np.float32)

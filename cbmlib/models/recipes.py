@@ -1,192 +1,170 @@
-"""Every model as one row: a bottleneck, a head and the stages that train them."""
+"""A recipe says how a model is built, and in which stages it is trained."""
 
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import cast
+from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
-from cbmlib.errors import require_known
-from cbmlib.models.baselines import EmbeddingBottleneck, ProbabilisticBottleneck, ScalarBottleneck
-from cbmlib.models.benign import BenignBottleneck, EvidenceHead, count_prototypes
-from cbmlib.models.beyond import EditingModel, ProbedBottleneck
-from cbmlib.models.familiarity import fit_familiarity
-from cbmlib.models.filtered import FilterBottleneck, FilteredHead, note_contradictions
-from cbmlib.models.heads import ClassEmbeddingHead, PostHocHead, chosen_head, hidden_layer_head
-from cbmlib.models.mixture import MixtureBottleneck, from_constants
-from cbmlib.models.model import Bottleneck, ConceptModel, Spec
-from cbmlib.models.settings import Settings
-from cbmlib.models.stages import Stage, all_or_none, randint, random_half, random_subsets
-from cbmlib.models.static import BenignLeakageBottleneck, StaticBottleneck
-from cbmlib.models.unbounded import (
-    LARGE_SIDE,
-    LogitBottleneck,
-    PostHocBottleneck,
-    fit_states,
-    fit_svms,
-)
+from cbmlib.errors import CbmlibError, require_known
+from cbmlib.models.base import Batch, Bottleneck, Code, ConceptModel, Spec
+from cbmlib.models.heads import chosen_head
+from cbmlib.models.settings import Settings, declare
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One stage of training. By default everything learns, from the task and concept losses.
+
+    `loss` adds a term of your own. It gets the model, the batch's `Code` and the batch, which has
+    `x` (rows, inputs), `c` (rows, k) and `y` (rows,), and returns one number as a tensor.
+
+    Examples
+    --------
+    >>> def small_logits(model, code, batch):
+    ...     return 0.1 * code.logits.square().mean()
+    >>> stages = (Stage(loss=small_logits), Stage(learns=("head",), concept_loss=False))
+    """
+
+    learns: tuple[str, ...] = ("encoder", "bottleneck", "head")  # submodules; the rest is frozen
+    # A split; or the fifth of the training split that is set aside for probes, or the other four.
+    rows: Literal["train", "val", "probe", "non-probe"] = "train"
+    when: Callable[[Settings], bool] | None = None  # whether the stage runs at all
+    # The terms of its loss.
+    task_loss: bool = True
+    concept_loss: bool = True
+    loss: Callable[[ConceptModel, Code, Batch], Tensor] | None = None  # counts in validation too
+    penalty: Callable[[ConceptModel], Tensor] | None = None  # on the weights, in training alone
+    second_guess: Callable[[ConceptModel, Tensor], Tensor] | None = None  # more logits, from c
+    # Its interventions.
+    true_concepts: bool = False  # the head reads them in place of the predictions
+    corrections: Callable[[Code, Settings], Tensor] | None = None  # draws a mask in training
+    by_group: bool = False  # a whole group follows the draw for its first concept
+    correctable: bool = True  # whether L_int and RandInt apply, where the settings ask for them
+    # Its schedule.
+    learning_rate: float | None = None  # in place of the settings' own
+    epochs: int | None = None  # at most, if the settings allow more
+    stops_early: bool = True
+    # In place of gradient steps: called once, with the encoder's output and c for all rows.
+    fit: Callable[[ConceptModel, Tensor, Tensor], None] | None = None
+    count: Callable[[ConceptModel, Tensor, Tensor], None] | None = None  # likewise, with c and y
+
+
+def randint(code: Code, settings: Settings) -> Tensor:
+    """RandInt's mask (k,): the concepts to intervene on, in one draw for the whole batch."""
+    return torch.rand_like(code.logits[0]) < settings.randint
+
+
+CONCEPTS_FIRST = Stage(learns=("encoder", "bottleneck"), task_loss=False)
+# A small head on fixed inputs would not converge within the epochs at the joint models' rate.
+head_alone = partial(Stage, learns=("head",), concept_loss=False, learning_rate=0.01)
+# "encoder.0" is the input dropout. Left on, it regularises this head as it does a joint model's.
+head_with_dropout = partial(head_alone, learns=("encoder.0", "head"))
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A kind of model. Storing it in `RECIPES` under a name is all that registers it.
+
+    Parameters
+    ----------
+    title : str
+        Its name in tables and figures.
+    bottleneck : callable
+        Builds its `Bottleneck` from a spec.
+    stages : tuple of Stage
+        How it is trained. The default is one joint stage.
+    head : callable
+        Builds the head from its input's width and the spec. By default the settings choose it.
+    model : type
+        A subclass of `ConceptModel`, for a model that takes interventions in another way.
+    starts_from : str, optional
+        A recipe that is trained first, and lends each tensor whose name and shape match.
+    options : dict
+        Its own settings, each with its default.
+    colour, marker : str, optional
+        Its look in figures, in Matplotlib's terms.
+
+    Examples
+    --------
+    >>> recipe = Recipe("My CEM", RECIPES["cem"].bottleneck, options={"sparsity": 0.1})
+    >>> Settings().sparsity, Settings(sparsity=1).sparsity
+    (0.1, 1.0)
+    """
+
     title: str
     bottleneck: Callable[[Spec], Bottleneck]
     stages: tuple[Stage, ...] = (Stage(),)
     head: Callable[[int, Spec], nn.Module] = chosen_head
     model: type[ConceptModel] = ConceptModel
-    starts_from: str | None = None  # a recipe that is trained first, and lends its weights
-    token: str = field(
-        default_factory=lambda: uuid.uuid4().hex, init=False, repr=False, compare=False
-    )
+    starts_from: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    colour: str | None = None
+    marker: str = "o"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.stages, tuple | list):
+            raise CbmlibError("stages must be a tuple, such as (Stage(),) with its comma.")
+        object.__setattr__(self, "options", declare(self.title, self.options))
 
     @property
     def learns_concepts(self) -> bool:
         inherited = self.starts_from is not None and RECIPES[self.starts_from].learns_concepts
         return inherited or any(stage.concept_loss for stage in self.stages)
 
-
-def _sparsity(weight: float) -> Callable[[ConceptModel], Tensor]:
-    return lambda model: weight * cast(PostHocHead, model.head).elastic_net()
-
-
-def _with(ablation: str) -> Callable[[Settings], bool]:
-    return lambda settings: settings.ablation == ablation
+    def filled(self, settings: Settings) -> Settings:
+        """With this recipe's own defaults, since another may have an option of the same name."""
+        given = dict(settings.options)
+        own = {n: o.checked(n, given.get(n, o.default)) for n, o in self.options.items()}
+        return replace(settings, options=tuple((given | own).items()))
 
 
-def _without(*ablations: str) -> Callable[[Settings], bool]:
-    return lambda settings: settings.ablation not in ablations
+RECIPES: dict[str, Recipe] = {}
 
 
-def _calibrating(stage: Stage) -> Stage:
-    learns = ("bottleneck.calibration",)
-    return replace(stage, learns=learns, rows="val", epochs=30, stops_early=False)
-
-
-_CONCEPTS_FIRST = Stage(learns=("encoder", "bottleneck"), task_loss=False)
-# A small head on fixed inputs would not converge within the epochs at the joint models' rate.
-_head_alone = partial(Stage, learns=("head",), concept_loss=False, learning_rate=0.01)
-# "encoder.0" is the input dropout. Left on, it regularises this head as it does a joint model's.
-_head_with_dropout = partial(_head_alone, learns=("encoder.0", "head"))
-# Its validation accuracy soon reaches the concepts' ceiling, where only ties would pick an epoch.
-_HEAD_ON_TRUTH = _head_alone(true_concepts=True, stops_early=False)
-_STATES = Stage(fit=fit_states, task_loss=False, concept_loss=False)
-_LARGE_HYBRID = partial(ScalarBottleneck, side=LARGE_SIDE)
-_MIXCEM = Stage(
-    learns=("encoder", "bottleneck.embeddings", "head"),
-    corrections=randint,
-    by_group=True,
-    second_guess=from_constants,
-)
-_PATH = _head_alone(
-    learns=("encoder.0", "bottleneck.evidence", "head"), learning_rate=0.03, epochs=30
-)
-_RESIDUAL = _head_alone(learns=("encoder.0", "bottleneck.residual"))
-_BENIGN = (
-    Stage(learns=("encoder", "bottleneck.project"), task_loss=False),
-    _calibrating(Stage(task_loss=False, when=_with("calibrated"))),
-    Stage(count=count_prototypes, concept_loss=False),
-    *(replace(stage, when=_without("joint", "subsets")) for stage in (_PATH, _RESIDUAL)),
-    *(
-        replace(stage, corrections=random_subsets, by_group=True, when=_with("subsets"))
-        for stage in (_PATH, _RESIDUAL)
-    ),
-    _head_alone(learns=(*_PATH.learns, "bottleneck.residual"), when=_with("joint")),
-    Stage(fit=fit_familiarity, concept_loss=False, when=_without("no-shrinking")),
-)
-
-RECIPES = {
-    "black-box": Recipe("Black box", _LARGE_HYBRID, (Stage(concept_loss=False),)),
-    "hard-cbm": Recipe(
-        "Hard CBM", partial(ScalarBottleneck, rounded=True), (_CONCEPTS_FIRST, _head_alone())
-    ),
-    "independent-cbm": Recipe(
-        "Independent CBM", ScalarBottleneck, (_CONCEPTS_FIRST, _HEAD_ON_TRUTH)
-    ),
-    "sequential-cbm": Recipe(
-        "Sequential CBM", ScalarBottleneck, (_CONCEPTS_FIRST, _head_with_dropout())
-    ),
-    "joint-cbm": Recipe("Joint CBM", ScalarBottleneck),
-    "independent-logit-cbm": Recipe(
-        "Independent logit CBM", LogitBottleneck, (_CONCEPTS_FIRST, _STATES, _HEAD_ON_TRUTH)
-    ),
-    "sequential-logit-cbm": Recipe(
-        "Sequential logit CBM", LogitBottleneck, (_CONCEPTS_FIRST, _STATES, _head_with_dropout())
-    ),
-    "logit-cbm": Recipe("Joint logit CBM", LogitBottleneck, (Stage(), _STATES)),
-    "small-hybrid-cbm": Recipe("Small Hybrid CBM", partial(ScalarBottleneck, side=50)),
-    "hybrid-cbm": Recipe("Large Hybrid CBM", _LARGE_HYBRID),
-    "pcbm": Recipe(
-        "PCBM",
-        PostHocBottleneck,
-        (
-            Stage(fit=fit_svms, task_loss=False),
-            _STATES,
-            _head_with_dropout(penalty=_sparsity(1e-3)),
-        ),
-        PostHocHead,
-        starts_from="black-box",
-    ),
-    "residual-pcbm": Recipe(
-        "Residual PCBM",
-        partial(PostHocBottleneck, residual=True),
-        (_STATES, _head_with_dropout(penalty=_sparsity(0.1))),
-        PostHocHead,
-        starts_from="pcbm",
-    ),
-    "cem": Recipe("CEM", EmbeddingBottleneck, (Stage(corrections=randint),)),
-    "cem-no-randint": Recipe("CEM without RandInt", EmbeddingBottleneck),
-    "probcbm": Recipe(
-        "ProbCBM",
-        ProbabilisticBottleneck,
-        (_CONCEPTS_FIRST, _head_alone(corrections=all_or_none)),
-        ClassEmbeddingHead,
-    ),
-    "beyond-cbm": Recipe(
-        "BeyondCBM",
-        ProbedBottleneck,
-        (
-            Stage(concept_loss=False, rows="non-probe", correctable=False),  # no probe yet
-            Stage(learns=("bottleneck.probe",), task_loss=False, rows="probe", learning_rate=0.01),
-            # Validation scores the unedited model, so it cannot say when this stage is done.
-            _head_alone(
-                rows="probe", corrections=random_half, learning_rate=1e-4, stops_early=False
-            ),
-        ),
-        hidden_layer_head,
-        EditingModel,
-    ),
-    "static-cem": Recipe("StaticCEM", StaticBottleneck),
-    "static-cem-bl": Recipe("StaticCEM+BL", BenignLeakageBottleneck),
-    "mixcem": Recipe(
-        "MixCEM",
-        MixtureBottleneck,
-        (_MIXCEM, _calibrating(_MIXCEM)),
-    ),
-    "filtered-black-box": Recipe(
-        "Filtered black box",
-        FilterBottleneck,
-        (Stage(count=note_contradictions, concept_loss=False),),
-        FilteredHead,
-        starts_from="black-box",
-    ),
-    "benign-cem": Recipe("BenignCEM", BenignBottleneck, _BENIGN, EvidenceHead),
-}
-_SHIPPED = dict(RECIPES)
-
-
-def added_token(name: str) -> str:
-    """Nothing for a shipped recipe. One added at run time has no file to hash, and gets a token."""
-    recipe = RECIPES[name]
-    own = "" if recipe is _SHIPPED.get(name) else recipe.token
-    return own + (added_token(recipe.starts_from) if recipe.starts_from else "")
+def lineage(name: str) -> list[str]:
+    """The recipes that are trained to get this one, ending with itself."""
+    require_known("model", name, RECIPES)
+    earlier = RECIPES[name].starts_from
+    return [*lineage(earlier), name] if earlier else [name]
 
 
 def build(spec: Spec) -> ConceptModel:
     """An untrained model."""
-    require_known("model", spec.recipe, RECIPES)
-    recipe = RECIPES[spec.recipe]
+    recipe = RECIPES[require_known("model", spec.recipe, RECIPES)]
+    spec = replace(spec, settings=recipe.filled(spec.settings))
     bottleneck = recipe.bottleneck(spec)
-    head = recipe.head(spec.concepts * bottleneck.size + bottleneck.side, spec)
-    return recipe.model(spec, bottleneck, head)
+    code = _trial_code(bottleneck, spec)
+    size, side = code.predicted.shape[3], 0 if code.side is None else code.side.shape[2]
+    vars(bottleneck).update(size=size, side=side)
+    return recipe.model(spec, bottleneck, recipe.head(spec.concepts * size + side, spec))
+
+
+@torch.no_grad()
+def _trial_code(bottleneck: Bottleneck, spec: Spec) -> Code:
+    """The code of a few empty rows. It gives the head's width, and shows a wrong shape early."""
+    rows, k = spec.concepts + 1, spec.concepts  # unequal, so that swapped axes show
+    code = bottleneck.eval()(
+        torch.zeros(rows, spec.features), torch.zeros(rows, spec.inputs), False
+    )
+    bottleneck.train()
+    if not isinstance(code, Code):
+        raise CbmlibError(f"The bottleneck of {spec.recipe} must return a Code.")
+
+    def broadcasts(state: Tensor) -> bool:
+        pairs = zip(reversed(state.shape), reversed(code.predicted.shape), strict=False)
+        return all(own in (1, wanted) for own, wanted in pairs)
+
+    samples_and_rows = code.predicted.shape[:2]
+    rules = {
+        "logits must be (rows, k)": code.logits.shape == (rows, k),
+        "predicted must be (rows, k, m)": code.predicted.shape[1:-1] == (rows, k),
+        "on and off must broadcast to (rows, k, m)": broadcasts(code.on) and broadcasts(code.off),
+        "side must be (rows, units)": code.side is None or code.side.shape[:-1] == samples_and_rows,
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise CbmlibError(f"In the Code of {spec.recipe}, {rule}, for k concepts.")
+    return code

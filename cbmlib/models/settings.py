@@ -1,95 +1,176 @@
-"""Everything that can be set about a model and its training."""
+"""The settings that all models share, and the options that a recipe declares for itself."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from numbers import Integral, Real
-from typing import Any, NoReturn
+from typing import Annotated, Any, NamedTuple
 
 from cbmlib.errors import CbmlibError, require_known
 
-ABLATIONS = ("joint", "subsets", "calibrated", "no-shrinking")
+Check = Callable[[str, Any], Any]  # from a setting's name and value to the value as it is stored
 
 
-@dataclass(frozen=True, kw_only=True)
+def _check(rule: str, holds: Callable[[Any], bool], stored: Callable = lambda x: x) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if not holds(value):
+            raise CbmlibError(f"The setting {name} must be {rule}, not {value!r}.")
+        return stored(value)  # so that 1 and 1.0 share a cache key
+
+    return check
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+flag = _check("True or False", lambda x: isinstance(x, bool))
+count = _check("a whole number above 0", _is_count, int)
+weight = _check("a number, 0 or more", lambda x: _is_number(x) and x >= 0, float)
+positive = _check("a number above 0", lambda x: _is_number(x) and x > 0, float)
+share = _check("a number from 0 to 1", lambda x: _is_number(x) and 0 <= x <= 1, float)
+_rate = _check("0 or more, and below 1", lambda x: _is_number(x) and 0 <= x < 1, float)
+_network = _check("a timm name such as 'resnet18.a1_in1k'", lambda x: isinstance(x, str))
+_widths = _check(
+    "a tuple of layer widths, such as (128, 128)",
+    lambda x: isinstance(x, tuple | list) and all(map(_is_count, x)),
+    lambda x: tuple(map(int, x)),
+)
+_LIKE: dict[type, Check] = {  # for an option that is declared by its default alone
+    bool: flag,
+    int: _check("a whole number, like its default", lambda x: isinstance(x, Integral), int),
+    float: _check("a number", _is_number, float),
+    str: _check("text", lambda x: isinstance(x, str)),
+    tuple: _check("a tuple", lambda x: isinstance(x, tuple | list), tuple),
+}
+
+
+def one_of(*choices: str) -> Check:
+    return partial(require_known, known=choices)
+
+
+class Option(NamedTuple):
+    """A setting's default and its check. A default of None may also be given as a value."""
+
+    default: Any
+    check: Check
+
+    def checked(self, name: str, value: Any) -> Any:
+        return None if value is None and self.default is None else self.check(name, value)
+
+
+@dataclass(frozen=True, init=False, eq=False)
 class Settings:
-    """The defaults are Li et al.'s (A.9), where given. A model ignores what it lacks."""
+    """All that can be set about a model and its training, by keyword.
 
-    backbone: str | None = None  # a timm network to fine-tune, on data that holds images
-    image_size: int = 299  # its input, in pixels
-    hidden: tuple[int, ...] = ()  # widths of a trainable encoder; none on frozen features
-    standardise: bool = True  # scale each input column by its training mean and deviation
-    dropout: float = 0.0  # on the inputs
-    head: str = "linear"  # or "prototype"
-    embedding_size: int = 16  # m
-    temperature: float = 1.0  # tau, Eq. 5
-    straight_through: bool = False  # whether the task gradient passes the hard choice of Eq. 7
-    beta_cib: float = 0.25  # Eq. 12
-    beta_lib: float = 0.25  # Eq. 13
-    kernel_width: float = 0.5  # of Eq. 22, as a share of the typical distance between two rows
-    randint: float = 0.25  # RandInt's chance of showing the head a true concept in training
-    use_randint: bool = False  # RandInt for any model; CEM has it regardless
-    lint_weight: float = 0.0  # lambda_int, of the task loss with every concept corrected
-    fixed_logits: bool = False  # correct unbounded scores to -5 and +5, and not to percentiles
-    samples: int = 50  # ProbCBM's draws per row in training
-    residual_dropout: float = 0.5  # MixCEM's chance of dropping a concept's residual
-    trust: float = 0.5  # BenignCEM's weight of a predicted concept, against 1 for a corrected one
-    prototypes: int = 4  # BenignCEM's, per class; with 1, the concepts do not interact
-    ablation: str | None = None  # one of ABLATIONS: a change to BenignCEM's design
-    concept_weight: float = 1.0  # lambda
-    weigh_by_rarity: bool = False  # multiply each concept's loss by its negatives over positives
-    optimiser: str = "adamw"  # or "sgd", with momentum and a rate that falls on a plateau
-    learning_rate: float = 1e-3
-    weight_decay: float = 4e-5
-    batch_size: int = 128
-    epochs: int = 100  # at most, per stage
-    patience: int = 20  # epochs without a better validation result before a stage stops
-    monitor: str = "accuracy"  # or "loss": what chooses the epoch to keep; "last" keeps the last
-    max_steps: int | None = None  # per stage, for smoke runs
+    The shared settings are the attributes below, with Li et al.'s values (A.9) where they give
+    one. Each recipe adds its own `options`, such as StaticCEM's `temperature`, which are given and
+    read in the same way. A model ignores the settings that it lacks.
 
-    def __post_init__(self) -> None:
-        require_known("head", self.head, ("linear", "prototype"))
-        require_known("monitor", self.monitor, ("accuracy", "loss", "last"))
-        require_known("optimiser", self.optimiser, ("adamw", "sgd"))
-        if self.ablation is not None:
-            require_known("ablation", self.ablation, ABLATIONS)
-        if not isinstance(self.backbone, str | None):
-            self._refuse("backbone", "a timm name such as 'resnet18.a1_in1k', or None")
-        if not isinstance(self.hidden, tuple | list) or not all(map(_is_count, self.hidden)):
-            self._refuse("hidden", "a tuple of layer widths, such as (128, 128)")
-        object.__setattr__(self, "hidden", tuple(map(int, self.hidden)))
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is bool and not isinstance(value, bool):
-                self._refuse(field.name, "True or False")
-            elif field.type is int or (field.name == "max_steps" and value is not None):
-                if not _is_count(value):
-                    self._refuse(field.name, "a whole number above 0")
-                object.__setattr__(self, field.name, int(value))
-            elif field.type is float:
-                if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-                    self._refuse(field.name, "a number, 0 or more")
-                object.__setattr__(self, field.name, float(value))  # 1 and 1.0 share a cache key
-        for name in ("temperature", "kernel_width", "learning_rate"):
-            if getattr(self, name) == 0:
-                self._refuse(name, "above 0")
-        if self.dropout >= 1:
-            self._refuse("dropout", "below 1")
-        for name in ("randint", "residual_dropout", "trust"):
-            if getattr(self, name) > 1:
-                self._refuse(name, "1 at most")
+    Examples
+    --------
+    >>> settings = Settings(epochs=20, temperature=0.5).changed(lint_weight=5)
+    >>> settings.lint_weight, settings.temperature, settings.beta_cib
+    (5.0, 0.5, 0.25)
+    """
+
+    # The encoder and the head.
+    backbone: Annotated[str | None, _network] = None  # to fine-tune, on data that holds images
+    image_size: Annotated[int, count] = 299  # the backbone's input, in pixels
+    hidden: Annotated[tuple[int, ...], _widths] = ()  # of a trainable encoder
+    standardise: Annotated[bool, flag] = True  # by each column's training mean and deviation
+    dropout: Annotated[float, _rate] = 0.0  # on the inputs
+    embedding_size: Annotated[int, count] = 16  # m
+    head: Annotated[str, one_of("linear", "prototype")] = "linear"
+    # The loss.
+    concept_weight: Annotated[float, weight] = 1.0  # lambda_c
+    weigh_by_rarity: Annotated[bool, flag] = False  # by each concept's negatives over positives
+    lint_weight: Annotated[float, weight] = 0.0  # lambda_int, the weight of L_int
+    randint: Annotated[float, share] = 0.25  # RandInt's chance of intervening on a concept
+    use_randint: Annotated[bool, flag] = False  # RandInt for any model; CEM has it regardless
+    fixed_logits: Annotated[bool, flag] = False  # intervene on a score with -5 or +5
+    # The optimiser. SGD has momentum, and a rate that falls on a plateau.
+    optimiser: Annotated[str, one_of("adamw", "sgd")] = "adamw"
+    learning_rate: Annotated[float, positive] = 1e-3
+    weight_decay: Annotated[float, weight] = 4e-5
+    batch_size: Annotated[int, count] = 128
+    epochs: Annotated[int, count] = 100  # at most, per stage
+    patience: Annotated[int, count] = 20  # epochs without a better validation result
+    monitor: Annotated[str, one_of("accuracy", "loss", "last")] = "accuracy"  # picks the epoch
+    max_steps: Annotated[int | None, count] = None  # per stage, for smoke runs
+    # The recipes' options that were given a value.
+    options: tuple[tuple[str, Any], ...] = ()
+
+    def __init__(self, *, options: tuple[tuple[str, Any], ...] = (), **values: Any) -> None:
+        known = _known()
+        given = dict(options)
+        for name, value in values.items():
+            require_known("setting", name, known)
+            given[name] = known[name].checked(name, value)
+        for name, option in SHARED.items():
+            object.__setattr__(self, name, given.pop(name, option.default))
+        object.__setattr__(self, "options", tuple(sorted(given.items())))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in dict(self.options):
+            return dict(self.options)[name]
+        if name in _DECLARED:
+            return _DECLARED[name][1].default
+        raise AttributeError(f"There is no setting {name!r}. Declare it in a Recipe's options.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and self.as_dict() == other.as_dict()
+
+    def __hash__(self) -> int:
+        return hash(tuple(getattr(self, name) for name in SHARED))
 
     def changed(self, **changes: Any) -> "Settings":
-        for name in changes:
-            require_known("setting", name, [field.name for field in fields(self)])
+        """A copy with other values for some settings."""
         return replace(self, **changes)
 
+    def as_dict(self) -> dict[str, Any]:
+        """Every setting's value by name, with the options of all recipes."""
+        return {name: getattr(self, name) for name in _known()} | dict(self.options)
+
+    def departures(self) -> dict[str, Any]:
+        """The settings that are not at their default, by name."""
+        defaults = Settings().as_dict()
+        return {n: v for n, v in self.as_dict().items() if n not in defaults or v != defaults[n]}
+
     def plain(self) -> "Settings":
-        """Without the options about corrections: what a recipe's starting model is trained with."""
+        """Without interventions in training: how a recipe's starting model is trained."""
         return self.changed(lint_weight=0, use_randint=False, fixed_logits=False)
 
-    def _refuse(self, name: str, rule: str) -> NoReturn:
-        raise CbmlibError(f"The setting {name} must be {rule}, not {getattr(self, name)!r}.")
+
+SHARED = {
+    field.name: Option(field.default, field.type.__metadata__[0])  # type: ignore[union-attr]
+    for field in fields(Settings)
+    if field.name != "options"
+}
+_DECLARED: dict[str, tuple[str, Option]] = {}  # each with the title of the first recipe to have it
 
 
-def _is_count(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+def _known() -> dict[str, Option]:
+    return SHARED | {name: option for name, (_, option) in _DECLARED.items()}
+
+
+def declare(owner: str, options: Mapping[str, Any]) -> dict[str, Option]:
+    """Make a recipe's options known to `Settings`. Each is an `Option`, or a plain default."""
+    declared = {}
+    for name, given in options.items():
+        if not str(name).isidentifier() or hasattr(Settings, name):
+            raise CbmlibError(f"{owner} cannot have an option {name!r}. Choose another name.")
+        if not isinstance(given, Option) and type(given) not in _LIKE:
+            raise CbmlibError(
+                f"The option {name} needs a default that is a number, text, True, False or a "
+                f"tuple, not {given!r}."
+            )
+        declared[name] = given if isinstance(given, Option) else Option(given, _LIKE[type(given)])
+        if name not in _DECLARED or _DECLARED[name][0] == owner:  # a cell may be run again
+            _DECLARED[name] = owner, declared[name]
+    return declared

@@ -4,7 +4,7 @@ import hashlib
 import json
 import tempfile
 import textwrap
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,10 @@ from cbmlib.errors import CbmlibError
 from cbmlib.features import image_features
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, decompose, load, predict, save, without_residual
-from cbmlib.models.reasons import reasons
-from cbmlib.models.residual import has_residual
+from cbmlib.models.benign_cem import has_residual
+from cbmlib.models.inference import reasons
 from cbmlib.own_data import METRICS, MODEL, PAGE, SPLITS
 from cbmlib.own_data.layout import Layout
-from cbmlib.runs.results import LINT
 from cbmlib.scoring import (
     METRIC_NAMES,
     accuracies,
@@ -34,6 +33,7 @@ from cbmlib.scoring import (
     trivial_metric,
 )
 from cbmlib.tables.files import as_csv
+from cbmlib.tuning import LINT
 
 FORMAT_VERSION = 1
 BASELINES = {"majority": "Majority answer", "concepts-only": "From true concepts"}
@@ -77,7 +77,7 @@ class Run:
             "seed": self.seed,
             "device": self.model.provenance["device"],
             "versions": self.model.provenance["versions"],
-            "settings": asdict(self.model.spec.settings),
+            "settings": self.model.spec.settings.as_dict(),
             "notes": self.notes,
             "audit": self.audit.to_dict() if self.audit else None,
         }

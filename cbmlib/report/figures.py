@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from cbmlib.folders import atomic_path
+from cbmlib.environment import atomic_path
 from cbmlib.measures import Sample
 from cbmlib.plotting import GREY, legend
 from cbmlib.plotting import panels as panels  # released under this module

@@ -12,8 +12,8 @@ from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
 from cbmlib.data import ConceptData
+from cbmlib.environment import checkout
 from cbmlib.errors import CbmlibError
-from cbmlib.folders import checkout
 from cbmlib.report import figures, summary, tables
 from cbmlib.report.claims import NOT_RUN
 

@@ -19,8 +19,7 @@ from cbmlib.report.targets import (
     best_rival,
     short_name,
 )
-from cbmlib.runs.evaluate import table_name
-from cbmlib.runs.information import telling_group
+from cbmlib.runs.evaluate import table_name, telling_group
 from cbmlib.runs.results import LINT, Results, Variant, factor, is_fraction, variant
 
 ACCURACIES = {"accuracy": BEFORE, "concept AUC": "concept_auc", "corrected": AFTER, "area": AREA}

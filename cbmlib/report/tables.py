@@ -5,8 +5,8 @@ from pathlib import Path
 import pandas as pd
 from filelock import FileLock
 
+from cbmlib.environment import atomic_path, lock_path
 from cbmlib.errors import CbmlibError
-from cbmlib.folders import atomic_path, lock_path
 
 FORMAT_VERSION = 1  # of every table that is not in VERSIONS
 VERSIONS = {"metrics": 2, "claims": 1}

@@ -10,6 +10,7 @@ from cbmlib.errors import CbmlibError, require_known
 from cbmlib.interventions import Curve, Expert
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, Settings
+from cbmlib.tuning import LINT
 
 TRIVIAL = {
     "majority": "Majority",
@@ -17,7 +18,6 @@ TRIVIAL = {
     "concepts-only": "True concepts",
     "chance": "Five random concepts",
 }
-LINT = "+lint"  # ends the name of a model that is trained with L_int
 VALIDATION_AREA = "validation_intervention_auc"
 
 
@@ -37,6 +37,11 @@ class Variant:
         return self.model.endswith(LINT)
 
     @property
+    def awaits_weight(self) -> bool:
+        """Whether validation is to choose its weight of L_int."""
+        return self.has_lint and "lint_weight" not in dict(self.changes)
+
+    @property
     def setting(self) -> str:
         return ",".join(f"{name}={_short(value)}" for name, value in self.changes)
 
@@ -47,9 +52,20 @@ class Variant:
 
 
 def variant(model: str | Variant, **changes: Any) -> Variant:
-    """For example `variant("static-cem-bl", beta_cib=0)`.
+    """A model with other settings, to give to a study wherever it takes a model's name.
 
-    "cem+lint" is CEM with the weight of L_int that validation chooses, unless one is given.
+    Parameters
+    ----------
+    model : str or Variant
+        A name in `RECIPES`. With "+lint" after it, the model is trained with the weight of L_int
+        that validation chooses, unless one is given.
+    **changes
+        Settings, by keyword.
+
+    Examples
+    --------
+    >>> variant("static-cem-bl", beta_cib=0).title
+    'StaticCEM+BL, beta_cib=0'
     """
     base = model if isinstance(model, Variant) else Variant(model)
     with_lint = isinstance(base.model, str) and base.has_lint
@@ -57,8 +73,8 @@ def variant(model: str | Variant, **changes: Any) -> Variant:
         require_known("model", base.recipe, RECIPES)
     else:
         require_known("model", base.model, [*RECIPES, *TRIVIAL])
-    checked = Settings().changed(**changes)
-    merged = {**dict(base.changes), **{name: getattr(checked, name) for name in changes}}
+    checked = Settings(**changes)
+    merged = dict(base.changes) | {name: getattr(checked, name) for name in changes}
     if "lint_weight" in merged:
         with_lint = merged["lint_weight"] > 0
         if not with_lint:
@@ -88,23 +104,47 @@ def _short(value: object) -> str:
 
 @dataclass
 class Results:
-    """`results[dataset, model, metric]` is a `Sample`; the model may be a `Variant`."""
+    """A study's measurements. `results[dataset, model, metric]` is a `Sample`.
+
+    Two estimators measure `leakage`. That name gives the latest, and a fourth key, "predictor" or
+    "nested", asks for one of them.
+    """
 
     seeds: list[int]
     samples: dict[tuple[str, Variant, str], Sample] = field(default_factory=dict, repr=False)
     descriptions: dict[str, str] = field(default_factory=dict)  # by dataset
+    by_estimator: dict[tuple[str, Variant, str], dict[str, Sample]] = field(
+        default_factory=dict, repr=False
+    )
 
-    def __getitem__(self, key: tuple[str, str | Variant, str]) -> Sample:
-        dataset, model, metric = key
+    def __getitem__(self, key: tuple[Any, ...]) -> Sample:
+        dataset, model, metric, *estimator = key
         if not isinstance(dataset, str):
             raise CbmlibError("Results go by the dataset's name. Give data.name.")
-        if sample := self.samples.get((dataset, variant(model), metric)):
+        if sample := self.get(dataset, model, metric, *estimator):
             return sample
         raise CbmlibError(f"{metric} of {variant(model).title} on {dataset} was not measured.")
 
-    def __setitem__(self, key: tuple[str, str | Variant, str], sample: Sample) -> None:
-        dataset, model, metric = key
+    def __setitem__(self, key: tuple[Any, ...], sample: Sample) -> None:
+        dataset, model, metric, *estimator = key
         self.samples[dataset, variant(model), metric] = sample
+        if any(estimator) or (dataset, variant(model), metric) in self.by_estimator:
+            own = self.by_estimator.setdefault((dataset, variant(model), metric), {})
+            own["".join(estimator)] = sample
+
+    def update(self, samples: Mapping[Any, Sample]) -> None:
+        for key, sample in samples.items():
+            self[key] = sample
+
+    def get(
+        self, dataset: str, model: str | Variant, metric: str, estimator: str = ""
+    ) -> Sample | None:
+        place = dataset, variant(model), metric
+        return (
+            self.by_estimator.get(place, {}).get(estimator)
+            if estimator
+            else self.samples.get(place)
+        )
 
     def curve(self, dataset: str, model: str | Variant, expert: Expert | None = None) -> Curve:
         expert = expert or Expert()
@@ -144,7 +184,7 @@ class Results:
         return table.rename_axis(columns=self.descriptions[dataset])
 
     def gains(self, dataset: str, models: Sequence[str | Variant]) -> pd.DataFrame:
-        """Task accuracy, and the points that correcting every concept adds to it."""
+        """Task accuracy, and the points that intervening on every concept adds to it."""
         rows = {}
         for model in map(variant, models):
             before, after = (self[dataset, model, f"{m}_accuracy"] for m in ("task", "intervened"))
@@ -157,21 +197,25 @@ class Results:
 
     def cell(self, dataset: str, model: str | Variant, metric: str) -> str:
         """A mean with its 95% interval as text, or nothing if it was not measured."""
-        sample = self.samples.get((dataset, variant(model), metric))
-        if sample is None:
-            return ""
-        form = "{:.1%} [{:.1%}, {:.1%}]" if is_fraction(metric) else "{:z.3f} [{:z.3f}, {:z.3f}]"
-        return form.format(sample.mean, *sample.interval)
+        sample = self.get(dataset, model, metric)
+        return as_text(sample, metric) if sample else ""
 
     def table(self) -> pd.DataFrame:
         """One row per measured seed. A trivial baseline has none, and repeats its value."""
-        rows = [
-            (dataset, model.model, model.setting, seed, metric, value, self.descriptions[dataset])
-            for (dataset, model, metric), sample in self.samples.items()
-            for seed, value in zip(self.seeds, _by_seed(sample, len(self.seeds)), strict=False)
-        ]
-        columns = ["dataset", "model", "setting", "seed", "metric", "value", "data"]
+        rows = []
+        for (dataset, model, metric), latest in self.samples.items():
+            run, data = (dataset, model.model, model.setting), self.descriptions[dataset]
+            estimates = self.by_estimator.get((dataset, model, metric), {"": latest})
+            for estimator, sample in estimates.items():
+                by_seed = zip(self.seeds, _by_seed(sample, len(self.seeds)), strict=False)
+                rows += [(*run, seed, metric, value, data, estimator) for seed, value in by_seed]
+        columns = ["dataset", "model", "setting", "seed", "metric", "value", "data", "estimator"]
         return pd.DataFrame(rows, columns=columns)
+
+
+def as_text(sample: Sample, metric: str) -> str:
+    form = "{:.1%} [{:.1%}, {:.1%}]" if is_fraction(metric) else "{:z.3f} [{:z.3f}, {:z.3f}]"
+    return form.format(sample.mean, *sample.interval)
 
 
 def _by_seed(sample: Sample, seeds: int) -> list[float]:

@@ -1,17 +1,30 @@
-"""What each scale and each dataset sets. No other code asks which scale it is."""
+"""What each scale sets: its data, and the settings of each built-in dataset.
+
+No other code asks which scale it is.
+"""
 
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cbmlib.backbones import RESNET18, RESNET50
-from cbmlib.data.synthetic import GENERATORS
+from cbmlib.data import ConceptData, Images, keep_groups, load
+from cbmlib.data.base import CUB_INCOMPLETE
+from cbmlib.data.catalog import SOURCES
+from cbmlib.data.synthetic import GENERATORS, STAND_INS
+from cbmlib.environment import data_folder
+from cbmlib.errors import require_known
+from cbmlib.features import extract
 from cbmlib.models import Settings
-from cbmlib.runs.tuning import rate_source
+from cbmlib.models.recipes import lineage
+from cbmlib.tuning import OWN_DATA
 
 CHOSEN_FILE = Path(__file__).with_name("chosen.json")  # written by `make tune`
 CHOSEN_FILE_2 = CHOSEN_FILE.with_name("chosen_paper2.json")  # likewise
+XRAY_SOURCES = {"nih": "nih", "chexpert": "chexpert+mimic"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,9 +165,7 @@ _SYNTHETIC = Settings(
 )
 # Section A.9. Findings are so rare that accuracy cannot tell two X-ray models apart.
 _XRAY = Settings(concept_weight=5, monitor="loss")
-# A user's table: small, perhaps with rare concepts, and not in a backbone's units.
-_OWN_DATA = Settings(concept_weight=5, monitor="loss", epochs=200, samples=10)
-PUBLISHED = {
+PUBLISHED = {  # by a dataset's `origin`
     **dict.fromkeys(GENERATORS, _SYNTHETIC),
     "mnist": Settings(head="prototype", concept_weight=1),
     "cub": Settings(concept_weight=5),
@@ -169,41 +180,85 @@ def published_2(model: str) -> Settings:
     return Settings(weigh_by_rarity=True, standardise=False).changed(**own)
 
 
-def is_smoke_run(scale: Scale, dataset: str, model: str) -> bool:
+def is_smoke_run(scale: Scale, origin: str, model: str) -> bool:
     """Whether this run has stand-in data, or is cut short of the standard one."""
-    standard = settings_for(SCALES["standard"], dataset, model)
-    same = dataset in GENERATORS and settings_for(scale, dataset, model) == standard
-    return scale.stand_ins and not same
+    if not scale.stand_ins or origin not in PUBLISHED:
+        return False
+    standard = settings_for(SCALES["standard"], origin, model)
+    return origin not in GENERATORS or settings_for(scale, origin, model) != standard
 
 
-def settings_for(scale: Scale, dataset: str, model: str) -> Settings:
-    """A model's main configuration: the paper's values, our choices, then the scale's budget."""
-    budget = scale.synthetic_training if dataset in GENERATORS else scale.image_training
+def settings_for(scale: Scale, origin: str, model: str) -> Settings:
+    """A model's main configuration: the paper's values, our choices, then the scale's budget.
+
+    `origin` is the dataset's. A user's data has none, and never gets a smoke run's budget.
+    """
+    if origin not in PUBLISHED:
+        if scale.paper != 2:
+            return OWN_DATA
+        return settings_for(SCALES_2["standard"] if scale.stand_ins else scale, "cub", model)
+    budget = scale.synthetic_training if origin in GENERATORS else scale.image_training
     if scale.paper == "both":
-        if (family := dataset.split("-")[0]) not in PUBLISHED:
-            return _OWN_DATA
-        return _for_both(family, model).changed(**scale.budgets.get(family, budget))
-    if dataset in GENERATORS and model == "static-cem-bl":
+        return _for_both(origin, model).changed(**scale.budgets.get(origin, budget))
+    if origin in GENERATORS and model == "static-cem-bl":
         # The most accurate epoch would be the least compressed, which would undo a large beta.
         budget = {"epochs": scale.beta_sweep_epochs, "monitor": "last"}
-    if scale.paper == 2 and dataset not in GENERATORS:
+    if scale.paper == 2 and origin not in GENERATORS:
         return published_2(model).changed(**{**_choices_2(scale, model), **budget})
-    tuned_on = "nih" if dataset == "chexpert" else dataset
+    tuned_on = "nih" if origin == "chexpert" else origin
     chosen = json.loads(CHOSEN_FILE.read_text()).get(tuned_on, {}).get(model, {})
-    return PUBLISHED.get(dataset, Settings()).changed(**{**chosen, **budget})
+    return PUBLISHED[origin].changed(**{**chosen, **budget})
 
 
-def _for_both(family: str, model: str) -> Settings:
+def _for_both(origin: str, model: str) -> Settings:
     """One set of settings for all models: that of the paper which uses the dataset."""
-    if family in GENERATORS:
+    if origin in GENERATORS:
         return _SYNTHETIC.changed(embedding_size=16)
-    if family == "cub":  # a species has one pattern of concepts, so more prototypes only repeat it
+    if origin == "cub":  # a species has one pattern of concepts, so more prototypes only repeat it
         return published_2(model).changed(dropout=0.2, prototypes=1)
-    return PUBLISHED[family].changed(dropout=0.2, standardise=False, head="linear")
+    return PUBLISHED[origin].changed(dropout=0.2, standardise=False, head="linear")
 
 
 def _choices_2(scale: Scale, model: str) -> dict[str, Any]:
     if scale.fine_tunes:
         return {"backbone": scale.backbone, "image_size": scale.image_size}
     chosen = json.loads(CHOSEN_FILE_2.read_text())
-    return {**chosen["all models"], **chosen["models"].get(rate_source(model), {})}
+    # A model that starts from another takes its rate, and so is built from that very model.
+    return {**chosen["all models"], **chosen["models"].get(lineage(model)[0], {})}
+
+
+def xray_dataset(source: str | None, scale: Scale) -> str:
+    return XRAY_SOURCES[require_known("source", source or scale.xray_source, XRAY_SOURCES)]
+
+
+def _is_replaced(name: str, scale: Scale) -> bool:
+    return scale.stand_ins and name in STAND_INS
+
+
+def absent(name: str, scale: Scale) -> list[str]:
+    """The real datasets that `read` would look for and not find."""
+    if _is_replaced(name, scale):
+        return []
+    return [part for part in name.split("+") if not SOURCES[part].find(data_folder())]
+
+
+def read(name: str, scale: Scale, max_rows: int | None = None) -> ConceptData:
+    if name == "cub-incomplete":
+        complete, groups, seed = CUB_INCOMPLETE
+        return keep_groups(read(complete, scale, max_rows), groups, seed)
+    data = STAND_INS[name]() if _is_replaced(name, scale) else load(name)
+    if max_rows is None:
+        return data
+    description = f"{data.description}, at most {max_rows} rows a split"
+    return replace(data.subsample(max_rows), description=description)
+
+
+def as_features(
+    data: ConceptData, scale: Scale, weights: str | Path | None, device: torch.device
+) -> ConceptData:
+    if scale.fine_tunes or not any(isinstance(split.x, Images) for split in data.splits.values()):
+        return data
+    size = scale.mnist_size if data.origin == "mnist" else scale.image_size
+    if scale.paper != 1 and not scale.stand_ins:  # a departure from both papers
+        data = replace(data, description=f"{data.title}, frozen ResNet-18")
+    return extract(data, scale.backbone, size, views=scale.views, weights=weights, device=device)

@@ -10,20 +10,20 @@ import numpy as np
 import pandas as pd
 import torch
 
-from cbmlib import store
+from cbmlib import cache
 from cbmlib.data.known_leakage import KnownCase, known_case
+from cbmlib.device import provenance
 from cbmlib.measures import leakage
 from cbmlib.runs.workers import Task, Workers
 
 ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix")
 CODE = (
-    "measures/**/*.py",
+    "measures/*.py",
     "models/information.py",
     "data/known_leakage.py",
     "data/base.py",
     "runs/trials.py",
 )
-UNUSED = ("benign.py", "field_scores.py")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def run_trials(trials: Sequence[Trial], estimators: Sequence[str] = ESTIMATORS) 
 
 
 def _stored(trial: Trial, estimator: str) -> dict[str, Any] | None:
-    entry = store.read(_path(trial, estimator))
+    entry = cache.read(_path(trial, estimator))
     return entry.record["row"] if entry else None
 
 
@@ -68,14 +68,14 @@ def _rows(trial: Trial, estimators: Sequence[str]) -> list[dict[str, Any]]:
     case, rows = known_case(**asdict(trial)), []
     for estimator in estimators:
         rows.append(asdict(trial) | _measured(case, estimator))
-        record = {"row": rows[-1]} | store.provenance(torch.device("cpu"), trial.seed)
-        store.write(_path(trial, estimator), {}, record)
+        record = {"row": rows[-1]} | provenance(torch.device("cpu"), trial.seed)
+        cache.write(_path(trial, estimator), {}, record)
     return rows
 
 
 def _path(trial: Trial, estimator: str) -> Path:
-    code = store.code_key(*CODE, but=UNUSED)
-    return store.entry_path("trials", store.key_of(trial, estimator, code, store.versions()))
+    code = cache.code_key(*CODE)
+    return cache.entry_path("trials", cache.key_of(trial, estimator, code, cache.versions()))
 
 
 def _measured(case: KnownCase, estimator: str) -> dict[str, Any]:

@@ -1,26 +1,30 @@
 """The one trainer, which runs any recipe's stages."""
 
 import math
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from cbmlib.data import ConceptData
-from cbmlib.device import choose_device, seeded
-from cbmlib.errors import CbmlibError, require_known
-from cbmlib.models import RECIPES, ConceptModel, Settings
-from cbmlib.models.stages import Stage
-from cbmlib.store import provenance
-from cbmlib.training.keys import data_key, run_key
-from cbmlib.training.objective import outcome, rarity_weights, validate
-from cbmlib.training.optimisers import Optimiser
-from cbmlib.training.progress import Checkpoint, remove_checkpoint
-from cbmlib.training.rows import Rows, SplitRows, rows_of
-from cbmlib.training.start import check_inputs, continued_model, new_model
+from cbmlib.backbones import output_width, pretrained
+from cbmlib.data import ConceptData, Images
+from cbmlib.data.base import blocks
+from cbmlib.device import choose_device, provenance, random_state, seeded, set_random_state
+from cbmlib.errors import CbmlibError
+from cbmlib.models import RECIPES, ConceptModel, Settings, Stage
+from cbmlib.models.base import Batch, Spec
+from cbmlib.models.recipes import build, lineage
+from cbmlib.training.batches import Rows, rows_of
+from cbmlib.training.checkpoints import Checkpoint, data_key, run_key
+from cbmlib.training.losses import rarity_weights, task_logits, total_loss
 
 PROBE_SHARE = 0.2
+PLATEAU = 10  # epochs without a lower training loss, after which SGD's rate falls to a tenth
 
 
 def train(
@@ -32,139 +36,279 @@ def train(
     device: str | torch.device = "auto",
     weights: str | Path | None = None,
 ) -> ConceptModel:
-    """Train a recipe on the `train` split. Each stage keeps its best epoch on `val`.
+    """Train a model on the `train` split. Each stage keeps its best epoch on `val`.
 
-    With the setting `backbone`, the data holds images, and that network is fine-tuned from its
-    pretrained weights: downloaded, or read from the file `weights`. If that is interrupted, the
-    same call continues from a checkpoint in the cache.
+    Parameters
+    ----------
+    model : str
+        A name in `RECIPES`.
+    data : ConceptData
+        Features, or images if the settings name a `backbone`. That network is then fine-tuned,
+        and if that is interrupted, the same call continues from a checkpoint in the cache.
+    settings : Settings, optional
+    seed : int
+        Fixes the starting weights, the batches and the noise. PyTorch's own seed is left alone.
+    device : str
+        "cpu", "cuda", "cuda:N" or "mps". "auto" takes a GPU if there is one.
+    weights : path, optional
+        A state dict of the backbone, in place of the download.
+
+    Returns
+    -------
+    ConceptModel, in evaluation mode
+
+    Examples
+    --------
+    >>> from cbmlib.data import load
+    >>> train("static-cem", load("xor"), Settings(epochs=1)).spec.concepts
+    2
     """
     if (plain := str(model).removesuffix("+lint")) != model and plain in RECIPES:
         raise CbmlibError(
             f"Only a Study knows {model!r}. Give {plain!r} and the setting lint_weight."
         )
-    require_known("model", model, RECIPES)
-    target, settings = choose_device(device), settings or Settings()
+    names, target, settings = lineage(model), choose_device(device), settings or Settings()
     check_inputs(data, settings, weights)
-    chain, rows = [(model, settings)], data_key(data, weights) if settings.backbone else None
-    while earlier := RECIPES[chain[0][0]].starts_from:
-        chain.insert(0, (earlier, settings.plain()))
-    keys, network = [rows and run_key(name, rows, own, seed, target) for name, own in chain], None
-    for (name, own), key in zip(chain, keys, strict=True):
-        network = train_from(network, name, data, own, seed, target, weights, key)
-    for key in filter(None, keys):
-        remove_checkpoint(key)
+    rows = data_key(data, weights) if settings.backbone else None
+    network, checkpoints = None, []
+    for name in names:
+        own = settings if name == model else settings.plain()
+        checkpoints.append(Checkpoint(rows and run_key(name, rows, own, seed, target)))
+        network = train_from(network, name, data, own, seed, target, weights, checkpoints[-1])
+    for checkpoint in checkpoints:
+        checkpoint.remove()
     assert network
     return network
 
 
 def train_from(
     start: ConceptModel | None,
-    model: str,
+    recipe: str,
     data: ConceptData,
     settings: Settings,
     seed: int,
     device: torch.device,
     weights: str | Path | None,
-    key: str | None = None,
+    checkpoint: Checkpoint,
 ) -> ConceptModel:
-    """`train`, given checked inputs, any model that the recipe starts from, and a `run_key`."""
+    """`train`, given checked inputs and any model that the recipe starts from."""
     with seeded(seed, device):
-        network = (
-            continued_model(start, model, settings)
-            if start
-            else new_model(model, data, settings, weights)
-        )
-        network.to(device).provenance = provenance(device, int(seed))
-        network.in_trainer = True
-        if any(stage.by_group for stage in RECIPES[model].stages):
-            network.group_leaders = torch.tensor(_group_leaders(data), device=device)
-        saved = Checkpoint(key if settings.backbone else None)
-        validation = rows_of(data["val"], settings.image_size, device)
-        for number, stage in enumerate(RECIPES[model].stages):
-            if saved.is_past(number) or (stage.when and not stage.when(settings)):
+        if start:
+            model = _continued_model(start, recipe, settings)
+        else:
+            model = _new_model(recipe, data, settings, weights)
+        model.to(device).provenance = provenance(device, int(seed))
+        saved, validation = checkpoint.load(), rows_of(data["val"], settings.image_size, device)
+        for number, stage in enumerate(RECIPES[recipe].stages):
+            if number < saved.get("stage", 0) or (
+                stage.when and not stage.when(model.spec.settings)
+            ):
                 continue
-            split = data["val" if stage.rows == "val" else "train"]
-            rows = rows_of(split, settings.image_size, device, _chosen(data, stage))
-            if len(rows.y) < 2:
-                raise CbmlibError(f"{model} has too few {stage.rows} rows. Give more data.")
-            if stage.fit:
-                _fit(network, stage, rows)
-            elif stage.count:
-                stage.count(network.requires_grad_(False), rows.c, rows.y)
+            rows = _rows_for(stage, data, model)
+            if stage.fit or stage.count:
+                _fit(model, stage, rows)
             else:
-                _descend(network, number, rows, validation, saved)
+                leaders = _group_leaders(data, device) if stage.by_group else None
+                descent = Descent(model, stage, rows, leaders)
+                if saved.get("stage") == number:
+                    descent.load_state_dict(saved)
+                while descent.epoch(validation):
+                    if checkpoint.is_due():
+                        checkpoint.save(descent.state_dict() | {"stage": number})
+                model.load_state_dict(descent.progress.best_weights)
+                del descent
             del rows  # or a GPU would hold the features twice
-    network.in_trainer, network.group_leaders = False, slice(None)
-    return network.requires_grad_().eval()
+    return model.requires_grad_().eval()
 
 
-def _group_leaders(data: ConceptData) -> list[int]:
-    leader = {int(i): int(min(group)) for group in data.all_groups.values() for i in group}
-    return [leader[i] for i in sorted(leader)]
+@dataclass
+class Progress:
+    epochs: int = 0  # finished
+    best_epochs: int = 0
+    best_score: tuple[float, float] = (math.inf, math.inf)
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
 
 
-def _chosen(data: ConceptData, stage: Stage) -> np.ndarray | None:
-    if stage.rows in ("train", "val"):
-        return None
-    return data["train"].held_out(PROBE_SHARE) == (stage.rows == "probe")
+class Descent:
+    """One stage of gradient descent, an epoch at a time."""
+
+    def __init__(
+        self, model: ConceptModel, stage: Stage, rows: Rows, leaders: Tensor | None = None
+    ) -> None:
+        settings = model.spec.settings
+        self.model, self.stage, self.rows, self.leaders = model, stage, rows, leaders
+        self.concept_weights = rarity_weights(rows.c) if settings.weigh_by_rarity else None
+        self.learners = nn.ModuleList(model.get_submodule(name) for name in stage.learns)
+        if "encoder" in stage.learns:
+            self.learners.append(model.backbone)
+        model.requires_grad_(False)
+        parameters = self.learners.requires_grad_().parameters()
+        rate, decay = stage.learning_rate or settings.learning_rate, settings.weight_decay
+        self.optimiser: torch.optim.Optimizer = (
+            torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay)
+            if settings.optimiser == "sgd"
+            else torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
+        )
+        self.schedule = ReduceLROnPlateau(self.optimiser, patience=PLATEAU)
+        self.progress = Progress()
+
+    def step(self, batch: Batch) -> Tensor:
+        """One update, and its loss. It reads no value back, so a GPU never waits for Python."""
+        code = self.model.encode(batch.x)
+        loss = total_loss(self.model, self.stage, code, batch, self.concept_weights, self.leaders)
+        loss.backward()
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return loss.detach()
+
+    def epoch(self, validation: Rows) -> bool:
+        """Train for one epoch, and keep the weights if they are the best. False after the last."""
+        model, stage, progress, rows = self.model, self.stage, self.progress, len(self.rows.y)
+        settings = model.spec.settings
+        # Equal batches of two rows or more: a tiny last one would upset batch norm and the kernels.
+        batches = min(math.ceil(rows / settings.batch_size), rows // 2)
+        epochs = min(settings.epochs, stage.epochs or settings.epochs)
+        steps_left = (
+            min(settings.max_steps or math.inf, epochs * batches) - progress.epochs * batches
+        )
+
+        model.eval()  # frozen parts use neither dropout nor batch statistics
+        model.training = True
+        self.learners.train()
+        shuffled = self.rows.for_training(torch.randperm(rows), batches, int(steps_left))
+        losses = [self.step(batch) for batch in shuffled]
+        if settings.optimiser == "sgd":
+            self.schedule.step(torch.stack(losses).sum().item())
+
+        progress.epochs += 1
+        score = validate(model, stage, validation, self.concept_weights)
+        if score < progress.best_score or settings.monitor == "last" or not stage.stops_early:
+            progress.best_score, progress.best_epochs = score, progress.epochs
+            progress.best_weights = {name: t.clone() for name, t in model.state_dict().items()}
+        return steps_left > batches and progress.epochs - progress.best_epochs < settings.patience
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the next epoch depends on."""
+        parts = {
+            name: getattr(self, name).state_dict() for name in ("model", "optimiser", "schedule")
+        }
+        return parts | {"progress": vars(self.progress), "random": random_state(self.model.device)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in ("model", "optimiser", "schedule"):
+            getattr(self, name).load_state_dict(state[name])
+        self.progress = Progress(**state["progress"])
+        set_random_state(state["random"], self.model.device)
 
 
-def _fit(model: ConceptModel, stage: Stage, rows: SplitRows) -> None:
-    assert stage.fit
-    features, start = rows.c.new_empty(len(rows.y), model.spec.features), 0
-    with torch.no_grad():
+@torch.no_grad()
+def validate(
+    model: ConceptModel, stage: Stage, rows: Rows, concept_weights: Tensor | None = None
+) -> tuple[float, float]:
+    """The score that picks a stage's epoch. Lower is better.
+
+    It is the error rate and then the loss to break ties, or the reverse if the settings monitor
+    the loss. The error adds those of the task and of the concepts, where the stage trains them.
+    It leaves L_int out, so that one rule picks the epoch with and without it.
+    """
+    model.eval()
+    losses, errors = rows.c.new_zeros(()), rows.c.new_zeros(())
+    for batch in rows.in_order():
+        code, known = model.encode(batch.x), ~batch.c.isnan()
+        losses += len(batch.y) * total_loss(model, stage, code, batch, concept_weights)
+        if stage.task_loss:
+            errors += (task_logits(model, stage, code, batch.c).argmax(1) != batch.y).sum()
+        if stage.concept_loss:
+            wrong = known & ((code.logits >= 0) != batch.c.bool())
+            errors += len(batch.y) * wrong.sum() / known.sum().clamp(min=1)
+    loss, error = losses.item() / len(rows.y), errors.item() / len(rows.y)
+    if not math.isfinite(loss):
+        raise CbmlibError(
+            f"Training {model.spec.recipe} diverged: the validation loss is {loss}. "
+            "Lower learning_rate, or set standardise."
+        )
+    return (loss, error) if model.spec.settings.monitor == "loss" else (round(error, 6), loss)
+
+
+@torch.no_grad()
+def _fit(model: ConceptModel, stage: Stage, rows: Rows) -> None:
+    """A stage without gradient steps."""
+    if stage.fit:
+        features, start = rows.c.new_empty(len(rows.y), model.spec.features), 0
         for batch in rows.in_order():
             features[start : start + len(batch.y)] = model.eval().embed(batch.x)[0]
             start += len(batch.y)
         stage.fit(model, features, rows.c)
+    elif stage.count:
+        stage.count(model.requires_grad_(False), rows.c, rows.y)
 
 
-def _descend(
-    model: ConceptModel, number: int, rows: SplitRows, validation: SplitRows, saved: Checkpoint
-) -> None:
-    settings, stage = model.spec.settings, RECIPES[model.spec.recipe].stages[number]
-    learners = nn.ModuleList(model.get_submodule(name) for name in stage.learns)
-    if "encoder" in stage.learns:
-        learners.append(model.backbone)
-    model.requires_grad_(False)
-    optimiser = Optimiser(learners.requires_grad_().parameters(), stage, settings)
-    concept_weights = rarity_weights(rows.c) if settings.weigh_by_rarity else None
-    blanks = bool(rows.c.isnan().any())
-    # Equal batches of two rows or more: a tiny last one would upset batch norm and the kernels.
-    batches = min(math.ceil(len(rows.y) / settings.batch_size), len(rows.y) // 2)
-    epochs = min(settings.epochs, stage.epochs or math.inf)
-    steps = min(settings.max_steps or math.inf, epochs * batches)
-    progress = saved.resume(number, model, optimiser)
-    while True:
-        model.eval()  # frozen parts use neither dropout nor batch statistics
-        model.training = True
-        learners.train()
-        order, left = torch.randperm(len(rows.y)), int(steps - progress.epochs * batches)
-        losses = [
-            step(model, stage, batch, optimiser, concept_weights, blanks)
-            for batch in rows.for_training(order, batches, left)
-        ]
-        optimiser.end_epoch(torch.stack(losses).sum())
-        progress.epochs += 1
-        score = validate(model, stage, validation, concept_weights)
-        if score < progress.best or settings.monitor == "last" or not stage.stops_early:
-            progress.best, progress.best_epochs = score, progress.epochs
-            progress.best_state = {name: t.clone() for name, t in model.state_dict().items()}
-        if left <= batches or progress.epochs - progress.best_epochs >= settings.patience:
-            break
-        saved.save(progress, model, optimiser)
-    model.load_state_dict(progress.best_state)
+def _rows_for(stage: Stage, data: ConceptData, model: ConceptModel) -> Rows:
+    split, chosen = data["val" if stage.rows == "val" else "train"], None
+    if stage.rows in ("probe", "non-probe"):
+        chosen = split.held_out(PROBE_SHARE) == (stage.rows == "probe")
+    rows = rows_of(split, model.spec.settings.image_size, model.device, chosen)
+    if len(rows.y) < 2:
+        raise CbmlibError(f"{model.spec.recipe} has too few {stage.rows} rows. Give more data.")
+    return rows
 
 
-def step(
-    model: ConceptModel,
-    stage: Stage,
-    batch: Rows,
-    optimiser: Optimiser,
-    concept_weights: Tensor | None = None,
-    blanks: bool = False,
-) -> Tensor:
-    """One update. It reads no value back, so a GPU never waits for Python. Returns the loss."""
-    loss, _, penalty = outcome(model, stage, batch, concept_weights, blanks)
-    optimiser.descend(loss + penalty if torch.is_tensor(penalty) else loss)
-    return loss.detach()
+def _group_leaders(data: ConceptData, device: torch.device) -> Tensor:
+    leader = {int(i): int(min(group)) for group in data.all_groups.values() for i in group}
+    return torch.tensor([leader[i] for i in sorted(leader)], device=device)
+
+
+def check_inputs(data: ConceptData, settings: Settings, weights: str | Path | None) -> None:
+    images = [isinstance(data[split].x, Images) for split in ("train", "val")]
+    if settings.backbone and not all(images):
+        raise CbmlibError(
+            f"The setting backbone fine-tunes on images, but {data.name} holds features. "
+            "Give the images, or leave backbone out."
+        )
+    if not settings.backbone and any(images):
+        raise CbmlibError(
+            "This data holds images. Call cbmlib.features.extract on it first, or name a "
+            "backbone in the settings to fine-tune it."
+        )
+    if weights is not None and not settings.backbone:
+        raise CbmlibError("weights are a backbone's. Name one in the settings, or leave them out.")
+    is_path = isinstance(weights, str | os.PathLike)
+    if weights is not None and not (is_path and Path(weights).expanduser().is_file()):
+        given = weights if is_path else f"a {type(weights).__name__}"
+        raise CbmlibError(f"weights must be a file's path, not {given}.")
+
+
+def _new_model(
+    recipe: str, data: ConceptData, settings: Settings, weights: str | Path | None
+) -> ConceptModel:
+    names = list(data.concept_names), list(data.class_names)
+    if settings.backbone:
+        backbone = pretrained(settings.backbone, weights)
+        model = build(Spec(recipe, output_width(backbone, settings.image_size), *names, settings))
+        model.backbone = backbone
+        return model
+    x = data["train"].features
+    model = build(Spec(recipe, x.shape[1], *names, settings))
+    if settings.standardise:
+        centre = x.mean(0, dtype=float)
+        spread = np.sqrt(sum(np.square(block - centre).sum(0) for block in blocks(x)) / len(x))
+        # A floor keeps columns that are nearly constant in training from exploding later.
+        spread = spread.clip(min=0.1 * float(np.median(spread)) or 1.0)
+        model.centre.copy_(torch.from_numpy(centre))
+        model.spread.copy_(torch.from_numpy(spread))
+    return model
+
+
+def _continued_model(start: ConceptModel, recipe: str, settings: Settings) -> ConceptModel:
+    """A new model that takes each of `start`'s tensors whose name and shape it shares.
+
+    A module called `inner` is matched with the one that its parent replaces.
+    """
+    model = build(replace(start.spec, recipe=recipe, settings=settings))
+    given, shared = start.state_dict(), {}
+    for name, own in model.state_dict().items():
+        lent = given.get(name, given.get(name.replace(".inner.", ".")))
+        if lent is not None and lent.shape == own.shape:
+            shared[name] = lent
+    model.load_state_dict(shared, strict=False)
+    return model

@@ -1,11 +1,11 @@
-"""Training on a user's data: a few settings are tried, and validation chooses."""
+"""The one tuner, which chooses on validation data, and what it tries on a user's data."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,23 +15,45 @@ from cbmlib.device import small_fits
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import RECIPES, ConceptModel, Settings
-from cbmlib.runs.results import LINT
 from cbmlib.training import train
 
+LINT = "+lint"  # ends the name of a model that is trained with L_int
 # The loss picks the epoch, since accuracy cannot tell models apart where concepts are rare.
-SHARED = {"concept_weight": 5, "monitor": "loss", "samples": 10}
+OWN_DATA = Settings(concept_weight=5, monitor="loss", samples=10, learning_rate=0.01, epochs=200)
 TRIED: dict[str, list[dict[str, Any]]] = {
-    "features": [
-        {"learning_rate": 0.01, "epochs": 200},
-        {"learning_rate": 0.003, "epochs": 200, "hidden": (128, 128)},
-    ],
+    "features": [{}, {"learning_rate": 0.003, "hidden": (128, 128)}],
     "images": [
-        {"learning_rate": rate, "dropout": 0.2, "standardise": False} for rate in (0.001, 0.01)
+        {"learning_rate": rate, "epochs": 100, "dropout": 0.2, "standardise": False}
+        for rate in (0.001, 0.01)
     ],
     "fine-tuning": [{"learning_rate": 1e-4, "batch_size": 32, "epochs": 30, "patience": 5}],
 }
 SMALL_LAYER = 10_000  # inputs times concepts
 LINT_WEIGHT = 5  # the second paper's choice for its Hybrid CBM and CEM
+
+
+class Choice(NamedTuple):
+    best: Any
+    scores: dict[Any, Any]  # of each candidate, in the order tried
+
+
+def search(
+    candidates: Mapping[Any, Sequence[Any]],
+    validate: Callable[[list[tuple[Any, Any]]], Sequence[Any]],
+    key: Callable[[Any], Any] = lambda score: score,
+) -> dict[Any, Choice]:
+    """For each model, its candidate with the highest score. A tie goes to the first.
+
+    `validate` gets all (model, candidate) pairs at once, so that they can run side by side.
+    """
+    trials = [(model, candidate) for model, own in candidates.items() for candidate in own]
+    scores: dict[Any, dict[Any, Any]] = {model: {} for model in candidates}
+    for (model, candidate), score in zip(trials, validate(trials) if trials else [], strict=True):
+        scores[model][candidate] = score
+    return {
+        model: Choice(max(own.items(), key=lambda item: key(item[1]))[0], own)
+        for model, own in scores.items()
+    }
 
 
 def candidates(model: str, assignments: Sequence[str], image_size: int | None) -> list[Settings]:
@@ -49,9 +71,7 @@ def candidates(model: str, assignments: Sequence[str], image_size: int | None) -
     kind = "features" if image_size is None else "images"
     if given.get("backbone"):
         kind, given = "fine-tuning", {"image_size": image_size or 1, **given}
-    return list(
-        dict.fromkeys(Settings().changed(**SHARED | tried | given) for tried in TRIED[kind])
-    )
+    return list(dict.fromkeys(OWN_DATA.changed(**tried | given) for tried in TRIED[kind]))
 
 
 def best_model(
@@ -62,19 +82,23 @@ def best_model(
     device: str,
     weights: Path | None,
 ) -> ConceptModel:
-    """The one with the largest area under its intervention curve on the validation rows."""
-    recipe, x, models = model.removesuffix(LINT), data["train"].x, []
+    """The model with the highest intervention AUC on the validation rows."""
+    recipe, x, models = model.removesuffix(LINT), data["train"].x, {}
+
+    def area(settings: Settings) -> float:
+        if settings.standardise and not settings.backbone:
+            models[settings] = _standardised(recipe, data, settings, seed, device)
+        else:
+            start = weights if settings.backbone else None
+            models[settings] = train(
+                recipe, data, settings, seed=seed, device=device, weights=start
+            )
+        return intervention_curve(models[settings], data, split="val").area.mean
+
     is_small = isinstance(x, np.ndarray) and x.shape[1] * len(data.concept_names) < SMALL_LAYER
     with small_fits() if is_small else nullcontext():
-        for settings in tried:
-            if settings.standardise and not settings.backbone:
-                models.append(_standardised(recipe, data, settings, seed, device))
-            else:
-                start = weights if settings.backbone else None
-                models.append(
-                    train(recipe, data, settings, seed=seed, device=device, weights=start)
-                )
-        return max(models, key=lambda found: intervention_curve(found, data, split="val").area.mean)
+        choices = search({model: tried}, lambda trials: [area(own) for _, own in trials])
+    return models[choices[model].best]
 
 
 def _standardised(
@@ -88,5 +112,5 @@ def _standardised(
     model = train(recipe, replace(data, splits=scaled), unscaled, seed=seed, device=device)
     model.centre.copy_(torch.from_numpy(centre))
     model.spread.copy_(torch.from_numpy(spread))
-    model.spec = replace(model.spec, settings=settings)
+    model.spec = replace(model.spec, settings=model.spec.settings.changed(standardise=True))
     return model

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,23 +14,11 @@ from torch import Tensor
 
 from cbmlib.data import Images, Split
 from cbmlib.data.images import augmented, whole
+from cbmlib.models.base import Batch
 from cbmlib.models.inference import IMAGE_BATCH
 
 FEATURE_BATCH = 1024
 BATCHES_AHEAD = 4
-
-
-class Rows(NamedTuple):
-    """A batch."""
-
-    x: Tensor
-    c: Tensor
-    y: Tensor
-
-    @classmethod
-    def of(cls, split: Split, device: torch.device) -> "Rows":
-        arrays = (split.features, split.c, split.y)
-        return cls(*(torch.from_numpy(array.copy()).to(device) for array in arrays))
 
 
 @dataclass
@@ -43,20 +30,16 @@ class FeatureRows:
     c: Tensor
     y: Tensor
 
-    def for_training(self, order: Tensor, batches: int, steps: int) -> Iterator[Rows]:
-        order = order.to(self.y.device)
-        parts = (whole[order].tensor_split(batches)[:steps] for whole in self._small_parts)
-        return map(self._batch, *parts)
+    def for_training(self, order: Tensor, batches: int, steps: int) -> Iterator[Batch]:
+        return map(self._batch, order.to(self.y.device).tensor_split(batches)[:steps])
 
-    def in_order(self) -> Iterator[Rows]:
-        return map(self._batch, *(whole.split(FEATURE_BATCH) for whole in self._small_parts))
+    def in_order(self) -> Iterator[Batch]:
+        return map(
+            self._batch, torch.arange(len(self.y), device=self.y.device).split(FEATURE_BATCH)
+        )
 
-    @property
-    def _small_parts(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.places, self.c, self.y
-
-    def _batch(self, places: Tensor, c: Tensor, y: Tensor) -> Rows:
-        return Rows(self.x.index_select(0, places), c, y)
+    def _batch(self, rows: Tensor) -> Batch:
+        return Batch(self.x.index_select(0, self.places[rows]), self.c[rows], self.y[rows])
 
 
 @dataclass
@@ -72,14 +55,14 @@ class ImageRows:
     c: Tensor
     y: Tensor
 
-    def for_training(self, order: Tensor, batches: int, steps: int) -> Iterator[Rows]:
+    def for_training(self, order: Tensor, batches: int, steps: int) -> Iterator[Batch]:
         return self._loaded(order, batches, torch.randint(2**62, [batches])[:steps].tolist())
 
-    def in_order(self) -> Iterator[Rows]:
+    def in_order(self) -> Iterator[Batch]:
         batches = math.ceil(len(self.y) / IMAGE_BATCH)
         return self._loaded(torch.arange(len(self.y)), batches, [None] * batches)
 
-    def _loaded(self, order: Tensor, batches: int, seeds: Sequence[int | None]) -> Iterator[Rows]:
+    def _loaded(self, order: Tensor, batches: int, seeds: Sequence[int | None]) -> Iterator[Batch]:
         device, plan = self.y.device, zip(order.tensor_split(batches), seeds, strict=False)
         with ThreadPoolExecutor(2) as pool:
             submitted = (pool.submit(self._pixels, rows.numpy(), seed) for rows, seed in plan)
@@ -87,7 +70,7 @@ class ImageRows:
             for rows in order.to(device).tensor_split(batches)[: len(seeds)]:
                 x = ahead.popleft().result().to(device, non_blocking=self.y.is_cuda)
                 ahead.extend(islice(submitted, 1))
-                yield Rows(x, self.c[rows], self.y[rows])
+                yield Batch(x, self.c[rows], self.y[rows])
 
     def _pixels(self, rows: np.ndarray, seed: int | None) -> Tensor:
         some, size = self.images[rows], self.size
@@ -95,12 +78,12 @@ class ImageRows:
         return torch.from_numpy(x).pin_memory() if self.y.is_cuda else torch.from_numpy(x)
 
 
-SplitRows = FeatureRows | ImageRows
+Rows = FeatureRows | ImageRows
 
 
 def rows_of(
     split: Split, image_size: int, device: torch.device, chosen: np.ndarray | None = None
-) -> SplitRows:
+) -> Rows:
     """`chosen` is a mask over the split's rows."""
     places = np.arange(len(split)) if chosen is None else np.flatnonzero(chosen)
     c, y = (torch.from_numpy(array[places]).to(device) for array in (split.c, split.y))

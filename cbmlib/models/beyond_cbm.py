@@ -1,10 +1,12 @@
-"""BeyondCBM (Laguna et al., 2024): a black box that takes corrections by editing its features."""
+"""BeyondCBM (Laguna et al., 2024): a black box whose features an intervention edits."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cbmlib.models.model import Bottleneck, Code, ConceptModel, Spec, correctable
+from cbmlib.models.base import Bottleneck, Code, ConceptModel, Spec, without_blanks
+from cbmlib.models.recipes import RECIPES, Recipe, Stage, head_alone
+from cbmlib.models.settings import Settings
 
 UNITS = 256
 CONCEPT_PULL = 0.8  # lambda of the edit's objective
@@ -15,9 +17,6 @@ EDIT_STEPS = 100  # at most
 class ProbedBottleneck(Bottleneck):
     """All side channel. The concepts are read off it by a linear probe and never reach the head."""
 
-    size = 0
-    side = UNITS
-
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.project = nn.Linear(spec.features, UNITS)
@@ -26,8 +25,8 @@ class ProbedBottleneck(Bottleneck):
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         z = self.project(features).relu()
         logits = self.probe(z)
-        nothing = z.new_zeros(1, *logits.shape, 0)
-        return Code(logits, nothing, nothing, nothing, z[None], aligned=logits[..., None])
+        nothing = z.new_zeros(*logits.shape, 0)
+        return Code(logits, nothing, nothing, nothing, z, aligned=logits[..., None])
 
 
 class EditingModel(ConceptModel):
@@ -41,13 +40,13 @@ class EditingModel(ConceptModel):
             return code.side
         z = code.side[0].detach()
         concepts = concepts.to(z.dtype).expand_as(code.logits)
-        weights = correctable(concepts, mask).to(z.dtype)
+        weights = without_blanks(concepts, mask).to(z.dtype)
         return (z + self._edit(z, concepts.nan_to_num(), weights))[None]
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def _edit(self, z: Tensor, concepts: Tensor, mask: Tensor) -> Tensor:
-        """The small change to each row of `z` after which the probe reads the corrections."""
+        """The small change to each row of `z` after which the probe reads the concepts."""
         concepts, mask = concepts.clone(), mask.clone()  # autograd refuses inference tensors
         change = torch.zeros(z.shape, device=z.device, requires_grad=True)
         optimiser = torch.optim.Adam([change], lr=EDIT_RATE)
@@ -66,3 +65,24 @@ class EditingModel(ConceptModel):
             (change.grad,) = torch.autograd.grad(loss.sum(), change)
             optimiser.step()
         return kept
+
+
+def hidden_layer_head(width: int, spec: Spec) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, 256), nn.ReLU(), nn.Linear(256, spec.classes))
+
+
+def random_half(code: Code, settings: Settings) -> Tensor:
+    """For each row, a mask over half of the concepts."""
+    return torch.rand_like(code.logits).argsort(1) < code.logits.shape[1] / 2
+
+
+STAGES = (
+    Stage(concept_loss=False, rows="non-probe", correctable=False),  # there is no probe yet
+    Stage(learns=("bottleneck.probe",), task_loss=False, rows="probe", learning_rate=0.01),
+    # Validation scores the unedited model, so it cannot say when this stage is done.
+    head_alone(rows="probe", corrections=random_half, learning_rate=1e-4, stops_early=False),
+)
+
+RECIPES["beyond-cbm"] = Recipe(
+    "BeyondCBM", ProbedBottleneck, STAGES, hidden_layer_head, EditingModel, colour="#56B4E9"
+)

@@ -1,0 +1,229 @@
+"""The one model interface: `encode` an input to a `Code`, then `decode` it to class logits."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cbmlib.backbones import normalised, untrained
+from cbmlib.device import mixed_precision
+from cbmlib.models.settings import Settings
+
+
+class Batch(NamedTuple):
+    x: Tensor  # (rows, inputs), or uint8 images (rows, height, width, 3)
+    c: Tensor  # (rows, k): 0, 1, or NaN where a concept is blank
+    y: Tensor  # (rows,)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that is needed to build a model again."""
+
+    recipe: str
+    inputs: int  # columns of x, or the width of the backbone's output
+    concept_names: list[str]
+    class_names: list[str]
+    settings: Settings
+
+    @property
+    def features(self) -> int:
+        """The width of the encoder's output."""
+        return self.settings.hidden[-1] if self.settings.hidden else self.inputs
+
+    @property
+    def concepts(self) -> int:
+        return len(self.concept_names)
+
+    @property
+    def classes(self) -> int:
+        return len(self.class_names)
+
+
+@dataclass
+class Code:
+    """What a bottleneck makes of a batch: k concepts, each represented by m numbers.
+
+    Parameters
+    ----------
+    logits : (rows, k)
+        The concept logits.
+    predicted : (rows, k, m)
+        Each concept's representation. It is stored as (samples, rows, k, m), and a model that
+        averages over random draws gives that shape.
+    on, off : broadcast to `predicted`
+        The representation after an intervention sets the concept on, or off.
+    side : (rows, units), optional
+        What the head reads beside the concepts, and no intervention changes. It is stored with
+        the axis of samples too.
+    penalty : scalar
+        A term that is added to the loss in training.
+    aligned, residual : (rows, k, any), optional
+        For Definition 5.1, where `on` and `off` depend on the input: what chooses between them,
+        and what they are made from.
+
+    Examples
+    --------
+    >>> logits = torch.zeros(1, 2)
+    >>> code = Code(logits, logits.sigmoid()[..., None], on=torch.ones(1), off=torch.zeros(1))
+    >>> code.intervened(torch.ones(1, 2), mask=torch.tensor([[True, False]])).flatten().tolist()
+    [1.0, 0.5]
+    """
+
+    logits: Tensor
+    predicted: Tensor
+    on: Tensor
+    off: Tensor
+    side: Tensor | None = None
+    penalty: Tensor | float = 0.0
+    aligned: Tensor | None = None
+    residual: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.logits = self.logits.contiguous()
+        if self.predicted.dim() == 3:
+            self.predicted = self.predicted[None]
+        if self.side is not None and self.side.dim() == 2:
+            self.side = self.side.expand(len(self.predicted), -1, -1)
+
+    def intervened(self, concepts: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """`predicted`, with `on` or `off` swapped in where `mask` is set (everywhere if None)."""
+        if concepts is None:
+            return self.predicted
+        given = torch.where(concepts.bool()[..., None], self.on, self.off)
+        return torch.where(without_blanks(concepts, mask)[..., None], given, self.predicted)
+
+    corrected = intervened  # its name in the first releases
+
+
+def without_blanks(concepts: Tensor, mask: Tensor | None) -> Tensor:
+    """Where an intervention takes place. Nobody intervenes on a blank concept."""
+    known = ~concepts.isnan()
+    return known if mask is None else known & mask.bool()
+
+
+class Bottleneck(nn.Module):
+    """The part that makes a model what it is: from the encoder's features to a `Code`.
+
+    A subclass is built from a `spec`, which has the counts `features`, `concepts` and `classes`,
+    and the `settings`.
+
+    Examples
+    --------
+    >>> class Probabilities(Bottleneck):
+    ...     def __init__(self, spec):
+    ...         super().__init__()
+    ...         self.project = nn.Linear(spec.features, spec.concepts)
+    ...
+    ...     def forward(self, features, inputs, training):
+    ...         logits = self.project(features)
+    ...         on, off = logits.new_ones(1), logits.new_zeros(1)
+    ...         return Code(logits, logits.sigmoid()[..., None], on, off)
+    """
+
+    # Both are read off its first `Code` when the model is built.
+    size: int  # m
+    side: int  # the number of side units
+
+    def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
+        """`features` (rows, spec.features) is the encoder's output, and `inputs` its input.
+
+        `training` asks for noise and penalties. It is the model's mode, and not this module's: a
+        frozen bottleneck still draws samples while the head learns.
+        """
+        raise NotImplementedError
+
+
+class ConceptModel(nn.Module):
+    """An encoder, a bottleneck and a head, as `train` and `load` return them.
+
+    `model(x, concepts, mask)` gives the class logits (rows, classes), with an intervention on
+    `concepts` (rows, k) wherever `mask` (rows, k) is set. It is `decode(encode(x), ...)`.
+
+    Examples
+    --------
+    >>> from cbmlib import data, training
+    >>> model = training.train("cem", data.load("xor"), Settings(max_steps=1), device="cpu")
+    >>> code = model.encode(torch.rand(5, 2))
+    >>> model.decode(code, concepts=torch.ones(5, 2), mask=torch.eye(5, 2)).shape
+    torch.Size([5, 2])
+    """
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, spec: Spec, bottleneck: Bottleneck, head: nn.Module) -> None:
+        super().__init__()
+        self.spec = spec
+        self.provenance: dict[str, Any] = {}  # its training's seed, device and package versions
+        self.register_buffer("centre", torch.zeros(spec.inputs))
+        self.register_buffer("spread", torch.ones(spec.inputs))
+        name = spec.settings.backbone
+        self.backbone = untrained(name) if name else nn.Identity()
+        self.encoder = new_encoder(spec)
+        self.bottleneck = bottleneck
+        self.head = head
+
+    @property
+    def device(self) -> torch.device:
+        return self.centre.device
+
+    def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The encoder's output and its input."""
+        if self.spec.settings.backbone:
+            with mixed_precision(x.device, self.training and x.is_cuda):
+                pooled = self.backbone(normalised(x)).to(self.centre.dtype)
+            return self.encoder(pooled), pooled.detach()
+        inputs = (x - self.centre) / self.spread
+        return self.encoder(inputs), inputs
+
+    def encode(self, x: Tensor) -> Code:
+        """The `Code` of `x`: (rows, inputs), or uint8 images (rows, height, width, 3)."""
+        return self.bottleneck(*self.embed(x), self.training)
+
+    def head_input(
+        self, code: Code, concepts: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """What the head reads after the intervention: (samples, rows, k * m + side units)."""
+        representation = code.intervened(concepts, mask).flatten(2)
+        return representation if code.side is None else torch.cat([representation, code.side], 2)
+
+    def decode(
+        self, code: Code, concepts: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """Class logits (rows, classes). `concepts` without a `mask` intervenes on all of them."""
+        return self.classify(self.head_input(code, concepts, mask))
+
+    def classify(self, head_input: Tensor) -> Tensor:
+        """The head's logits. Over several samples, they are the log of the mean probability."""
+        logits = self.head(head_input)
+        if len(logits) == 1:
+            return logits.squeeze(0)
+        return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))
+
+    def forward(
+        self, x: Tensor, concepts: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        return self.decode(self.encode(x), concepts, mask)
+
+
+def new_encoder(spec: Spec) -> nn.Module:
+    layers: list[nn.Module] = [nn.Dropout(spec.settings.dropout)]
+    for before, after in pairwise((spec.inputs, *spec.settings.hidden)):
+        layers += [nn.Linear(before, after), nn.LeakyReLU()]
+    if spec.settings.hidden:
+        layers.append(nn.Linear(spec.features, spec.features))
+    return nn.Sequential(*layers)
+
+
+class PerConcept(nn.Conv1d):
+    """A linear layer of its own for each concept: (rows, k, before) to (rows, k, after)."""
+
+    def __init__(self, concepts: int, before: int, after: int) -> None:
+        super().__init__(concepts * before, concepts * after, kernel_size=1, groups=concepts)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.reshape(len(x), -1, 1)).view(len(x), self.groups, -1)

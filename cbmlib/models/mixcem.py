@@ -1,0 +1,92 @@
+"""MixCEM (Espinosa Zarlenga et al., 2025): a CEM that falls back on constants when in doubt."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cbmlib.models.base import Bottleneck, Code, ConceptModel, PerConcept, Spec
+from cbmlib.models.recipes import RECIPES, Recipe, Stage, randint
+from cbmlib.models.settings import Option, share
+
+OPTIONS = {"residual_dropout": Option(0.5, share)}  # the chance of dropping a concept's residual
+
+
+class Embeddings(nn.Module):
+    """All that is learned before the calibration."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        k, m = spec.concepts, spec.settings.embedding_size
+        self.project = nn.Linear(spec.features, k * 2 * m)
+        self.constants = nn.Parameter(torch.randn(k, 2 * m, 1))  # on, then off
+        self.scorers = PerConcept(k, 2 * m, 1)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The constants (k, 2 m), the residuals (rows, k, 2 m) and the scores (rows, k)."""
+        constants = self.constants.squeeze(2)
+        residuals = functional.leaky_relu(self.project(features)).unflatten(1, constants.shape)
+        return constants, residuals, self.scorers(constants + residuals).squeeze(2)
+
+
+class Calibration(nn.Module):
+    """Platt scaling of each concept's logit. It starts as the identity."""
+
+    def __init__(self, concepts: int) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(concepts))
+        self.shift = nn.Parameter(torch.zeros(concepts))
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return logits * self.scale + self.shift
+
+
+class MixtureBottleneck(Bottleneck):
+    """Each embedding is a learned constant, plus CEM's embedding times the concept's certainty."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.kept = 1 - spec.settings.residual_dropout
+        self.embeddings, self.calibration = Embeddings(spec), Calibration(spec.concepts)
+
+    def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
+        constants, residuals, scores = self.embeddings(features)
+        logits = self.calibration(scores)
+        p = logits.sigmoid()
+        certainty = 1 - (functional.softplus(logits) - p * logits) / math.log(2)  # 1 - H(p)
+        # Both heads are affine, so the mean logit over all draws is the logit of the mean draw.
+        kept = torch.rand_like(p) < self.kept if training else self.kept
+        on, off = (constants + (kept * certainty)[..., None] * residuals).chunk(2, dim=2)
+        mixed = torch.lerp(off, on, p[..., None])  # p * on + (1 - p) * off
+        return Code(logits, mixed, on, off, aligned=p[..., None], residual=residuals)
+
+
+def from_constants(model: ConceptModel, concepts: Tensor) -> Tensor:
+    """The logits behind the prior loss: the true concepts, with no residual."""
+    on, off = model.get_parameter("bottleneck.embeddings.constants").squeeze(2).chunk(2, dim=1)
+    return model.head(torch.lerp(off, on, concepts.nan_to_num(0.5)[..., None]).flatten(1))
+
+
+def calibrating(stage: Stage) -> Stage:
+    """The same losses once more on the validation rows, with only the calibration learning."""
+    learns = ("bottleneck.calibration",)
+    return replace(stage, learns=learns, rows="val", epochs=30, stops_early=False)
+
+
+JOINTLY = Stage(
+    learns=("encoder", "bottleneck.embeddings", "head"),
+    corrections=randint,
+    by_group=True,
+    second_guess=from_constants,
+)
+
+RECIPES["mixcem"] = Recipe(
+    "MixCEM",
+    MixtureBottleneck,
+    (JOINTLY, calibrating(JOINTLY)),
+    options=OPTIONS,
+    colour="#EE3377",
+    marker="h",
+)

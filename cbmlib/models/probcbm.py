@@ -1,0 +1,81 @@
+"""Probabilistic concept bottleneck models (Kim et al., 2023)."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cbmlib.models.base import Bottleneck, Code, PerConcept, Spec
+from cbmlib.models.heads import squared_distances
+from cbmlib.models.recipes import CONCEPTS_FIRST, RECIPES, Recipe, head_alone
+from cbmlib.models.settings import Option, Settings, count
+
+KL_WEIGHT = 5e-5
+CLASS_SIZE = 128  # of a class's embedding
+OPTIONS = {"samples": Option(50, count)}  # draws for each row, in training
+
+
+class ProbabilisticBottleneck(Bottleneck):
+    """A Gaussian embedding for each concept, scored by its distance to two anchors."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        k, m = spec.concepts, spec.settings.embedding_size
+        self.samples = spec.settings.samples
+        self.stem = nn.Sequential(nn.Linear(spec.features, k * m), nn.BatchNorm1d(k * m))
+        self.maps = PerConcept(k, m, 3 * m)  # on a pooled vector, attention pooling is the average
+        self.norm_weight = nn.Parameter(torch.ones(k, m))
+        self.norm_bias = nn.Parameter(torch.zeros(k, m))
+        self.anchors = nn.Parameter(torch.randn(2, k, m) / m**0.5)  # off, then on
+        self.sharpness = nn.Parameter(torch.tensor(5.0))
+
+    def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
+        direct, gated, log_variance = self.maps(self.stem(features).relu()).chunk(3, dim=2)
+        normed = functional.layer_norm(direct + gated.sigmoid(), direct.shape[2:])
+        mean = functional.normalize(normed * self.norm_weight + self.norm_bias, dim=2)
+        draws, penalty = mean[None], mean.new_zeros(())  # (samples, rows, k, m)
+        if training:
+            log_variance = log_variance.clamp(max=10)
+            noise = torch.randn_like(mean.expand(self.samples, -1, -1, -1))
+            draws = mean + noise * (log_variance / 2).exp()
+            divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum(2) / 2
+            penalty = KL_WEIGHT * divergence.mean()  # from a standard normal
+        off, on = functional.normalize(self.anchors, dim=2)
+        scores = self.sharpness * ((draws - off).norm(dim=3) - (draws - on).norm(dim=3))
+        # The logit of the mean probability over the draws.
+        log_on, log_off = (functional.logsigmoid(s).logsumexp(0) for s in (scores, -scores))
+        return Code(log_on - log_off, draws, on, off, penalty=penalty)
+
+
+class ClassEmbeddingHead(nn.Module):
+    """A linear map, then the root mean squared distance to each class's vector."""
+
+    def __init__(self, width: int, spec: Spec) -> None:
+        super().__init__()
+        self.project = nn.Linear(width, CLASS_SIZE)
+        self.class_vectors = nn.Parameter(torch.randn(spec.classes, CLASS_SIZE))
+        self.sharpness = nn.Parameter(torch.tensor(5.0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        squared = squared_distances(self.project(x), self.class_vectors) / CLASS_SIZE
+        return -self.sharpness * squared.clamp(min=1e-10).sqrt()
+
+    def ranking(self) -> tuple[Tensor, Tensor]:
+        vectors, sign = self.class_vectors, self.sharpness.sign()
+        bias = 2 * vectors @ self.project.bias - vectors.square().sum(1)
+        return sign * 2 * vectors @ self.project.weight, sign * bias
+
+
+def all_or_none(code: Code, settings: Settings) -> Tensor:
+    """For each sample and row, an even chance of intervening on every concept."""
+    return torch.rand_like(code.predicted[:, :, :1, 0]) < 0.5
+
+
+RECIPES["probcbm"] = Recipe(
+    "ProbCBM",
+    ProbabilisticBottleneck,
+    (CONCEPTS_FIRST, head_alone(corrections=all_or_none)),
+    ClassEmbeddingHead,
+    options=OPTIONS,
+    colour="#CC79A7",
+    marker="p",
+)
