@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -15,7 +16,7 @@ from cbmlib.data import ConceptData, Images
 from cbmlib.device import small_fits
 from cbmlib.errors import CbmlibError, require_known, require_whole
 from cbmlib.interventions import intervention_curve
-from cbmlib.measures import Sample, arrays, benign, conditional_entropy, field_scores, leakage
+from cbmlib.measures import arrays, benign, conditional_entropy, field_scores, leakage
 from cbmlib.measures.learners import MAX_AXES, MIN_ROWS, ROWS_PER_AXIS
 from cbmlib.measures.nested import Gain, leaks_from
 from cbmlib.models import ConceptModel, predict
@@ -146,8 +147,10 @@ def audit_model(
     >>> from cbmlib.models import Settings
     >>> from cbmlib.training import train
     >>> data = load("xor")
-    >>> model = train("cem", data, Settings(epochs=1))  # doctest: +SKIP
-    >>> audit_model(model, data, by_concept=False).sentence  # doctest: +SKIP
+    >>> model = train("hard-cbm", data, Settings(max_steps=1))
+    >>> result = audit_model(model, data, by_concept=False)
+    >>> len(result.curve)  # the accuracy after 0, 1 and 2 interventions
+    3
     """
     if not isinstance(model, ConceptModel) or not isinstance(data, ConceptData):
         raise CbmlibError("Give a cbmlib model and its ConceptData. For arrays, use cbmlib.audit.")
@@ -215,9 +218,8 @@ class Auditor:
         self._warn(whole, representation)
         sufficiency = None
         if features is not None:
-            left = (
-                whole if parts.residual is None else benign.sufficiency_left(truth, parts.residual)
-            )
+            residual = parts.residual  # with no aligned part, all of the representation is residual
+            left = whole if residual is None else benign.sufficiency_left(truth, residual)
             sufficiency = Sides.of(left, benign.sufficiency_right(truth, features))
         grouped = {name for members in parts.concept_groups.values() for name in members}
         units = parts.concept_groups | {n: [n] for n in truth.c.names if n not in grouped}
@@ -247,19 +249,15 @@ class Auditor:
         return Estimate(mean, mean - margin, mean + margin)
 
     def _leakage(self, nested: Gain, representation: np.ndarray) -> dict[str, Any]:
-        def by(estimator: str) -> Sample:
-            rows = self.truth.c.indicators(), self.truth.y, representation
-            return leakage(
-                *rows, estimator=estimator, groups=self.folds.groups, seed=self.folds.seed
-            )
-
         if self.estimator == "nested":
             return {"leakage": Estimate.of(nested), "held_out": nested.held_out}
-        published = by(self.estimator)
+        rows = self.truth.c.indicators(), self.truth.y, representation
+        measure = partial(leakage, *rows, groups=self.folds.groups, seed=self.folds.seed)
+        published = measure(estimator=self.estimator)
         if self.estimator == "predictor":
             return {"leakage": Estimate.of(published)}
-        excess = Estimate.of(published - by("matrix-permuted"))
-        return {"leakage": Estimate.of(published), "above_permuted": excess}
+        excess = published - measure(estimator="matrix-permuted")
+        return {"leakage": Estimate.of(published), "above_permuted": Estimate.of(excess)}
 
     def _between_concepts(
         self, own: Blocks, units: dict[str, list[str]]

@@ -13,7 +13,13 @@ NO_ROOM = 0.05  # a ceiling below this many nats, or this share of H(y), leaves 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value and its 95% interval."""
+    """A value, `estimate`, and its 95% interval from `low` to `high`.
+
+    Examples
+    --------
+    >>> f"{Estimate(0.5, 0.4, 0.6):.0%}"
+    '50% [40%, 60%]'
+    """
 
     estimate: float
     low: float
@@ -40,16 +46,22 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Sides:
-    """The two sides of a condition of Definition 5.1. It holds where they are about equal."""
+    """The two sides of a condition of Definition 5.1. It holds where they are about equal.
+
+    Examples
+    --------
+    >>> print(Sides.of(left=Sample([0.5, 0.5]), right=Sample([0.75, 0.75])).difference)
+    -0.250 [-0.250, -0.250]
+    """
 
     left: Estimate
     right: Estimate
     difference: Estimate  # left minus right
 
     @classmethod
-    def of(cls, *samples: Sample) -> "Sides":
-        left, right = map(Estimate.of, samples)
-        return cls(left, right, left - right)
+    def of(cls, left: Sample, right: Sample) -> "Sides":
+        one, other = Estimate.of(left), Estimate.of(right)
+        return cls(one, other, one - other)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -1,4 +1,4 @@
-"""Benign leakage: Definition 5.1 of "In Defense of Information Leakage in Concept-based Models".
+"""Benign leakage: Definition 5.1 of "In Defense of Information Leakage" (paper 2).
 
 Each concept's representation Ĉ_i is an aligned part C̄_i, which an intervention overwrites, and a
 residual R_i, which it leaves alone. The leakage is benign if both conditions hold:

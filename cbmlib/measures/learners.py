@@ -15,27 +15,13 @@ from torch.nn import functional
 
 from cbmlib.errors import CbmlibError
 
+# Folds: which rows a model is fitted on, and which it is scored on.
+
 FOLDS = 5
 DONORS = 8
 MIN_ROWS = 50
 MIN_GROUPS = 10
 Scorer = Callable[[Tensor], Tensor]  # row numbers to class scores (rows, classes)
-MAX_AXES = 512
-ROWS_PER_AXIS = 4
-HEAVY_KURTOSIS = 10
-ROUNDING = 1e-6  # what is smaller than this share of a column is float32's noise
-EM_STEPS = 25
-NEAR = 30.0  # nats; a Gaussian's certainty beyond this comes from its thin tails
-BATCH = 256
-CHECK_EVERY = 20  # steps
-PATIENCE = 8  # checks without progress
-MAX_CHECKS = 75
-STOP_ROWS = 1024
-LOWEST_WEIGHT = 1e-3  # above 0, so that an estimate with no leak is noise and never a clipped 0
-HIGHEST_WEIGHT = 4.0
-
-
-# Folds: which rows a model is fitted on, and which it is scored on.
 
 
 class Scores(NamedTuple):
@@ -107,6 +93,11 @@ class Folds:
 
 # Columns, in a form that small models can learn from. Nothing here sees a label.
 
+MAX_AXES = 512
+ROWS_PER_AXIS = 4
+HEAVY_KURTOSIS = 10
+ROUNDING = 1e-6  # what is smaller than this share of a column is float32's noise
+
 
 def basis_of(columns: np.ndarray) -> Tensor:
     """An orthonormal basis of the columns and a constant."""
@@ -165,6 +156,9 @@ def _unsquashed(columns: np.ndarray) -> np.ndarray:
 
 
 # Discriminants, which model the columns given the class. They need the fewest rows a class.
+
+EM_STEPS = 25
+NEAR = 30.0  # nats; a Gaussian's certainty beyond this comes from its thin tails
 
 
 def naive_bayes(x: Tensor, y: Tensor, classes: int, train: Tensor, strength: float) -> Scorer:
@@ -262,6 +256,12 @@ def _relative(scores: Tensor) -> Tensor:
 
 # Networks, trained side by side in one matrix product a layer.
 
+BATCH = 256
+CHECK_EVERY = 20  # steps
+PATIENCE = 8  # checks without progress
+MAX_CHECKS = 75
+STOP_ROWS = 1024
+
 
 class Networks:
     """`members` perceptrons with the given layer widths. Their output starts at 0."""
@@ -336,6 +336,9 @@ def boosters(x: Tensor, offset: Tensor, folds: Folds) -> tuple[Networks, Tensor]
 
 
 # Blends: several models' class scores, added with the weights that predict best.
+
+LOWEST_WEIGHT = 1e-3  # above 0, so that an estimate with no leak is noise and never a clipped 0
+HIGHEST_WEIGHT = 4.0
 
 
 def best_weights(

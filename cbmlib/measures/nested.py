@@ -35,18 +35,13 @@ from cbmlib.measures.learners import (
 )
 from cbmlib.measures.sample import Sample
 
+# The first model: the label from what is given, as well as that can be done.
+
 COMMON_ROWS = 30  # a pattern with this many rows gets a mean of its own
 MAX_COMMON = 64
 MAX_PARITIES_TRIED = 70_000  # all of 16 concepts, those of up to 5 of 25, or the pairs of 370
 MAX_PARITIES_KEPT = 16
-CLUSTER_AXES = 128
 SCREENED_ROWS = 4000
-Z = 1.96
-FEW_TWINS = 3
-MIN_COMPARED = 40  # rows
-
-
-# The first model: the label from what is given, as well as that can be done.
 
 
 class Condition:
@@ -154,6 +149,8 @@ def _missed_parities(x: np.ndarray, errors: Tensor, seed: int) -> np.ndarray:
 
 # The second model: the first one's logits, plus what more columns say about the label.
 
+CLUSTER_AXES = 128
+
 
 class SecondModel:
     """Discriminants and a network on `axes`. `log_p` is the fitted log p(y | given, axes)."""
@@ -256,6 +253,10 @@ def _helps(
 
 
 # The estimate: the second model's log likelihood minus the first one's, with its interval.
+
+Z = 1.96
+FEW_TWINS = 3
+MIN_COMPARED = 40  # rows
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
