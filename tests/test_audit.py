@@ -15,8 +15,10 @@ from scipy.special import digamma
 
 import cbmlib
 from cbmlib import CbmlibError
+from cbmlib.auditing.auditor import Auditor
+from cbmlib.data import load
 from cbmlib.data.known_benign import benign_case
-from cbmlib.measures import field_scores
+from cbmlib.measures import benign, field_scores
 from cbmlib.models import RECIPES, Settings, predict
 from cbmlib.models.inference import columns
 from cbmlib.training import train
@@ -39,6 +41,13 @@ def found():
     return cbmlib.audit(pd.DataFrame(c, columns=["clean", HOSTILE, "nosy"]), y, r)
 
 
+@pytest.fixture
+def brief_fits(monkeypatch):
+    """For tests of what is passed where, which do not depend on how well a network learns."""
+    monkeypatch.setattr("cbmlib.measures.learners.MAX_CHECKS", 1)
+
+
+@pytest.mark.slow
 def test_a_planted_leak_is_traced_to_its_concept(found):
     assert found.found and found.informative and "tends to be low" in found.sentence
     assert found.leakage.estimate == pytest.approx(np.log(2), abs=0.03)
@@ -53,6 +62,7 @@ def test_a_planted_leak_is_traced_to_its_concept(found):
     assert found.scores["ois"] == pytest.approx(2 * 0.5 / 3, abs=0.04)
 
 
+@pytest.mark.slow
 def test_the_page_stands_alone_and_keeps_names_as_text(found, tmp_path):
     found.save_html(tmp_path / "report.html", HOSTILE)
     page = (tmp_path / "report.html").read_text("utf-8")
@@ -62,24 +72,31 @@ def test_the_page_stands_alone_and_keeps_names_as_text(found, tmp_path):
     assert "&lt;script&gt;" in page and not re.search(r'(src|href)="(?!data:)', page)
 
 
+@pytest.mark.slow
 def test_json_holds_plain_values(found):
     stored = json.loads(json.dumps(found.to_dict(), allow_nan=False))
     assert (stored["rows"], stored["format_version"]) == (1500, 1)
     assert stored["leakage"]["low"] < stored["leakage"]["estimate"] < stored["leakage"]["high"]
 
 
+@pytest.mark.slow
 def test_related_concepts_with_many_states_do_not_leak_into_each_other():
     rng = np.random.default_rng(0)
     first = rng.integers(30, size=900)
     c = np.column_stack([first, (7 * first + 3) % 30])
-    found = cbmlib.audit(c, rng.integers(2, size=900), rng.normal(size=(900, 2, 2)))
+    found = cbmlib.audit(
+        c, rng.integers(2, size=900), rng.normal(size=(900, 2)), columns={0: [0, 1]}
+    )
     assert abs(found.between_concepts["c0"]["c1"].estimate) < 0.01
     assert not found.scores and "were not measured" in found.notes[-1]
 
 
 @pytest.mark.parametrize("sufficient", [True, False])
 @pytest.mark.parametrize("localized", [True, False])
-def test_each_side_of_definition_5_1_is_near_its_exact_value(sufficient, localized):
+@pytest.mark.slow
+def test_each_side_of_definition_5_1_is_near_its_exact_value(sufficient, localized, monkeypatch):
+    monkeypatch.setattr(Auditor, "_between_concepts", lambda *_: {})  # slow, and not read here
+    monkeypatch.setattr(Auditor, "_field_scores", lambda *_: {})
     case, bit = benign_case(sufficient, localized, rows=2500), 0.36806  # ln 2 less H(0.1)
     assert case.sufficiency == pytest.approx((bit * sufficient, bit), abs=1e-4)
     assert case.localization["c1"] == pytest.approx((bit * localized, bit), abs=1e-4)
@@ -91,15 +108,20 @@ def test_each_side_of_definition_5_1_is_near_its_exact_value(sufficient, localiz
         assert sides.difference.low < left - right < sides.difference.high
 
 
+@pytest.mark.slow
 def test_a_hard_choice_that_the_residual_fixes_is_not_localized():
     rng = np.random.default_rng(0)
     residual = rng.normal(size=(2000, 16))
     c = residual @ rng.normal(size=(16, 2)) > 0
     y = np.where(rng.random(2000) < 0.1, rng.integers(4, size=2000), c @ [2, 1])
-    sides = cbmlib.audit(c, y, np.hstack([c, residual]), aligned={0: 0}).localization["c0"]
-    assert abs(sides.left.estimate) < 0.04 and sides.right.estimate > 0.4
+    truth, aligned = benign.Truth(c, y), c * 1.0
+    assert (
+        abs(benign.localization_left(truth, aligned[:, :1], residual, [aligned[:, 1:]]).mean) < 0.04
+    )
+    assert benign.localization_right(truth, ["c0"]).mean > 0.4
 
 
+@pytest.mark.slow
 def test_complete_concepts_make_the_test_uninformative():
     c, _, r = planted(400)
     found = cbmlib.audit(c, c[:, 0] ^ c[:, 1], r.reshape(400, -1))
@@ -107,7 +129,8 @@ def test_complete_concepts_make_the_test_uninformative():
     assert not found.informative and "uninformative" in found.sentence
 
 
-def test_every_kind_of_input_gives_the_same_audit():
+@pytest.mark.slow
+def test_every_kind_of_input_gives_the_same_audit(brief_fits):
     c, y, r = planted(300)
     r = r.reshape(300, -1).astype(np.float32)
     plain = cbmlib.audit(c, y, r).leakage
@@ -128,7 +151,8 @@ def test_a_blank_is_a_state_of_its_own():
 
 
 @pytest.mark.parametrize(("estimator", "unit"), [("predictor", "nats"), ("matrix", "divergence")])
-def test_the_published_estimators_stay_selectable(estimator, unit):
+@pytest.mark.slow
+def test_the_published_estimators_stay_selectable(estimator, unit, brief_fits):
     c, y, r = planted(300)
     found = cbmlib.audit(c, y, r[:, 1], estimator=estimator)
     assert (
@@ -198,6 +222,7 @@ def test_ctl_and_icl_follow_their_formulas():
     assert field_scores.icl(scores, c, 0) == pytest.approx(icl, abs=0.003)
 
 
+@pytest.mark.slow
 def test_nis_is_at_chance_for_pure_concepts_and_high_for_a_copy_outside_the_niche():
     c = np.random.default_rng(0).integers(2, size=(4000, 3))
     test, pure = np.arange(4000) < 3000, [c[:, [i]] * 1.0 for i in range(3)]
@@ -206,6 +231,7 @@ def test_nis_is_at_chance_for_pure_concepts_and_high_for_a_copy_outside_the_nich
     assert field_scores.nis([c * 1.0] * 3, c * 1.0, c, test, 0) > 0.8
 
 
+@pytest.mark.slow
 def test_a_cbmlib_model_is_audited_in_one_call(easy):
     grouped = replace(easy, groups={"pair": [0, 1]})
     model = train("cem", grouped, Settings(epochs=20, learning_rate=0.02, embedding_size=2))
@@ -218,14 +244,23 @@ def test_a_cbmlib_model_is_audited_in_one_call(easy):
     assert abs(found.sufficiency.right.estimate) < 0.02 and set(found.scores) > {"ctl", "nis"}
 
 
+@pytest.mark.slow
+def test_without_the_measures_by_concept_a_model_still_gets_its_curve(brief_fits):
+    data = load("xor")
+    model = train("hard-cbm", data, Settings(max_steps=1))
+    found = cbmlib.audit_model(model, data, by_concept=False)
+    assert len(found.curve) == 3 and not (found.by_concept or found.localization)
+    assert "With every concept intervened on" in repr(found)
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_correction_leaves_nothing_but_the_residual(recipe, easy):
-    """Without a residual, rows with equal concepts must look alike once corrected."""
+def test_an_intervention_leaves_nothing_but_the_residual(recipe, easy):
+    """Without a residual, rows with equal concepts must look alike once intervened on."""
     model = train(recipe, easy, Settings(max_steps=1, embedding_size=2, samples=2))
     _, aligned, residual = columns(model, easy["test"].x)
-    corrected = predict(model, easy["test"].x, dict.fromkeys("abc", 1)).representation
+    intervened = predict(model, easy["test"].x, dict.fromkeys("abc", 1)).representation
     assert aligned.shape[:2] == (120, 3) and aligned.size
-    assert bool(residual.size) == bool(np.ptp(corrected, axis=0).max() > 1e-6)
+    assert bool(residual.size) == bool(np.ptp(intervened, axis=0).max() > 1e-6)
 
 
 def test_the_widget_shows_the_corrected_prediction(easy):

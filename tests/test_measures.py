@@ -21,6 +21,7 @@ def noisy_copy(rng, bits, error):
     return bits ^ (rng.random(len(bits)) < error)
 
 
+@pytest.mark.slow
 def test_the_predictor_finds_a_known_leak_and_no_other(rng):
     y, c = rng.random(20_000) < 0.5, rng.integers(2, size=(20_000, 2))
     assert leakage(c, y, noisy_copy(rng, y, 0.1)).mean == pytest.approx(
@@ -32,6 +33,7 @@ def test_the_predictor_finds_a_known_leak_and_no_other(rng):
 
 
 @pytest.mark.parametrize("estimator", ["predictor", "matrix"])
+@pytest.mark.slow
 def test_clm_is_blind_to_a_leak_in_the_rounded_concepts(rng, estimator):
     y, c = rng.integers(2, size=3000), rng.integers(2, size=(3000, 1))
     reported = noisy_copy(rng, y, 0.1)  # the "concept" that it reports follows the label
@@ -66,6 +68,7 @@ def test_a_negative_estimate_is_not_clipped(rng):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_xgboost_takes_gaps_text_and_a_class_of_one(seed):
     rng = np.random.default_rng(seed)
     y, c = np.append(rng.choice([3, 10, 200], 600), 77), rng.integers(2, size=(601, 2))
@@ -96,12 +99,13 @@ def test_auc_and_its_interval_match_scikit_learn_and_a_full_bootstrap(rng):
     scores = (truth + rng.normal(size=truth.shape)).round(1)  # with ties
     ours = Sample(auc_by_row(truth, scores))
     assert ours.mean == pytest.approx(roc_auc_score(truth[:, :2], scores[:, :2]))
+
+    def by_pairs(rows):
+        columns = zip(truth[rows, :2].T, scores[rows, :2].T, strict=True)
+        return np.mean([np.sign(s[on, None] - s[~on]).mean() + 1 for on, s in columns]) / 2
+
     full = bootstrap(
-        [np.arange(400)],
-        lambda rows: roc_auc_score(truth[rows, :2], scores[rows, :2]),
-        n_resamples=500,
-        method="percentile",
-        random_state=rng,
+        [np.arange(400)], by_pairs, n_resamples=500, method="percentile", random_state=rng
     )
     assert ours.interval == pytest.approx(full.confidence_interval, abs=0.007)
 

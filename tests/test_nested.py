@@ -12,6 +12,8 @@ from cbmlib.measures.estimators import _best_temperature, split_rows
 from cbmlib.measures.nested import Folds
 from cbmlib.runs.trials import Trial, run_trials
 
+pytestmark = pytest.mark.slow
+
 
 def nested(c, y, r, **options):
     return leakage(c, y, r, estimator="nested", **options)
@@ -102,13 +104,18 @@ def test_noise_is_never_clipped_at_zero():
     assert -0.03 < min(estimates) < 0 and max(estimates) < 0.02
 
 
+@pytest.fixture(scope="module")
+def untransformed():
+    return nested(*shifted(1)).mean
+
+
 @pytest.mark.parametrize(
     "transform",
     [lambda r: np.exp(3 * r), lambda r: r + 1e7, lambda r: expit(r - 40), lambda r: 1e-200 * r],
 )
-def test_a_monotone_change_of_scale_keeps_the_estimate(transform):
+def test_a_monotone_change_of_scale_keeps_the_estimate(transform, untransformed):
     c, y, r = shifted(1)
-    assert nested(c, y, transform(r)).mean == pytest.approx(nested(c, y, r).mean, abs=0.01)
+    assert nested(c, y, transform(r)).mean == pytest.approx(untransformed, abs=0.01)
 
 
 def test_groups_keep_a_patients_fingerprint_from_passing_for_a_leak():
@@ -128,7 +135,8 @@ def test_groups_keep_a_patients_fingerprint_from_passing_for_a_leak():
         assert not set(patient[stop]) & set(patient[train & ~stop])
 
 
-def test_a_seed_fixes_the_result_whatever_the_callers_state():
+def test_a_seed_fixes_the_result_whatever_the_callers_state(monkeypatch):
+    monkeypatch.setattr("cbmlib.measures.learners.MAX_CHECKS", 2)  # enough to use every draw
     arrays, state = shifted(2, rows=300), torch.get_rng_state()
     first = nested(*arrays)
     torch.set_default_dtype(torch.float64)
