@@ -1,11 +1,14 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.colors import rgb_to_hsv, to_rgb
 
 from cbmlib import CbmlibError
 from cbmlib.measures import Sample
+from cbmlib.models import RECIPES
 from cbmlib.report import figures, paper1, paper2, summary, tables
 from cbmlib.report.claims import Claim, Quantity, above, below, judge, within
 from cbmlib.report.outputs import Outputs
@@ -179,3 +182,13 @@ def test_a_long_rule_is_shown_whole_and_the_options_of_pandas_stay(tmp_path):
         assert wording in repr(shown) and wording in shown._repr_html_()
         assert pd.options.display.max_colwidth == 50
     assert shown.loc[("Mine", "It is high"), "Verdict"] == "reproduced"
+
+
+def test_a_model_needs_no_colour(monkeypatch):
+    for name, colour in (("mine", None), ("yours", None), ("red", "#ff0000")):
+        monkeypatch.setitem(RECIPES, name, replace(RECIPES["cem"], colour=colour, marker="x"))
+    mine, yours, red = (figures.colour_of(variant(name)) for name in ("mine", "yours", "red"))
+    assert mine == figures.colour_of(variant("mine+lint")) == "#2469b2" != yours
+    assert rgb_to_hsv(to_rgb(mine))[1] > 0.5  # far from the baselines' grey
+    assert (red, figures.marker_of(variant("red"))) == ("#ff0000", "x")
+    assert figures.COLOURS["cem"] == RECIPES["cem"].colour

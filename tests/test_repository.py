@@ -68,6 +68,17 @@ def test_a_notebooks_links_lead_somewhere(path):
         assert not heading or heading.lower() in anchors
 
 
+@pytest.mark.parametrize("number", ["01", "02", "07"])
+def test_the_source_that_a_notebook_shows_is_todays(number, monkeypatch):
+    (path,) = (path for path in NOTEBOOKS if path.name.startswith(number))
+    (cell,) = (cell for cell in read(path).cells if "show_source(" in cell.source)
+    shown = []
+    monkeypatch.setattr("cbmlib.report.outputs.display", shown.append)
+    exec(cell.source, {})
+    assert [output.data["text/markdown"] for output in cell.outputs] == [shown[0].data]
+    assert "```python\ndef " in shown[0].data and "Parameters" not in shown[0].data
+
+
 def test_the_generated_tables_match_the_results():
     for page, text in pages(ROOT).items():
         assert page.read_text("utf-8") == text

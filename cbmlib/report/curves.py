@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from cbmlib.data import ConceptData
 from cbmlib.interventions import Expert
 from cbmlib.measures import Sample
-from cbmlib.report.figures import COLOURS, GREY, Models, colour_of
+from cbmlib.report.figures import COLOURS, GREY, Models, colour_of, marker_of
 from cbmlib.runs.results import Results, Variant, variant
 
 # Their task accuracy is drawn on every plot.
@@ -21,21 +21,6 @@ REFERENCES = {
     "black-box": ("black box, no intervention", COLOURS["black-box"], "-."),
     "concepts-only": ("ceiling from true concepts", GREY, ":"),
     "majority": ("majority answer", GREY, "--"),
-}
-MARKERS = {  # so that the lines of one panel differ in more than colour; others take "o"
-    "independent-cbm": "s",
-    "sequential-cbm": "v",
-    "independent-logit-cbm": "P",
-    "logit-cbm": "^",
-    "small-hybrid-cbm": "d",
-    "hybrid-cbm": "D",
-    "cem-no-randint": "X",
-    "probcbm": "p",
-    "pcbm": "<",
-    "residual-pcbm": ">",
-    "mixcem": "h",
-    "filtered-black-box": "s",
-    "benign-cem": "*",
 }
 
 
@@ -100,7 +85,7 @@ def _style(model: Variant) -> dict[str, Any]:
         "color": colour_of(model),
         "linestyle": (0, (3, 1.5)) if model.changes else "-",
         "linewidth": 1.5,
-        "marker": MARKERS.get(model.recipe, "o"),
+        "marker": marker_of(model),
         "markersize": 5,
         "markerfacecolor": None if model.has_lint else "white",
     }

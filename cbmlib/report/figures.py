@@ -1,46 +1,26 @@
 """The shared plot style. Small dots are seeds; a marker is their mean, with its 95% interval."""
 
+import colorsys
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from cbmlib.environment import atomic_path
 from cbmlib.measures import Sample
+from cbmlib.models import RECIPES
 from cbmlib.plotting import GREY, legend
 from cbmlib.plotting import panels as panels  # released under this module
 from cbmlib.report.claims import unit
 from cbmlib.runs.results import Results, Variant, factor, is_fraction, variant
 from cbmlib.scoring import METRIC_NAMES, trivial_metric
 
-# Okabe and Ito's palette, which survives colour blindness.
-COLOURS = {
-    "black-box": "#333333",
-    "hard-cbm": "#E69F00",
-    "cem": "#D55E00",
-    "probcbm": "#CC79A7",
-    "beyond-cbm": "#56B4E9",
-    "static-cem": "#009E73",
-    "static-cem-bl": "#0072B2",
-    # From Paul Tol's palettes, made to the same end.
-    "independent-cbm": "#332288",
-    "sequential-cbm": "#33BBEE",
-    "joint-cbm": "#999933",
-    "independent-logit-cbm": "#6699CC",
-    "sequential-logit-cbm": "#997700",
-    "logit-cbm": "#AA4499",
-    "small-hybrid-cbm": "#44AA99",
-    "hybrid-cbm": "#117733",
-    "cem-no-randint": "#CC3311",
-    "pcbm": "#DDAA33",
-    "residual-pcbm": "#882255",
-    "mixcem": "#EE3377",
-    "filtered-black-box": "#555555",
-    "benign-cem": "#0033DD",
-}
+COLOURS = {name: recipe.colour for name, recipe in RECIPES.items() if recipe.colour}
 Models = Sequence[str | Variant]
 
 
@@ -156,7 +136,16 @@ def _name_rows(ax: Axes, models: Models) -> None:
 
 
 def colour_of(model: Variant) -> str:
-    return COLOURS.get(model.recipe, GREY)
+    """Its recipe's colour, or else a hue that its name fixes. The trivial baselines are grey."""
+    if model.recipe not in RECIPES:
+        return GREY
+    hue = zlib.crc32(model.recipe.encode()) % 360 / 360
+    own = COLOURS.get(model.recipe) or RECIPES[model.recipe].colour
+    return own or to_hex(colorsys.hsv_to_rgb(hue, 0.8, 0.7))
+
+
+def marker_of(model: Variant) -> str:
+    return RECIPES[model.recipe].marker if model.recipe in RECIPES else "o"
 
 
 def _axis_label(metric: str) -> str:

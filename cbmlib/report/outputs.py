@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import re
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
@@ -77,6 +78,8 @@ class WholeTable(pd.DataFrame):
 def show_source(*functions: Callable[..., Any]) -> None:
     """Display the code of each function, method or class in a notebook, under its module's name.
 
+    A docstring is cut off before its parameters.
+
     Examples
     --------
     >>> show_source(show_source)
@@ -84,4 +87,5 @@ def show_source(*functions: Callable[..., Any]) -> None:
     """
     modules = ", ".join(dict.fromkeys(f"`{function.__module__}`" for function in functions))
     code = "\n\n".join(textwrap.dedent(inspect.getsource(function)) for function in functions)
+    code = re.sub(r'\n\n +Parameters\n.*?"""', '"""', code, flags=re.DOTALL)
     display(Markdown(f"From {modules}:\n\n```python\n{code}```"))

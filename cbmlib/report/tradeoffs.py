@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from cbmlib.measures import Sample
-from cbmlib.report.curves import MARKERS, REFERENCES
-from cbmlib.report.figures import GREY, Models, colour_of
+from cbmlib.report.curves import REFERENCES
+from cbmlib.report.figures import GREY, Models, colour_of, marker_of
 from cbmlib.report.targets import AFTER, AREA, BEFORE, CONTROL, OURS
 from cbmlib.runs.results import Results, Variant, factor, variant
 
@@ -79,7 +79,7 @@ def _marker(model: Variant) -> dict[str, Any]:
     return {
         "color": colour_of(model),
         "linestyle": "none",
-        "marker": MARKERS.get(model.recipe, "o"),
+        "marker": marker_of(model),
         "markersize": size,
         "markerfacecolor": None if model.has_lint else "none",
         "zorder": 20 - size,  # a large marker must not hide its rivals

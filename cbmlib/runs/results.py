@@ -233,15 +233,6 @@ def is_fraction(metric: str) -> bool:
     return metric.endswith(("accuracy", "auc", "share"))
 
 
-def unit(metric: str) -> str:
-    """What claims and figures show a metric in."""
-    if "matrix" in metric or metric == "cs_qmi":
-        return "divergence"
-    if "overlap" in metric:
-        return "of 5"
-    return "%" if is_fraction(metric) else "squared distance" if "distance" in metric else "nats"
-
-
 def factor(metric: str) -> int:
-    """From a stored value to its `unit`."""
+    """From a stored value to the one that is shown."""
     return 100 if is_fraction(metric) else 1

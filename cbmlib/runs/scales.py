@@ -101,6 +101,7 @@ SCALES_2 = {
     "quick": replace(
         SCALES["quick"],
         paper=2,
+        seeds=1,  # no run here can earn a verdict
         image_training={"epochs": 12, "learning_rate": 0.02, "samples": 2},
         synthetic_training={"epochs": 5},
         group_counts=(1, 7, 28),
