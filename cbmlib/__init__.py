@@ -1,6 +1,6 @@
 """Understand, measure and control information leakage in concept bottleneck models.
 
-The public names are those listed in docs/library.md. Importing this module stays cheap, so that
+The public names are those listed in docs/reference.md. Importing this module stays cheap, so that
 the command line starts without loading PyTorch.
 """
 

@@ -1,6 +1,5 @@
 """Running the notebooks headlessly, with this interpreter's kernel."""
 
-import asyncio
 import math
 import os
 import re
@@ -20,6 +19,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
+from nbclient.util import run_sync
 from papermill import inspect_notebook
 from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
@@ -170,9 +170,9 @@ class _Run(NotebookClient):
 
     def interrupt(self) -> None:
         with suppress(RuntimeError):  # it has not started, or has ended
-            asyncio.run(self._kernel.signal_kernel(signal.SIGINT))
+            run_sync(self._kernel.signal_kernel)(signal.SIGINT)
 
-    def output(self, outs: list[Any], msg: dict[str, Any], *more: Any) -> Any:  # type: ignore[override]
+    def output(self, outs: list[Any], msg: dict[str, Any], *more: Any) -> Any:
         if msg["content"].get("name") == "stderr":
             for line in filter(str.strip, msg["content"]["text"].splitlines()):
                 if bar := re.fullmatch(PROGRESS_BAR, line):

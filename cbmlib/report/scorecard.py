@@ -77,7 +77,10 @@ def card(results: Results, data: ConceptData, models: Models) -> pd.DataFrame:
     for model in map(variant, [*BASELINES, *models]):
         trivial = model.model in BASELINES
         metrics = ACCURACIES | {title: pair[trivial] for title, pair in INFORMATION.items()}
-        row = {title: cell(found.get((data.name, model, m)), m) for title, m in metrics.items()}
+        row = {
+            title: cell(results.get(data.name, model, m, "nested" * (m == "leakage")), m)
+            for title, m in metrics.items()
+        }
         if not trivial:
             row |= {title: row[title] or "not measured" for title in INFORMATION}
         if before := found.get((shift, model, BEFORE)):

@@ -53,7 +53,7 @@ def closing_lines(
             read_table(at, "metrics").fillna({"setting": ""}) for at in (out, shipped)
         )
         after += _measurements(own[own["notebook"].isin(shown)], committed)
-    after += ["", *ending]
+    after += ["", *ending] if after or len(claims) else ending
     return [*_verdicts(claims[~skipped], MAX_LINES - len(after)), *after]
 
 
