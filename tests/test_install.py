@@ -74,7 +74,7 @@ def test_an_installed_cbmlib_reproduces_and_hands_out_its_notebooks(source, tmp_
         assert (work / "mine" / notebook.name).read_bytes() == notebook.read_bytes()
     edited = work / "mine" / "01_synthetic_leakage.ipynb"
     edited.write_text("my edits")
-    assert "left alone: 01_" in installed("cbmlib", "notebooks", "mine")
+    assert edited.name in installed("cbmlib", "notebooks", "mine").split("left alone:")[1]
     assert edited.read_text() == "my edits"
 
     if source is wheel:  # these are the only runs of notebooks 02 and 03, so they have no caps

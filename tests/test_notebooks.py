@@ -29,6 +29,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
 INSTALLED = ("02", "03")  # by test_install.py
 UNDER_NBVAL = "05"
+LONG_TRAINING = "01"  # none of its assertions depends on the number of steps
 AT_PAPER_SCALE = {  # with the datasets that each must score
     "04": {"chexpert", "mimic"},
     "08": {"cub-incomplete"},
@@ -52,7 +53,8 @@ def measured(out, number):
 
 @pytest.mark.parametrize("number", sorted(NUMBERS - {*INSTALLED, UNDER_NBVAL, *AT_PAPER_SCALE}))
 def test_a_notebook_runs_at_the_quick_scale(number, cli, tmp_path):
-    code, printed = cli("reproduce", number, "--seeds", "1", "--out", tmp_path)
+    cap = ["-p", "max_steps=20"] if number == LONG_TRAINING else []
+    code, printed = cli("reproduce", number, "--seeds", "1", *cap, "--out", tmp_path)
     assert code == 0
     measured(tmp_path, number)
     assert len(printed.out.splitlines()) <= 30

@@ -16,6 +16,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 from test_install import commit_all
 
 from cbmlib import CbmlibError
+from cbmlib.cache import scratch_folder
 from cbmlib.environment import output_folder, parse_seeds
 from cbmlib.publish import publish
 from cbmlib.study import Study
@@ -190,33 +191,37 @@ def test_among_many_notebooks_the_edited_ones_show_their_numbers(cli, clone, mon
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_command_leaves_no_process_and_continues(how, cli, clone, cache, tmp_path):
+def test_a_stopped_command_leaves_no_process_and_continues(cli, clone, cache, tmp_path):
     notebook = clone / "notebooks" / "01_small.ipynb"
-    notebook.write_text(notebook.read_text().replace("epochs=1", "epochs=8"))
-    arguments = ["reproduce", notebook, "--seeds", "6", "--jobs", "2", "--out", tmp_path / "out"]
-    errors = tmp_path / "errors"
+    notebook.write_text(notebook.read_text().replace("epochs=1", "epochs=5"))
+    arguments = ["reproduce", notebook, "--seeds", "20", "--out", tmp_path / "out"]
     # A shell's background job ignores Ctrl-C, and its children would inherit that.
     listen = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
-    command = psutil.Popen(
-        [sys.executable, "-m", "cbmlib", *arguments], preexec_fn=listen, stderr=errors.open("w")
-    )
-    wait_until(lambda: entries(cache))
-    family = command.children(recursive=True)
-    command.send_signal(how)
-    assert command.wait() != 0
-    wait_until(lambda: not any(map(is_alive, family)), seconds=60)
-    if how == signal.SIGINT:
-        assert "Stopped." in errors.read_text() and "CellExecutionError" not in errors.read_text()
-    done = {path: path.stat().st_mtime_ns for path in entries(cache)}
-    assert len(done) < 6, "it was not stopped in time"
-    if how == signal.SIGKILL:
-        assert list((cache / "scratch").glob("*/data"))
 
-    assert cli(*arguments)[0] == 0
+    def stop(how):
+        """Once another run has finished. Returns what the command printed."""
+        before, errors = len(entries(cache)), tmp_path / "errors"
+        words = [sys.executable, "-m", "cbmlib", *arguments, "--jobs", "2"]
+        command = psutil.Popen(words, preexec_fn=listen, stderr=errors.open("w"))
+        wait_until(lambda: len(entries(cache)) > before)
+        family = command.children(recursive=True)
+        command.send_signal(how)
+        assert command.wait() != 0
+        wait_until(lambda: not any(map(is_alive, family)), seconds=60)
+        assert len(entries(cache)) < 20, "it was not stopped in time"
+        return errors.read_text()
+
+    printed = stop(signal.SIGINT)
+    assert "Stopped." in printed and "CellExecutionError" not in printed
+    stop(signal.SIGKILL)
+    assert list((cache / "scratch").glob("*/data"))
+
+    done = {path: path.stat().st_mtime_ns for path in entries(cache)}
+    assert cli(*arguments, "--jobs", "1")[0] == 0
     assert all(path.stat().st_mtime_ns == written for path, written in done.items())
-    assert set(pd.read_csv(tmp_path / "out/results/metrics.csv")["seed"]) == set(range(6))
-    assert not list((cache / "scratch").glob("*/data"))
+    assert set(pd.read_csv(tmp_path / "out/results/metrics.csv")["seed"]) == set(range(20))
+    with scratch_folder():  # as the next grid with workers would make one
+        assert not list((cache / "scratch").glob("*/data"))
 
 
 def is_alive(process):

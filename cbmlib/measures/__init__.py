@@ -1,7 +1,7 @@
 """Plain arrays in, numbers with intervals out. Nothing here knows a model."""
 
 from cbmlib.measures.estimators import clm, conditional_entropy, leakage
-from cbmlib.measures.field_scores import top_overlap
+from cbmlib.measures.overlap import top_overlap
 from cbmlib.measures.sample import Sample
 
 __all__ = ["Sample", "clm", "conditional_entropy", "leakage", "top_overlap"]

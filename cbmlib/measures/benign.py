@@ -15,8 +15,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 
 from cbmlib.device import small_fits
 from cbmlib.measures import arrays
@@ -79,6 +77,9 @@ def _read_off(rest: np.ndarray, part: np.ndarray, folds: Folds) -> np.ndarray:
     A hard choice is often a threshold on the rest. A first model learns that poorly from labels,
     and the choice would then seem to say something new.
     """
+    from sklearn.exceptions import ConvergenceWarning  # slow to import
+    from sklearn.linear_model import LogisticRegression
+
     high = part == part.max(0)
     choices = (high ^ high[0])[:, (high | (part == part.min(0))).all(0)]
     if np.isin(rest, (0, 1)).all() or not choices.size:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import ArrayLike
-from scipy.optimize import minimize_scalar
 from torch.nn import functional
 
 from cbmlib.data.base import places_in_class
@@ -245,7 +245,7 @@ def _best_temperature(log_p: torch.Tensor, y: torch.Tensor) -> float:
     def loss(log_temperature: float) -> float:
         return functional.cross_entropy(log_p / np.exp(log_temperature), y).item()
 
-    return float(np.exp(minimize_scalar(loss, bounds=(-1, 4), method="bounded").x))
+    return float(np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-1, 4), method="bounded").x))
 
 
 @torch.enable_grad()

@@ -1,4 +1,4 @@
-"""The field's other scores: CTL, ICL, OIS and NIS, and the overlap of two heads' weights.
+"""The field's other scores: CTL, ICL, OIS and NIS.
 
 `c` (rows, k) holds 0/1 concepts, `blocks` each one's columns, and `scores` (rows, k) one number
 for each concept.
@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.stats import rankdata
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_selection import mutual_info_classif, mutual_info_regression
@@ -17,9 +16,6 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import mutual_info_score
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import scale
-
-from cbmlib.errors import CbmlibError, require_whole
-from cbmlib.measures.arrays import as_array
 
 THRESHOLDS = np.arange(20) * 0.05  # NIS's beta
 NIS_AT_CHANCE = 0.5 * THRESHOLDS[-1]
@@ -112,34 +108,3 @@ def _aucs(c: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     """Each column's ROC AUC, from the ranks of its positive rows (Mann and Whitney)."""
     on = c.sum(0)
     return ((rankdata(probabilities, axis=0) * c).sum(0) - on * (on + 1) / 2) / (on * (len(c) - on))
-
-
-def top_overlap(first: ArrayLike, second: ArrayLike, top: int = 5) -> np.ndarray:
-    """Count, for each class, how many of their `top` largest weights two linear heads share.
-
-    Parameters
-    ----------
-    first, second : array (classes, inputs)
-        Such as ``model.head.weight``. Both list the concepts first and in one order, so that
-        equal columns mean equal inputs.
-    top : int
-
-    Returns
-    -------
-    ndarray (classes,)
-
-    Examples
-    --------
-    >>> top_overlap([[3, 2, 1]], [[1, 2, 3]], top=2)
-    array([1])
-    """
-    heads = [as_array("A head's weights", head) for head in (first, second)]
-    if any(h.ndim != 2 or h.dtype.kind not in "if" or not np.isfinite(h).all() for h in heads):
-        raise CbmlibError("Give finite weights (classes, inputs), such as model.head.weight.")
-    if len(heads[0]) != len(heads[1]):
-        raise CbmlibError(
-            f"Give heads with equal classes, not {len(heads[0])} and {len(heads[1])}."
-        )
-    require_whole("top", top, 1, min(head.shape[1] for head in heads))
-    one, other = (np.argsort(-head, axis=1, kind="stable")[:, :top] for head in heads)
-    return (one[:, :, None] == other[:, None, :]).sum((1, 2))

@@ -6,10 +6,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # its parts are slow to import, and load when they are first used
 import torch
-from scipy import stats
-from scipy.optimize import minimize
-from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 from torch.nn import functional
 
@@ -88,7 +86,7 @@ class Folds:
         """
         totals = np.bincount(self.units, values - values.mean())
         error = totals.std(ddof=1) * len(totals) ** 0.5 / len(values)
-        return float(stats.t.ppf(0.975, len(totals) - 1) * error + 3 / len(values))
+        return float(scipy.stats.t.ppf(0.975, len(totals) - 1) * error + 3 / len(values))
 
 
 # Columns, in a form that small models can learn from. Nothing here sees a label.
@@ -116,12 +114,14 @@ def principal_axes(columns: np.ndarray, basis: Tensor | None = None) -> Tensor:
     x, varies = _standardised_residuals(columns, basis)
     # A few huge values would hide the rest. Ranks keep all that a column says, and have no tails.
     if (heavy := varies & (x.square().square().mean(0) > HEAVY_KURTOSIS)).any():
-        ranks = stats.rankdata(columns[:, heavy.numpy()], axis=0) / (len(columns) + 1)
-        scores = _standardised_residuals(stats.norm.ppf(ranks), basis)[0]
+        ranks = scipy.stats.rankdata(columns[:, heavy.numpy()], axis=0) / (len(columns) + 1)
+        scores = _standardised_residuals(scipy.stats.norm.ppf(ranks), basis)[0]
         x[:, heavy] = scores.where(scores.square().square().mean(0) < HEAVY_KURTOSIS, x[:, heavy])
     x = x[:, varies]
     most = max(1, min(MAX_AXES, (len(x) - basis.shape[1]) // ROWS_PER_AXIS))
     if x.shape[1] > 2 * MAX_AXES:
+        from sklearn.utils.extmath import randomized_svd  # slow to import
+
         x = x @ torch.tensor(randomized_svd(x.numpy(), most, n_iter=2, random_state=0)[2].T.copy())
     variances, axes = torch.linalg.eigh(x.T @ x / len(x))
     return x @ axes[:, variances > (10 * ROUNDING) ** 2].flip(1)[:, :most]
@@ -357,7 +357,7 @@ def best_weights(
     start = np.full(len(table), 1 / len(table)) if start is None else start
     bounds = [(LOWEST_WEIGHT, HIGHEST_WEIGHT)] * len(table)
     options = {"maxfun": 30, "ftol": 1e-7, "gtol": 1e-6}
-    return minimize(objective, start, jac=True, bounds=bounds, options=options).x
+    return scipy.optimize.minimize(objective, start, jac=True, bounds=bounds, options=options).x
 
 
 def blended(offset: Tensor, scores: Sequence[Tensor], weights: np.ndarray) -> Tensor:

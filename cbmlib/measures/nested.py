@@ -11,8 +11,8 @@ from itertools import combinations
 from math import comb
 
 import numpy as np
+import scipy  # its parts are slow to import, and load when they are first used
 import torch
-from scipy import stats
 from torch import Tensor
 from torch.nn import functional
 
@@ -143,7 +143,7 @@ def _missed_parities(x: np.ndarray, errors: Tensor, seed: int) -> np.ndarray:
     z = torch.cat([2 * (part @ patterns.T).fmod_(2) @ totals for part in members.split(512)])
     evidence = z.square().mean(1) * (freedom := errors.shape[1] - 1)
     best = evidence.argsort(descending=True)[:MAX_PARITIES_KEPT]
-    found = best[evidence[best] > stats.chi2.isf(0.01 / len(subsets), freedom)]
+    found = best[evidence[best] > scipy.stats.chi2.isf(0.01 / len(subsets), freedom)]
     return x @ members[found].double().numpy().T % 2
 
 
@@ -318,12 +318,12 @@ def _without_lone_rows(
     """
     lone = condition.twins == 0
     rare = ~lone & (condition.twins <= FEW_TWINS)
-    if min(lone.sum(), rare.sum()) < MIN_COMPARED or gains[lone].mean() <= Z * stats.sem(
+    if min(lone.sum(), rare.sum()) < MIN_COMPARED or gains[lone].mean() <= Z * scipy.stats.sem(
         gains[lone]
     ):
         return None
     shortfall = gains[lone].sum() / room[lone].sum() * room[rare] / 2 - gains[rare]
-    if shortfall.mean() <= 3 * stats.sem(shortfall) + 3 / rare.sum():
+    if shortfall.mean() <= 3 * scipy.stats.sem(shortfall) + 3 / rare.sum():
         return None
     return gains * (~lone + rare * room[lone].sum() / room[rare].sum())
 

@@ -71,7 +71,19 @@ def cell(sample: Sample | None, metric: str, signed: bool = False) -> str:
 
 
 def card(results: Results, data: ConceptData, models: Models) -> pd.DataFrame:
-    """One row a model. In the row of the true concepts, information is what it is read against."""
+    """A scorecard's results on `data` as a table of text, with one row for each of `models`.
+
+    In the row of the true concepts, each measure of information is what it is read against.
+
+    Examples
+    --------
+    >>> from cbmlib.models import Settings
+    >>> from cbmlib.scorecard import Scorecard
+    >>> study = Scorecard("example", Settings(epochs=1), seeds=1, jobs=1)
+    >>> xor = study.read("xor")
+    >>> list(card(study.compare(xor, ["cem"]), xor, ["cem"]).index)
+    ['Majority', 'True concepts', 'CEM']
+    """
     found, shift = results.samples, table_name(data, "shift")
     rows = {}
     for model in map(variant, [*BASELINES, *models]):
