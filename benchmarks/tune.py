@@ -108,7 +108,7 @@ def _scores(data: ConceptData, trials: list[tuple[str, Variant]]) -> list[tuple[
 
 def _validation(model: ConceptModel, data: ConceptData, split: str) -> dict[str, Sample]:
     whole = Stage(concept_loss=RECIPES[model.spec.recipe].learns_concepts)
-    rows = rows_of(data[split], model.spec.settings.image_size, model.device)
+    rows = rows_of(data[split], model.spec.backbone, model.device)
     return {"score": Sample(np.array(validate(model, whole, rows)))}
 
 

@@ -4,6 +4,7 @@ The public names are those listed in docs/reference.md. Importing this module st
 the command line starts without loading PyTorch.
 """
 
+from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +12,14 @@ from cbmlib.errors import CbmlibError
 
 if TYPE_CHECKING:
     from cbmlib.auditing import audit, audit_model
+    from cbmlib.estimator import ConceptClassifier
 
 __version__ = version("cbmlib")
-__all__ = ["CbmlibError", "__version__", "audit", "audit_model"]
+__all__ = ["CbmlibError", "ConceptClassifier", "__version__", "audit", "audit_model"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'cbmlib' has no attribute {name!r}")
-    from cbmlib import auditing
-
-    return getattr(auditing, name)
+    home = "estimator" if name == "ConceptClassifier" else "auditing"
+    return getattr(import_module(f"cbmlib.{home}"), name)

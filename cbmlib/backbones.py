@@ -1,42 +1,52 @@
-"""Image networks from timm, without their classifiers, and the inputs that they expect."""
+"""Image networks from timm, without their classifiers, and the inputs that each expects."""
 
-import os
 import pickle
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from cbmlib.data.base import Backbone
+from cbmlib.data.images import Images, augmented, whole
 from cbmlib.errors import CbmlibError
 
 RESNET18, RESNET50 = "resnet18.a1_in1k", "resnet50.a1_in1k"
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+GREY_PIXELS = "pixels"  # the name of no network at all
 _UNREADABLE = (OSError, EOFError, RuntimeError, TypeError, SafetensorError, pickle.UnpicklingError)
 
 
 def untrained(name: str) -> nn.Module:
-    return _create(name, download=False)
+    return _create(name, num_classes=0)
 
 
 def pretrained(name: str, weights: str | Path | None) -> nn.Module:
     """The weights are downloaded, unless `weights` names a local file."""
-    if not isinstance(weights, str | os.PathLike | None):
-        raise CbmlibError(f"weights must be a file's path, not a {type(weights).__name__}.")
-    network = _create(name, download=weights is None)
+    network = _create(name, num_classes=0, pretrained=weights is None)
     if weights is not None:
         path = Path(weights).expanduser()
         try:
             safe = path.suffix == ".safetensors"
             state = load_file(path) if safe else torch.load(path, "cpu", weights_only=True)
-            missing = network.load_state_dict(state, strict=False).missing_keys
+            missing, extra = network.load_state_dict(state, strict=False)
         except _UNREADABLE as error:
             raise CbmlibError(f"{path} does not hold plain weights for {name}.") from error
         if missing:
             raise CbmlibError(f"{path} lacks {missing[0]}. Give a state dict of {name}.")
+        # Only the classifier may be left over. A deeper network has all that a shallower one has.
+        if extra and (foreign := sorted(set(extra) - set(_create(name).state_dict()))):
+            raise CbmlibError(
+                f"{path} has {foreign[0]}, which {name} lacks, so it is another network's. "
+                "Name that network as the backbone."
+            )
     return network.eval()
 
 
@@ -50,16 +60,45 @@ def output_width(network: nn.Module, size: int) -> int:
         ) from error
 
 
-def normalised(pixels: Tensor) -> Tensor:
+def settled(backbone: Backbone, images: Images) -> Backbone:
+    """With its own size if none was given, and the range of these training images' pixels."""
+    size = backbone.size or _configuration(backbone)["input_size"][-1]
+    return replace(backbone, size=size, pixel_range=backbone.pixel_range or images.pixel_range)
+
+
+def resized(images: Images, backbone: Backbone, seed: int | None = None) -> np.ndarray:
+    """uint8 (rows, size, size, 3): whole, or with a `seed` cropped and mirrored at random."""
+    assert backbone.size
+    name = _configuration(backbone)["interpolation"].upper()
+    how = getattr(Image.Resampling, name, Image.Resampling.BILINEAR), backbone.pixel_range
+    if seed is None:
+        return whole(images, backbone.size, *how)
+    return augmented(images, backbone.size, seed, *how)
+
+
+def normalised(pixels: Tensor, backbone: Backbone) -> Tensor:
     """From uint8 (rows, height, width, 3) to floats (rows, 3, height, width)."""
-    mean, std = _statistics(pixels.device)
+    mean, std = _statistics(backbone, pixels.device)
     return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
 
 
 @cache
 @torch.inference_mode(False)
-def _statistics(device: torch.device) -> Tensor:
-    return torch.tensor([MEAN, STD], device=device)  # once, since a GPU waits for each copy
+def _statistics(backbone: Backbone, device: torch.device) -> Tensor:
+    own = _configuration(backbone)
+    return torch.tensor([own["mean"], own["std"]], device=device)  # once: a GPU waits for a copy
+
+
+def _configuration(backbone: Backbone) -> dict[str, Any]:
+    """What timm says of the inputs that the network was trained on."""
+    usual = {"mean": MEAN, "std": STD, "interpolation": "bilinear", "input_size": (3, 224, 224)}
+    if backbone.name == GREY_PIXELS or not backbone.own_inputs:
+        return usual
+    try:
+        own = _timm(backbone.name).get_pretrained_cfg(backbone.name)
+    except RuntimeError as error:
+        raise CbmlibError(f"Unknown backbone {backbone.name!r}. Check its tag.") from error
+    return usual if own is None else vars(own)
 
 
 def for_inference(network: nn.Module) -> nn.Module:
@@ -71,13 +110,19 @@ def for_inference(network: nn.Module) -> nn.Module:
     return network.to(memory_format=torch.channels_last)
 
 
-def _create(name: str, download: bool) -> nn.Module:
+def _timm(name: str) -> Any:
     import timm  # slow to import, and the quick scale never needs it
 
     if not timm.is_model(name):
         raise CbmlibError(f"Unknown backbone {name!r}. Give a timm name such as {RESNET50}.")
+    return timm
+
+
+def _create(name: str, **options: Any) -> nn.Module:
+    timm = _timm(name)
     try:
-        return timm.create_model(name, pretrained=download, num_classes=0)
+        with torch.random.fork_rng([], enabled=not options):  # a mere look draws no numbers
+            return timm.create_model(name, **options)
     except Exception as error:  # the hub's client has many ways to fail
         raise CbmlibError(
             f"Cannot get the pretrained weights of {name} ({type(error).__name__}). "

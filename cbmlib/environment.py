@@ -1,13 +1,14 @@
-"""What a run takes from outside: its folders, and its options, which often arrive as text."""
+"""A run's surroundings: its folders, its progress bars, and options that arrive as text."""
 
 import errno
 import hashlib
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
 
@@ -78,6 +79,13 @@ def atomic_path(target: Path) -> Iterator[Path]:
         raise OSError(error.errno, advice) from error
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def progress(steps: Iterable[Any] | None, title: str, **options: Any) -> Any:
+    """A bar on standard error, for work that takes over two seconds. A log file gets it too."""
+    from tqdm import tqdm  # slow to import
+
+    return tqdm(steps, title, **{"delay": 2, "mininterval": 2, "leave": False} | options)
 
 
 def parse_scale(scale: str | None) -> str:

@@ -1,4 +1,4 @@
-"""The one error that cbmlib raises on purpose."""
+"""The one error that cbmlib raises on purpose, and its notes."""
 
 from collections.abc import Collection
 from difflib import get_close_matches
@@ -10,6 +10,10 @@ MAX_LISTED = 40
 
 class CbmlibError(ValueError):
     """A problem the user can fix. The message names the cause and the fix."""
+
+
+class Note(UserWarning):
+    """How a table was read, or a sign that a model has not learned. The commands list these."""
 
 
 def require_known(kind: str, name: object, known: Collection[str]) -> str:

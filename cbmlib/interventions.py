@@ -1,6 +1,8 @@
 """Intervention curves: accuracy as an expert intervenes on one concept group after another."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -8,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmlib.data import ConceptData
+from cbmlib.data import ConceptData, Split
 from cbmlib.errors import CbmlibError, require_known, require_whole
 from cbmlib.measures import Sample
-from cbmlib.models import Code, ConceptModel
+from cbmlib.models import Code, ConceptModel, foreign
 from cbmlib.models.heads import is_affine
 from cbmlib.models.inference import encoded
+
+Decode = Callable[[Tensor, Tensor], Tensor]  # from a batch's concepts and mask to its class logits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +30,7 @@ class Expert:
     """
 
     order: str = "random"  # or "uncertain": first the group with the probability nearest to 0.5
-    error_rate: float = 0.0  # the chance that each concept is given the wrong value
+    error_rate: float = 0.0  # the chance that each concept, or category, is given a wrong value
     repeats: int = 5  # draws of the order and the errors, per row
 
     def __post_init__(self) -> None:
@@ -49,18 +53,22 @@ class Curve:
 
 @torch.no_grad()
 def intervention_curve(
-    model: ConceptModel,
+    model: ConceptModel | foreign.Model,
     data: ConceptData,
     expert: Expert | None = None,
     *,
     split: str = "test",
     seed: int = 0,
+    image_size: int | None = None,
 ) -> Curve:
     """The accuracy as an expert sets one concept group after another to its true value.
 
     Parameters
     ----------
-    model : ConceptModel
+    model : ConceptModel, or any callable
+        `model(x, concepts, mask)` gives class logits (rows, classes), with the `concepts`
+        (rows, k) set wherever the `mask` is. An `nn.Module` is put in evaluation mode meanwhile,
+        and gets tensors on its own device.
     data : ConceptData
         The dataset that the model was trained on.
     expert : Expert, optional
@@ -68,6 +76,8 @@ def intervention_curve(
     split : str
     seed : int
         Fixes each row's orders and errors, which are the same for every model.
+    image_size : int, optional
+        Your own model gets `Images` as uint8 (rows, size, size, 3). The default is 224.
 
     Returns
     -------
@@ -89,48 +99,85 @@ def intervention_curve(
         )
     require_whole("seed", seed, 0)
     require_known("split", split, data.splits)
-    if (model.spec.concept_names, model.spec.class_names) != (
-        list(data.concept_names),
-        list(data.class_names),
-    ):
-        raise CbmlibError(
-            f"The model's concepts or classes are not those of {data.name}. "
-            "Give the dataset that it was trained on."
-        )
-    expert, rows, columns = expert or Expert(), data[split], range(model.spec.concepts)
+    expert, rows, columns = expert or Expert(), data[split], range(len(data.concept_names))
+    _require_fit(model, data, expert)
     members = np.array([np.isin(columns, group) for group in data.all_groups.values()])
     repeats = expert.repeats if expert.order == "random" or expert.error_rate else 1
     # Separate streams, so that an erring expert takes the same orders as a perfect one.
     order_rng, error_rng = np.random.default_rng(seed).spawn(2)
     priorities = order_rng.random((repeats, len(rows), len(members)), np.float32)
     answers = rows.c[None]
-    if expert.error_rate:  # a blank stays blank
-        wrong = error_rng.random((repeats, *rows.c.shape)) < expert.error_rate
-        answers = np.where(wrong, 1 - rows.c, rows.c)
+    if expert.error_rate:
+        categories = [] if data.origin else list(data.categories.values())
+        answers = _with_errors(rows.c, categories, expert.error_rate, repeats, error_rng)
     # Concepts of one kind are in the same groups, and so are set together.
     _, first, kinds = np.unique(members, axis=1, return_index=True, return_inverse=True)
 
-    def on_device(array: np.ndarray) -> Tensor:
-        return torch.tensor(array, device=model.device)
-
+    own = model if isinstance(model, ConceptModel) else None
+    on_device = partial(torch.tensor, device=own.device if own else "cpu")
     groups, labels = on_device(members), []
-    for batch, code in encoded(model, rows.x):
+    for batch, decode, code in _decoders(model, rows, len(data.class_names), image_size):
         priority = on_device(priorities[:, batch])  # (repeats, rows, groups); the lowest is first
-        if expert.order == "uncertain":
+        if code and expert.order == "uncertain":
             sureness = torch.where(groups, code.logits.abs()[:, None], torch.inf)
             priority = sureness.amin(2).expand_as(priority)
         turns = priority.argsort(dim=2, stable=True).argsort(2)
         turn = torch.where(groups[:, first], turns[..., None], len(groups)).amin(2)  # of each kind
         given = on_device(answers[:, batch])
         found = turns.new_empty((len(groups) + 1, *turns.shape[:2]))
-        found[0] = model.decode(code).argmax(1)
-        found[-1] = torch.stack([model.decode(code, own).argmax(1) for own in given])
-        between = _by_sums if _adds_up(model, code) else _by_decoding
+        every = torch.ones_like(given[0], dtype=torch.bool)
+        found[0] = (own.decode(code) if own and code else decode(given[0], ~every)).argmax(1)
+        found[-1] = torch.stack([decode(answer, every).argmax(1) for answer in given])
+        between = partial(_by_decoding, decode)
+        if own and code and _adds_up(own, code):
+            between = partial(_by_sums, own, code)
         if len(groups) > 1:
-            found[1:-1] = between(model, code, given, turn, on_device(kinds.ravel()), len(groups))
+            found[1:-1] = between(given, turn, on_device(kinds.ravel()), len(groups))
         labels.append(found.cpu())
     right = torch.cat(labels, 2).numpy() == rows.y  # (points, repeats, rows)
     return Curve([Sample(point.mean(0), rows.patients) for point in right])
+
+
+def _require_fit(model: object, data: ConceptData, expert: Expert) -> None:
+    names = list(data.concept_names), list(data.class_names)
+    if isinstance(model, ConceptModel):
+        if (model.spec.concept_names, model.spec.class_names) != names:
+            raise CbmlibError(
+                f"The model's concepts or classes are not those of {data.name}. "
+                "Give the dataset that it was trained on."
+            )
+    elif not foreign.takes_interventions(model):
+        raise CbmlibError(
+            "The model must be a cbmlib model, or a callable model(x, concepts, mask) that gives "
+            "class logits. Wrap yours in a function of those three."
+        )
+    elif expert.order == "uncertain":
+        raise CbmlibError("Only a cbmlib model says how sure it is. Take the order 'random'.")
+
+
+def _with_errors(
+    c: np.ndarray, categories: list[list[int]], rate: float, repeats: int, rng: np.random.Generator
+) -> np.ndarray:
+    """(repeats, rows, k). A wrong category has another of its states, and a blank stays blank."""
+    wrong = rng.random((repeats, *c.shape)) < rate
+    answers = np.where(wrong, 1 - c, c)
+    for states in categories:
+        shift = wrong[..., states[:1]] * rng.integers(1, len(states), (repeats, len(c), 1))
+        moved = (np.arange(len(states)) + shift) % len(states)
+        answers[..., states] = np.take_along_axis(c[None][..., states], moved, 2)
+    return answers
+
+
+def _decoders(
+    model: ConceptModel | foreign.Model, split: Split, classes: int, image_size: int | None
+) -> Iterator[tuple[slice, Decode, Code | None]]:
+    """For each batch: its rows, its logits under any intervention, and a cbmlib model's code."""
+    if isinstance(model, ConceptModel):
+        for rows, code in encoded(model, split.x):
+            yield rows, partial(model.decode, code), code
+    else:
+        for rows, x in foreign.batches(split, image_size):
+            yield rows, partial(foreign.logits_of, model, classes, x), None
 
 
 def _adds_up(model: ConceptModel, code: Code) -> bool:
@@ -139,9 +186,7 @@ def _adds_up(model: ConceptModel, code: Code) -> bool:
     return plain and is_affine(model.head)
 
 
-def _by_decoding(
-    model: ConceptModel, code: Code, given: Tensor, turn: Tensor, kinds: Tensor, groups: int
-) -> Tensor:
+def _by_decoding(decode: Decode, given: Tensor, turn: Tensor, kinds: Tensor, groups: int) -> Tensor:
     """The labels (points, repeats, rows) between the curve's ends.
 
     `given` is (repeats or 1, rows, k), `turn` (repeats, rows, kinds) and `kinds` (k,).
@@ -149,7 +194,7 @@ def _by_decoding(
     pairs = list(zip(given.expand(len(turn), -1, -1), turn[..., kinds], strict=True))
     return torch.stack(
         [
-            torch.stack([model.decode(code, own, when < count).argmax(1) for own, when in pairs])
+            torch.stack([decode(own, when < count).argmax(1) for own, when in pairs])
             for count in range(1, groups)
         ]
     )

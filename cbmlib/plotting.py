@@ -40,7 +40,7 @@ def panels(
     return figure, axes
 
 
-def legend(figure: Figure) -> None:
+def legend(figure: Figure, columns: int = 4) -> None:
     """One legend for all panels, above them."""
     found = [
         pair for ax in figure.axes for pair in zip(*ax.get_legend_handles_labels(), strict=True)
@@ -49,4 +49,6 @@ def legend(figure: Figure) -> None:
     entries = {label: handle for handle, label in found}
     if entries and not figure.legends:
         place: Any = "outside upper center"
-        figure.legend(entries.values(), entries, loc=place, ncols=4, frameon=False, fontsize=9)
+        figure.legend(
+            entries.values(), entries, loc=place, ncols=columns, frameon=False, fontsize=9
+        )

@@ -12,6 +12,9 @@ from cbmlib.errors import CbmlibError
 from cbmlib.measures import Sample
 from cbmlib.measures.estimators import surprise_by_row
 from cbmlib.models import ConceptModel, decompose, predict, without_residual
+from cbmlib.models.inference import decided
+
+NEIGHBOURS = 15  # whose labels stand in for a lookup of soft concepts
 
 # Some of these names are part of the `claim` texts of claims.csv, which are keys.
 METRIC_NAMES = {
@@ -66,11 +69,33 @@ def accuracies(
         intervened = predict(model, split.x, true_concepts(model, split)).labels
         by_row |= {
             "concept_accuracy": concept_accuracy_by_row(split.c, prediction.concepts),
-            "concept_auc": auc_by_row(split.c, prediction.concept_probabilities),
+            "concept_auc": auc_by_row(_yes_or_no(split.c), prediction.concept_probabilities),
             "intervened_accuracy": intervened == split.y,
             "intervened_balanced_accuracy": balanced_accuracy_by_row(split.y, intervened),
         }
     return by_patient(by_row, split)
+
+
+def accuracy_by_concept(
+    model: ConceptModel, data: ConceptData, name: str
+) -> dict[str, dict[str, Sample]]:
+    """The `accuracy` and the `majority` rate of each category, and of each other concept."""
+    split, categories = data[name], data.categories
+    truth, seen = (
+        decided(values, list(categories.values()))
+        for values in (split.states, predict(model, split.x).concept_probabilities)
+    )
+    found = {}
+    for concept, columns in data.variables.items():
+        if (known := ~np.isnan(split.c[:, columns]).any(1)).any():
+            own = truth[known][:, columns]
+            states, counts = np.unique(own, axis=0, return_counts=True)
+            guesses = {"accuracy": seen[known][:, columns], "majority": states[counts.argmax()]}
+            patients = None if split.patients is None else split.patients[known]
+            found[concept] = {
+                k: Sample((own == guess).all(1), patients) for k, guess in guesses.items()
+            }
+    return found
 
 
 def residual_use(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sample]:
@@ -101,7 +126,7 @@ def trivial_accuracies(train: Split, split: Split) -> dict[str, dict[str, Sample
         "concepts-only": {
             "task_accuracy": from_concepts == split.y,
             "balanced_accuracy": balanced_accuracy_by_row(split.y, from_concepts),
-            "label_entropy": surprise_by_row(split.y, split.states),  # H(y | c)
+            "label_entropy": surprise_by_row(split.y, (2 * split.states).round() / 2),  # H(y | c)
         },
     }
     return {model: by_patient(scores, split) for model, scores in by_row.items()}
@@ -123,6 +148,11 @@ def by_patient(by_row: dict[str, np.ndarray], split: Split) -> dict[str, Sample]
 
 def predict_from_concepts(known_c: np.ndarray, known_y: np.ndarray, c: np.ndarray) -> np.ndarray:
     """The commonest known label of each row's concept vector, or of the nearest known vector."""
+    if (2 * known_c % 1).any():  # soft scores seldom repeat, and one neighbour would be noise
+        from sklearn.neighbors import KNeighborsClassifier  # slow to import
+
+        count = min(NEIGHBOURS, 1 + len(known_y) // (4 * len(set(known_y))))
+        return KNeighborsClassifier(count).fit(known_c, known_y).predict(c)
     patterns, pattern = np.unique(known_c, axis=0, return_inverse=True)
     votes = np.zeros((len(patterns), known_y.max() + 1), int)
     np.add.at(votes, (pattern.ravel(), known_y), 1)
@@ -150,7 +180,12 @@ def auc_by_row(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 def concept_accuracy_by_row(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     """The share of the cells of `truth` (rows, k) that are predicted, but for those with NaN."""
-    return _known_mean_by_row(np.where(np.isnan(truth), np.nan, truth == predicted))
+    return _known_mean_by_row(np.where(np.isnan(truth), np.nan, _yes_or_no(truth) == predicted))
+
+
+def _yes_or_no(concepts: np.ndarray) -> np.ndarray:
+    """A soft score counts as yes from 0.5 on. A blank stays NaN."""
+    return np.floor(concepts + 0.5)
 
 
 def _known_mean_by_row(cells: np.ndarray) -> np.ndarray:

@@ -26,6 +26,7 @@ from cbmlib.runs.results import VALIDATION_AREA, Results, Variant, as_text, vari
 from cbmlib.runs.workers import Workers
 from cbmlib.scoring import trivial_accuracies
 from cbmlib.training.checkpoints import rows_key
+from cbmlib.training.defaults import completed
 from cbmlib.tuning import LINT, Choice, search
 
 __all__ = ["Study", "variant"]
@@ -146,7 +147,10 @@ class Study(Outputs):
         own = variant(model)
         if own.awaits_weight:
             self._tuned(data, [own])
-        shared = self._shared or scales.settings_for(self.scale, data.origin, own.recipe)
+        if self._shared or (not data.origin and self.scale.paper != 2):
+            shared = completed(self._shared, data)
+        else:
+            shared = scales.settings_for(self.scale, data.origin, own.recipe)
         cap = {"max_steps": self._max_steps} if self._max_steps else {}
         return shared.changed(**cap | self._chosen(data, own) | dict(own.changes))
 

@@ -1,33 +1,25 @@
-"""The one tuner, which chooses on validation data, and what it tries on a user's data."""
+"""The one tuner, which chooses on validation data."""
 
 import ast
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from cbmlib.data import ConceptData
 from cbmlib.device import small_fits
-from cbmlib.errors import CbmlibError, require_known
+from cbmlib.environment import parse_seeds, progress
+from cbmlib.errors import CbmlibError, Note, require_known
+from cbmlib.features import frozen
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import RECIPES, ConceptModel, Settings
 from cbmlib.training import train
+from cbmlib.training.defaults import candidates
+from cbmlib.training.trainer import faults_of
 
 LINT = "+lint"  # ends the name of a model that is trained with L_int
-# The loss picks the epoch, since accuracy cannot tell models apart where concepts are rare.
-OWN_DATA = Settings(concept_weight=5, monitor="loss", samples=10, learning_rate=0.01, epochs=200)
-TRIED: dict[str, list[dict[str, Any]]] = {
-    "features": [{}, {"learning_rate": 0.003, "hidden": (128, 128)}],
-    "images": [
-        {"learning_rate": rate, "epochs": 100, "dropout": 0.2, "standardise": False}
-        for rate in (0.001, 0.01)
-    ],
-    "fine-tuning": [{"learning_rate": 1e-4, "batch_size": 32, "epochs": 30, "patience": 5}],
-}
 SMALL_LAYER = 10_000  # inputs times concepts
 LINT_WEIGHT = 5  # the second paper's choice for its Hybrid CBM and CEM
 
@@ -56,10 +48,71 @@ def search(
     }
 
 
-def candidates(model: str, assignments: Sequence[str], image_size: int | None) -> list[Settings]:
-    """The settings to try. `image_size` is None for features; an assignment is NAME=VALUE."""
-    require_known("model", model.removesuffix(LINT), RECIPES)
-    given: dict[str, Any] = {"lint_weight": LINT_WEIGHT} if model.endswith(LINT) else {}
+def tune(
+    model: str,
+    data: ConceptData,
+    seeds: int | Sequence[int] = 1,
+    device: str = "auto",
+    **settings: Any,
+) -> list[ConceptModel]:
+    """Train as `cbmlib train` does: try a few settings, and keep the best on the validation rows.
+
+    Parameters
+    ----------
+    model : str
+        A name in `RECIPES`. With "+lint" after it, L_int is added with the weight 5.
+    data : ConceptData
+    seeds : int or list of int
+        A count, or the seeds themselves. Settings are judged by the mean over them of the
+        intervention AUC, or of the accuracy for a model that learns no concepts.
+    device : str
+    **settings
+        Values that every trial keeps.
+
+    Returns
+    -------
+    list of ConceptModel, one for each seed
+
+    Examples
+    --------
+    >>> from cbmlib.data import load
+    >>> (model,) = tune("joint-cbm+lint", load("xor").subsample(64), epochs=1)
+    >>> model.spec.settings.lint_weight
+    5.0
+    """
+    recipe, seeds = recipe_of(model), parse_seeds(seeds)
+    tried = candidates(data, {"lint_weight": LINT_WEIGHT * model.endswith(LINT)} | settings)
+    data = data if tried[0].backbone else frozen(data, device)
+    weights = data.backbone.file if data.backbone and tried[0].backbone else None
+    responds, models = RECIPES[recipe].learns_concepts or tried[0].lint_weight, {}
+    bar = progress(None, f"training {model}", total=len(tried) * len(seeds))
+
+    def score(own: Settings, seed: int) -> float:
+        with warnings.catch_warnings(action="ignore", category=Note):  # it may not win
+            models[own, seed] = train(recipe, data, own, seed=seed, device=device, weights=weights)
+        curve = intervention_curve(models[own, seed], data, split="val")
+        bar.update()
+        return (curve.area if responds else curve.points[0]).mean
+
+    def validate(trials: list[tuple[str, Settings]]) -> list[Any]:
+        return [np.mean([score(own, seed) for seed in seeds]) for _, own in trials]
+
+    x = data["train"].x
+    is_small = isinstance(x, np.ndarray) and x.shape[1] * len(data.concept_names) < SMALL_LAYER
+    with bar, small_fits() if is_small else nullcontext():
+        best = search({model: tried}, validate)[model].best
+    for fault in {fault: None for seed in seeds for fault in faults_of(models[best, seed], data)}:
+        warnings.warn(fault, Note, stacklevel=2)
+    return [models[best, seed] for seed in seeds]
+
+
+def recipe_of(model: str) -> str:
+    return require_known("model", str(model).removesuffix(LINT), RECIPES)
+
+
+def parse_settings(assignments: Sequence[str]) -> dict[str, Any]:
+    """Each is NAME=VALUE, and is checked."""
+    given = {}
     for assignment in assignments:
         name, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals:
@@ -68,49 +121,5 @@ def candidates(model: str, assignments: Sequence[str], image_size: int | None) -
             given[name] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
         except (SyntaxError, ValueError):
             given[name] = text
-    kind = "features" if image_size is None else "images"
-    if given.get("backbone"):
-        kind, given = "fine-tuning", {"image_size": image_size or 1, **given}
-    return list(dict.fromkeys(OWN_DATA.changed(**tried | given) for tried in TRIED[kind]))
-
-
-def best_model(
-    model: str,
-    data: ConceptData,
-    tried: Sequence[Settings],
-    seed: int,
-    device: str,
-    weights: Path | None,
-) -> ConceptModel:
-    """The model with the highest intervention AUC on the validation rows."""
-    recipe, x, models = model.removesuffix(LINT), data["train"].x, {}
-
-    def area(settings: Settings) -> float:
-        if settings.standardise and not settings.backbone:
-            models[settings] = _standardised(recipe, data, settings, seed, device)
-        else:
-            start = weights if settings.backbone else None
-            models[settings] = train(
-                recipe, data, settings, seed=seed, device=device, weights=start
-            )
-        return intervention_curve(models[settings], data, split="val").area.mean
-
-    is_small = isinstance(x, np.ndarray) and x.shape[1] * len(data.concept_names) < SMALL_LAYER
-    with small_fits() if is_small else nullcontext():
-        choices = search({model: tried}, lambda trials: [area(own) for _, own in trials])
-    return models[choices[model].best]
-
-
-def _standardised(
-    recipe: str, data: ConceptData, settings: Settings, seed: int, device: str
-) -> ConceptModel:
-    """`train` takes its columns to share one unit, and would not scale up a table's small ones."""
-    x = data["train"].features.astype(float)
-    centre, spread = x.mean(0), np.where(np.ptp(x, axis=0) > 0, x.std(0), 1)
-    scaled = {n: replace(s, x=(s.features - centre) / spread) for n, s in data.splits.items()}
-    unscaled = settings.changed(standardise=False)
-    model = train(recipe, replace(data, splits=scaled), unscaled, seed=seed, device=device)
-    model.centre.copy_(torch.from_numpy(centre))
-    model.spread.copy_(torch.from_numpy(spread))
-    model.spec = replace(model.spec, settings=model.spec.settings.changed(standardise=True))
-    return model
+    Settings(**given)
+    return given

@@ -46,7 +46,7 @@ class Corrector(ipywidgets.VBox):
             raise CbmlibError(
                 f"The model's concepts are not those of {data.name}. Give its own data."
             )
-        self.model, self.examples, self.groups = model, data[split], _exclusive_groups(data)
+        self.model, self.examples, self.groups = model, data[split], data.variables
         self.row = ipywidgets.BoundedIntText(0, max=len(self.examples) - 1, description="Row")
         self.controls = {
             name: ipywidgets.Dropdown(options=["as predicted", *self._states(name)])
@@ -119,15 +119,3 @@ class Corrector(ipywidgets.VBox):
                 f"<td>{after[index]:.0%}, from {before[index]:.0%}</td></tr>"
             )
         return f"<b>The prediction</b><table>{''.join(lines)}</table>"
-
-
-def _exclusive_groups(data: ConceptData) -> dict[str, list[int]]:
-    """The groups in which one concept is on at a time, and every other concept by itself."""
-    groups = {}
-    for name, columns in data.all_groups.items():
-        counts = np.concatenate([split.c[:, columns].sum(1) for split in data.splits.values()])
-        if len(columns) > 1 and (np.nan_to_num(counts, nan=1) == 1).all():
-            groups[name] = list(columns)
-        else:
-            groups |= {data.concept_names[column]: [column] for column in columns}
-    return groups

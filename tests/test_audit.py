@@ -168,7 +168,7 @@ def test_the_published_estimators_stay_selectable(estimator, unit, brief_fits):
         ({"labels": np.arange(99) % 2}, "there are 99 labels"),
         ({"labels": np.arange(100)}, "too few for 100 classes"),
         ({"labels": [None, *"ab" * 49, "a"]}, "NaN"),
-        ({"concepts": np.full(100, 0.3)}, "not probabilities"),
+        ({"concepts": np.full(100, 1.3)}, "no score from 0 to 1"),
         ({"representation": np.full(100, np.inf)}, "NaN or infinite"),
         ({"representation": ["a"] * 100}, "array of numbers"),
         ({"groups": np.arange(100) % 3}, "3 groups are too few"),

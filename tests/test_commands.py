@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 
 import cbmlib
 from cbmlib import models
+from cbmlib.data.own_table import SHARES, dealt
 from cbmlib.models.inference import reasons
-from cbmlib.own_data.layout import split_names
 from cbmlib.training import train
 
 ROLES = ["--label", "use", "--concepts", "ripe,colour"]
@@ -116,6 +116,13 @@ def test_train_then_predict_with_interventions(cli, table):
     assert right[splits == "test"].mean() == pytest.approx(found["task_accuracy"])
     assert "'=eat" in set(plain["prediction"]) and list(plain["tree"]) == list(rows["tree"])
     assert set(plain.loc[rows["use"] == "<b>wait", "reason 1"]) == {"ripe"}
+    assert set(plain.loc[rows["use"] == "<b>wait", "state 1"]) == {"no"}
+    by_colour = plain["reason 2"] == "colour"
+    assert (plain["state 2"] == rows["colour"])[by_colour].mean() > 0.9
+    test = rows[splits == "test"]
+    assert found["by_concept"]["colour"]["majority"] == test["colour"].value_counts().max() / len(
+        test
+    )
 
     fixed = predictions(cli, "run", "new.csv", "--set", "Ripe=YES", "--set", "colour=red")
     assert set(fixed["prediction"]) == {"'=eat"} and set(fixed["concept colour=green"]) == {0}
@@ -161,7 +168,7 @@ def test_a_split_column_is_followed_and_a_folder_replaced_only_when_asked(cli, t
 def test_a_few_groups_that_mix_many_classes_still_fill_every_split():
     rng = np.random.default_rng(0)
     for seed in range(20):
-        names = split_names(None, None, rng.integers(20, size=1200), np.arange(1200) % 10, seed)
+        names = dealt(rng.integers(20, size=1200), np.arange(1200) % 10, SHARES, seed)
         assert 0.1 <= (names == "test").mean() <= 0.3
 
 
@@ -183,7 +190,7 @@ def test_a_folder_of_format_version_1_still_predicts(cli, tmp_path):
     pd.testing.assert_frame_equal(found[expected.columns], expected, atol=1e-4)
 
     layout = Path(shutil.copytree(STORED, tmp_path / "copy")) / "layout.json"
-    layout.write_text(layout.read_text().replace('version": 1', 'version": 2'))
+    layout.write_text(layout.read_text().replace('version": 1', 'version": 99'))
     assert "newer cbmlib" in cli("predict", layout.parent, STORED / "rows.csv")[0]
     layout.write_text("{")
     assert "damaged" in cli("predict", layout.parent, STORED / "rows.csv")[0]
@@ -202,9 +209,14 @@ def refusal(cli, *arguments):
     [
         (lambda rows: rows[:20], "20 rows are too few"),
         (lambda rows: rows.assign(use="eat"), "single class"),
-        (lambda rows: rows.assign(use=rows["x_noise"]), "too few for"),
+        (lambda rows: rows.assign(use=rows["x_noise"]), "regression is out of scope"),
         (lambda rows: rows.assign(x_large=np.inf), "finite number"),
-        (lambda rows: rows.assign(x_large=rows["x_large"].mask(rows.index == 7)), "Line 9"),
+        (
+            lambda rows: rows.assign(
+                x_large=rows["x_large"].astype(str).mask(rows.index == 7, "?!")
+            ),
+            "Line 9",
+        ),
         (lambda rows: rows.assign(ripe=""), "blank in every row"),
         (lambda rows: rows.assign(colour=rows.index), "too many for categories"),
         (lambda rows: rows.drop(columns="use"), "Unknown column 'use'"),

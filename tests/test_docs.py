@@ -90,12 +90,14 @@ def test_each_public_name_has_an_example_in_its_docstring():
 def test_the_reference_has_each_command_with_its_options():
     def check(name, command):
         (line,) = re.findall(rf"^\| `{name}[ A-Z\[\]]*`.*", text_of("reference.md"), re.MULTILINE)
+        line = line.replace("the table's options", shared)
         options = [p for p in command.params if p.param_type_name == "option"]
         real = {(option.secondary_opts or option.opts)[0] for option in options}
         assert set(re.findall(r"`(--[\w-]+)`", line)) == real
         for inner, own in getattr(command, "commands", {}).items():
             check(f"{name} {inner}", own)
 
+    shared = text_of("reference.md").split("The table's options are")[1].splitlines()[0]
     for name, command in typer.main.get_command(app).commands.items():
         check(f"cbmlib {name}", command)
 

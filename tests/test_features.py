@@ -13,7 +13,6 @@ from torchvision.transforms import functional
 
 from cbmlib import CbmlibError, features
 from cbmlib.data import Images, Split, load
-from cbmlib.data.images import whole
 from cbmlib.training.batches import rows_of
 
 pytestmark = pytest.mark.slow
@@ -51,8 +50,12 @@ def extract(tmp_path, monkeypatch):
 def test_features_match_a_plain_loop(extract, tmp_path):
     images, backbone = load("cub", tmp_path / "data")["train"].x, random_backbone(0)
     for row, ours in enumerate(extract()[0]):
-        x = functional.to_tensor(functional.resize(images.open(row), [32, 32]))
-        x = functional.normalize(x, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        x = functional.to_tensor(
+            images.open(row).resize(
+                (32, 32), Image.Resampling[backbone.pretrained_cfg["interpolation"].upper()]
+            )
+        )
+        x = functional.normalize(x, *(backbone.pretrained_cfg[key] for key in ("mean", "std")))
         assert np.allclose(ours, backbone(x[None])[0].detach(), atol=1e-3)
 
 
@@ -82,9 +85,9 @@ def test_a_damaged_entry_is_recomputed(extract, tmp_path):
 
 def test_an_interrupted_extraction_resumes(extract, monkeypatch):
     monkeypatch.setattr(features, "CHUNK", 4)
-    reads = Mock(wraps=whole, side_effect=[DEFAULT, DEFAULT, KeyboardInterrupt])
+    reads = Mock(wraps=features.resized, side_effect=[DEFAULT, DEFAULT, KeyboardInterrupt])
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr("cbmlib.features.whole", reads)
+        patched.setattr("cbmlib.features.resized", reads)
         extract()
     assert extract()[1] == 24 - 2 * 4
 
@@ -96,7 +99,9 @@ def test_large_features_are_mapped_and_never_copied_for_training(extract, tmp_pa
     x, _ = extract()
     assert isinstance(x.base, np.memmap) and np.array_equal(x, in_memory)
     split = Split(x, np.zeros((12, 1)), np.zeros(12, int))
-    assert rows_of(split, 0, torch.device("cpu"), np.arange(12) < 6).x.data_ptr() == x.ctypes.data
+    assert (
+        rows_of(split, None, torch.device("cpu"), np.arange(12) < 6).x.data_ptr() == x.ctypes.data
+    )
 
     x[:] = 0  # in this process only
     assert np.array_equal(extract()[0], in_memory)

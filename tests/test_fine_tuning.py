@@ -13,6 +13,7 @@ from torchvision.transforms import RandomResizedCrop
 
 from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Images, Split
+from cbmlib.data.base import Backbone
 from cbmlib.data.images import _random_box, augmented
 from cbmlib.device import seeded
 from cbmlib.features import extract
@@ -115,7 +116,11 @@ def test_fine_tuning_needs_no_cache(colours, weights, cache, monkeypatch):
 
 def test_loading_ahead_keeps_each_image_with_its_label(colours, weights, tmp_path):
     shades = Images(np.arange(96, dtype=np.uint8).repeat(64).reshape(96, 8, 8))
-    rows = rows_of(Split(shades, np.zeros((96, 1)), np.arange(96)), 4, torch.device("cpu"))
+    rows = rows_of(
+        Split(shades, np.zeros((96, 1)), np.arange(96)),
+        Backbone("pixels", size=4),
+        torch.device("cpu"),
+    )
     order = torch.randperm(96)
     for batches, expected in (
         (rows.for_training(order, 12, 9), order[:72]),

@@ -77,7 +77,7 @@ def test_missing_data_says_how_to_get_it(name, tmp_path):
     [
         ([[0], [1]], [[0]], [0, 1], "one row per example"),
         ([[np.nan], [1]], [[0], [1]], [0, 1], "NaN"),
-        ([[0], [1]], [[0], [-1]], [0, 1], "0 or 1"),
+        ([[0], [1]], [[0], [-1]], [0, 1], "from 0 to 1"),
         ([[0], [1]], [[0], [1]], ["cat", "dog"], "class indices"),
         ([0, 1], [[0], [1]], [0, 1], "rows, features"),
     ],

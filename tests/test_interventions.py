@@ -78,7 +78,7 @@ def test_summed_moves_give_the_curve_that_decoding_gives(name, head, blurred, mo
         return [[p.values for p in intervention_curve(model, data, e).points] for e in experts]
 
     with monkeypatch.context() as patched:
-        patched.delattr(interventions, "_by_decoding")
+        patched.setattr(interventions, "_by_decoding", lambda *_: pytest.fail("it decoded"))
         summed = curves()
     monkeypatch.setattr(interventions, "_adds_up", lambda *_: False)
     assert np.mean(np.not_equal(summed, curves())) < 0.001  # rounding may break a tie
@@ -110,7 +110,7 @@ def test_models_share_their_orders_and_need_one_pass_of_the_encoder(hard, blurre
         rows.clear(), masks.clear()
         intervention_curve(model, blurred, expert, seed=seed)
         assert sum(rows) == len(blurred["test"])
-        return [mask.tolist() for mask in masks]
+        return [mask.tolist() for mask in masks if not mask.all()]
 
     assert seen(hard) == seen(other) == seen(hard, Expert(error_rate=0.3)) != seen(hard, seed=1)
     assert all((mask[:, 0] == mask[:, 2]).all() for mask in masks)

@@ -36,7 +36,7 @@ def test_the_loss_is_the_sum_of_its_three_terms(name, easy):
     found = loss_on(model, Stage(), test, torch.tensor(weights))
     assert found.item() == pytest.approx(task + 2 * concept + 5 * intervened, rel=1e-3)
     errors = (seen.labels != test.y).mean() + (seen.concepts != test.c).mean()
-    error, _ = validate(model, Stage(), rows_of(test, 0, model.device))
+    error, _ = validate(model, Stage(), rows_of(test, None, model.device))
     assert error == pytest.approx(errors, abs=1e-6)
 
 

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 
 from cbmlib import CbmlibError
 from cbmlib.tables import read_table
-from cbmlib.tables.cells import read_classes, read_concept, read_numbers
+from cbmlib.tables.cells import read_classes, read_numbers
+from cbmlib.tables.columns import concept_columns
 from cbmlib.tables.files import LIMITS, as_csv, read_arrays, read_text
 from cbmlib.tables.table import NOT_UTF8
 
@@ -30,7 +31,7 @@ records = st.lists(
         st.floats(-1e9, 1e9) | st.integers(-(10**6), 10**6).map(lambda n: n / 1000),
     ),
     max_size=12,
-).map(lambda rows: [("first", 1, 0.5), *rows])
+).map(lambda rows: [("first", 1, 0.5), ("second", 0, 2.0), *rows])
 CLEAN = "label,ripe,z_1\na,1,0.5\nb,0,1.25\nb,,-3\n"
 
 
@@ -39,7 +40,8 @@ def read(content, **options):
         path = Path(folder) / "table"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         table = read_table(path, ["label", "ripe", "z_*"], **options)
-    concept = [None if value != value else value for value in read_concept(table, "ripe")]
+    (column,) = concept_columns(table, ["ripe"], {"": None})
+    concept = [None if value != value else value for value in column.as_frame(table).iloc[:, 0]]
     numbers = read_numbers(table, table.names("z_*"))[:, 0]
     return list(zip(read_classes(table, "label", "a class"), concept, numbers, strict=True))
 
@@ -194,7 +196,7 @@ SHEET = [["label", "ripe", "z_1"], ["a", 1, 2]]
         (CLEAN.replace("-3", "inf"), "Line 4 .*'inf' under 'z_1'"),
         (CLEAN.replace("-3", ""), "Line 4 .*a blank under 'z_1'"),
         (CLEAN.replace("\na,", "\nNA,"), "Line 2 .*'NA' under 'label'"),
-        (CLEAN.replace("b,,", "b,0.7,"), "Line 4 .*not a probability"),
+        (CLEAN.replace("b,,", "b,1.7,"), "Line 4 .*a score from 0 to 1"),
         (CLEAN.replace("b,,", "b,yse,"), "Line 4 .*'yse'"),
         ("label;ripe;z_1\na;1;1.234\n", "Line 2 .*--decimal"),
         (b"\x89PNG\0\0", "not CSV"),

@@ -51,7 +51,7 @@ def test_the_best_validation_epoch_is_kept(easy, monkeypatch):
     data = replace(easy, splits={**easy.splits, "val": misleading})
     model = train("cem", data, Settings(monitor="loss", patience=3, learning_rate=0.01))
     assert len(scores) == scores.index(min(scores)) + 4
-    kept = validate(model, RECIPES["cem"].stages[0], rows_of(misleading, 0, model.device))
+    kept = validate(model, RECIPES["cem"].stages[0], rows_of(misleading, None, model.device))
     assert kept == pytest.approx(min(scores))
 
 
@@ -64,7 +64,7 @@ def test_max_steps_caps_each_stage(easy, monkeypatch):
 
 def test_sgd_lowers_its_rate_on_a_plateau_and_adamw_does_not(easy, monkeypatch):
     monkeypatch.setattr(trainer.Descent, "step", lambda *_: torch.ones(()))
-    model, rows = train("joint-cbm", easy, BRIEF, device="cpu"), rows_of(easy["val"], 0, "cpu")
+    model, rows = train("joint-cbm", easy, BRIEF, device="cpu"), rows_of(easy["val"], None, "cpu")
     for name, expected in (("sgd", [1e-3] * 11 + [1e-4]), ("adamw", [1e-3] * 12)):
         model.spec = replace(model.spec, settings=Settings(optimiser=name))
         descent = trainer.Descent(model, Stage(), rows)
@@ -129,7 +129,7 @@ def test_bad_settings_are_refused(changes, message):
     [
         (4, None, r"\(rows, 5\)"),
         (5, {"d": 1}, "Unknown concept 'd'"),
-        (5, {"a": 0.5}, "0 or 1"),
+        (5, {"a": 1.5}, "from 0 to 1"),
         (5, {"a": [0, 1]}, "each of the 3 rows"),
     ],
 )

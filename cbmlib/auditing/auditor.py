@@ -1,6 +1,6 @@
 """The audit, of any model from its arrays or of a cbmlib model, and its measurements."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral
@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
+import torch
 
 from cbmlib.auditing.findings import Estimate, Sides
 from cbmlib.auditing.page import Audit
-from cbmlib.data import ConceptData, Images
+from cbmlib.data import ConceptData, Split
 from cbmlib.device import small_fits
+from cbmlib.environment import progress
 from cbmlib.errors import CbmlibError, require_known, require_whole
+from cbmlib.features import frozen
 from cbmlib.interventions import intervention_curve
 from cbmlib.measures import arrays, benign, conditional_entropy, field_scores, leakage
 from cbmlib.measures.learners import MAX_AXES, MIN_ROWS, ROWS_PER_AXIS
 from cbmlib.measures.nested import Gain, leaks_from
-from cbmlib.models import ConceptModel, predict
-from cbmlib.models.inference import columns
+from cbmlib.models import ConceptModel, foreign, inference, predict
 from cbmlib.scoring import trivial_accuracies
 
 ESTIMATORS = ("nested", "predictor", "matrix")
@@ -49,7 +50,7 @@ def audit(
     Parameters
     ----------
     concepts : array (rows, k)
-        The true values, as 0/1, whole numbers or text. NaN or None is a blank.
+        The true values, as 0/1, soft scores, whole numbers or text. NaN or None is a blank.
     labels : array (rows,)
         Class numbers or names.
     representation : array (rows, columns) or (rows, k, columns a concept)
@@ -115,20 +116,28 @@ def audit(
 
 
 def audit_model(
-    model: ConceptModel,
+    model: ConceptModel | foreign.Model,
     data: ConceptData,
     *,
+    representation: Callable[[Any], Any] | None = None,
+    columns: Members | None = None,
+    aligned: Members | None = None,
+    image_size: int | None = None,
     split: str = "test",
     by_concept: bool = True,
     estimator: str = "nested",
     seed: int = 0,
 ) -> Audit:
-    """Run all of `audit` on a cbmlib model, which knows its own columns, and draw its curve.
+    """Run all of `audit` on a model, and draw its intervention curve.
 
     Parameters
     ----------
-    model : ConceptModel
+    model : ConceptModel, or any callable `model(x, concepts, mask)` as for `intervention_curve`
     data : ConceptData
+    representation : callable
+        For your own model: from `x` to what its head reads, (rows, columns) or (rows, k, m).
+    columns, aligned, image_size : optional
+        For your own model: as for `audit`, and for `intervention_curve`.
     split : str
         The rows to audit. The model should not have been trained or chosen on them.
     by_concept : bool
@@ -152,32 +161,59 @@ def audit_model(
     >>> len(result.curve)  # the accuracy after 0, 1 and 2 interventions
     3
     """
-    if not isinstance(model, ConceptModel) or not isinstance(data, ConceptData):
-        raise CbmlibError("Give a cbmlib model and its ConceptData. For arrays, use cbmlib.audit.")
-    curve = intervention_curve(model, data, split=split, seed=seed)  # checks the rest, too
-    rows, names = data[split], list(data.concept_names)
-    auditor = Auditor(pd.DataFrame(rows.c, columns=names), rows.y, rows.patients, estimator, seed)
-    if split in ("train", "val"):
-        auditor.notes.append(f"The model was fitted or chosen on the {split} rows. Audit others.")
-    own, aligned, residual = columns(model, rows.x)
-    features = None if isinstance(rows.x, Images) else rows.x
-    parts = Parts(residual=residual)
-    if by_concept:
-        parts = Parts(
-            dict(zip(names, own.transpose(1, 0, 2), strict=True)) if own.size else {},
-            dict(zip(names, aligned.transpose(1, 0, 2), strict=True)),
-            residual,
-            {name: [names[i] for i in group] for name, group in data.all_groups.items()},
+    is_ours = isinstance(model, ConceptModel)
+    if not isinstance(data, ConceptData) or is_ours == callable(representation):
+        raise CbmlibError(
+            "Give a cbmlib model and its ConceptData. Your own model, and no other, also needs "
+            "representation=, a function from x to what its head reads. For arrays, use "
+            "cbmlib.audit."
         )
-    found = auditor.run(predict(model, rows.x).representation, features, parts)
+    if isinstance(model, ConceptModel) and not model.spec.settings.backbone:
+        data = frozen(data, model.device)
+    curve = intervention_curve(model, data, split=split, seed=seed, image_size=image_size)
+    rows = data[split]  # the curve has checked the model and the split
+    concepts = pd.DataFrame(rows.c, columns=data.concept_names)
+    groups = {name: [data.concept_names[i] for i in own] for name, own in data.all_groups.items()}
+    features = rows.x if isinstance(rows.x, np.ndarray) else None
+    if isinstance(model, ConceptModel):
+        auditor = Auditor(concepts, rows.y, rows.patients, estimator, seed)
+        parts = _parts_of(model, rows, groups if by_concept else None)
+        found = auditor.run(predict(model, rows.x).representation, features, parts)
+    else:
+        values = _read(model, representation, rows, image_size)
+        given: Any = {"columns": columns, "aligned": aligned} if by_concept else {"columns": {}}
+        given |= {"groups": rows.patients, "concept_groups": groups, "features": features}
+        found = audit(concepts, rows.y, values, **given, estimator=estimator, seed=seed)
     trivial = trivial_accuracies(data["train"], rows)
+    seen = [f"The model was fitted or chosen on the {split} rows. Audit others."]
     return replace(
         found,
         curve=[Estimate.of(point) for point in curve.points],
         baselines={
             n: Estimate.of(trivial[n]["task_accuracy"]) for n in ("majority", "concepts-only")
         },
+        notes=seen * (split in ("train", "val")) + found.notes,
     )
+
+
+def _parts_of(model: ConceptModel, rows: Split, groups: dict[str, list[str]] | None) -> "Parts":
+    """Without `groups`, nothing is measured by concept."""
+    (own, aligned, residual), names = inference.columns(model, rows.x), model.spec.concept_names
+    if groups is None:
+        return Parts(residual=residual)
+    return Parts(
+        dict(zip(names, own.transpose(1, 0, 2), strict=True)) if own.size else {},
+        dict(zip(names, aligned.transpose(1, 0, 2), strict=True)),
+        residual,
+        groups,
+    )
+
+
+@torch.no_grad()
+def _read(model: object, representation: Any, rows: Split, image_size: int | None) -> torch.Tensor:
+    with foreign.evaluating(model, representation) as moved:
+        found = (representation(moved(x)) for _, x in foreign.batches(rows, image_size))
+        return torch.cat([foreign.plain(own, "The representation").cpu() for own in found])
 
 
 @dataclass(frozen=True)
@@ -223,7 +259,7 @@ class Auditor:
             sufficiency = Sides.of(left, benign.sufficiency_right(truth, features))
         grouped = {name for members in parts.concept_groups.values() for name in members}
         units = parts.concept_groups | {n: [n] for n in truth.c.names if n not in grouped}
-        own, ceiling = _joined(parts.own, units), self._mean(whole.entropy)
+        own = _joined(parts.own, units)
         return Audit(
             rows=len(truth.y),
             classes=self.folds.classes,
@@ -232,7 +268,7 @@ class Auditor:
             blank_concepts=int(truth.c.blank.sum()),
             estimator=self.estimator,
             seed=self.folds.seed,
-            ceiling=replace(ceiling, low=max(ceiling.low, 0.0)),
+            ceiling=self.ceiling(whole),
             label_entropy=conditional_entropy(truth.y, np.zeros(len(truth.y))),
             lone_rows=float((truth.given_c.twins == 0).mean()),
             **self._leakage(whole, representation),
@@ -243,6 +279,11 @@ class Auditor:
             localization=self._localization(parts, units),
             notes=self.notes,
         )
+
+    def ceiling(self, gain: Gain) -> Estimate:
+        """H(y | c), which comes with any estimate of leakage."""
+        found = self._mean(gain.entropy)
+        return replace(found, low=max(found.low, 0.0))
 
     def _mean(self, values: np.ndarray) -> Estimate:
         mean, margin = float(values.mean()), self.folds.margin(values)
@@ -262,7 +303,7 @@ class Auditor:
     def _between_concepts(
         self, own: Blocks, units: dict[str, list[str]]
     ) -> dict[str, dict[str, Estimate]]:
-        if not own or len(units) < 2:
+        if not own or len(units) < 2 or self.truth.c.soft:
             return {}
         states = self.truth.c
         codes = np.column_stack([arrays.pattern_ids(states.indicators(n)) for n in units.values()])
@@ -278,6 +319,7 @@ class Auditor:
         states, folds, notes = self.truth.c, self.folds, self.notes
         two_states = np.where(states.blank, 0, states.codes).max(0) == 1
         kept = [i for i, name in enumerate(states.names) if two_states[i] and name in parts.own]
+        kept = [i for i in kept if states.names[i] not in states.soft]
         rows = np.flatnonzero(~states.blank[:, kept].any(1))
         rows = np.random.default_rng(folds.seed).permutation(rows)[:SCORED_ROWS]
         test, c, y = ~folds.train[0].numpy()[rows], states.codes[rows], folds.y.numpy()[rows]
@@ -317,6 +359,12 @@ class Auditor:
         rows = len(self.truth.y)
         if blanks := int(self.truth.c.blank.sum()):
             self.notes.append(f"{blanks:,} concept values are blank, which is a state of its own.")
+        if soft := list(self.truth.c.soft):
+            self.notes.append(
+                f"The concepts {soft[:5]} are soft, so a leak is what goes beyond their scores. "
+                "They must be the true scores, and not the model's own. Leakage between concepts "
+                "is not measured."
+            )
         if rows < max(1000, ROWS_PER_CLASS * self.folds.classes):
             self.notes.append(
                 f"With {rows:,} rows in {self.folds.classes} classes the estimate may be far too "
@@ -341,7 +389,7 @@ def _joined(blocks: Blocks, units: dict[str, list[str]]) -> Blocks:
 
 
 def _bar(blocks: Blocks, title: str) -> Iterable[str]:
-    return tqdm(list(blocks), f"audit, {title}", delay=5, leave=False, disable=None)
+    return progress(list(blocks), f"audit, {title}")
 
 
 def _positions(

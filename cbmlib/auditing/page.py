@@ -4,17 +4,19 @@ import base64
 import io
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import matplotlib
 from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
 from tabulate import tabulate
 
 from cbmlib import __version__
+from cbmlib.auditing import plots
 from cbmlib.auditing.findings import Findings, Sides, printable
-from cbmlib.auditing.plots import PLOTS
 from cbmlib.environment import atomic_path
 from cbmlib.measures.field_scores import NIS_AT_CHANCE
 
@@ -61,20 +63,20 @@ class Audit(Findings):
 
     def __repr__(self) -> str:
         blocks = [textwrap.fill(text, 100) for text in (self.sentence, _scope(self), *self.notes)]
-        for section in _sections(self):
-            rows = [[printable(cell) for cell in row] for row in section.rows]
-            table = tabulate(rows, section.header, disable_numparse=True)
-            blocks.append(f"{section.title}\n{table}")
-        return "\n\n".join(blocks)
+        return "\n\n".join([*blocks, *map(str, _sections(self))])
 
 
 @dataclass(frozen=True)
 class Section:
-    key: str  # the field of `Audit` that it shows
     title: str
     reading: str
     header: list[str]
     rows: list[list[str]]
+    plot: Callable[[], Figure] | None = None
+
+    def __str__(self) -> str:
+        rows = [[printable(cell) for cell in row] for row in self.rows]
+        return f"{self.title}\n{tabulate(rows, self.header, disable_numparse=True)}"
 
 
 def write_page(
@@ -88,22 +90,22 @@ def write_page(
 
     Users' names are escaped, and plots are inert images.
     """
-    own = _sections(audit) if audit else []
+    sections = [*first, *(_sections(audit) if audit else [])]
     template = Environment(loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
     text = template.get_template("page.html").render(
         title=title,
         audit=audit,
         scope=_scope(audit) if audit else "",
         notes=[*notes, *(audit.notes if audit else ())],
-        sections=[*first, *own],
-        plots={s.key: _image(audit, s.key) for s in own if audit and s.key in PLOTS},
+        sections=sections,
+        plots={own.title: _image(own.plot) for own in sections if own.plot},
         version=__version__,
     )
     with atomic_path(path) as scratch:
         scratch.write_text(text, "utf-8", errors="replace")
 
 
-def _image(audit: Audit, key: str) -> str:
+def _image(plot: Callable[[], Figure]) -> str:
     buffer = io.BytesIO()
     # The browser sets the text, in its own fonts: Matplotlib's lacks most scripts.
     with (
@@ -111,7 +113,7 @@ def _image(audit: Audit, key: str) -> str:
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        PLOTS[key](audit).savefig(buffer, format="svg", metadata={"Date": None})
+        plot().savefig(buffer, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
@@ -129,7 +131,6 @@ def _sections(audit: Audit) -> list[Section]:
     unit = "" if audit.unit == "nats" else ", as a divergence"
     found = [
         Section(
-            "leakage",
             "Leakage",
             "What the representation says about the label once the true concepts are known. "
             "It is 0 with no leak, and cannot exceed the ceiling.",
@@ -139,32 +140,32 @@ def _sections(audit: Audit) -> list[Section]:
                 ["Ceiling, H(y | c)", f"{audit.ceiling}"],
                 ["The label alone, H(y)", f"{audit.label_entropy:.3f}"],
             ],
+            partial(plots.leakage, audit),
         ),
         Section(
-            "curve",
             "Interventions",
             "Accuracy as concept groups are set to their true values, in a random order.",
             ["Prediction", "Accuracy"],
             _curve_rows(audit),
+            partial(plots.curve, audit),
         ),
         Section(
-            "by_concept",
             "Task leakage by concept",
             "What one concept's columns say about the label beyond all the true concepts. "
             "Concepts can carry the same leak, so these do not add up.",
             ["Concept", "Nats"],
             [[name, f"{leak}"] for name, leak in audit.by_concept.items()],
+            partial(plots.by_concept, audit),
         ),
         Section(
-            "between_concepts",
             "Leakage between concepts",
             "What one concept's columns say about another concept, beyond its own true value. "
             "The largest pairs are listed; of many pairs, some stand out by chance.",
             ["Columns of", "About", "Nats"],
             [[i, j, f"{leak}"] for i, j, leak in pairs[:LARGEST_PAIRS]],
+            partial(plots.between_concepts, audit),
         ),
         Section(
-            "scores",
             "The field's other scores",
             "They have no published interval, and sampling noise keeps them above the pure value.",
             ["Score", "Value", "Pure concepts give"],
@@ -174,20 +175,20 @@ def _sections(audit: Audit) -> list[Section]:
             ],
         ),
         Section(
-            "sufficiency",
             "Sufficiency",
             "Whether the residual keeps all that the input says about the label beyond the "
             "concepts. It does if the difference is near 0.",
             ["The residual, I(y; R | c)", "The input, I(y; x | c)", "Difference"],
             [_cells(audit.sufficiency)] if audit.sufficiency else [],
+            partial(plots.sufficiency, audit),
         ),
         Section(
-            "localization",
             "Localization",
             "Whether what a concept alone says about the label is found only in the part that an "
             "intervention overwrites. It is if the difference is near 0.",
             ["Concept", "Its aligned part", "Its true value", "Difference"],
             [[name, *_cells(sides)] for name, sides in audit.localization.items()],
+            partial(plots.localization, audit),
         ),
     ]
     return [section for section in found if section.rows]

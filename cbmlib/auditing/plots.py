@@ -1,6 +1,7 @@
 """An audit's plots. A marker is an estimate and its line the 95% interval."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,19 +16,17 @@ BLUE, ORANGE = "#0072B2", "#D55E00"
 
 def leakage(audit: Findings) -> Figure:
     if audit.above_permuted:
-        return _estimates({"above permuted rows": audit.above_permuted}, "divergence")
-    return _estimates({"leakage": audit.leakage, "ceiling": audit.ceiling})
+        return estimates({"above permuted rows": audit.above_permuted}, "divergence")
+    return estimates({"leakage": audit.leakage, "ceiling": audit.ceiling})
 
 
 def by_concept(audit: Findings) -> Figure:
-    return _estimates(audit.by_concept)
+    return estimates(audit.by_concept)
 
 
 def sufficiency(audit: Findings) -> Figure:
     assert audit.sufficiency
-    return _estimates(
-        {"the residual": audit.sufficiency.left, "the input": audit.sufficiency.right}
-    )
+    return estimates({"the residual": audit.sufficiency.left, "the input": audit.sufficiency.right})
 
 
 def localization(audit: Findings) -> Figure:
@@ -57,28 +56,27 @@ def between_concepts(audit: Findings) -> Figure:
 
 
 def curve(audit: Findings) -> Figure:
-    figure, ax = panels(1, size=(5.4, 2.6))
-    value, low, high = 100 * np.array([(p.estimate, p.low, p.high) for p in audit.curve]).T
-    ax.fill_between(range(len(value)), low, high, color=BLUE, alpha=0.15, linewidth=0)
-    ax.plot(value, "o-", color=BLUE, markersize=4, label="the model")
+    return curves({"the model": audit.curve}, audit.baselines)
+
+
+def curves(models: Mapping[str, Sequence[Estimate]], baselines: Mapping[str, Estimate]) -> Figure:
+    figure, ax = panels(1, size=(5.4, 2.6 + 0.2 * len(models)))
+    for (name, points), marker in zip(models.items(), cycle("osD^vP")):
+        value, low, high = 100 * np.array([(p.estimate, p.low, p.high) for p in points]).T
+        (line,) = ax.plot(value, marker=marker, markersize=4, label=name)
+        ax.fill_between(range(len(value)), low, high, color=line.get_color(), alpha=0.12, lw=0)
     lines = {"majority": ("majority answer", "--"), "concepts-only": ("from true concepts", ":")}
     for name, (label, style) in lines.items():
-        ax.axhline(100 * audit.baselines[name].estimate, color=GREY, linestyle=style, label=label)
+        ax.axhline(100 * baselines[name].estimate, color=GREY, linestyle=style, label=label)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="groups intervened on", ylabel="accuracy (%)", ylim=(-2, 102))
-    legend(figure)
+    ax.set(xlabel="groups intervened on", ylabel="accuracy (%)")
+    legend(figure, columns=3)
     return figure
 
 
-PLOTS: dict[str, Callable[[Findings], Figure]] = {
-    plot.__name__: plot
-    for plot in (leakage, curve, by_concept, between_concepts, sufficiency, localization)
-}
-
-
-def _estimates(estimates: Mapping[str, Estimate], unit: str = "nats") -> Figure:
-    figure, ax = _rows(list(estimates), unit, 0.26)
-    _marks(ax, list(estimates.values()), 0, BLUE, "o")
+def estimates(found: Mapping[str, Estimate], unit: str = "nats") -> Figure:
+    figure, ax = _rows(list(found), unit, 0.26)
+    _marks(ax, list(found.values()), 0, BLUE, "o")
     return figure
 
 

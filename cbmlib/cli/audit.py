@@ -11,9 +11,11 @@ from typer import Argument, Option
 
 import cbmlib
 from cbmlib.cli import options
+from cbmlib.cli.output import require_free
 from cbmlib.errors import CbmlibError
 
 
+@options.reading("group", "join", "on", "blank", "uncertain", "sheet", "decimal")
 def audit(
     file: Annotated[
         Path, Argument(help="An npz file of concepts, labels and representation, or a table.")
@@ -28,7 +30,6 @@ def audit(
     features: Annotated[
         str | None, Option(metavar="PATTERN", help="The model's inputs. Adds sufficiency.")
     ] = None,
-    group: options.Group = None,
     columns: Annotated[
         list[str] | None,
         Option(
@@ -49,20 +50,19 @@ def audit(
     as_json: options.Json = False,
     html: Annotated[Path | None, Option(help="Write a report with plots to this file.")] = None,
     overwrite: options.Overwrite = False,
-    sheet: options.Sheet = None,
-    decimal: options.Decimal = None,
+    **reading: Any,
 ) -> None:
     """Measure the leakage of any model, on rows that it was not trained on."""
     if html:
-        options.require_free(html, overwrite, file)
+        require_free(html, overwrite, [file])
     from cbmlib.measures.arrays import column_names
     from cbmlib.tables.files import read_arrays
 
-    named = {"label": label, "group": group, "concepts": concepts}
+    named = {"label": label, "group": reading.pop("group"), "concepts": concepts}
     named |= {"representation": representation, "features": features}
-    for_tables = named | {"sheet": sheet, "decimal": decimal}
+    for_tables = named | reading
     if file.suffix.lower() != ".npz":
-        inputs, notes = _from_table(file, named, sheet, decimal)
+        inputs, notes = _from_table(file, named, reading)
     elif given := [name for name, value in for_tables.items() if value is not None]:
         raise CbmlibError(f"--{given[0]} is for tables. An npz file names its own arrays.")
     else:
@@ -83,28 +83,30 @@ def audit(
 
 
 def _from_table(
-    path: Path, named: dict[str, Any], sheet: str | None, decimal: str | None
+    path: Path, named: dict[str, Any], reading: dict[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
     """The arguments of `cbmlib.audit`, and notes on how they were read."""
     import pandas as pd
 
-    from cbmlib.tables import read_table
-    from cbmlib.tables.cells import read_classes, read_concept, read_labels, read_numbers
+    from cbmlib.tables import read_sources
+    from cbmlib.tables.cells import read_classes, read_numbers
+    from cbmlib.tables.columns import concept_columns, labelled, meanings_of
 
     wanted = [named["label"], named["concepts"], named["representation"]]
     if None in wanted:
         raise CbmlibError(
             f"{path} is no npz file. For a table, give --label, --concepts and --representation."
         )
-    table = read_table(path, wanted, sheet, decimal)
+    meanings = meanings_of(reading.pop("blank"), reading.pop("uncertain"))
+    table, labels = labelled(read_sources(path, wanted, **reading), named["label"], meanings)
     roles = table.roles(**named)
-    states = {name: read_concept(table, name) for name in roles["concepts"]}
-    inputs = {"labels": read_labels(table, named["label"]), "concepts": pd.DataFrame(states)}
+    states = [own.as_frame(table) for own in concept_columns(table, roles["concepts"], meanings)]
+    inputs = {"labels": labels.to_numpy(), "concepts": pd.concat(states, axis=1)}
     for role in ("representation", "features"):
         if names := roles[role]:
-            inputs[role] = pd.DataFrame(read_numbers(table, names), table.cells.index, names)
+            inputs[role] = pd.DataFrame(read_numbers(table, names), columns=names)
     if named["group"] is not None:
-        inputs["groups"] = read_classes(table, named["group"], "a group")
+        inputs["groups"] = read_classes(table, named["group"], "a group").to_numpy()
     return inputs, table.notes
 
 

@@ -1,42 +1,76 @@
-"""The options that `audit`, `train` and `predict` share, and the check on where they write."""
+"""The options that several commands share."""
 
-import os
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from cbmlib.errors import CbmlibError
-from cbmlib.own_data import RUN_FILES
-
 PATTERN = "names with commas between them, or wildcards such as 'c_*'"
-Group = Annotated[
-    str | None,
-    Option(metavar="COLUMN", help="Rows that share this (a patient, say) stay together."),
-]
+
+
+def _option(kind: Any, metavar: str | None, text: str, panel: str | None = None) -> Any:
+    return Annotated[kind | None, Option(metavar=metavar, help=text, rich_help_panel=panel)]
+
+
+COLUMNS, FILES, BACKBONE = "Columns", "Reading the files", "Images and text"
 Seed = Annotated[int, Option(help="Fixes every random choice.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace output that exists.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
-Weights = Annotated[Path | None, Option(help="The backbone's weights, in place of the download.")]
-Sheet = Annotated[str | None, Option(help="Of an xlsx file, if several fit.")]
-Decimal = Annotated[
-    str | None, Option(help="The decimal mark, . or , if the table leaves it open.")
+Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
+Setting = Annotated[
+    list[str] | None, Option(metavar="NAME=VALUE", help="Of the model, such as epochs=50.")
 ]
-TableFile = Annotated[Path, Argument(help="A CSV, TSV, xlsx or Parquet file.")]
+Tables = Annotated[
+    list[Path],
+    Argument(
+        metavar="TABLE...",
+        help="CSV, TSV, JSON Lines, xlsx or Parquet: one file, one for each split, or a folder.",
+    ),
+]
+# The parameters of `data.from_table`. Each is optional.
+READING = {
+    "label": _option(str, "COLUMN", "The class.", COLUMNS),
+    "concepts": _option(str, "PATTERN", f"The true concepts: {PATTERN}.", COLUMNS),
+    "features": _option(str, "PATTERN", "The input columns.", COLUMNS),
+    "image": _option(str, "COLUMN", "Or images: their paths, ids or bytes.", COLUMNS),
+    "text": _option(str, "COLUMN", "Or texts.", COLUMNS),
+    "split": _option(str, "COLUMN", "Says train, val or test. Default: at random.", COLUMNS),
+    "group": _option(
+        str, "COLUMN", "Rows that share this, such as a patient, stay together.", COLUMNS
+    ),
+    "join": _option(Path, "TABLE", "A second table, with more columns for the same rows.", FILES),
+    "on": _option(str, "COLUMN[=OTHER]", "Matches its rows, if that is not plain.", FILES),
+    "class_concepts": _option(
+        Path, "MATRIX", "Each class's concepts. TABLE may then be a folder of class folders.", FILES
+    ),
+    "blank": _option(str, "no|yes|unknown", "What a blank means among yes and no.", FILES),
+    "uncertain": _option(str, "no|yes|unknown", "What -1 means among yes and no.", FILES),
+    "sheet": _option(str, None, "Of an xlsx file, if several fit.", FILES),
+    "decimal": _option(str, None, "The decimal mark, . or , if the table leaves it open.", FILES),
+    "image_root": _option(Path, "DIR", "Where the images lie. Default: by the table.", BACKBONE),
+    "backbone": _option(
+        str, None, "A frozen network. Default: ResNet-18, or all-MiniLM-L6-v2 for text.", BACKBONE
+    ),
+    "image_size": _option(int, None, "In pixels. Default: the backbone's own.", BACKBONE),
+    "weights": _option(Path, None, "The backbone's weights, in place of the download.", BACKBONE),
+}
 
 
-def require_free(path: Path, overwrite: bool, source: Path, folder: bool = False) -> None:
-    """Check before the work starts, so that none is lost. The input `source` is never replaced."""
-    if path.exists():
-        if not (path.is_dir() if folder else path.is_file()):
-            raise CbmlibError(f"{path} is not a {'folder' if folder else 'file'}. Name another.")
-        for target in [path / name for name in RUN_FILES] if folder else [path]:
-            if source.exists() and target.exists() and target.samefile(source):
-                raise CbmlibError(f"{target} is the input. Name another place.")
-        if not overwrite and (any(path.iterdir()) if folder else path.stat().st_size):
-            raise CbmlibError(f"{path} exists. Name another, or add --overwrite.")
-    above = next(parent for parent in path.resolve().parents if parent.exists())
-    above = path if path.is_dir() else above
-    if not above.is_dir() or not os.access(above, os.W_OK):
-        raise CbmlibError(f"Cannot write under {above}. Name another place.")
+def reading(*names: str) -> Callable[[Any], Any]:
+    """Gives a command those options of `READING`, or all. They arrive in its `**reading`."""
+
+    def add(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        own += [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+            for name, kind in READING.items()
+            if name in (names or READING)
+        ]
+        command.__signature__ = inspect.Signature(own)
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
+        return command
+
+    return add

@@ -1,18 +1,22 @@
-"""`cbmlib predict`: a trained folder and a table in, a table of explained predictions out."""
+"""`cbmlib predict`: a trained folder and new rows in, a table of explained predictions out."""
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from cbmlib.cli import options
+from cbmlib.cli.output import require_free
 from cbmlib.environment import atomic_path
 
 
+@options.reading("join", "on", "sheet", "decimal", "image_root", "weights")
 def predict(
     folder: Annotated[Path, Argument(metavar="DIR", help="What `cbmlib train` wrote.")],
-    table: options.TableFile,
+    tables: Annotated[
+        list[Path], Argument(metavar="TABLE...", help="Tables, or a folder of images.")
+    ],
     interventions: Annotated[
         list[str] | None,
         Option("--set", metavar="NAME=VALUE", help="Intervene on a concept in every row."),
@@ -24,50 +28,31 @@ def predict(
         str | None, Option(metavar="PATTERN", help="Columns to copy to the output, such as an id.")
     ] = None,
     out: Annotated[Path | None, Option(help="A CSV file. Default: standard output.")] = None,
-    weights: options.Weights = None,
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,
-    sheet: options.Sheet = None,
-    decimal: options.Decimal = None,
     residual: Annotated[
         bool, Option(help="Without it, benign-cem predicts from its concepts alone.")
     ] = True,
+    **reading: Any,
 ) -> None:
     """Write predictions, concept probabilities and the main contributions as CSV."""
     if out:
-        options.require_free(out, overwrite, table)
-    import numpy as np
-    import pandas as pd
-
+        require_free(out, overwrite, tables)
     from cbmlib import models
-    from cbmlib.data import Images
-    from cbmlib.own_data.run import explained, frozen_features, load_folder
-    from cbmlib.tables import read_table
+    from cbmlib.own_data.folder import load_folder
+    from cbmlib.own_data.predictions import predictions
     from cbmlib.tables.files import as_csv
 
-    model, layout = load_folder(folder, device)
+    model, layout = load_folder(folder, device, reading.pop("weights"))
     model = model if residual else models.without_residual(model)
-    wanted = [column.name for column in layout.features] or [layout.image or ""]
-    rows = read_table(table, wanted, sheet, decimal)
+    image_root = reading.pop("image_root")
+    rows = layout.new_rows(tables, **reading)
     given = layout.interventions(rows, interventions or [], use_concepts)
-    kept = [rows.name(layout.image)] if layout.image else []
-    kept += [] if keep is None else rows.names(keep)
-
-    x = layout.inputs(rows)
-    if isinstance(x, Images) and not model.spec.settings.backbone:
-        x = frozen_features(layout, weights, device, x)
-    found = explained(model, layout, x, given)
-    if not np.isnan(given).all():  # a leaky model may ignore them
-        before = np.array(model.spec.class_names)[models.predict(model, x).labels]
-        changed = (before != found["prediction"]).sum()
-        rows.notes.append(f"The interventions changed {changed:,} of {len(rows):,} predictions.")
-    own = {"line": rows.cells.index}
-    for name in dict.fromkeys(kept):
-        own[f"input {name}" if name in ("line", *found) else name] = rows.text(name).to_numpy()
+    found = predictions(model, layout, rows, given, keep, image_root)
 
     for note in rows.notes:
         print(note, file=sys.stderr)
-    text = as_csv(pd.concat([pd.DataFrame(own), found], axis=1))
+    text = as_csv(found)
     if out is None:
         sys.stdout.buffer.write(text.encode())
         return

@@ -1,85 +1,110 @@
-"""`cbmlib train`: from a table to a trained model, its scores and its audit."""
+"""`cbmlib train` and `cbmlib compare`: from a table to trained models, with scores and audits."""
 
 import json
-from functools import partial
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from cbmlib.cli import options
-from cbmlib.errors import CbmlibError, require_whole
+from cbmlib.cli.output import claimed
+from cbmlib.environment import parse_seeds
+from cbmlib.errors import CbmlibError, Note
+from cbmlib.own_data import COMPARISON_FILES, COMPARISON_PAGE, PAGE, RUN_FILES
 
-IMAGE_SIZE = 224
 
-
+@options.reading()
 def train(
-    table: options.TableFile,
-    label: Annotated[str, Option(metavar="COLUMN", help="The class to predict.")],
-    concepts: Annotated[
-        str, Option(metavar="PATTERN", help=f"The true concepts: {options.PATTERN}.")
-    ],
+    tables: options.Tables,
     model: Annotated[
         str, Option(help="Such as benign-cem, independent-cbm, mixcem or hybrid-cbm+lint.")
     ],
-    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
-    features: Annotated[str | None, Option(metavar="PATTERN", help="The input columns.")] = None,
-    image: Annotated[
-        str | None, Option(metavar="COLUMN", help="Image files, from the table's folder.")
-    ] = None,
-    split: Annotated[
-        str | None, Option(metavar="COLUMN", help="Says train, val or test. Default: at random.")
-    ] = None,
-    group: options.Group = None,
-    setting: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="Of the model, such as epochs=50.")
-    ] = None,
-    backbone: Annotated[
-        str | None, Option(help="A timm network for frozen features. Default: ResNet-18.")
-    ] = None,
-    image_size: Annotated[int | None, Option(help="In pixels. Default: 224.")] = None,
-    weights: options.Weights = None,
+    out: options.Out,
+    setting: options.Setting = None,
     by_concept: Annotated[bool, Option(help="Audit each concept too, which is slow.")] = True,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     as_json: options.Json = False,
     overwrite: options.Overwrite = False,
-    sheet: options.Sheet = None,
-    decimal: options.Decimal = None,
+    **reading: Any,
 ) -> None:
     """Train a concept model on a table, and save it with its scores and its audit."""
-    options.require_free(out, overwrite, table, folder=True)
-    if (features is None) == (image is None):
-        raise CbmlibError("Give either --features PATTERN or --image COLUMN.")
-    if image is None and (backbone or image_size or weights):
-        raise CbmlibError("--backbone, --image-size and --weights need --image. Leave them out.")
-    size = IMAGE_SIZE if image_size is None else image_size
-    require_whole("--image-size", size, 8, 2048)
-    require_whole("--seed", seed, 0, 2**32 - 1)
+    with claimed(out, overwrite, tables, RUN_FILES) as folder:
+        data, settings = _prepared(tables, [model], setting or [], seed, device, reading)
+        from cbmlib.own_data.run import Run
+        from cbmlib.tuning import tune
 
-    from cbmlib.backbones import RESNET18
+        print(f"Training {model}.", file=sys.stderr)
+        with _noting(data.notes):
+            (best,) = tune(model, data, [seed], device, **settings)
+        print("Scoring and auditing the test rows.", file=sys.stderr)
+        run = Run.of(best, data, by_concept, seed)
+        run.save(folder)
+    saved = f"Saved in {out}. The report is {PAGE}."
+    print(json.dumps(run.to_dict()) if as_json else f"{run.to_text()}\n\n{saved}")
+
+
+@options.reading()
+def compare(
+    tables: options.Tables,
+    models: Annotated[
+        str, Option(metavar="A,B,C", help="The models to compare.")
+    ] = "black-box,independent-cbm,cem,hybrid-cbm+lint",
+    out: options.Out = Path("comparison"),
+    seeds: Annotated[str, Option(help="For training: a count, or a list such as 0,1,2.")] = "3",
+    setting: options.Setting = None,
+    seed: Annotated[int, Option(help="Fixes the split, which all models share.")] = 0,
+    device: options.Device = "auto",
+    overwrite: options.Overwrite = False,
+    **reading: Any,
+) -> None:
+    """Tune several models alike, and compare their accuracy, interventions and leakage."""
+    names = list(dict.fromkeys(filter(None, map(str.strip, models.split(",")))))
+    if not names:
+        raise CbmlibError("--models names no model. Give some, such as cem,independent-cbm.")
+    training_seeds = parse_seeds(seeds)
+    with claimed(out, overwrite, tables, COMPARISON_FILES) as folder:
+        data, settings = _prepared(tables, names, setting or [], seed, device, reading)
+        from cbmlib.own_data.comparison import Comparison
+
+        comparison = Comparison(data, training_seeds)
+        with _noting(comparison.notes):
+            for name in names:
+                print(f"Training and scoring {name}.", file=sys.stderr)
+                comparison.add(name, device, settings)
+        comparison.save(folder)
+    print(f"{comparison.to_text()}\n\nSaved in {out}. The page is {COMPARISON_PAGE}.")
+
+
+@contextmanager
+def _noting(notes: list[str]) -> Iterator[None]:
+    """Warnings join the notes, which are shown and saved with the results."""
+    with warnings.catch_warnings(record=True, action="always", category=Note) as caught:
+        yield
+    notes += dict.fromkeys(str(warning.message) for warning in caught)
+
+
+def _prepared(
+    tables: list[Path],
+    models: list[str],
+    assignments: list[str],
+    seed: int,
+    device: str,
+    reading: Any,
+) -> tuple[Any, dict[str, Any]]:
+    """The checked dataset, with its features extracted, and the user's settings."""
+    print("Reading the table.", file=sys.stderr)
+    from cbmlib.data import from_table
     from cbmlib.device import choose_device
-    from cbmlib.own_data.layout import Layout, dataset
-    from cbmlib.own_data.run import Run, audited, fingerprint, frozen_features
-    from cbmlib.tables import read_table
-    from cbmlib.tuning import best_model, candidates
+    from cbmlib.features import frozen
+    from cbmlib.tuning import parse_settings, recipe_of
 
     choose_device(device)
-    tried = candidates(model, setting or [], None if image is None else size)
-    rows = read_table(table, [label, concepts, features or image or ""], sheet, decimal)
-    roles = rows.roles(
-        label=label, image=image, split=split, group=group, concepts=concepts, features=features
-    )
-    layout = Layout.of(rows, roles, backbone or RESNET18, size, fingerprint(weights))
-    encode = None if tried[0].backbone else partial(frozen_features, layout, weights, device)
-    data, splits = dataset(rows, layout, split, group, seed, encode)
-
-    best = best_model(model, data, tried, seed, device, weights)
-    audit, notes = audited(best, data, by_concept, seed)
-    run = Run(best, layout, data, splits, audit, seed, [*rows.notes, *notes])
-    options.require_free(
-        out, overwrite, table, folder=True
-    )  # another run may have taken it meanwhile
-    run.save(out)
-    saved = f"Saved in {out}. The report is audit.html."
-    print(json.dumps(run.to_dict()) if as_json else f"{run.to_text()}\n\n{saved}")
+    settings, _ = parse_settings(assignments), [*map(recipe_of, models)]
+    with warnings.catch_warnings(action="ignore", category=Note):  # the data keeps them
+        data = from_table(tables, seed=seed, **reading)
+    return data if settings.get("backbone") else frozen(data, device), settings

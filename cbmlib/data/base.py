@@ -1,13 +1,70 @@
 """The one shape that every dataset takes, and the ways to draw part of one."""
 
+import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
-from cbmlib.data.images import Images
+from cbmlib.data.images import Images, Range
 from cbmlib.errors import CbmlibError, require_whole
 
 CUB_INCOMPLETE = ("cub", 7, 42)  # the dataset, its groups and the seed of their draw
+COARSE = 20  # values, at most, in a column whose rows may well repeat by chance
+
+
+class Texts:
+    """Texts as the `x` of a `Split`.
+
+    Examples
+    --------
+    >>> len(Texts(["Sweet and firm.", "Sour."]))
+    2
+    """
+
+    def __init__(self, items: Iterable[str]) -> None:
+        self.items = np.array([items] if isinstance(items, str) else list(items), object)
+        if not all(isinstance(item, str) for item in self.items):
+            raise CbmlibError("Texts must be one string for each row. Drop or fill the others.")
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Texts":
+        return Texts(self.items[rows])
+
+    def fingerprints(self) -> list[bytes]:
+        """One for each text, whatever its letter case and spacing."""
+        return [" ".join(text.casefold().split()).encode(errors="replace") for text in self.items]
+
+    def digest(self) -> str:
+        return hashlib.sha256(ascii(list(self.items)).encode()).hexdigest()
+
+
+Raw = Images | Texts
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """The pretrained network that reads a dataset's images or texts. A saved model records it."""
+
+    name: str  # of timm, or of Hugging Face
+    reads_text: bool = False
+    size: int | None = None  # of an image, in pixels. None is the network's own.
+    pixel_range: Range | None = None  # of deep images
+    own_inputs: bool = True  # or else ImageNet's statistics and bilinear resizing, as in old models
+    weights: str | None = None  # the SHA-256 of a file that replaced the download
+    file: Path | None = None  # where that is now, which is never saved
+
+    def with_file(self, file: str | Path | None) -> "Backbone":
+        if file is None:
+            return self
+        if not isinstance(file, str | Path):
+            raise CbmlibError(f"weights must be a file's path, not a {type(file).__name__}.")
+        if not (path := Path(file).expanduser().resolve()).is_file():
+            raise CbmlibError(f"There is no file {file}. Give the weights as a state dict's path.")
+        return replace(self, weights=hashlib.sha256(path.read_bytes()).hexdigest(), file=path)
 
 
 @dataclass(frozen=True)
@@ -16,9 +73,10 @@ class Split:
 
     Parameters
     ----------
-    x : array of shape (rows, features), or Images
+    x : array of shape (rows, features), Images or Texts
+        For a model of your own, the array may have more axes.
     c : array of shape (rows, k)
-        The true concepts: 0, 1, or NaN for a blank.
+        The true concepts: 0, 1, a soft score between them, or NaN for a blank.
     y : array of shape (rows,)
         Class indices from 0.
     patients : array of shape (rows,), optional
@@ -31,15 +89,19 @@ class Split:
     [8, 2]
     """
 
-    x: np.ndarray | Images
+    x: np.ndarray | Raw
     c: np.ndarray
     y: np.ndarray
     patients: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        x = self.x if isinstance(self.x, Images) else np.asarray(self.x, dtype=np.float32)
+        x = self.x if isinstance(self.x, Raw) else np.asarray(self.x, dtype=np.float32)
         c, y = np.asarray(self.c), np.asarray(self.y)
-        if c.ndim != 2 or y.ndim != 1 or (isinstance(x, np.ndarray) and x.ndim != 2):
+        if y.ndim == 2 and y.shape[1] > 1:
+            raise CbmlibError("Multi-label targets are out of scope. Give y as one class a row.")
+        if y.dtype.kind == "f" and (y % 1 > 0).any():
+            raise CbmlibError("y holds fractions, and regression is out of scope. Give classes.")
+        if c.ndim != 2 or y.ndim != 1 or (isinstance(x, np.ndarray) and x.ndim < 2):
             raise CbmlibError(
                 "x must be (rows, features) or Images, c (rows, concepts), y (rows,)."
             )
@@ -51,8 +113,8 @@ class Split:
             raise CbmlibError(f"The arrays must have one row per example, but have {lengths} rows.")
         if isinstance(x, np.ndarray) and not all_finite(x):
             raise CbmlibError("x holds NaN or infinite values. Drop or fill those rows.")
-        if not (np.isin(c, (0, 1)) | (c != c)).all():
-            raise CbmlibError("Concepts must be 0 or 1, or NaN if blank. Recode the others in c.")
+        if c.dtype.kind in "SU" or ((c < 0) | (c > 1)).any():
+            raise CbmlibError("Concepts must be from 0 to 1, or NaN if blank. Recode c.")
         if y.dtype.kind not in "iub" or (y < 0).any():
             raise CbmlibError("y must hold class indices from 0. numpy.unique can recode labels.")
         object.__setattr__(self, "x", x)
@@ -68,9 +130,12 @@ class Split:
 
     @property
     def features(self) -> np.ndarray:
-        """`x` as (rows, features). Raises if it still holds images."""
-        if isinstance(self.x, Images):
-            raise CbmlibError("This data holds images. Call cbmlib.features.extract on it first.")
+        """`x` as (rows, features). Raises if it still holds images or texts."""
+        if isinstance(self.x, Raw):
+            kind = type(self.x).__name__.lower()
+            raise CbmlibError(f"This data holds {kind}. Call cbmlib.features.extract on it first.")
+        if self.x.ndim != 2:
+            raise CbmlibError(f"x must be (rows, features) or Images, not {self.x.shape}.")
         return self.x
 
     @property
@@ -79,14 +144,21 @@ class Split:
         return np.nan_to_num(self.c, nan=0.5)
 
     def hold_out(self, fraction: float, seed: int = 0) -> tuple["Split", "Split"]:
-        """Draw `fraction` of the rows (or patients), and return the rest and the drawn rows."""
+        """Draw `fraction` of the rows, and return the rest and the drawn rows.
+
+        A patient's rows stay together, and so do repeats of one input.
+        """
         held = self.held_out(fraction, seed)
         return self[~held], self[held]
 
     def held_out(self, fraction: float, seed: int = 0) -> np.ndarray:
         """The rows that `hold_out` draws, as a mask of shape (rows,)."""
-        units = np.arange(len(self)) if self.patients is None else self.patients
-        return random_share(units, fraction, seed)
+        return random_share(linked(self.units, repeats_of(self.x)), fraction, seed)
+
+    @property
+    def units(self) -> np.ndarray:
+        """Each row's patient, or else its number."""
+        return np.arange(len(self)) if self.patients is None else self.patients
 
 
 @dataclass(frozen=True)
@@ -103,12 +175,15 @@ class ConceptData:
         One for each column of `c`, and one for each class index.
     groups : dict, optional
         A name to the columns of `c` that are intervened on together. By default each is alone.
+        In your own data, a group whose columns always add up to 1 is a category.
     description, shift_name : str, optional
         What is shown beside every result, and what result tables call the "shift" split.
     counts : dict, optional
         How many labels or rows a loader recoded or dropped, by cause.
     origin : str, optional
         The built-in dataset that the rows come from. Leave it blank for your own data.
+    backbone : Backbone, optional
+        What reads its images or texts. `from_table` and `features.extract` set it.
 
     Examples
     --------
@@ -127,6 +202,7 @@ class ConceptData:
     shift_name: str = ""
     counts: dict[str, int] = field(default_factory=dict)
     origin: str = ""
+    backbone: Backbone | None = None
 
     def __post_init__(self) -> None:
         for name in dict.fromkeys(["train", "val", "test", *self.splits]):
@@ -145,6 +221,8 @@ class ConceptData:
                 )
         if len(set(self.concept_names)) < len(self.concept_names):
             raise CbmlibError("Two concepts share a name, which interventions go by. Rename one.")
+        if self.concept_names and np.isnan(self["train"].c).all():
+            raise CbmlibError(f"The training concepts of {self.name} are all blank. Fill some in.")
         if not self.groups:
             singles = {name: [index] for index, name in enumerate(self.concept_names)}
             object.__setattr__(self, "groups", singles)
@@ -170,6 +248,25 @@ class ConceptData:
         listed = {column for group in self.groups.values() for column in group}
         alone = {f"{self.concept_names[i]} (alone)": [i] for i in columns if i not in listed}
         return {**self.groups, **alone}
+
+    @property
+    def categories(self) -> dict[str, list[int]]:
+        """The groups in which exactly one concept is on, wherever they are not blank."""
+        found: dict[str, list[int]] = {}
+        for name, group in self.all_groups.items():
+            if len(group) > 1 and set(group).isdisjoint(i for own in found.values() for i in own):
+                sums = np.concatenate([split.c[:, group].sum(1) for split in self.splits.values()])
+                if (known := sums[~np.isnan(sums)]).size and np.allclose(known, 1, atol=1e-3):
+                    found[name] = [*map(int, group)]
+        return found
+
+    @property
+    def variables(self) -> dict[str, list[int]]:
+        """Each category, and each other concept by itself, in the order of their columns."""
+        found = self.categories
+        taken = {column for states in found.values() for column in states}
+        found |= {name: [i] for i, name in enumerate(self.concept_names) if i not in taken}
+        return dict(sorted(found.items(), key=lambda item: item[1]))
 
     def subsample(self, rows: int) -> "ConceptData":
         """The dataset with at most `rows` random rows of each split, the same at every call."""
@@ -236,6 +333,32 @@ def blocks(x: np.ndarray) -> list[np.ndarray]:
 
 def all_finite(x: np.ndarray) -> bool:
     return all(np.isfinite(block).all() for block in blocks(x))
+
+
+def repeats_of(x: np.ndarray | Raw) -> np.ndarray:
+    """A number for each row, which equal inputs share.
+
+    In a table of a few coarse columns, different examples are bound to look the same. Those rows
+    are no repeats, and holding them out together would leave a model nothing to learn from.
+    """
+    keys = x.fingerprints() if isinstance(x, Raw) else (hash((row + 0.0).tobytes()) for row in x)
+    first: dict[object, int] = {}
+    found = np.array([first.setdefault(key, row) for row, key in enumerate(keys)], int)
+    if len(first) < len(x) and isinstance(x, np.ndarray):
+        counts = [len(np.unique(column)) for column in x.reshape(len(x), -1).T]
+        if max(counts, default=0) <= COARSE and np.log(counts).sum() <= np.log(len(x)):
+            return np.arange(len(x))
+    return found
+
+
+def linked(units: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The `units`, merged wherever two have a row with the same entry in `others`."""
+    from scipy.sparse import coo_array, csgraph  # slow to import
+
+    own = np.unique(units, return_inverse=True)[1]
+    _, first, other = np.unique(others, return_index=True, return_inverse=True)
+    links = coo_array((np.ones(len(own)), (own, own[first][other])), shape=(len(own), len(own)))
+    return csgraph.connected_components(links, directed=False)[1][own]
 
 
 def random_share(units: np.ndarray, fraction: float, seed: int = 0) -> np.ndarray:

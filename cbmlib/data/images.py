@@ -1,16 +1,24 @@
 """Image collections, read lazily as RGB, and the square arrays that a backbone reads."""
 
 import hashlib
+import io
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from cbmlib.environment import progress
 from cbmlib.errors import CbmlibError
 
-RESAMPLING = Image.Resampling.BILINEAR
+BILINEAR = Image.Resampling.BILINEAR
+CHANNELS = ((), (1,), (2,), (3,), (4,))
+MEASURED = 256  # images, for the range of a collection's deep pixels
+Range = tuple[float, float]  # the values of black and of white
 
 
 class Images:
@@ -18,7 +26,7 @@ class Images:
 
     Parameters
     ----------
-    items : sequence of paths, or uint8 array of shape (rows, height, width[, channels])
+    items : paths, files' bytes, or a uint8 array of shape (rows, height, width[, channels])
 
     Examples
     --------
@@ -27,14 +35,16 @@ class Images:
     (5, 'RGB')
     """
 
-    def __init__(self, items: Sequence[str | Path] | np.ndarray) -> None:
-        in_memory = isinstance(items, np.ndarray) and items.dtype.kind not in "OU"
-        self._items = np.asarray(items) if in_memory else np.array([*map(Path, items)], object)
-        if in_memory and (self._items.dtype != np.uint8 or self._items.ndim not in (3, 4)):
+    def __init__(self, items: Sequence[str | Path | bytes] | np.ndarray) -> None:
+        if not isinstance(items, np.ndarray) or items.dtype.kind in "OU":
+            self._items = np.array([i if isinstance(i, bytes) else Path(i) for i in items], object)
+        elif items.dtype != np.uint8 or items.ndim < 3 or items.shape[3:] not in CHANNELS:
             raise CbmlibError(
                 "Images in memory must be uint8 of shape (rows, height, width[, channels]), "
-                f"not {self._items.dtype} of shape {self._items.shape}."
+                f"not {items.dtype} of shape {items.shape}."
             )
+        else:
+            self._items = np.asarray(items[..., 0] if items.shape[3:] == (1,) else items)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -47,26 +57,64 @@ class Images:
         """The files, or none for images in memory."""
         return [item for item in self._items if isinstance(item, Path)]
 
-    def open(self, row: int) -> Image.Image:
-        """One image in RGB: upright, and on white where it is transparent."""
-        item = self._items[row]
-        if not isinstance(item, Path):
-            return _to_rgb(Image.fromarray(item))
-        try:
-            with Image.open(item) as image:
-                return _to_rgb(ImageOps.exif_transpose(image))
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            raise _unreadable(item, error) from error
+    def open(self, row: int, pixel_range: Range | None = None) -> Image.Image:
+        """One image in RGB: upright, and on white where it is transparent.
+
+        Pixels of more than 8 bits are scaled by `pixel_range`, or else by this collection's.
+        """
+        image = self._read(row)
+        if isinstance(image, np.ndarray):
+            black, white = pixel_range or self.pixel_range or _range_of([_extremes(image)])
+            levels = (np.nan_to_num(image, nan=black) - black) * 255 / (white - black)
+            image = Image.fromarray((levels + 1e-3).clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:  # hidden pixels may hold any colour
+            white_page = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white_page, image.convert("RGBA"))
+        return image.convert("RGB")
+
+    @cached_property
+    def pixel_range(self) -> Range | None:
+        """Of the deep images, if there are any. They share it, so that a dark one stays dark."""
+
+        def extremes(row: int) -> Range | None:
+            return _extremes(image) if isinstance(image := self._read(row), np.ndarray) else None
+
+        with ThreadPoolExecutor() as pool:
+            found = [
+                *filter(None, pool.map(extremes, range(0, len(self), 1 + len(self) // MEASURED)))
+            ]
+        return _range_of(found) if found else None
 
     def digest(self) -> str:
         """A hash of the content, so that moving the folder keeps it and editing a file does not."""
         digest = hashlib.sha256(str(self._items.shape).encode())
         for item in self._items:
             try:
-                digest.update(item.read_bytes() if isinstance(item, Path) else item.tobytes())
+                digest.update(item.read_bytes() if isinstance(item, Path) else bytes(item))
             except OSError as error:
                 raise _unreadable(item, error) from error
         return digest.hexdigest()
+
+    def fingerprints(self) -> list[bytes]:
+        """One for each image. Equal pixels give equal ones, whatever the files' names and types."""
+        pixel_range = self.pixel_range
+
+        def fingerprint(row: int) -> bytes:
+            return hashlib.sha256(self.open(row, pixel_range).tobytes()).digest()
+
+        with ThreadPoolExecutor() as pool:
+            found = pool.map(fingerprint, range(len(self)))
+            return list(progress(found, "checking images", total=len(self)))
+
+    def _read(self, row: int) -> Image.Image | np.ndarray:
+        """An array of floats if its pixels are deep."""
+        item = self._items[row]
+        if isinstance(item, np.ndarray):
+            return Image.fromarray(item)
+        try:
+            return _decoded(item.read_bytes() if isinstance(item, Path) else item)
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            raise _unreadable(item, error) from error
 
 
 def existing_images(paths: Sequence[Path], listed_in: Path) -> Images:
@@ -81,35 +129,75 @@ def existing_images(paths: Sequence[Path], listed_in: Path) -> Images:
     return Images(paths)
 
 
-def _unreadable(path: Path, error: Exception) -> CbmlibError:
+def _unreadable(item: Path | bytes, error: Exception) -> CbmlibError:
+    which = f"The image {item} is missing or" if isinstance(item, Path) else "An image's bytes are"
     return CbmlibError(
-        f"The image {path} is missing or corrupt ({type(error).__name__}). "
-        "Restore it from where you got it."
+        f"{which} corrupt ({type(error).__name__}). Restore it from where you got it."
     )
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # convert() would clip 16-bit grey at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:  # hidden pixels may hold any colour
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def _decoded(content: bytes) -> Image.Image | np.ndarray:
+    image: Any = Image.open(io.BytesIO(content))
+    if image.mode.startswith(("I", "F")):
+        return np.asarray(ImageOps.exif_transpose(image), float)
+    modes = [tile.args if isinstance(tile.args, str) else str(tile.args) for tile in image.tile]
+    if not any("RGB;16" in mode for mode in modes):
+        return ImageOps.exif_transpose(image)
+    # Pillow keeps only the high byte of a 16-bit colour. In the other byte order, that is the low.
+    low: Any = Image.open(io.BytesIO(content))
+    low.tile = [tile._replace(args=_other_order(tile.args)) for tile in low.tile]
+    upper, lower = (np.asarray(ImageOps.exif_transpose(own), float) for own in (image, low))
+    return 256 * upper + lower
 
 
-def whole(images: Images, size: int) -> np.ndarray:
+def _other_order(arguments: Any) -> Any:
+    if not isinstance(arguments, str):
+        return _other_order(arguments[0]), *arguments[1:]
+    order = sys.byteorder[0].upper() if arguments.endswith("N") else arguments[-1]
+    return arguments[:-1] + ("B" if order == "L" else "L")
+
+
+def _extremes(pixels: np.ndarray) -> Range:
+    """Without a few dead or hot pixels."""
+    finite = pixels[np.isfinite(pixels)]
+    low, high = np.quantile(finite if finite.size else 0, [0.001, 0.999], method="nearest")
+    return (low, high) if low < high or not finite.size else (finite.min(), finite.max())
+
+
+def _range_of(extremes: list[Range]) -> Range:
+    """The smallest usual range that holds them, or their own if they fill under a quarter."""
+    low, high = float(np.min(extremes)), float(np.max(extremes))
+    white = next((top for top in (1, 255, 1023, 4095, 16383, 65535) if high <= top), 0)
+    is_bytes = white == 255 and low.is_integer() and high.is_integer()
+    if white and low >= 0 and (is_bytes or high == low or high - low >= white / 4):
+        return 0.0, float(white)
+    return low, high if high > low else low + 1
+
+
+def whole(
+    images: Images, size: int, resampling: int = BILINEAR, pixel_range: Range | None = None
+) -> np.ndarray:
     """Each image resized without cropping, as uint8 of shape (rows, size, size, 3)."""
-    return _stacked(lambda row: images.open(row).resize((size, size), RESAMPLING), len(images))
+    return _stacked(
+        lambda row: images.open(row, pixel_range).resize((size, size), resampling), len(images)
+    )
 
 
-def augmented(images: Images, size: int, seed: int) -> np.ndarray:
+def augmented(
+    images: Images,
+    size: int,
+    seed: int,
+    resampling: int = BILINEAR,
+    pixel_range: Range | None = None,
+) -> np.ndarray:
     """A random crop of each image, mirrored half of the time.
 
     torchvision's transforms draw from one global generator, and so cannot be spread over threads.
     """
 
     def view(row: int) -> Image.Image:
-        image, rng = images.open(row), np.random.default_rng([seed, row])
-        crop = image.resize((size, size), RESAMPLING, _random_box(*image.size, rng))
+        image, rng = images.open(row, pixel_range), np.random.default_rng([seed, row])
+        crop = image.resize((size, size), resampling, _random_box(*image.size, rng))
         return ImageOps.mirror(crop) if rng.random() < 0.5 else crop
 
     return _stacked(view, len(images))

@@ -122,7 +122,7 @@ def noisy(split: Split, size: int, seed: int = 0) -> Split:
     if isinstance(split.x, Images):
         values, low, high = whole(split.x, size), 0, 255
     else:
-        values, low, high = split.x.copy(), split.x.min(), split.x.max()
+        values, low, high = split.features.copy(), split.features.min(), split.features.max()
     rng = np.random.default_rng(seed)
     for row in values:
         draws = rng.random(row.shape, np.float32)

@@ -53,7 +53,9 @@ def find_nih(root: Path) -> Path | None:
 def read_chexpert(folder: Path) -> ConceptData:
     """The official validation set is the test set; a tenth of the training patients validate."""
     counts: Counter[str] = Counter()
-    train, val = _chexpert_split(folder / "train.csv", counts).hold_out(0.1)
+    rows = _chexpert_split(folder / "train.csv", counts)
+    held = random_share(rows.units, 0.1)  # `hold_out` would read every image, to look for repeats
+    train, val = rows[~held], rows[held]
     splits = {"train": train, "val": val, "test": _chexpert_split(folder / "valid.csv", counts)}
     return ConceptData(
         "chexpert",
@@ -69,9 +71,9 @@ def read_chexpert(folder: Path) -> ConceptData:
 def _chexpert_split(path: Path, counts: Counter[str]) -> Split:
     table = _read_columns(path, ["Path", TASK, *CHEXPERT_FINDINGS])
     tails = table["Path"].str.replace("\\", "/").str.split("/").str[-4:]  # split/patient/study/file
-    require_cells(tails.str.len() == 4, table["Path"], path, "like train/patient1/study1/view1.jpg")
+    require_cells(tails.str.len() == 4, table["Path"], "like train/patient1/study1/view1.jpg")
     images = existing_images([path.parent.joinpath(*tail) for tail in tails], path)
-    labels = _labels(table[[TASK, *CHEXPERT_FINDINGS]], path, counts)
+    labels = _labels(table[[TASK, *CHEXPERT_FINDINGS]], counts)
     return Split(images, labels[:, 1:], labels[:, 0], tails.str[1].to_numpy(str))
 
 
@@ -80,13 +82,9 @@ def read_mimic(folder: Path, root: Path) -> tuple[Split, dict[str, int]]:
     listing, labelling = (_mimic_table(folder, root, kind) for kind in ("metadata", "chexpert"))
     images = _read_columns(listing, ["dicom_id", "subject_id", "study_id"])
     studies = _read_columns(labelling, ["study_id", TASK, *CHEXPERT_FINDINGS])
-    for table, column, path in (
-        (images, "subject_id", listing),
-        (images, "study_id", listing),
-        (studies, "study_id", labelling),
-    ):
-        table[column] = _whole_numbers(table[column], path)
-    require_cells(~studies["study_id"].duplicated(), studies["study_id"], labelling, "unique")
+    for table, column in ((images, "subject_id"), (images, "study_id"), (studies, "study_id")):
+        table[column] = _whole_numbers(table[column])
+    require_cells(~studies["study_id"].duplicated(), studies["study_id"], "unique")
 
     shard = "p" + images["subject_id"].str[:2]
     images["file"] = "p" + images["subject_id"] + "/s" + images["study_id"] + "/"
@@ -107,7 +105,7 @@ def read_mimic(folder: Path, root: Path) -> tuple[Split, dict[str, int]]:
         }
     )
     rows = studies.iloc[pd.Index(studies["study_id"]).get_indexer(pd.Index(kept["study_id"]))]
-    labels = _labels(rows[[TASK, *CHEXPERT_FINDINGS]], labelling, counts)
+    labels = _labels(rows[[TASK, *CHEXPERT_FINDINGS]], counts)
     files = Images([folder / file for file in kept["file"]])
     return Split(files, labels[:, 1:], labels[:, 0], kept["subject_id"].to_numpy(str)), dict(counts)
 
@@ -127,10 +125,10 @@ def read_nih(path: Path) -> ConceptData:
     """PA views are the training domain, and AP views of patients unseen there the shifted one."""
     table = _nih_table(path)
     counts: Counter[str] = Counter()
-    labels = _labels(table[[TASK, *NIH_FINDINGS]], path, counts)
+    labels = _labels(table[[TASK, *NIH_FINDINGS]], counts)
     view = table["view"].str.upper()
-    require_cells(view.isin(["PA", "AP"]), table["view"], path, "PA or AP")
-    patients = _whole_numbers(table["patient_id"], path).to_numpy(int)
+    require_cells(view.isin(["PA", "AP"]), table["view"], "PA or AP")
+    patients = _whole_numbers(table["patient_id"]).to_numpy(int)
     files = [path.parent / name.replace("\\", "/") for name in table["image"]]
     whole = Split(existing_images(files, path), labels[:, 1:], labels[:, 0], patients)
 
@@ -171,31 +169,31 @@ def _nih_table(path: Path) -> pd.DataFrame:
     table["image"] = [on_disk.get(name, name) for name in table["image"]]
     listed = own["Finding Labels"].map(lambda cell: {n.strip().casefold() for n in cell.split("|")})
     known = {name.casefold() for name in (TASK, *NIH_FINDINGS)}
-    require_cells(listed.map(known.issuperset), own["Finding Labels"], path, "NIH's findings")
+    require_cells(listed.map(known.issuperset), own["Finding Labels"], "NIH's findings")
     for name in (TASK, *NIH_FINDINGS):
         table[name] = [str(int(name.casefold() in names)) for names in listed]
     return table
 
 
-def _labels(cells: pd.DataFrame, path: Path, counts: Counter[str]) -> np.ndarray:
+def _labels(cells: pd.DataFrame, counts: Counter[str]) -> np.ndarray:
     """0/1 labels. As in the paper (A.8), uncertain and blank become 0; both are counted."""
     values = cells.apply(_to_numbers)
     for column in cells:
         valid = values[column].isin([1, 0, -1]) | cells[column].str.casefold().isin(BLANKS)
-        require_cells(valid, cells[column], path, "1, 0, -1 or blank")
+        require_cells(valid, cells[column], "1, 0, -1 or blank")
     counts["uncertain labels, read as 0"] += int((values == -1).to_numpy().sum())
     counts["blank labels, read as 0"] += int(values.isna().to_numpy().sum())
     return (values == 1).to_numpy()
 
 
-def _whole_numbers(cells: pd.Series, path: Path) -> pd.Series:
+def _whole_numbers(cells: pd.Series) -> pd.Series:
     """Ids as plain digits. A spreadsheet may have padded them or added `.0`."""
-    require_cells(cells.str.fullmatch(r"\d+([.,]0{1,2})?"), cells, path, "a whole number")
+    require_cells(cells.str.fullmatch(r"\d+([.,]0{1,2})?"), cells, "a whole number")
     return _to_numbers(cells).astype(int).astype(str)
 
 
 def _read_columns(path: Path, names: Sequence[str]) -> pd.DataFrame:
-    """The named columns as stripped text, indexed by line number."""
+    """The named columns as stripped text, indexed by file and line."""
     table = read_table(path, names)
     return pd.DataFrame({name: table.text(name).astype(str) for name in names})
 

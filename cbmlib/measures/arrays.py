@@ -16,6 +16,8 @@ MISSING = ["", "nan", "<NA>"]  # what NaN turns into among text
 
 def as_array(name: str, values: Any, rows: int | None = None) -> np.ndarray:
     """With `rows`, the array must have that many, and some column."""
+    if isinstance(inner := getattr(values, "tensor", None), Tensor):  # as pytorch-concepts has it
+        values = inner
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         values = values.double() if values.is_floating_point() else values  # NumPy has no bfloat16
@@ -50,10 +52,14 @@ def numbers(name: str, values: Any, rows: int) -> np.ndarray:
 
 
 def class_indices(labels: Any) -> np.ndarray:
+    if (shape := as_array("labels", labels).shape)[1:] > (1,):
+        raise CbmlibError(
+            f"labels need the shape (rows,), not {shape}. Multi-label targets are out of scope."
+        )
     y = _one_column("labels", labels)
     if y.dtype.kind == "f" and not (y == y.round()).all():
         raise CbmlibError(
-            "labels must be classes, but hold fractions. Give class numbers or names."
+            "labels hold fractions, and regression is out of scope. Give class numbers or names."
         )
     if not len(y):
         raise CbmlibError("labels are empty. Give one for each row.")
@@ -111,6 +117,7 @@ class ConceptStates:
     names: list[str]
     codes: np.ndarray  # (rows, k)
     blank: np.ndarray  # (rows, k)
+    soft: dict[str, np.ndarray]  # the scores (rows,) of concepts whose codes only round them
 
     @classmethod
     def of(cls, concepts: Any, rows: int) -> "ConceptStates":
@@ -121,30 +128,53 @@ class ConceptStates:
         names = column_names(concepts, "c", len(columns))
         if len(set(names)) < len(names):
             raise CbmlibError("Two concepts share a name. Rename one.")
-        codes = np.column_stack(list(map(_codes, names, columns)))
-        return cls(names, np.where(codes < 0, codes.max(0) + 1, codes), codes < 0)
+        cells = dict(zip(names, map(_cells, columns), strict=True))
+        soft = {n: found for n, own in cells.items() if (found := _scores(n, own)) is not None}
+        cells |= {name: pd.Series(np.floor(scores + 0.5)) for name, scores in soft.items()}
+        codes = np.column_stack(list(map(_codes, names, cells.values())))
+        if (codes < 0).all():
+            raise CbmlibError("The concepts are all blank. Give their true values.")
+        return cls(names, np.where(codes < 0, codes.max(0) + 1, codes), codes < 0, soft)
 
     def indicators(self, names: Sequence[str] | None = None) -> np.ndarray:
-        """A 0/1 column for each state of the named concepts, or just one for a pair of states."""
+        """A 0/1 column for each state of the named concepts, or just one for a pair of states.
+
+        A soft concept gives its scores, and where it is blank.
+        """
         columns = [np.empty((len(self.codes), 0))]
         for name in self.names if names is None else names:
             codes = self.codes[:, self.names.index(name)]
-            columns.append(codes[:, None] == np.arange(int(codes.max() == 1), codes.max() + 1))
+            if (scores := self.soft.get(name)) is not None:
+                columns.append(np.column_stack([np.nan_to_num(scores, nan=0.5), np.isnan(scores)]))
+            else:
+                columns.append(codes[:, None] == np.arange(int(codes.max() == 1), codes.max() + 1))
         return np.hstack(columns)
 
 
-def _codes(name: str, column: np.ndarray) -> np.ndarray:
-    """-1 where blank."""
+def _cells(column: np.ndarray) -> pd.Series:
     cells = pd.Series(column.astype(str) if column.dtype.kind == "S" else column).infer_objects()
     if cells.dtype.kind in "OU":
         cells = cells.astype("string").str.strip()
         cells = cells.mask(cells.isin(MISSING)).str.casefold()
-    values = pd.to_numeric(cells, errors="coerce").dropna().to_numpy(float)
-    if not (np.isfinite(values) & (values == values.round())).all():
+    return cells
+
+
+def _scores(name: str, cells: pd.Series) -> np.ndarray | None:
+    """A soft concept's values, with NaN for a blank. None for any other concept."""
+    values = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
+    known = values[~np.isnan(values)]
+    if np.isfinite(known).all() and (known == known.round()).all():
+        return None
+    if len(known) < cells.count() or ((known < 0) | (known > 1)).any():
         raise CbmlibError(
-            f"The concept {name!r} holds fractions or infinite values. "
-            "concepts must be the true, discrete values, not probabilities."
+            f"The concept {name!r} holds fractions or infinite values, and is no score from 0 to "
+            "1. Give its true states, or rescale it."
         )
+    return values
+
+
+def _codes(name: str, cells: pd.Series) -> np.ndarray:
+    """-1 where blank."""
     codes, states = pd.factorize(cells, sort=True)
     if len(states) > MAX_STATES:
         raise CbmlibError(

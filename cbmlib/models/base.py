@@ -1,7 +1,8 @@
 """The one model interface: `encode` an input to a `Code`, then `decode` it to class logits."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -9,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from cbmlib.backbones import normalised, untrained
+from cbmlib.data.base import Backbone
 from cbmlib.device import mixed_precision
 from cbmlib.models.settings import Settings
 
 
 class Batch(NamedTuple):
     x: Tensor  # (rows, inputs), or uint8 images (rows, height, width, 3)
-    c: Tensor  # (rows, k): 0, 1, or NaN where a concept is blank
+    c: Tensor  # (rows, k): from 0 to 1, or NaN where a concept is blank
     y: Tensor  # (rows,)
 
 
@@ -28,6 +30,8 @@ class Spec:
     concept_names: list[str]
     class_names: list[str]
     settings: Settings
+    categories: dict[str, list[int]] = field(default_factory=dict)  # as in `ConceptData`
+    backbone: Backbone | None = None  # it is frozen, unless the settings name it too
 
     @property
     def features(self) -> int:
@@ -90,10 +94,13 @@ class Code:
             self.side = self.side.expand(len(self.predicted), -1, -1)
 
     def intervened(self, concepts: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-        """`predicted`, with `on` or `off` swapped in where `mask` is set (everywhere if None)."""
+        """`predicted`, with `on` or `off` swapped in where `mask` is set (everywhere if None).
+
+        A soft concept, between 0 and 1, gives that mixture of the two.
+        """
         if concepts is None:
             return self.predicted
-        given = torch.where(concepts.bool()[..., None], self.on, self.off)
+        given = torch.lerp(self.off, self.on, concepts.to(self.on.dtype).nan_to_num()[..., None])
         return torch.where(without_blanks(concepts, mask)[..., None], given, self.predicted)
 
     corrected = intervened  # its name in the first releases
@@ -124,9 +131,10 @@ class Bottleneck(nn.Module):
     ...         return Code(logits, logits.sigmoid()[..., None], on, off)
     """
 
-    # Both are read off its first `Code` when the model is built.
+    # These are set when the model is built.
     size: int  # m
     side: int  # the number of side units
+    categories: Sequence[list[int]] = ()  # the concepts that are the states of one category
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         """`features` (rows, spec.features) is the encoder's output, and `inputs` its input.
@@ -135,6 +143,25 @@ class Bottleneck(nn.Module):
         frozen bottleneck still draws samples while the head learns.
         """
         raise NotImplementedError
+
+    def competing(self, logits: Tensor) -> Tensor:
+        """Logits (rows, k) whose sigmoids are a softmax over each category's states."""
+        for states in self.categories:
+            own = logits[:, states]
+            itself = torch.eye(len(states), dtype=torch.bool, device=own.device)
+            others = own[:, None].masked_fill(itself, -torch.inf).logsumexp(2)
+            logits = logits.clone()
+            logits[:, states] = own - others
+        return logits
+
+    def decided(self, logits: Tensor) -> Tensor:
+        """Logits (rows, k) that are 0 or more for each category's likeliest state alone."""
+        for states in self.categories:
+            own = logits[:, states]
+            best = own.argmax(1, keepdim=True) == torch.arange(len(states), device=own.device)
+            logits = logits.clone()
+            logits[:, states] = torch.where(best, own.clamp(min=0), own.clamp(max=-1e-6))
+        return logits
 
 
 class ConceptModel(nn.Module):
@@ -173,9 +200,9 @@ class ConceptModel(nn.Module):
 
     def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's output and its input."""
-        if self.spec.settings.backbone:
+        if self.spec.backbone and self.spec.settings.backbone:
             with mixed_precision(x.device, self.training and x.is_cuda):
-                pooled = self.backbone(normalised(x)).to(self.centre.dtype)
+                pooled = self.backbone(normalised(x, self.spec.backbone)).to(self.centre.dtype)
             return self.encoder(pooled), pooled.detach()
         inputs = (x - self.centre) / self.spread
         return self.encoder(inputs), inputs

@@ -90,7 +90,8 @@ class BenignBottleneck(Bottleneck):
             nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
-        logits, residual = self.calibration(self.project(features)), self.residual(inputs)
+        logits = self.competing(self.calibration(self.project(features)))
+        residual = self.residual(inputs)
         if not training:
             residual = residual * self.familiarity(features)
         on, off = logits.new_ones(1), logits.new_zeros(1)

@@ -36,7 +36,8 @@ class ScalarBottleneck(Bottleneck):
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         logits, side = self.project(features).tensor_split([self.concepts], dim=1)
-        values = (logits >= 0).to(logits.dtype) if self.rounded else logits.sigmoid()
+        logits = self.competing(logits)
+        values = (self.decided(logits) >= 0).to(logits.dtype) if self.rounded else logits.sigmoid()
         on, off = logits.new_ones(1), logits.new_zeros(1)
         return Code(logits, values[..., None], on, off, side.sigmoid() if side.numel() else None)
 
@@ -61,7 +62,7 @@ class LogitBottleneck(ScoreBottleneck):
         self.project = nn.Linear(spec.features, spec.concepts)
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
-        return self.code(self.project(features))
+        return self.code(self.competing(self.project(features)))
 
 
 def fit_states(model: ConceptModel, features: Tensor, c: Tensor) -> None:

@@ -20,10 +20,10 @@ class EmbeddingBottleneck(Bottleneck):
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         pairs = functional.leaky_relu(self.project(features)).unflatten(1, (self.concepts, -1))
         on, off = pairs.chunk(2, dim=2)  # each (rows, k, m)
-        logits = self.score(pairs)  # (rows, k, 1)
-        p = logits.sigmoid()
+        logits = self.competing(self.score(pairs).squeeze(2))  # (rows, k)
+        p = logits.sigmoid()[..., None]
         mixed = torch.lerp(off, on, p)  # p * on + (1 - p) * off
-        return Code(logits.squeeze(2), mixed, on, off, aligned=p, residual=pairs)
+        return Code(logits, mixed, on, off, aligned=p, residual=pairs)
 
 
 RECIPES["cem"] = Recipe("CEM", EmbeddingBottleneck, (Stage(corrections=randint),), colour="#D55E00")

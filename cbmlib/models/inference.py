@@ -1,24 +1,28 @@
 """Using a trained model from NumPy: predictions, interventions by name, and explanations."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cbmlib.data import Images
-from cbmlib.data.base import all_finite
-from cbmlib.data.images import whole
+from cbmlib.backbones import resized
+from cbmlib.data import Images, Texts
+from cbmlib.data.base import Raw, all_finite
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.models.base import Code, ConceptModel
+from cbmlib.features import features_of
+from cbmlib.models.base import Code, ConceptModel, Spec
 
 IMAGE_BATCH = 64
-Inputs = ArrayLike | Images  # images only for a model with a backbone
-# Concept name to 0 or 1: one value for all rows, or one per row with NaN for "leave alone".
-Corrections = Mapping[str, ArrayLike]
+Inputs = ArrayLike | Raw | Sequence[Path]  # images or texts only for a model with a backbone
+# A concept's name to a value from 0 to 1, or a category's to a state: one for all rows, or one for
+# each with NaN for "leave alone".
+Corrections = Mapping[str, Any]
 Step = Callable[[Code, Tensor | None, Tensor | None], list[Tensor]]
 
 
@@ -28,13 +32,17 @@ class Prediction:
 
     Examples
     --------
-    See `predict`.
+    >>> logits, chances = np.array([[0.0, 2.0]]), np.array([[0.3, 0.4, 0.3]])
+    >>> seen = Prediction(logits, np.array([[0.12, 0.88]]), chances, chances, [[0, 1, 2]])
+    >>> seen.labels.tolist(), seen.concepts.tolist()
+    ([1], [[False, True, False]])
     """
 
     logits: np.ndarray  # (rows, classes)
     probabilities: np.ndarray  # (rows, classes)
     concept_probabilities: np.ndarray  # (rows, k): the model's own, before any intervention
     representation: np.ndarray  # (rows, width): what the head read, after any intervention
+    categories: Sequence[list[int]] = ()
 
     @property
     def labels(self) -> np.ndarray:
@@ -42,12 +50,21 @@ class Prediction:
 
     @property
     def concepts(self) -> np.ndarray:
-        return self.concept_probabilities >= 0.5
+        """Each category has its likeliest state on."""
+        return decided(self.concept_probabilities, self.categories)
 
     def lead(self, terms: np.ndarray) -> np.ndarray:
         """`terms` (rows, ..., classes) of the predicted class, less those of the runner-up."""
         rows, (best, second) = np.arange(len(terms)), np.argsort(-self.logits, 1, "stable")[:, :2].T
         return terms[rows, ..., best] - terms[rows, ..., second]
+
+
+def decided(values: np.ndarray, categories: Sequence[list[int]]) -> np.ndarray:
+    """Which concepts (rows, k) are on, from their probabilities or soft scores."""
+    on = values >= 0.5
+    for states in categories:
+        on[:, states] = values[:, states].argmax(1)[:, None] == np.arange(len(states))
+    return on
 
 
 def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = None) -> Prediction:
@@ -56,10 +73,11 @@ def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
     Parameters
     ----------
     model : ConceptModel
-    x : (rows, inputs), or Images for a model with a backbone
+    x : (rows, inputs)
+        A model with a backbone also takes Images, a list of image files, or a list of texts.
     corrections : dict, optional
-        The interventions: a concept's name to 0 or 1. Give one value for all rows, or (rows,)
-        values with NaN where the concept is left alone.
+        The interventions: a concept's name to 0, 1 or a soft value between, or a category's name
+        to its state. Give one value for all rows, or (rows,) values with NaN to leave a row alone.
 
     Returns
     -------
@@ -78,9 +96,14 @@ def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
     def step(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
         representation = model.head_input(code, concepts, mask)
         logits = model.classify(representation)
-        return [logits, logits.softmax(1), code.logits.sigmoid(), representation.mean(0)]
+        chances = code.logits.sigmoid()
+        for states in categories:  # not every model's states compete
+            chances[:, states] = torch.nn.functional.logsigmoid(code.logits[:, states]).softmax(1)
+        return [logits, logits.softmax(1), chances, representation.mean(0)]
 
-    return Prediction(*_in_batches(model, x, corrections, step))
+    categories = list(model.spec.categories.values())
+    logits, probabilities, chances, representation = _in_batches(model, x, corrections, step)
+    return Prediction(logits, probabilities, chances, representation, categories)
 
 
 def contributions(
@@ -100,28 +123,30 @@ def contributions(
     >>> contributions(model, np.zeros((5, 7))).shape
     (5, 3, 2)
     """
-    terms_of: Any = getattr(model.head, "terms", None)
-    k, m = model.spec.concepts, model.bottleneck.size
-    if terms_of is None:
+    if not hasattr(model.head, "terms"):
         raise CbmlibError(
             f"The logits of {model.spec.recipe} are not a sum over concepts. "
             "Use cbmlib.models.effects, which works for every model."
         )
+    return _in_batches(model, x, corrections, lambda *given: [_terms(model, *given)])[0]
 
-    def step(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
-        terms = terms_of(model.head_input(code, concepts, mask).mean(0))
-        return [terms[:, : k * m].unflatten(1, (k, m)).sum(2)]
 
-    return _in_batches(model, x, corrections, step)[0]
+def _terms(model: ConceptModel, code: Code, concepts: Tensor | None, mask: Tensor | None) -> Tensor:
+    head: Any = model.head
+    k, m = model.spec.concepts, model.bottleneck.size
+    terms = head.terms(model.head_input(code, concepts, mask).mean(0))
+    return terms[:, : k * m].unflatten(1, (k, m)).sum(2)
 
 
 def effects(model: ConceptModel, x: Inputs) -> np.ndarray:
     """Each class's probability with a concept set on, minus with it off. It serves every model.
 
+    A category's state is set off by setting the likeliest of its other states.
+
     Parameters
     ----------
     model : ConceptModel
-    x : (rows, inputs), or Images for a model with a backbone
+    x : (rows, inputs), or as for `predict`
 
     Returns
     -------
@@ -135,13 +160,14 @@ def effects(model: ConceptModel, x: Inputs) -> np.ndarray:
     (5, 3, 2)
     """
 
+    def chances(code: Code, concept: int, value: int) -> Tensor:
+        given = torch.full_like(code.logits, torch.nan)
+        given[:, concept] = value
+        return model.decode(code, _one_state(model.spec, given, code.logits)).softmax(1)
+
     def step(code: Code, *_: Tensor | None) -> list[Tensor]:
-        on = torch.ones_like(code.logits)
-        differences = [
-            model.decode(code, on, alone).softmax(1) - model.decode(code, 1 - on, alone).softmax(1)
-            for alone in torch.eye(model.spec.concepts, device=model.device)
-        ]
-        return [torch.stack(differences, 1)]
+        concepts = range(model.spec.concepts)
+        return [torch.stack([chances(code, i, 1) - chances(code, i, 0) for i in concepts], 1)]
 
     return _in_batches(model, x, None, step)[0]
 
@@ -162,23 +188,24 @@ def reasons(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
     is a reason too. Where the logits are no sum, it is the predicted class's probability with the
     concept as it is read, minus with its opposite, and with the other concepts as predicted.
     """
-    seen = predict(model, x, corrections)
+
+    def midway(code: Code, *_: Tensor | None) -> list[Tensor]:
+        ends = (torch.full_like(code.logits, value) for value in (0, 1))
+        return [torch.stack([_terms(model, code, end, None) for end in ends]).mean(0)]
+
+    seen = predict(model, x := as_inputs(model, x), corrections)
     if hasattr(model.head, "terms"):
         terms = contributions(model, x, corrections)
         if not getattr(model.head, "from_no_evidence", False):
-            on, off = (
-                contributions(model, x, dict.fromkeys(model.spec.concept_names, state))
-                for state in (1, 0)
-            )
-            terms = terms - (on + off) / 2
+            terms = terms - _in_batches(model, x, None, midway)[0]
         parts = seen.lead(terms)
         return Reasons("contribution", parts, seen.lead(seen.logits) - parts.sum(1))
-    read = seen.concepts.astype(float)
-    for name, values in (corrections or {}).items():
-        column, given = read[:, model.spec.concept_names.index(name)], np.asarray(values, float)
-        column[:] = np.where(np.isnan(given), column, given)
-    on_predicted = effects(model, x)[np.arange(len(read)), :, seen.labels]
-    return Reasons("effect", (2 * read - 1) * on_predicted, None)
+    given = _intervention_table(model.spec, len(x), corrections or {})
+    read = decided(np.where(np.isnan(given), seen.concept_probabilities, given), seen.categories)
+    signs = 2.0 * read - 1
+    for states in seen.categories:  # the state that is on speaks for its category
+        signs[:, states] = read[:, states]
+    return Reasons("effect", signs * effects(model, x)[np.arange(len(x)), :, seen.labels], None)
 
 
 def columns(model: ConceptModel, x: Inputs) -> list[np.ndarray]:
@@ -195,13 +222,15 @@ def columns(model: ConceptModel, x: Inputs) -> list[np.ndarray]:
 
 def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:
     """Each batch's rows and its `Code`."""
-    inputs, size = _checked(model, x), model.spec.settings.image_size
+    inputs, backbone = as_inputs(model, x), model.spec.backbone
     batch_size = IMAGE_BATCH if isinstance(inputs, Images) else 256
     model.eval()
     for start in range(0, len(inputs), batch_size):
         rows = slice(start, start + batch_size)
         batch = inputs[rows]
-        array = whole(batch, size) if isinstance(batch, Images) else batch.copy()
+        array = (
+            resized(batch, backbone) if backbone and isinstance(batch, Images) else np.array(batch)
+        )
         # PyTorch's own copy is always aligned alike, and the last digits of a product follow that.
         yield rows, model.encode(torch.tensor(array, device=model.device))
 
@@ -210,24 +239,43 @@ def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:
 def _in_batches(
     model: ConceptModel, x: Inputs, corrections: Corrections | None, step: Step
 ) -> list[np.ndarray]:
-    inputs = _checked(model, x)
-    values = _intervention_table(model.spec.concept_names, len(inputs), corrections or {})
+    inputs = as_inputs(model, x)
+    values = _intervention_table(model.spec, len(inputs), corrections or {})
     batches = []
     for rows, code in encoded(model, inputs):
-        given = torch.tensor(values[rows], device=model.device)
+        given = _one_state(model.spec, torch.tensor(values[rows], device=model.device), code.logits)
         concepts, mask = (given.nan_to_num(), ~given.isnan()) if corrections else (None, None)
         batches.append([output.cpu() for output in step(code, concepts, mask)])
     return [torch.cat(outputs).numpy() for outputs in zip(*batches, strict=True)]
 
 
-def _checked(model: ConceptModel, x: Inputs) -> np.ndarray | Images:
+def as_inputs(model: ConceptModel, x: Any) -> np.ndarray | Images:
+    """What `model.encode` is given: checked features, or images for a fine-tuned backbone."""
+    backbone = model.spec.backbone
+    x = x.detach().cpu().numpy() if isinstance(x, Tensor) else x
+    if backbone and not isinstance(x, Raw):
+        items: Any = [x] if isinstance(x, str | Path) else x
+        if isinstance(next(iter(items), None), str | Path):
+            x = Texts(items) if backbone.reads_text else Images(list(items))
+        elif isinstance(x, np.ndarray) and x.ndim > 2:
+            x = Images(x)
+    if isinstance(x, Raw):
+        if not backbone:
+            raise CbmlibError("This model reads features. Call cbmlib.features.extract first.")
+        if not len(x) or isinstance(x, Texts) != backbone.reads_text:
+            kind = "texts" if backbone.reads_text else "images"
+            raise CbmlibError(f"This model reads {kind}. Give one or more.")
+        if isinstance(x, Images) and model.spec.settings.backbone:
+            return x
+        return features_of(x, backbone, model.device).astype(np.float32, copy=False)
     if model.spec.settings.backbone:
-        if not isinstance(x, Images) or not len(x):
-            raise CbmlibError("This model reads images. Give x as cbmlib.data.Images, not empty.")
-        return x
-    if isinstance(x, Images):
-        raise CbmlibError("This model reads features. Call cbmlib.features.extract first.")
-    inputs = np.asarray(x.detach().cpu() if isinstance(x, Tensor) else x, dtype=np.float32)
+        raise CbmlibError("This model reads images. Give x as cbmlib.data.Images, not empty.")
+    try:
+        inputs = np.asarray(x, dtype=np.float32)
+    except (TypeError, ValueError) as error:
+        raise CbmlibError(
+            f"This model reads numbers, of shape (rows, {model.spec.inputs})."
+        ) from error
     if inputs.shape[1:] != (model.spec.inputs,) or not len(inputs):
         raise CbmlibError(f"x must have the shape (rows, {model.spec.inputs}), not {inputs.shape}.")
     if not all_finite(inputs):
@@ -235,18 +283,41 @@ def _checked(model: ConceptModel, x: Inputs) -> np.ndarray | Images:
     return inputs
 
 
-def _intervention_table(names: list[str], rows: int, corrections: Corrections) -> np.ndarray:
-    table = np.full((rows, len(names)), np.nan, np.float32)
+def _intervention_table(spec: Spec, rows: int, corrections: Corrections) -> np.ndarray:
+    """(rows, k), with NaN where the model's own prediction stands."""
+    names, table = spec.concept_names, np.full((rows, spec.concepts), np.nan, np.float32)
     for name, value in corrections.items():
-        require_known("concept", name, names)
+        require_known("concept", name, [*names, *spec.categories])
+        columns = [names.index(name)] if name in names else spec.categories[name]
+        states = [names[column].removeprefix(f"{name}=") for column in columns]
+        rule = "from 0 to 1" if name in names else f"one of {states}"
         problem = (
-            f"The intervention on {name!r} must be 0 or 1, once or for each of the {rows} rows."
+            f"The intervention on {name!r} must be {rule}, once or for each of the {rows} rows."
         )
-        column = table[:, names.index(name)]
         try:
-            column[:] = np.asarray(value, np.float32)
+            given = np.broadcast_to(
+                np.asarray(value, np.float32 if name in names else object), rows
+            )
         except (TypeError, ValueError) as error:
             raise CbmlibError(problem) from error
-        if not (np.isin(column, (0, 1)) | np.isnan(column)).all():
+        known = ~pd.isna(given)
+        values = given[known, None] if name in names else given[known, None].astype(str) == states
+        if not (((values >= 0) & (values <= 1)).all() if name in names else values.any(1).all()):
             raise CbmlibError(problem)
+        table[np.ix_(known, columns)] = values
+    for name, columns in spec.categories.items():
+        total, is_whole = np.nansum(table[:, columns], 1), ~np.isnan(table[:, columns]).any(1)
+        if ((total > 1.001) | (is_whole & (total < 0.999))).any():
+            raise CbmlibError(f"The category {name!r} takes exactly one state. Set one on.")
     return table
+
+
+def _one_state(spec: Spec, given: Tensor, logits: Tensor) -> Tensor:
+    """Where only some of a category's states are given, the likeliest other takes what is left."""
+    for states in spec.categories.values():
+        own = given[:, states]
+        free, left = own.isnan(), (1 - own.nansum(1, keepdim=True)).clamp(min=0)
+        best = logits[:, states].masked_fill(~free, -torch.inf).argmax(1, keepdim=True)
+        rest = torch.zeros_like(own).scatter(1, best, left)
+        given[:, states] = torch.where(free & ~free.all(1, keepdim=True), rest, own)
+    return given

@@ -53,7 +53,7 @@ class MixtureBottleneck(Bottleneck):
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         constants, residuals, scores = self.embeddings(features)
-        logits = self.calibration(scores)
+        logits = self.competing(self.calibration(scores))
         p = logits.sigmoid()
         certainty = 1 - (functional.softplus(logits) - p * logits) / math.log(2)  # 1 - H(p)
         # Both heads are affine, so the mean logit over all draws is the logit of the mean draw.

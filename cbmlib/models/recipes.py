@@ -138,7 +138,7 @@ def build(spec: Spec) -> ConceptModel:
     bottleneck = recipe.bottleneck(spec)
     code = _trial_code(bottleneck, spec)
     size, side = code.predicted.shape[3], 0 if code.side is None else code.side.shape[2]
-    vars(bottleneck).update(size=size, side=side)
+    vars(bottleneck).update(size=size, side=side, categories=list(spec.categories.values()))
     return recipe.model(spec, bottleneck, recipe.head(spec.concepts * size + side, spec))
 
 

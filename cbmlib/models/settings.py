@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import partial
 from numbers import Integral, Real
 from typing import Annotated, Any, NamedTuple
@@ -99,7 +99,7 @@ class Settings:
     learning_rate: Annotated[float, positive] = 1e-3
     weight_decay: Annotated[float, weight] = 4e-5
     batch_size: Annotated[int, count] = 128
-    epochs: Annotated[int, count] = 100  # at most, per stage
+    epochs: Annotated[int, count] = 100  # at most, per stage; see `training.defaults.completed`
     patience: Annotated[int, count] = 20  # epochs without a better validation result
     monitor: Annotated[str, one_of("accuracy", "loss", "last")] = "accuracy"  # picks the epoch
     max_steps: Annotated[int | None, count] = None  # per stage, for smoke runs
@@ -115,6 +115,7 @@ class Settings:
         for name, option in SHARED.items():
             object.__setattr__(self, name, given.pop(name, option.default))
         object.__setattr__(self, "options", tuple(sorted(given.items())))
+        object.__setattr__(self, "given", frozenset(values))  # even if that was the default
 
     def __getattr__(self, name: str) -> Any:
         if name in dict(self.options):
@@ -131,7 +132,8 @@ class Settings:
 
     def changed(self, **changes: Any) -> "Settings":
         """A copy with other values for some settings."""
-        return replace(self, **changes)
+        own = {name: getattr(self, name) for name in self.given if name in SHARED}
+        return Settings(options=self.options, **own | changes)
 
     def as_dict(self) -> dict[str, Any]:
         """Every setting's value by name, with the options of all recipes."""

@@ -69,7 +69,11 @@ class StaticBottleneck(Bottleneck):
         z = self.project(features).unflatten(1, on.shape)
         d_off, d_on = distances(z, off, on)
         logits = concept_logits(d_off, d_on, self.settings.temperature, noisy=training)
-        return z, logits, choose_static(logits, off, on, self.settings.straight_through)
+        logits = self.competing(
+            logits
+        )  # this and `decided` leave the paper's yes/no concepts alone
+        static = choose_static(self.decided(logits), off, on, self.settings.straight_through)
+        return z, logits, static
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         _, logits, static = self.quantise(features, training)
@@ -110,7 +114,7 @@ class BenignLeakageBottleneck(StaticBottleneck):
         injected = inject(static, z)
         off, on = (inject(state, z)[..., None] for state in self.codebook)
         penalty = self.compression(z, injected, inputs) if training else 0.0
-        choice = (logits >= 0).to(z.dtype)[..., None]
+        choice = (self.decided(logits) >= 0).to(z.dtype)[..., None]
         return Code(logits, injected[..., None], on, off, None, penalty, choice, residual=z)
 
     def compression(self, z: Tensor, injected: Tensor, inputs: Tensor) -> Tensor:

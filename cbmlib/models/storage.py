@@ -1,12 +1,15 @@
 """A model in one safetensors file: its weights, and its `Spec` as JSON in the header."""
 
+import hashlib
 import json
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as to_bytes
 
+from cbmlib.data.base import Backbone
 from cbmlib.device import choose_device
 from cbmlib.environment import atomic_path
 from cbmlib.errors import CbmlibError
@@ -14,14 +17,16 @@ from cbmlib.models.base import ConceptModel, Spec
 from cbmlib.models.recipes import RECIPES, build
 from cbmlib.models.settings import SHARED, Settings
 
-FORMAT_VERSION = 3  # earlier versions lack some settings, which then take their defaults
+# Earlier versions lack some settings, which take their defaults, and a backbone and a checksum.
+FORMAT_VERSION = 4
+OLD_PIXEL_RANGE = 0.0, 65535.0  # by which they read deep pixels
 
 
 def save(model: ConceptModel, path: str | Path) -> None:
     """Write a model to one safetensors file, which holds no code and no pickle.
 
-    Its header has the settings, the names, the format's version, and the seed, device and package
-    versions of its training.
+    Its header has the settings, the names, any backbone, a checksum, the format's version, and the
+    seed, device and package versions of its training.
 
     Examples
     --------
@@ -31,14 +36,35 @@ def save(model: ConceptModel, path: str | Path) -> None:
     """
     weights, header = packed(model)
     header["record"] = json.dumps(model.provenance)
+    header["checksum"] = _checksum(weights, header)
     with atomic_path(Path(path)) as scratch:
         scratch.write_bytes(to_bytes(weights, header))  # save_file would ignore the umask
 
 
 def packed(model: ConceptModel) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     spec = vars(model.spec) | {"settings": model.spec.settings.as_dict()}
+    spec["backbone"] = model.spec.backbone and asdict(replace(model.spec.backbone, file=None))
     header = {"format_version": str(FORMAT_VERSION), "cbmlib_spec": json.dumps(spec)}
     return {name: t.cpu().contiguous() for name, t in model.state_dict().items()}, header
+
+
+def _checksum(weights: dict[str, torch.Tensor], header: dict[str, str]) -> str:
+    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name, tensor in sorted(weights.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def stored_checksum(path: Path) -> str | None:
+    """Of a file that `load` has opened."""
+    with safe_open(path, "pt") as file:
+        return file.metadata().get("checksum")
+
+
+def old_backbone(name: str, size: int, weights: str | None = None) -> Backbone:
+    """As models before version 4 used it."""
+    return Backbone(name, False, size, OLD_PIXEL_RANGE, own_inputs=False, weights=weights)
 
 
 def unpacked(weights: dict[str, torch.Tensor], header: dict[str, str]) -> ConceptModel:
@@ -51,14 +77,22 @@ def unpacked(weights: dict[str, torch.Tensor], header: dict[str, str]) -> Concep
     shared = {name: value for name, value in stored["settings"].items() if name in SHARED}
     # The options may include those of recipes that this process does not know.
     options = tuple(item for item in stored["settings"].items() if item[0] not in SHARED)
+    settings, backbone = Settings(options=options, **shared), None
+    if record := stored.get("backbone"):
+        pixel_range = record["pixel_range"] and tuple(record["pixel_range"])
+        backbone = Backbone(**record | {"pixel_range": pixel_range, "file": None})
+    elif settings.backbone:
+        backbone = old_backbone(settings.backbone, settings.image_size)
     with torch.random.fork_rng([]):
-        model = build(Spec(**stored | {"settings": Settings(options=options, **shared)}))
+        model = build(Spec(**stored | {"settings": settings, "backbone": backbone}))
     model.load_state_dict(weights, assign=True)
     model.provenance = json.loads(header.get("record", "{}"))
     return model.eval()
 
 
-def load(path: str | Path, device: str | torch.device = "auto") -> ConceptModel:
+def load(
+    path: str | Path, device: str | torch.device = "auto", weights: str | Path | None = None
+) -> ConceptModel:
     """Read a model that `save` wrote, in this release or an earlier one.
 
     Parameters
@@ -66,6 +100,8 @@ def load(path: str | Path, device: str | torch.device = "auto") -> ConceptModel:
     path : str or Path
     device : str
         "cpu", "cuda", "cuda:N" or "mps". "auto" takes a GPU if there is one.
+    weights : path, optional
+        The file of its frozen backbone's weights, if one replaced the download in training.
 
     Examples
     --------
@@ -80,17 +116,31 @@ def load(path: str | Path, device: str | torch.device = "auto") -> ConceptModel:
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
-            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if (version := int(header["format_version"])) > FORMAT_VERSION and "cbmlib_spec" in header:
             raise CbmlibError(
                 f"{path} has format version {version}, and this cbmlib reads up to "
                 f"{FORMAT_VERSION}. Upgrade cbmlib."
             )
-        model = unpacked(weights, header)
+        claimed = header.pop("checksum", None)
+        if (claimed or version >= 4) and claimed != _checksum(tensors, header):
+            raise ValueError("the checksum differs")
+        model = unpacked(tensors, header)
     except CbmlibError:
         raise
     except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise CbmlibError(
-            f"{path} is damaged or was not written by cbmlib.models.save. Save the model again."
+            f"{path} is damaged or was not written by cbmlib.models.save. Restore it."
         ) from error
-    return model.to(target)
+    return with_weights(model, weights).to(target)
+
+
+def with_weights(model: ConceptModel, weights: str | Path | None) -> ConceptModel:
+    """Tell the model where the file of its frozen backbone is."""
+    backbone = model.spec.backbone
+    if weights is not None and backbone and not model.spec.settings.backbone:
+        if (given := backbone.with_file(weights)).weights != backbone.weights:
+            fix = "Give that file as --weights" if backbone.weights else "Leave --weights out"
+            raise CbmlibError(f"The model was trained on other weights of {backbone.name}. {fix}.")
+        model.spec = replace(model.spec, backbone=given)
+    return model

@@ -1,9 +1,10 @@
-"""From a user's table to a dataset, a trained folder and explained predictions."""
+"""What the commands make of a user's table: a trained folder, predictions, or a comparison."""
 
-RUN_FILES = MODEL, LAYOUT, METRICS, SPLITS, PAGE = (
-    "model.safetensors",
+RUN_FILES = LAYOUT, MODEL, METRICS, SPLITS, PAGE = (
     "layout.json",
+    "model.safetensors",
     "metrics.json",
     "splits.csv",
     "audit.html",
 )
+COMPARISON_FILES = COMPARISON_TABLE, COMPARISON_PAGE = "comparison.csv", "comparison.html"

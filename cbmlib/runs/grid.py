@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -16,6 +16,7 @@ from cbmlib import cache
 from cbmlib.data import ConceptData, Images
 from cbmlib.device import choose_device, provenance, small_fits
 from cbmlib.errors import CbmlibError
+from cbmlib.features import frozen
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, Recipe, Settings
 from cbmlib.models.recipes import lineage
@@ -133,6 +134,7 @@ class Grid:
 
         If any run fails, the others are finished and stored, and then the error names it.
         """
+        data = self._ready(data, grid.values())
         runs = self._runs(data, grid, seeds)
         plans = {variant: plan(data, variant.recipe) for variant in grid}
         keys = _measure_keys({measure for own in plans.values() for measure in own}, data)
@@ -171,6 +173,7 @@ class Grid:
         device: torch.device,
     ) -> list[ConceptModel]:
         """Trained by the workers, and loaded here onto `device`."""
+        data = self._ready(data, [settings])
         runs = self._runs(data, {variant: settings}, seeds).values()
         stored = {run: run.stored_model(device) for run in runs}
         missing = [run for run in runs if stored[run] is None]
@@ -180,7 +183,13 @@ class Grid:
         models = [stored[run] or run.model(data, device) for run in runs]
         for run, model in zip(runs, models, strict=True):
             self._record(variant, run, model.provenance)
+        for model in models if data.backbone and not settings.backbone else []:
+            model.spec = replace(model.spec, backbone=data.backbone)  # the cache keeps no path
         return models
+
+    def _ready(self, data: ConceptData, grid: Iterable[Settings]) -> ConceptData:
+        """With features in place of a table's images or texts, unless they are fine-tuned on."""
+        return data if any(settings.backbone for settings in grid) else frozen(data)
 
     def _runs(
         self, data: ConceptData, grid: dict[Variant, Settings], seeds: list[int]
@@ -197,7 +206,7 @@ class Grid:
 
     def _finish(self, tasks: dict[Run, Task], data: ConceptData) -> list[Any]:
         jobs, x = MAX_DEFAULT_JOBS, data["train"].x
-        if self.device.type != "cpu" or isinstance(x, Images):
+        if self.device.type != "cpu" or not isinstance(x, np.ndarray):
             jobs = 1
         elif any(stage.fit for run in tasks for stage in RECIPES[run.recipe].stages):
             jobs = int(MEMORY_FOR_FITS // x.nbytes)

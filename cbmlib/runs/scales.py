@@ -11,16 +11,15 @@ from typing import Any
 import torch
 
 from cbmlib.backbones import RESNET18, RESNET50
-from cbmlib.data import ConceptData, Images, keep_groups, load
-from cbmlib.data.base import CUB_INCOMPLETE
+from cbmlib.data import ConceptData, keep_groups, load
+from cbmlib.data.base import CUB_INCOMPLETE, Raw
 from cbmlib.data.catalog import SOURCES
 from cbmlib.data.synthetic import GENERATORS, STAND_INS
 from cbmlib.environment import data_folder
 from cbmlib.errors import require_known
-from cbmlib.features import extract
+from cbmlib.features import extract, frozen
 from cbmlib.models import Settings
 from cbmlib.models.recipes import lineage
-from cbmlib.tuning import OWN_DATA
 
 CHOSEN_FILE = Path(__file__).with_name("chosen.json")  # written by `make tune`
 CHOSEN_FILE_2 = CHOSEN_FILE.with_name("chosen_paper2.json")  # likewise
@@ -192,11 +191,10 @@ def is_smoke_run(scale: Scale, origin: str, model: str) -> bool:
 def settings_for(scale: Scale, origin: str, model: str) -> Settings:
     """A model's main configuration: the paper's values, our choices, then the scale's budget.
 
-    `origin` is the dataset's. A user's data has none, and never gets a smoke run's budget.
+    `origin` is the dataset's. Under the second paper's scales, a user's data is treated as CUB is,
+    and never gets a smoke run's budget.
     """
     if origin not in PUBLISHED:
-        if scale.paper != 2:
-            return OWN_DATA
         return settings_for(SCALES_2["standard"] if scale.stand_ins else scale, "cub", model)
     budget = scale.synthetic_training if origin in GENERATORS else scale.image_training
     if scale.paper == "both":
@@ -257,8 +255,10 @@ def read(name: str, scale: Scale, max_rows: int | None = None) -> ConceptData:
 def as_features(
     data: ConceptData, scale: Scale, weights: str | Path | None, device: torch.device
 ) -> ConceptData:
-    if scale.fine_tunes or not any(isinstance(split.x, Images) for split in data.splits.values()):
+    if scale.fine_tunes or not any(isinstance(split.x, Raw) for split in data.splits.values()):
         return data
+    if data.backbone:  # a user's table has named its own
+        return frozen(data, device)
     size = scale.mnist_size if data.origin == "mnist" else scale.image_size
     if scale.paper != 1 and not scale.stand_ins:  # a departure from both papers
         data = replace(data, description=f"{data.title}, frozen ResNet-18")

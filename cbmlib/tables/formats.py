@@ -1,13 +1,14 @@
-"""From a CSV, TSV, xlsx or Parquet file to a `Table`. The content decides, and not the suffix."""
+"""From one file or data frame to a `Table`. The content decides, and not the suffix."""
 
 import csv
 import io
+import json
 import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,14 @@ from cbmlib.errors import CbmlibError, require_known
 from cbmlib.tables.files import first_bytes, parsing, read_text, require_within
 from cbmlib.tables.table import TEXT, Header, Table, plain
 
+FRAME = Path("the data frame")  # what messages call one
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 HEADER_WITHIN = 30  # rows; a title may stand above the header
 CHUNK = 2_000_000  # cells held as Python strings at a time
 END = "\uffff"  # Unicode keeps it out of text
 DELIMITERS = ",;\t|"
 _LINE = re.compile(r"[^\r\n]*(\r\n|\r|\n)|[^\r\n]+")  # StringIO would take 4 bytes a letter
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 Row = tuple[int, list[str]]  # its line, counted from 1, and its cells
 
 
@@ -41,22 +44,50 @@ def read_table(
         raise CbmlibError(f"{path} is an old or a locked Excel file. Save it as plain xlsx or CSV.")
     if start.startswith(b"PK\x03\x04"):
         with parsing(path, "an xlsx file"), warnings.catch_warnings(action="ignore"):  # on styles
-            return Table(path, *_from_workbook(path, wanted, sheet), decimal)
+            return Table.of(path, *_from_workbook(path, wanted, sheet), decimal=decimal)
     if sheet is not None:
         raise CbmlibError(f"{path} is not an xlsx file, so it has no sheets. Leave --sheet out.")
     if start.startswith(b"PAR1"):
         with parsing(path, "a Parquet file"):
-            return Table(path, *_from_parquet(path), decimal)
+            return Table.of(path, *_from_parquet(path), decimal=decimal)
 
     text, notes = read_text(path)
     if "\0" in text:
-        raise CbmlibError(f"{path} is not CSV, TSV, xlsx or Parquet. Save it as CSV in UTF-8.")
-    found = {
-        mark: _find_header(_until_error(_csv_rows(text, mark, path)), wanted) for mark in DELIMITERS
-    }
+        raise CbmlibError(f"{path} is not CSV, TSV, JSON Lines, xlsx or Parquet. Save it as CSV.")
+    if _JSON.match(text):
+        return Table.of(path, *_from_json(text, path), decimal=decimal, notes=notes)
+    rows: dict[str, Callable[[], Iterator[Row]]]
+    rows = {mark: partial(_csv_rows, text, mark, path) for mark in DELIMITERS}
+    found = {mark: _find_header(_until_error(rows[mark]()), wanted) for mark in rows}
     delimiter = max(found, key=lambda mark: found[mark][0])
-    cells = _below_header(_csv_rows(text, delimiter, path), found[delimiter][1], path, ragged=False)
-    return Table(path, *cells, decimal, points_are_usual=delimiter != ";", notes=notes)
+    # Spaces are also found within cells, so they part a table only where nothing else does.
+    rows[" "] = lambda: _csv_rows(
+        re.sub(r"(?<! ) +(?=[\r\n]|$)", "", text.replace("\t", " ")), " ", path
+    )
+    (matches, _), line = found[delimiter]
+    if len(next((cells for at, cells in rows[delimiter]() if at == line), [])) < 2:
+        found[" "] = _find_header(_until_error(rows[" "]()), wanted)
+        delimiter = " " if found[" "][0][0] > matches or "*" in wanted else delimiter
+    line = found[delimiter][1]
+    # R writes no name for its row names. Between bare commas, a decimal comma would look the same.
+    may_have_names = delimiter != "," or bool(re.match(r'"[^\r\n]*[\r\n]+"', text))
+    named = may_have_names and _lacks_first_name(rows[delimiter](), line)
+    cells = _below_header(rows[delimiter](), line, path, row_names=named)
+    return Table.of(path, *cells, decimal=decimal, points_are_usual=delimiter != ";", notes=notes)
+
+
+def from_frame(frame: pd.DataFrame, decimal: str | None = None) -> Table:
+    """Its lines count from 1. An index that is no row number becomes a column."""
+    if frame.index.names != [None] or frame.index.dtype.kind not in "iu":
+        frame = frame.reset_index(names=[n or "" for n in frame.index.names], allow_duplicates=True)
+    columns = [(str(name), _as_arrow(column)) for name, column in frame.items()]
+    return Table.of(FRAME, *_from_arrow(columns, range(1, len(frame) + 1)), decimal=decimal)
+
+
+def _lacks_first_name(rows: Iterator[Row], header_line: int) -> bool:
+    header, *below = [c for at, c in islice(_filled(rows), 1000) if at >= header_line] or [[]]
+    longer = bool(below) and all(len(cells) == len(header) + 1 for cells in below)
+    return longer and any(cells[-1].strip() for cells in below)
 
 
 def _find_header(rows: Iterator[Row], wanted: Sequence[str]) -> tuple[tuple[int, int], int]:
@@ -78,11 +109,11 @@ def _filled(rows: Iterator[Row]) -> Iterator[Row]:
 
 
 def _below_header(
-    rows: Iterator[Row], header_line: int, path: Path, ragged: bool
+    rows: Iterator[Row], header_line: int, path: Path, ragged: bool = False, row_names: bool = False
 ) -> tuple[Header, pd.DataFrame]:
     """With `ragged`, a row may leave out its last cells."""
     rows = (row for row in _filled(rows) if row[0] >= header_line)
-    names = [cell.strip() for cell in next(rows, (0, []))[1]]
+    names = [""] * row_names + [cell.strip() for cell in next(rows, (0, []))[1]]
     if not names:
         raise CbmlibError(f"{path} is empty. Save it again.")
     width, chunks, count = max(i for i, name in enumerate(names) if name) + 1, [], 0
@@ -91,7 +122,7 @@ def _below_header(
         require_within(path, count := count + len(chunk), width)
         for line, cells in chunk:
             if not ragged and (len(cells) < width or "".join(cells[len(names) :]).strip()):
-                cause = "is cut short" if len(cells) < width else "has row names or bare commas"
+                cause = "is cut short" if len(cells) < width else "has bare commas"
                 raise CbmlibError(
                     f"Line {line} of {path} has {len(cells)} cells, but the header has "
                     f"{len(names)}. Mend that line; if the file {cause}, save it again."
@@ -188,7 +219,6 @@ def _as_text(cell: object) -> str:
 
 
 def _from_parquet(path: Path) -> tuple[Header, pd.DataFrame]:
-    """Numbers stay numbers. A column of equally long lists becomes NAME_0, NAME_1 and so on."""
     with parquet.ParquetFile(path) as file:
         about = file.metadata
         groups = [about.row_group(index) for index in range(about.num_row_groups)]
@@ -196,26 +226,70 @@ def _from_parquet(path: Path) -> tuple[Header, pd.DataFrame]:
         width = values // max(about.num_rows, 1)
         require_within(path, about.num_rows, width, sum(g.total_byte_size for g in groups))
         stored = file.read()
-    names, columns = [], []
-    for name, column in zip(stored.column_names, stored.columns, strict=True):
-        name, is_list = name.strip(), isinstance(column.type, LISTS)
-        if is_list and len(compute.unique(compute.list_value_length(column))) == 1:
-            flat = compute.list_flatten(column)
-            width = len(flat) // len(column)
-            parts = [flat.take(np.arange(index, len(flat), width)) for index in range(width)]
-            names += [f"{name}_{index}" for index in range(len(parts))]
-            columns += [_from_arrow(part) for part in parts]
-        else:
-            names.append(name)
-            columns.append(_from_arrow(column))
-    cells = pd.concat(columns, axis=1, ignore_index=True).set_axis(range(1, len(stored) + 1))
+    columns = list(zip(stored.column_names, stored.columns, strict=True))
+    return _from_arrow(columns, range(1, len(stored) + 1))
+
+
+def _from_json(text: str, path: Path) -> tuple[Header, pd.DataFrame]:
+    """One object a line, or one list of objects, which then count as its lines."""
+    lines = [text] if text.lstrip()[0] == "[" else text.split("\n")
+    records: dict[int, Any] = {}
+    for line, content in enumerate(lines, start=1):
+        try:
+            found = json.loads(content) if content.strip() else []
+        except (ValueError, RecursionError) as error:
+            raise CbmlibError(f"Line {line} of {path} is not JSON ({error}). Mend it.") from error
+        records |= dict(enumerate(found if isinstance(found, list) else [found], start=line))
+    if wrong := [line for line, record in records.items() if not isinstance(record, dict)]:
+        raise CbmlibError(f"Line {wrong[0]} of {path} is no JSON object. Remove it.")
+    names = list({name: None for record in records.values() for name in record})
+    require_within(path, len(records), len(names))
+    columns = [(n, _as_arrow([record.get(n) for record in records.values()])) for n in names]
+    return _from_arrow(columns, list(records))
+
+
+def _as_arrow(values: Any) -> pa.Array:
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # of mixed types, or such as paths
+        return pa.array(["" if pd.isna(value) is True else str(value) for value in values])
+
+
+def _from_arrow(
+    columns: list[tuple[str, pa.Array]], lines: Sequence[int]
+) -> tuple[Header, pd.DataFrame]:
+    found = [part for name, column in columns for part in _plain_columns(name.strip(), column)]
+    cells = pd.DataFrame(dict(enumerate(part for _, part in found))).set_axis(lines)
     empty = np.all([cells[i].isna() | (cells[i] == "") for i in cells], axis=0)
-    return Header(names), cells[~empty]
+    return Header([name for name, _ in found]), cells[~empty] if found else cells[:0]
 
 
-def _from_arrow(column: pa.Array) -> pd.Series:
-    if pa.types.is_floating(column.type):
-        return pd.Series(np.asarray(column))
-    if pa.types.is_nested(column.type) or "binary" in str(column.type):
-        return pd.Series(["<no plain value>"] * len(column), dtype=TEXT)
-    return column.to_pandas(integer_object_nulls=True).astype(TEXT).fillna("").str.strip()
+def _plain_columns(name: str, column: pa.Array) -> Iterator[tuple[str, pd.Series]]:
+    """Floats and bytes stay as they are. Equally long lists of numbers become NAME_0 and so on."""
+    kind = column.type
+    if pa.types.is_struct(kind):
+        fields = {field.name: compute.struct_field(column, field.name) for field in kind}
+        if fields.keys() == {"bytes", "path"}:  # an image of Hugging Face's datasets
+            inside = fields["bytes"].null_count < len(column)
+            yield from _plain_columns(name, fields["bytes" if inside else "path"])
+            return
+        for own, part in fields.items():
+            yield from _plain_columns(f"{name}.{own}", part)
+    elif isinstance(kind, LISTS) and "string" in str(kind.value_type):
+        texts = [
+            None if own is None else "|".join(map(str, own)) or "none" for own in column.to_pylist()
+        ]
+        yield from _plain_columns(name, pa.array(texts))
+    elif isinstance(kind, LISTS) and len(compute.unique(compute.list_value_length(column))) == 1:
+        flat = compute.list_flatten(column)
+        for index in range(width := len(flat) // len(column)):
+            part = flat.take(np.arange(index, len(flat), width))
+            yield from _plain_columns(f"{name}_{index}", part)
+    elif pa.types.is_nested(kind):
+        yield name, pd.Series(["<no plain value>"] * len(column), dtype=TEXT)
+    elif pa.types.is_floating(kind):
+        yield name, pd.Series(np.asarray(column))
+    elif "binary" in str(kind):
+        yield name, pd.Series(column.to_pylist(), dtype=object)
+    else:
+        yield name, column.to_pandas(integer_object_nulls=True).astype(TEXT).fillna("").str.strip()

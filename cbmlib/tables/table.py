@@ -5,8 +5,9 @@ import fnmatch
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,9 @@ TEXT = "string[pyarrow]"
 TOTALS = ("total", "totals", "grand total", "sum", "mean", "average", "summe", "gesamt")
 NOT_UTF8 = "The file was read as Windows-1252. If its names look garbled, save it as UTF-8."
 THE_REST = "*"
-SINGLE_ROLES = ("label", "image", "split", "group")  # each is one column
+SINGLE_ROLES = ("label", "image", "text", "split", "group")  # each is one column
+ROW_NAMES = "row names"  # what a first column without a name can be called
+SPLIT_OF_FILE = -1  # the position of a hidden column: the split that a row's file stands for
 INDEX = re.compile(r"Unnamed: [0-9.]+|__index_level_[0-9]+__")  # as pandas stores row numbers
 WILDCARDS = frozenset("*?[")
 
@@ -33,6 +36,14 @@ def items_of(pattern: str) -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
+def as_pattern(names: Any) -> Any:
+    """A list of names, as `items_of` reads them. Anything else stays as it is."""
+    if names is None or isinstance(names, str):
+        return names
+    names = [str(name).replace('"', '""') for name in np.atleast_1d(names)]
+    return names[0] if len(names) == 1 and '"' not in names[0] else '"' + '","'.join(names) + '"'
+
+
 class Header:
     """A row of column names, and the positions that a name or a pattern picks."""
 
@@ -45,11 +56,17 @@ class Header:
         for position, name in enumerate(self.names):
             if name:  # an index column has none, and is never meant
                 self._positions.setdefault(plain(name), []).append(position)
+        self._has_row_names = self.names[:1] == [""] and ROW_NAMES not in self._positions
 
     def named(self, name: str) -> list[int]:
         """The columns of that name: those spelt exactly so, if there are any."""
+        if self._has_row_names and plain(name) == ROW_NAMES:
+            return [0]
         found = self._positions.get(plain(name), [])
         return [position for position in found if self.names[position] == name] or found
+
+    def spelt(self, position: int) -> str:
+        return self.names[position] or ROW_NAMES * (position == 0 and self._has_row_names)
 
     def matching(self, item: str) -> list[int]:
         """A name, or else a shell-style pattern."""
@@ -74,24 +91,41 @@ class Header:
 
 @dataclass(frozen=True)
 class Table:
-    """A file's cells under their header, whatever its format."""
+    """The cells of one or more files under their header, whatever the format."""
 
-    path: Path
+    path: Path  # the first file
     header: Header
-    cells: pd.DataFrame  # by line and position: stripped text, or Parquet's floats
+    cells: pd.DataFrame  # by (file, line) and position: stripped text, floats or images' bytes
     decimal: str | None = None  # the user's word on what 1,234 and 1.234 mean
     points_are_usual: bool = True  # not so between semicolons
     notes: list[str] = field(default_factory=list)  # how anything surprising was read
+    # For the mark in a number such as 1.234, the decimal mark by which it is read.
+    marks: dict[str, str] = field(default_factory=dict)
+    joined: dict[int, pd.Index] = field(default_factory=dict)  # the lines of another file's columns
 
-    def __post_init__(self) -> None:
-        if not len(self):
-            raise CbmlibError(f"{self.path} has a header and no rows. Save it again.")
-        for position, cell in self.cells.iloc[-1, :2].items():
-            if plain(str(cell)).rstrip(":") in TOTALS and (self.cells[position] == cell).sum() == 1:
+    @classmethod
+    def of(cls, path: Path, header: Header, cells: pd.DataFrame, **options: Any) -> "Table":
+        """From one file's cells, by line."""
+        if not len(cells):
+            raise CbmlibError(f"{path} has a header and no rows. Save it again.")
+        for position, cell in cells.iloc[-1, :2].items():
+            if plain(str(cell)).rstrip(":") in TOTALS and (cells[position] == cell).sum() == 1:
                 raise CbmlibError(
-                    f"Line {self.cells.index[-1]} of {self.path} is a row of totals ({cell!r}), "
+                    f"Line {cells.index[-1]} of {path} is a row of totals ({cell!r}), "
                     "and no example. Remove that line."
                 )
+        places = pd.MultiIndex.from_product([[str(path)], cells.index], names=["file", "line"])
+        return cls(path, header, cells.set_axis(places), **options)
+
+    def rows(self, kept: np.ndarray) -> "Table":
+        joined = {position: places[kept] for position, places in self.joined.items()}
+        return replace(self, cells=self.cells.iloc[kept], joined=joined)
+
+    @property
+    def places(self) -> pd.DataFrame:
+        """Each row's line, and its file if there are several."""
+        places = self.cells.index.to_frame(index=False)
+        return places if places["file"].nunique() > 1 else places[["line"]]
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -149,18 +183,22 @@ class Table:
         return roles
 
     def __getitem__(self, name: str) -> pd.Series:
-        """One column, by line."""
+        """One column, by file and line."""
         name = self.name(name)
-        return self.cells[self.header.named(name)[0]].rename(name)
+        position = self.header.named(name)[0]
+        return (
+            self.cells[position].rename(name).set_axis(self.joined.get(position, self.cells.index))
+        )
 
     def text(self, name: str) -> pd.Series:
-        return self[name].astype(TEXT).fillna("")
+        return as_text(self[name])
 
     def _spelling(self, item: str, positions: Sequence[int], several: bool = False) -> list[str]:
-        names = [self.header.names[position] for position in positions]
+        names = [self.header.spelt(position) for position in positions]
         if not names:
+            every = map(self.header.spelt, range(len(self.header.names)))
             try:
-                require_known("column", item, [name for name in self.header.names if name])
+                require_known("column", item, [*filter(None, every)])
             except CbmlibError as error:
                 hint = f" {NOT_UTF8}" * (NOT_UTF8 in self.notes)
                 raise CbmlibError(f"{self.path}: {error}{hint}") from None
@@ -169,12 +207,32 @@ class Table:
         return names
 
 
-def require_cells(valid: pd.Series | np.ndarray, cells: pd.Series, path: Path, rule: str) -> None:
-    """Raise at the first cell that is not `valid`."""
+def holds_images(cells: pd.Series) -> bool:
+    """Whether the cells are the bytes of files."""
+    return cells.dtype == object
+
+
+def as_text(cells: pd.Series) -> pd.Series:
+    shown = cells.map(lambda _: "<an image>", "ignore") if holds_images(cells) else cells
+    return shown.astype(TEXT).fillna("")
+
+
+def first_of(cells: pd.Series) -> str:
+    """Such as: Line 2 of a.csv has 'x' under 'ripe'."""
+    (file, line), cell = cells.index[0], as_text(cells[:1]).iloc[0]
+    return (
+        f"Line {line} of {file} has {repr(cell[:100]) if cell else 'a blank'} under {cells.name!r}"
+    )
+
+
+def require_cells(valid: Any, cells: pd.Series, rule: str, fix: str = "") -> None:
+    """Raise at the first cell that is not `valid`. `fix` is for a fault that many lines share."""
     wrong = cells[~np.asarray(valid, bool)]
-    if len(wrong):
-        found = repr(cell[:60]) if (cell := str(wrong.iloc[0])) else "a blank"
-        raise CbmlibError(
-            f"Line {wrong.index[0]} of {path} has {found} under {cells.name!r}, "
-            f"which must be {rule}. Mend or remove that line."
-        )
+    if not len(wrong):
+        return
+    advice = "Mend or remove that line."
+    if len(wrong) > 1:
+        count = "Every line fails" if len(wrong) == len(cells) else f"{len(wrong):,} lines fail"
+        usual = "Check that it is the right column." if len(wrong) == len(cells) else "Mend them."
+        advice = f"{count} alike. {fix or usual}"
+    raise CbmlibError(f"{first_of(wrong)}, which must be {rule}. {advice}")

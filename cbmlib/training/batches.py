@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cbmlib.backbones import resized
 from cbmlib.data import Images, Split
-from cbmlib.data.images import augmented, whole
+from cbmlib.data.base import Backbone
 from cbmlib.models.base import Batch
 from cbmlib.models.inference import IMAGE_BATCH
 
@@ -51,7 +52,7 @@ class ImageRows:
     """
 
     images: Images
-    size: int
+    backbone: Backbone
     c: Tensor
     y: Tensor
 
@@ -73,8 +74,7 @@ class ImageRows:
                 yield Batch(x, self.c[rows], self.y[rows])
 
     def _pixels(self, rows: np.ndarray, seed: int | None) -> Tensor:
-        some, size = self.images[rows], self.size
-        x = whole(some, size) if seed is None else augmented(some, size, seed)
+        x = resized(self.images[rows], self.backbone, seed)
         return torch.from_numpy(x).pin_memory() if self.y.is_cuda else torch.from_numpy(x)
 
 
@@ -82,13 +82,13 @@ Rows = FeatureRows | ImageRows
 
 
 def rows_of(
-    split: Split, image_size: int, device: torch.device, chosen: np.ndarray | None = None
+    split: Split, backbone: Backbone | None, device: torch.device, chosen: np.ndarray | None = None
 ) -> Rows:
     """`chosen` is a mask over the split's rows."""
     places = np.arange(len(split)) if chosen is None else np.flatnonzero(chosen)
     c, y = (torch.from_numpy(array[places]).to(device) for array in (split.c, split.y))
-    if isinstance(split.x, Images):
-        return ImageRows(split.x[places], image_size, c, y)
+    if backbone and isinstance(split.x, Images):
+        return ImageRows(split.x[places], backbone, c, y)
     with warnings.catch_warnings(action="ignore"):  # that it is read-only: it is never written
-        x = torch.from_numpy(np.ascontiguousarray(split.x))
+        x = torch.from_numpy(np.ascontiguousarray(split.features))
     return FeatureRows(x.to(device), torch.from_numpy(places).to(device), c, y)

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import numpy as np
 import torch
 
 from cbmlib import cache
-from cbmlib.data import ConceptData, Images, Split
+from cbmlib.data import ConceptData, Split
+from cbmlib.data.base import Raw
 from cbmlib.environment import precision
 from cbmlib.models import RECIPES, Settings
 from cbmlib.models.recipes import lineage
@@ -39,12 +41,13 @@ def data_key(data: ConceptData, weights: str | Path | None = None) -> str:
     start = weights and np.fromfile(Path(weights).expanduser(), np.uint8)
     names = list(data.concept_names), list(data.class_names)
     groups = [np.asarray(group).tolist() for group in data.groups.values()]
-    return cache.key_of(names, groups, rows_key([data["train"], data["val"]]), start)
+    kind = bool(data.origin), data.categories, data.backbone and replace(data.backbone, file=None)
+    return cache.key_of(names, groups, kind, rows_key([data["train"], data["val"]]), start)
 
 
 def rows_key(splits: Iterable[Split]) -> str:
     return cache.key_of(
-        [(s.x.digest() if isinstance(s.x, Images) else s.x, s.c, s.y, s.patients) for s in splits]
+        [(s.x.digest() if isinstance(s.x, Raw) else s.x, s.c, s.y, s.patients) for s in splits]
     )
 
 

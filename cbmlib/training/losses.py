@@ -1,6 +1,5 @@
 """The training loss, term by term: L = L_y + lambda_c L_c + lambda_int L_int, in nats."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,8 @@ from torch.nn import functional
 
 from cbmlib.models import Code, ConceptModel, Stage
 from cbmlib.models.base import Batch
+from cbmlib.models.foreign import Model, class_logits, plain
+from cbmlib.models.information import fused_cs_qmi, gram
 from cbmlib.models.recipes import randint
 
 
@@ -26,9 +27,7 @@ def concept_loss(logits: Tensor, concepts: Tensor, weights: Tensor | None = None
     return (known * each).sum() / known.sum().clamp(min=1)
 
 
-def intervention_loss(
-    model: Callable[[Any, Tensor, Tensor], Tensor], x: Any, concepts: Tensor, labels: Tensor
-) -> Tensor:
+def intervention_loss(model: Model, x: Any, concepts: Tensor, labels: Tensor) -> Tensor:
     """L_int (Espinosa Zarlenga, section 5.1): the task loss after intervening on every concept.
 
     Parameters
@@ -52,7 +51,61 @@ def intervention_loss(
     0.0
     """
     every_known_concept = ~concepts.isnan()
-    return task_loss(model(x, concepts.nan_to_num(), every_known_concept), labels)
+    logits = model(x, concepts.nan_to_num(), every_known_concept)
+    return task_loss(class_logits(logits, len(labels)), labels.long().flatten())
+
+
+def randint_mask(concepts: Tensor, chance: float = 0.25, by_row: bool = True) -> Tensor:
+    """RandInt (Espinosa Zarlenga et al., 2022): which concepts to intervene on in a training step.
+
+    Parameters
+    ----------
+    concepts : (rows, k)
+        The true concepts. A blank one, NaN, is never drawn.
+    chance : float
+    by_row : bool
+        False makes one draw for the whole batch, as cbmlib's own trainer does.
+
+    Returns
+    -------
+    Tensor of booleans (rows, k)
+
+    Examples
+    --------
+    >>> randint_mask(torch.tensor([[1.0, torch.nan]]), chance=1).tolist()
+    [[True, False]]
+    """
+    draws = torch.rand(concepts.shape if by_row else concepts.shape[1:], device=concepts.device)
+    return (draws < chance) & ~concepts.isnan()
+
+
+def cs_qmi_penalty(representation: Tensor, inputs: Tensor, width: float = 0.5) -> Tensor:
+    """What a representation keeps of its input: the second term of Eq. 12 and 13 of Li et al.
+
+    Parameters
+    ----------
+    representation : (rows, k, m) or (rows, d)
+        The first gives Eq. 12's mean over the concepts, and the second Eq. 13's single term. The
+        rows must be in random order.
+    inputs : (rows, ...)
+        What the encoder read. They get no gradient.
+    width : float
+        The kernel's, as a share of the typical distance between two rows.
+
+    Returns
+    -------
+    Tensor with one number, which the paper weighs by 0.25
+
+    Examples
+    --------
+    >>> x = torch.randn(200, 2)
+    >>> bool(cs_qmi_penalty(torch.randn(200, 2), x) < cs_qmi_penalty(3 * x, x))
+    True
+    """
+    z = plain(representation, "The representation")
+    by_concept = z.transpose(0, 1) if z.dim() == 3 else z.reshape(1, len(z), -1)
+    source = gram(plain(inputs, "The inputs").detach().reshape(len(z), -1).to(z.dtype), width)
+    return fused_cs_qmi(by_concept, source, width).mean()
 
 
 def total_loss(
@@ -87,7 +140,7 @@ def task_logits(
 ) -> Tensor:
     """What L_y judges: the class logits after the stage's interventions, such as RandInt's.
 
-    `leaders` (k,) is the first concept of each concept's group.
+    Each concept follows the draw for its entry in `leaders` (k,), such as its category's first.
     """
     settings = model.spec.settings
     draw_mask = randint if settings.use_randint and stage.correctable else stage.corrections
@@ -96,8 +149,9 @@ def task_logits(
     if not (model.training and draw_mask):
         return model.decode(code)
     mask = draw_mask(code, settings)
-    by_group = stage.by_group and leaders is not None
-    return model.decode(code, concepts, mask[..., leaders] if by_group else mask)
+    if leaders is not None:
+        mask = mask.expand(*mask.shape[:-1], len(leaders))[..., leaders]
+    return model.decode(code, concepts, mask)
 
 
 def rarity_weights(concepts: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 import math
 import os
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +13,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from cbmlib.backbones import output_width, pretrained
+from cbmlib.backbones import output_width, pretrained, settled
 from cbmlib.data import ConceptData, Images
-from cbmlib.data.base import blocks
+from cbmlib.data.base import Backbone, Raw, blocks, random_share
 from cbmlib.device import choose_device, provenance, random_state, seeded, set_random_state
-from cbmlib.errors import CbmlibError
+from cbmlib.environment import progress
+from cbmlib.errors import CbmlibError, Note
+from cbmlib.features import frozen
 from cbmlib.models import RECIPES, ConceptModel, Settings, Stage
 from cbmlib.models.base import Batch, Spec
 from cbmlib.models.recipes import build, lineage
 from cbmlib.training.batches import Rows, rows_of
 from cbmlib.training.checkpoints import Checkpoint, data_key, run_key
+from cbmlib.training.defaults import completed
 from cbmlib.training.losses import rarity_weights, task_logits, total_loss
 
 PROBE_SHARE = 0.2
@@ -43,9 +48,11 @@ def train(
     model : str
         A name in `RECIPES`.
     data : ConceptData
-        Features, or images if the settings name a `backbone`. That network is then fine-tuned,
-        and if that is interrupted, the same call continues from a checkpoint in the cache.
+        Features; or images or texts from `from_table`, which go through its frozen backbone. If
+        the settings name a `backbone`, that network is fine-tuned on the images instead, and an
+        interrupted call continues from a checkpoint in the cache.
     settings : Settings, optional
+        On your own data, the default is the first that `cbmlib train` tries.
     seed : int
         Fixes the starting weights, the batches and the noise. PyTorch's own seed is left alone.
     device : str
@@ -67,18 +74,40 @@ def train(
         raise CbmlibError(
             f"Only a Study knows {model!r}. Give {plain!r} and the setting lint_weight."
         )
-    names, target, settings = lineage(model), choose_device(device), settings or Settings()
+    names, target, settings = lineage(model), choose_device(device), completed(settings, data)
+    data = data if settings.backbone else frozen(data, device)
     check_inputs(data, settings, weights)
     rows = data_key(data, weights) if settings.backbone else None
     network, checkpoints = None, []
     for name in names:
         own = settings if name == model else settings.plain()
         checkpoints.append(Checkpoint(rows and run_key(name, rows, own, seed, target)))
-        network = train_from(network, name, data, own, seed, target, weights, checkpoints[-1])
+        with progress(None, f"{name}, seed {seed}", unit=" steps") as bar:
+            given = name, data, own, seed, target, weights, checkpoints[-1]
+            network = train_from(network, *given, on_step=bar.update)
     for checkpoint in checkpoints:
         checkpoint.remove()
     assert network
+    for fault in faults_of(network, data):
+        warnings.warn(fault, Note, stacklevel=2)
     return network
+
+
+@torch.no_grad()
+def faults_of(model: ConceptModel, data: ConceptData) -> list[str]:
+    """On a user's own data, with the inputs that `model.encode` takes."""
+    if data.origin or model.spec.settings.max_steps:
+        return []
+    faults, rows = [], rows_of(data["val"], model.spec.backbone, model.device)
+    if (blank := np.array(data.concept_names)[np.isnan(data["train"].c).all(0)]).size:
+        faults.append(f"The concepts {blank.tolist()} are blank in every training row.")
+    named = torch.cat([model(batch.x).argmax(1) for batch in rows.in_order()]).unique()
+    if len(named) == 1 < len(rows.y.unique()):
+        faults.append(
+            f"{model.spec.recipe} names the class {data.class_names[named[0]]!r} for every "
+            "validation row. Try a higher learning_rate, more epochs or hidden layers."
+        )
+    return faults
 
 
 def train_from(
@@ -90,6 +119,7 @@ def train_from(
     device: torch.device,
     weights: str | Path | None,
     checkpoint: Checkpoint,
+    on_step: Callable[[], object] = lambda: None,
 ) -> ConceptModel:
     """`train`, given checked inputs and any model that the recipe starts from."""
     with seeded(seed, device):
@@ -98,7 +128,7 @@ def train_from(
         else:
             model = _new_model(recipe, data, settings, weights)
         model.to(device).provenance = provenance(device, int(seed))
-        saved, validation = checkpoint.load(), rows_of(data["val"], settings.image_size, device)
+        saved, validation = checkpoint.load(), rows_of(data["val"], model.spec.backbone, device)
         for number, stage in enumerate(RECIPES[recipe].stages):
             if number < saved.get("stage", 0) or (
                 stage.when and not stage.when(model.spec.settings)
@@ -108,11 +138,11 @@ def train_from(
             if stage.fit or stage.count:
                 _fit(model, stage, rows)
             else:
-                leaders = _group_leaders(data, device) if stage.by_group else None
-                descent = Descent(model, stage, rows, leaders)
+                groups = data.all_groups if stage.by_group else model.spec.categories
+                descent = Descent(model, stage, rows, _leaders(groups, model))
                 if saved.get("stage") == number:
                     descent.load_state_dict(saved)
-                while descent.epoch(validation):
+                while descent.epoch(validation, on_step):
                     if checkpoint.is_due():
                         checkpoint.save(descent.state_dict() | {"stage": number})
                 model.load_state_dict(descent.progress.best_weights)
@@ -161,7 +191,7 @@ class Descent:
         self.optimiser.zero_grad()
         return loss.detach()
 
-    def epoch(self, validation: Rows) -> bool:
+    def epoch(self, validation: Rows, on_step: Callable[[], object] = lambda: None) -> bool:
         """Train for one epoch, and keep the weights if they are the best. False after the last."""
         model, stage, progress, rows = self.model, self.stage, self.progress, len(self.rows.y)
         settings = model.spec.settings
@@ -176,7 +206,10 @@ class Descent:
         model.training = True
         self.learners.train()
         shuffled = self.rows.for_training(torch.randperm(rows), batches, int(steps_left))
-        losses = [self.step(batch) for batch in shuffled]
+        losses = []
+        for batch in shuffled:
+            losses.append(self.step(batch))
+            on_step()
         if settings.optimiser == "sgd":
             self.schedule.step(torch.stack(losses).sum().item())
 
@@ -219,7 +252,7 @@ def validate(
         if stage.task_loss:
             errors += (task_logits(model, stage, code, batch.c).argmax(1) != batch.y).sum()
         if stage.concept_loss:
-            wrong = known & ((code.logits >= 0) != batch.c.bool())
+            wrong = known & ((model.bottleneck.decided(code.logits) >= 0) != (batch.c >= 0.5))
             errors += len(batch.y) * wrong.sum() / known.sum().clamp(min=1)
     loss, error = losses.item() / len(rows.y), errors.item() / len(rows.y)
     if not math.isfinite(loss):
@@ -246,16 +279,18 @@ def _fit(model: ConceptModel, stage: Stage, rows: Rows) -> None:
 def _rows_for(stage: Stage, data: ConceptData, model: ConceptModel) -> Rows:
     split, chosen = data["val" if stage.rows == "val" else "train"], None
     if stage.rows in ("probe", "non-probe"):
-        chosen = split.held_out(PROBE_SHARE) == (stage.rows == "probe")
-    rows = rows_of(split, model.spec.settings.image_size, model.device, chosen)
+        chosen = random_share(split.units, PROBE_SHARE) == (stage.rows == "probe")
+    rows = rows_of(split, model.spec.backbone, model.device, chosen)
     if len(rows.y) < 2:
         raise CbmlibError(f"{model.spec.recipe} has too few {stage.rows} rows. Give more data.")
     return rows
 
 
-def _group_leaders(data: ConceptData, device: torch.device) -> Tensor:
-    leader = {int(i): int(min(group)) for group in data.all_groups.values() for i in group}
-    return torch.tensor([leader[i] for i in sorted(leader)], device=device)
+def _leaders(groups: dict[str, list[int]], model: ConceptModel) -> Tensor | None:
+    """The first concept of each concept's group."""
+    leader = {int(i): int(min(group)) for group in groups.values() for i in group}
+    found = [leader.get(i, i) for i in range(model.spec.concepts)]
+    return torch.tensor(found, device=model.device) if groups else None
 
 
 def check_inputs(data: ConceptData, settings: Settings, weights: str | Path | None) -> None:
@@ -265,9 +300,9 @@ def check_inputs(data: ConceptData, settings: Settings, weights: str | Path | No
             f"The setting backbone fine-tunes on images, but {data.name} holds features. "
             "Give the images, or leave backbone out."
         )
-    if not settings.backbone and any(images):
+    if not settings.backbone and any(isinstance(data[name].x, Raw) for name in ("train", "val")):
         raise CbmlibError(
-            "This data holds images. Call cbmlib.features.extract on it first, or name a "
+            "This data holds images or texts. Call cbmlib.features.extract on it first, or name a "
             "backbone in the settings to fine-tune it."
         )
     if weights is not None and not settings.backbone:
@@ -282,18 +317,24 @@ def _new_model(
     recipe: str, data: ConceptData, settings: Settings, weights: str | Path | None
 ) -> ConceptModel:
     names = list(data.concept_names), list(data.class_names)
-    if settings.backbone:
-        backbone = pretrained(settings.backbone, weights)
-        model = build(Spec(recipe, output_width(backbone, settings.image_size), *names, settings))
-        model.backbone = backbone
+    categories = {} if data.origin else data.categories  # the papers treat each concept alone
+    if settings.backbone and isinstance(images := data["train"].x, Images):
+        network = pretrained(settings.backbone, weights)
+        backbone = settled(Backbone(settings.backbone, size=settings.image_size), images)
+        width = output_width(network, settings.image_size)
+        model = build(Spec(recipe, width, *names, settings, categories, backbone))
+        model.backbone = network
         return model
     x = data["train"].features
-    model = build(Spec(recipe, x.shape[1], *names, settings))
+    model = build(Spec(recipe, x.shape[1], *names, settings, categories, data.backbone))
     if settings.standardise:
         centre = x.mean(0, dtype=float)
         spread = np.sqrt(sum(np.square(block - centre).sum(0) for block in blocks(x)) / len(x))
-        # A floor keeps columns that are nearly constant in training from exploding later.
-        spread = spread.clip(min=0.1 * float(np.median(spread)) or 1.0)
+        if data.origin or data.backbone:
+            # A floor keeps features that are nearly constant in training from exploding later.
+            spread = spread.clip(min=0.1 * float(np.median(spread)) or 1.0)
+        else:  # each column of a table has a unit of its own
+            spread[np.ptp(x, axis=0) == 0] = 1
         model.centre.copy_(torch.from_numpy(centre))
         model.spread.copy_(torch.from_numpy(spread))
     return model

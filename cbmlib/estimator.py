@@ -1,0 +1,190 @@
+"""Any concept model behind scikit-learn's interface."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_consistent_length, check_random_state
+from sklearn.utils.multiclass import type_of_target
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from cbmlib.data import ConceptData, Split
+from cbmlib.data.base import linked, repeats_of
+from cbmlib.data.layout import Layout
+from cbmlib.data.own_table import dealt, warn_of
+from cbmlib.errors import CbmlibError, require_known
+from cbmlib.measures.arrays import as_array, require_one_order
+from cbmlib.models import Prediction, predict
+from cbmlib.tables import Table
+from cbmlib.tables.columns import Column, concept_columns, meanings_of
+from cbmlib.tables.formats import from_frame
+from cbmlib.tuning import tune
+
+SETTINGS = ("hidden", "learning_rate", "epochs", "concept_weight", "lint_weight", "embedding_size")
+SHARES = {"train": 0.8, "val": 0.2}
+
+
+class ConceptClassifier(ClassifierMixin, BaseEstimator):
+    """A concept model as a scikit-learn classifier. It is trained as `cbmlib train` trains one.
+
+    Parameters
+    ----------
+    model : str
+        A name in `RECIPES`. With "+lint" after it, L_int is added.
+    hidden, learning_rate, epochs, concept_weight, lint_weight, embedding_size : optional
+        As in `Settings`. Unless the first two are both given, `fit` tries a linear and a two-layer
+        encoder, and a fifth of the rows choose.
+    settings : dict, optional
+        Any other settings, by name.
+    blank, uncertain : {"no", "yes", "unknown"}, optional
+        What a blank and a -1 mean among the concepts.
+    random_state : int, optional
+    device : str
+
+    Attributes
+    ----------
+    model_ : ConceptModel
+    classes_ : array (classes,)
+    concept_names_ : list of str
+        A category has one for each state, such as "colour=red".
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> C = pd.DataFrame({"ripe": X[:, 0] > 0})
+    >>> y = np.where(C["ripe"], "eat", "wait")
+    >>> classifier = ConceptClassifier("independent-cbm", epochs=40).fit(X, y, concepts=C)
+    >>> classifier.predict([[-2, 0]]).tolist(), classifier.predict([[-2, 0]], {"ripe": 1}).tolist()
+    (['wait'], ['eat'])
+    """
+
+    __metadata_request__fit = {"concepts": True}  # noqa: RUF012, as scikit-learn reads it
+
+    def __init__(
+        self,
+        model: str = "cem",
+        *,
+        hidden: tuple[int, ...] | None = None,
+        learning_rate: float | None = None,
+        epochs: int | None = None,
+        concept_weight: float | None = None,
+        lint_weight: float | None = None,
+        embedding_size: int | None = None,
+        settings: Mapping[str, Any] | None = None,
+        blank: str | None = None,
+        uncertain: str | None = None,
+        random_state: int | None = 0,
+        device: str = "auto",
+    ) -> None:
+        self.model = model
+        self.hidden = hidden
+        self.learning_rate = learning_rate
+        self.epochs = epochs
+        self.concept_weight = concept_weight
+        self.lint_weight = lint_weight
+        self.embedding_size = embedding_size
+        self.settings = settings
+        self.blank = blank
+        self.uncertain = uncertain
+        self.random_state = random_state
+        self.device = device
+
+    def fit(self, X: Any, y: Any, concepts: Any = None, groups: Any = None) -> "ConceptClassifier":
+        """Train on `X` (rows, features), `y` (rows,) and the true `concepts` (rows, k).
+
+        The concepts are an array or a data frame, and are read as a table's are: yes and no, soft
+        scores, categories or blanks. Rows that share a value in `groups` (rows,) stay together.
+        """
+        require_one_order(X, y, concepts, groups)
+        if y is not None and np.asarray(y).shape[1:] > (1,):
+            raise CbmlibError("Multi-label targets are out of scope. Give y as one class a row.")
+        x, y = validate_data(self, X, y, dtype=np.float32, ensure_min_samples=3)
+        if type_of_target(y, "y", raise_unknown=True) == "continuous":
+            raise CbmlibError("Unknown label type: continuous. Regression is out of scope.")
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise CbmlibError("y holds 1 class. Give two or more.")
+        if concepts is None:  # scikit-learn's own tools may fit without them
+            warnings.warn(
+                "No concepts were given, so the classes stand in for them. Call fit(X, y, "
+                "concepts=C), or give cross_val_score params={'concepts': C}.",
+                stacklevel=2,
+            )
+            concepts = pd.get_dummies(labels, prefix="class")
+        check_consistent_length(x, concepts, groups)
+        table = _as_table(concepts)
+        names = [name for name in table.header.names if name]
+        columns = concept_columns(table, names, meanings_of(self.blank, self.uncertain))
+        self._layout = Layout("y", columns, [])
+        self.concept_names_ = self._layout.concept_names
+        warn_of([note for note in table.notes if "categories" not in note])
+
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        rows = Split(x, np.hstack([column.read(table) for column in columns]), labels, groups)
+        held = dealt(labels, linked(rows.units, repeats_of(x)), SHARES, seed) == "val"
+        splits = {"train": rows[~held], "val": rows[held] if held.any() else rows}
+        classes = list(map(str, self.classes_))
+        data = ConceptData(
+            "X", splits | {"test": splits["val"]}, self.concept_names_, classes, self._layout.groups
+        )
+        own = {name: value for name in SETTINGS if (value := getattr(self, name)) is not None}
+        (self.model_,) = tune(
+            self.model, data, [seed], self.device, **{**(self.settings or {}), **own}
+        )
+        return self
+
+    def predict(self, X: Any, interventions: Any = None) -> np.ndarray:
+        """The classes (rows,).
+
+        `interventions` is a dict from a concept to one value or to (rows,) values; or a data frame
+        with some of the concepts' columns, or an array with all. A blank leaves a concept alone.
+        """
+        labels = self._predicted(X, interventions).labels
+        return self.classes_[labels]
+
+    def predict_proba(self, X: Any, interventions: Any = None) -> np.ndarray:
+        """The probabilities (rows, classes), in the order of `classes_`."""
+        return softmax(self._predicted(X, interventions).logits.astype(float), axis=1)
+
+    def predict_concepts(self, X: Any) -> np.ndarray:
+        """The concepts' probabilities (rows, k), in the order of `concept_names_`."""
+        return self._predicted(X, None).concept_probabilities
+
+    def _predicted(self, X: Any, interventions: Any) -> Prediction:
+        check_is_fitted(self, "model_")
+        require_one_order(X, interventions)
+        x, columns = validate_data(self, X, dtype=np.float32, reset=False), self._layout.concepts
+        if interventions is None or (isinstance(interventions, Mapping) and not interventions):
+            return predict(self.model_, x)
+        if isinstance(interventions, Mapping):
+            values = {name: np.asarray(own, object)[()] for name, own in interventions.items()}
+            interventions = pd.DataFrame(values, range(len(x)))
+        check_consistent_length(x, interventions)
+        table = _as_table(interventions, [column.name for column in columns])
+        known = {column.name: column for column in columns}
+        known = {name: Column(name, []) for name in self.concept_names_} | known
+        given: dict[str, np.ndarray] = {}
+        for name in filter(None, table.header.names):
+            column = known[require_known("concept", name, known)]
+            column = replace(column, meanings=column.meanings | {"": None})
+            given |= dict(zip(column.parts, column.read(table).T, strict=True))
+        return predict(self.model_, x, given)
+
+
+def _as_table(values: Any, names: list[str] | None = None) -> Table:
+    """An array's columns are the `names`, or else c0, c1 and so on."""
+    if isinstance(values, pd.Series) and values.name is not None:
+        values = values.to_frame()
+    if not isinstance(values, pd.DataFrame):
+        array = as_array("concepts", values)
+        array = array.reshape(len(array), -1)
+        if names and len(names) != array.shape[1]:
+            raise CbmlibError(f"An array of interventions needs a column for each of {names}.")
+        values = pd.DataFrame(array, columns=names or [f"c{i}" for i in range(array.shape[1])])
+    # The row numbers keep a row whose concepts are all blank.
+    return from_frame(values.set_axis([f"row {number}" for number in range(len(values))]))

@@ -1,0 +1,96 @@
+"""The image files that a table's cells name, wherever its author kept them."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import pandas as pd
+
+from cbmlib.errors import CbmlibError
+from cbmlib.tables.files import LIMITS
+from cbmlib.tables.table import holds_images, require_cells
+
+SUFFIX = re.compile(r"\.(jpe?g|png|tiff?|bmp|gif|webp|p[bgpn]m|jp2)$", re.IGNORECASE)
+Parts = tuple[str, ...]
+
+
+def image_files(folder: Path) -> list[Path]:
+    """All that lie below it, from that folder on. Hidden files and folders are skipped."""
+
+    def walk() -> Iterator[Path]:
+        for place, folders, names in os.walk(folder, followlinks=True):
+            folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+            for name in names:
+                if SUFFIX.search(name) and not name.startswith("."):
+                    yield Path(place, name).relative_to(folder)
+
+    return sorted(islice(walk(), 2 * LIMITS["rows"]))
+
+
+def names_images(cells: pd.Series) -> bool:
+    return holds_images(cells) or bool(SUFFIX.search(str(cells.iloc[0])))
+
+
+def stem(cell: str) -> str:
+    """An image's id: no folders, extension or letter case, and no zeros before a number."""
+    name = SUFFIX.sub("", _parts(cell)[-1])
+    return str(int(name)) if name.isdecimal() else name
+
+
+def find_images(cells: pd.Series, root: Path | None) -> list[Path]:
+    """A cell is a path from `root`, or else from its table's folder; or it is searched below that.
+
+    The search takes an id without its extension. It lets the cell have more leading folders than
+    the file, or fewer, but never other ones.
+    """
+    if root and not root.is_dir():
+        raise CbmlibError(f"There is no folder {root}. Give the images' folder as --image-root.")
+    files = cells.index.get_level_values("file")
+    folders = {f: root or (Path(f) if Path(f).is_dir() else Path(f).parent) for f in set(files)}
+    below: dict[Path, dict[str, list[Path]]] = {}
+
+    def candidates(folder: Path, cell: str) -> list[Path]:
+        if os.path.isfile(direct := folder / cell.replace("\\", "/")):  # noqa: PTH113, never raises
+            return [direct]
+        if folder not in below:
+            below[folder] = defaultdict(list)
+            for file in image_files(folder):
+                below[folder][stem(file.name)].append(file)
+        shared = {file: _shared(cell, file) for file in below[folder].get(stem(cell), [])}
+        return [
+            folder / file for file, count in shared.items() if 0 < count == max(shared.values())
+        ]
+
+    found = [candidates(folders[file], cell) for file, cell in zip(files, cells, strict=True)]
+    where, fix = folders[files[0]].resolve(), "Name the images' folder with --image-root."
+    require_cells([bool(own) for own in found], cells, f"an image file below {where}", fix)
+    rivals = next((f", and not {own[0]} or {own[1]}" for own in found if len(own) > 1), "")
+    require_cells([len(own) == 1 for own in found], cells, f"one image file{rivals}", fix)
+    # With their folders dropped, a/1.jpg and b/1.jpg would both lead to 1.jpg.
+    first: dict[Path, str] = {}
+    alike = [
+        _ends_alike(_parts(first.setdefault(own[0], cell))[:-1], _parts(cell)[:-1])
+        for own, cell in zip(found, cells, strict=True)
+    ]
+    require_cells(alike, cells, "a file of its own, and not that of an earlier line", fix)
+    return [own[0] for own in found]
+
+
+def _parts(path: str) -> Parts:
+    return tuple(part for part in re.split(r"[\\/]", path.casefold()) if part not in ("", ".")) or (
+        "",
+    )
+
+
+def _ends_alike(one: Parts, other: Parts) -> bool:
+    return all(a == b for a, b in zip(reversed(one), reversed(other), strict=False))
+
+
+def _shared(cell: str, file: Path) -> int:
+    """How many parts of the path agree, or 0 if any contradicts."""
+    own, other = _parts(cell), _parts(str(file))
+    fits = not SUFFIX.search(cell) or Path(cell).suffix.lower() == file.suffix.lower()
+    return min(len(own), len(other)) if fits and _ends_alike(own[:-1], other[:-1]) else 0

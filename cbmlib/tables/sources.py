@@ -1,0 +1,268 @@
+"""One table from all that holds the rows: files for each split, a second table, or folders."""
+
+import io
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from cbmlib.errors import CbmlibError, require_known
+from cbmlib.tables.cells import key_of, number_of
+from cbmlib.tables.files import parsing, read_text, require_within
+from cbmlib.tables.formats import from_frame, read_table
+from cbmlib.tables.paths import SUFFIX, image_files, names_images, stem
+from cbmlib.tables.table import (
+    SPLIT_OF_FILE,
+    TEXT,
+    Header,
+    Table,
+    as_text,
+    holds_images,
+    plain,
+    require_cells,
+)
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+TABLE_FILE = re.compile(r"[^.~].*\.(csv|tsv|txt|jsonl?|xlsx|parquet)(\.gz)?", re.IGNORECASE)
+NAME_FILES = {"class": ["classes"], "concept": ["concepts", "predicates", "attributes"]}
+Source: TypeAlias = str | Path | pd.DataFrame
+Sources: TypeAlias = Source | Sequence[Source] | Mapping[str, Source]  # the last is by split
+
+
+def read_sources(
+    sources: Sources,
+    wanted: Sequence[str],
+    sheet: str | None = None,
+    decimal: str | None = None,
+    *,
+    join: Source | None = None,
+    on: str | None = None,
+    images: str | None = None,
+) -> Table:
+    """The rows of all `sources`, with the columns of `join` beside them.
+
+    A folder stands for its tables; or, if `images` names a column for them, for its images.
+    """
+
+    def read(source: Source) -> Table:
+        if isinstance(source, pd.DataFrame):
+            return from_frame(source, decimal)
+        if not isinstance(source, str | Path):
+            raise CbmlibError(f"A table is a path or a data frame, not {type(source).__name__}.")
+        path = Path(source).expanduser()
+        if images and (path.is_dir() or SUFFIX.search(path.name)):
+            return _listing(path, images)
+        return read_table(path, wanted, sheet, decimal)
+
+    if isinstance(sources, Mapping):
+        splits = [SPLITS[require_known("split", name, SPLITS)] for name in sources]
+        table = _stacked([*map(read, sources.values())], splits)
+    else:
+        given = sources if isinstance(sources, list | tuple) else [sources]
+        tables = [read(file) for source in given for file in _files(source, bool(images))]
+        table = _stacked(tables, _splits_named([own.path for own in tables]))
+    if join is None and on is not None:
+        raise CbmlibError("--on needs a second table. Give it as --join.")
+    return table if join is None else _joined(table, read(join), on)
+
+
+def _files(source: Source, images: bool) -> list[Source]:
+    if images or not isinstance(source, str | Path) or not Path(source).expanduser().is_dir():
+        return [source]
+    found = sorted(p for p in Path(source).expanduser().iterdir() if TABLE_FILE.fullmatch(p.name))
+    by_split = [path for path in found if _split_in(path.name)]
+    if not by_split and len(found) != 1:
+        raise CbmlibError(
+            f"The folder {source} has {len(found)} tables, and none is named for a split. Name the "
+            "table itself. A folder for each class needs --class-concepts."
+        )
+    return [*(by_split or found)]
+
+
+def _split_in(name: str) -> str:
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    found = {SPLITS[word] for word in words if word in SPLITS}
+    return "train" if found == {"train", "val"} else found.pop() if len(found) == 1 else ""
+
+
+def _splits_named(paths: list[Path]) -> list[str]:
+    """By each file's name, or else by its folder's. Files that all name one split are its parts."""
+    for names in ([path.name for path in paths], [path.parent.name for path in paths]):
+        if len(set(splits := [*map(_split_in, names)])) > 1:
+            return splits
+    return []
+
+
+def _stacked(tables: list[Table], splits: list[str]) -> Table:
+    """Columns go by their names, and only those of every table are kept."""
+    if not tables:
+        raise CbmlibError("There is no table. Give one or more.")
+    first = tables[0]
+    if len(tables) == 1:
+        return first
+    every = [first.header.spelt(at) for at in range(len(first.header.names))]
+    names = [name for name in every if all(own.header.named(name) for own in tables)]
+    notes = list(dict.fromkeys(note for own in tables for note in own.notes))
+    others = {name: None for own in tables for name in own.header.names if name}
+    if left_out := [name for name in others if plain(name) not in map(plain, names)]:
+        notes.append(f"Not every file has the columns {left_out[:10]}, so they were left out.")
+    columns = {}
+    for position, name in enumerate(names):
+        parts = [own[name] for own in tables]
+        same_kind = len({str(part.dtype) for part in parts}) == 1
+        columns[position] = pd.concat(
+            parts if same_kind else map(as_text, parts), ignore_index=True
+        )
+    if splits:
+        columns[SPLIT_OF_FILE] = pd.Series(np.repeat(splits, [*map(len, tables)]), dtype=TEXT)
+    places = first.cells.index.append([own.cells.index for own in tables[1:]])
+    require_within(first.path, len(places), len(names))
+    header = Header([first.header.names[first.header.named(name)[0]] for name in names])
+    usual = all(own.points_are_usual for own in tables)
+    cells = pd.DataFrame(columns, range(len(places))).set_axis(places)
+    return replace(first, header=header, cells=cells, notes=notes, points_are_usual=usual)
+
+
+def _listing(folder: Path, column: str) -> Table:
+    """The images below a folder, or a single one. The column `label` has their folders' names."""
+    if not (files := image_files(folder) if folder.is_dir() else [Path(folder.name)]):
+        raise CbmlibError(f"There is no image below {folder}. Name a table, or another folder.")
+    columns = {0: [file.as_posix() for file in files], 1: [file.parent.name for file in files]}
+    splits = [next((SPLITS[p] for p in map(plain, f.parts) if p in SPLITS), "") for f in files]
+    if len(set(splits)) > 1:
+        columns[SPLIT_OF_FILE] = splits
+    cells = pd.DataFrame(columns, range(1, len(files) + 1), dtype=TEXT)
+    return Table.of(folder, Header([column, "label"]), cells)
+
+
+def _joined(table: Table, other: Table, on: str | None) -> Table:
+    """A row that has no partner in `other` is left out."""
+    other = other.rows(np.flatnonzero(~other.cells.duplicated()))
+    if on is None:
+        left, right = _matching_columns(table, other)
+    elif pair := table.header.assigned(on):
+        left, right = table.header.spelt(pair[0]), pair[1].strip()
+    else:
+        left = right = on
+    left, right = table.name(left), other.name(right)
+    partners = _partners(table.text(left), other.text(right))
+    if partners is None:
+        repeated = other.text(right).map(key_of).duplicated()
+        require_cells(~repeated, other.text(right), "unlike every other line's", "Change --on.")
+    assert partners is not None
+    if (partners < 0).all():
+        require_cells(partners >= 0, table.text(left), f"in {other.path}", "Change --on.")
+    lost = int((partners < 0).sum())
+    table.notes.extend(other.notes)
+    table.notes.append(
+        f"{other.path} was joined by {left!r} and its {right!r}."
+        + f" {lost:,} of {len(table):,} rows have no partner there, and were left out." * bool(lost)
+    )
+    return _beside(table.rows(np.flatnonzero(partners >= 0)), other, partners[partners >= 0], right)
+
+
+def _partners(own: pd.Series, others: pd.Series) -> np.ndarray | None:
+    """Each row's position among `others`, or -1. None if those cannot tell their rows apart."""
+    found = None
+    for key in (key_of, lambda cell: stem(key_of(cell))):
+        index = pd.Index([key(cell) or f"\0{row}" for row, cell in enumerate(others)])
+        if index.is_unique:
+            partners = index.get_indexer(own.map(key))
+            found = (
+                partners if found is None or (partners >= 0).sum() > (found >= 0).sum() else found
+            )
+    return found
+
+
+def _matching_columns(table: Table, other: Table) -> tuple[str, str]:
+    """The two that pair most rows. Numbers may agree by chance, so they need the same name."""
+
+    def keys(own: Table) -> dict[str, bool]:
+        names = filter(None, map(own.header.spelt, range(len(own.header.names))))
+        plain_cells = [name for name in names if not holds_images(own[name])]
+        return {name: number_of(own.text(name).iloc[0]) is None for name in plain_cells}
+
+    pairs = {}
+    for right, is_text in keys(other).items():
+        if other.text(right).nunique() > len(other) / 2:
+            for left, is_text_too in keys(table).items():
+                same_name = plain(left) == plain(right) and right in other.header.names
+                if same_name or (is_text and is_text_too) or names_images(table[left]):
+                    pairs[left, right] = _partners(table.text(left), other.text(right))
+    counts = {pair: (own >= 0).sum() for pair, own in pairs.items() if own is not None}
+    best = [pair for pair, count in counts.items() if 0 < count == max(counts.values())]
+    if len({np.asarray(pairs[pair]).tobytes() for pair in best}) != 1:
+        raise CbmlibError(
+            f"Cannot tell which columns match the rows of {table.path} to those of {other.path}. "
+            "Name them with --on COLUMN, or --on COLUMN=OTHER."
+        )
+    return best[0]
+
+
+def _beside(table: Table, other: Table, partners: np.ndarray, key: str) -> Table:
+    """With the columns of `other`, but for those that only repeat its own."""
+    other, names, columns, joined = other.rows(partners), [*table.header.names], {}, {}
+    for position, name in enumerate(other.header.names):
+        cells = other.cells[position]
+        repeats = [
+            name == key or np.array_equal(as_text(table.cells[at]), as_text(cells))
+            for at in table.header.named(name)
+        ]
+        if name and not any(repeats):
+            columns[len(names)], joined[len(names)] = cells.array, cells.index
+            names.append(name)
+    added = pd.DataFrame(columns, table.cells.index)
+    cells = pd.concat([table.cells, added], axis=1)
+    return replace(table, header=Header(names), cells=cells, joined=table.joined | joined)
+
+
+def with_class_concepts(table: Table, label: str, source: Source) -> tuple[Table, list[str]]:
+    """Each row gets its class's row of a class-by-concept matrix. Also returns the concepts."""
+    matrix = from_frame(source) if isinstance(source, pd.DataFrame) else _matrix(Path(source))
+
+    def loose(cells: pd.Series) -> pd.Series:
+        """CUB numbers its folders, and AwA writes + for a space."""
+        return cells.map(lambda cell: plain(re.sub(r"^\d+\.(?=\D)|\+", " ", cell)))
+
+    classes = as_text(matrix.cells[0]).rename(matrix.header.spelt(0))
+    require_cells(~loose(classes).duplicated(), classes, "a class that no other line has")
+    partners = _partners(loose(table.text(label)), loose(classes))
+    rule, fix = f"a class of {matrix.path}", "The matrix needs a row for each class."
+    require_cells(partners is not None and partners >= 0, table.text(label), rule, fix)
+    matrix = replace(matrix, header=Header(["", *matrix.header.names[1:]]))
+    concepts = [name for name in matrix.header.names if name]
+    return _beside(table, matrix, np.asarray(partners), ""), concepts
+
+
+def _matrix(path: Path) -> Table:
+    """A table whose first column names the classes; or bare numbers, with names in files beside."""
+    path = path.expanduser()
+    text = "" if path.suffix.lower() in (".xlsx", ".parquet") else read_text(path)[0]
+    if not re.fullmatch(r"[\d\s,.eE+-]+", text):
+        return read_table(path, ["*"])
+    with parsing(path, "a matrix"):
+        values = np.loadtxt(io.StringIO(text.replace(",", " ")), ndmin=2)
+    classes, concepts = map(_names_beside, (path, path), NAME_FILES, values.shape)
+    cells = pd.DataFrame(values, range(1, len(values) + 1), range(1, len(concepts) + 1))
+    cells.insert(0, 0, pd.array(classes, TEXT))
+    return Table.of(path, Header(["", *concepts]), cells)
+
+
+def _names_beside(matrix: Path, kind: str, count: int) -> list[str]:
+    """One on each line, after any running number."""
+    files = [matrix.with_name(f"{name}.txt") for name in NAME_FILES[kind]]
+    for file in filter(Path.is_file, files):
+        lines = filter(str.strip, read_text(file)[0].splitlines())
+        if len(names := [re.sub(r"^\s*\d+\s+(?=\S)", "", line).strip() for line in lines]) == count:
+            return names
+    raise CbmlibError(
+        f"{matrix} has no names. List its {count} {kind} names in {files[0]}, one on each line."
+    )

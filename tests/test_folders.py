@@ -1,0 +1,127 @@
+"""What `cbmlib train` and `compare` write, and that `predict` never trusts a mixed folder."""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from cbmlib import CbmlibError, models
+from cbmlib.cli.output import claimed
+from cbmlib.data import from_table
+from cbmlib.interventions import intervention_curve
+from cbmlib.own_data import RUN_FILES
+from cbmlib.tuning import tune
+
+ROLES = ["rows.tsv", "--label=use", "--concepts=heavy", "--features=grams"]
+TRAIN = ["train", *ROLES, "--model=joint-cbm", "--setting=epochs=30", "--setting=hidden=()"]
+
+
+@pytest.fixture(autouse=True)
+def _table(tmp_path, monkeypatch):
+    """Whole grams, with a point between the thousands."""
+    monkeypatch.chdir(tmp_path)
+    grams = np.arange(100, 2100, 20)
+    cells = [f"{value:,}".replace(",", ".") for value in grams]
+    rows = pd.DataFrame({"use": np.where(grams > 1100, "sell", "keep"), "heavy": grams > 1100})
+    rows.assign(grams=cells).to_csv("rows.tsv", sep="\t", index=False)
+
+
+@pytest.mark.parametrize("told", [True, False])
+def test_predict_reads_numbers_as_train_did(cli, told):
+    rows = pd.read_csv("rows.tsv", sep="\t", dtype=str)
+    rows.assign(grams=rows["grams"].replace("100", "100" if told else "100,5")).to_csv(
+        "rows.tsv", sep="\t"
+    )
+    assert cli(*TRAIN, *["--decimal=,"] * told, "--setting=learning_rate=0.1", "--out=run")[0] == 0
+    rows[-20:].to_csv("new.tsv", sep="\t")
+    printed = cli("predict", "run", "new.tsv")[1]
+    assert set(pd.read_csv(io.StringIO(printed.out))["prediction"]) == {"sell"}
+    assert "thousands" in printed.err
+
+
+def test_files_of_two_runs_or_damaged_ones_are_refused(cli):
+    for seed in "01":
+        assert cli(*TRAIN, "--setting=epochs=1", "--seed", seed, "--out", seed)[0] == 0
+    for name in ("model.safetensors", "layout.json", "metrics.json"):
+        shutil.copytree("0", "mixed", dirs_exist_ok=True)
+        shutil.copy(f"1/{name}", "mixed")
+        assert "different runs" in cli("predict", "mixed", "rows.tsv")[0]
+    layout = json.loads(Path("1/layout.json").read_text())
+    layout["features"][0]["offset"] += 1
+    Path("1/layout.json").write_text(json.dumps(layout))
+    assert "edited" in cli("predict", "1", "rows.tsv")[0]
+
+    Path("0/metrics.json").unlink()
+    assert cli("predict", "0", "rows.tsv")[0] == 0
+    content = Path("0/model.safetensors").read_bytes()
+    flipped = content[:-1] + bytes([content[-1] ^ 1])
+    for damaged in (
+        flipped,
+        content.replace(b"sell", b"sold"),
+        content.replace(b"checksum", b"checksun"),
+    ):
+        Path("damaged").write_bytes(damaged)
+        with pytest.raises(CbmlibError, match="damaged"):
+            models.load("damaged")
+
+
+def test_a_second_run_is_kept_out_of_a_folder(cli):
+    with claimed(Path("run"), False, [], ["first"]) as folder:
+        assert "Another run" in cli(*TRAIN, "--out=run", "--overwrite")[0]
+        (folder / "first").touch()
+    assert [path.name for path in Path("run").iterdir()] == ["first"]
+
+
+KILLED = """
+import os, sys
+from pathlib import Path
+from cbmlib.cli.output import claimed
+
+def replace(source, target):
+    os.replace(source, target)
+    os._exit(1)
+
+Path.replace = replace
+with claimed(Path("run"), False, [], ["layout.json"]) as folder:
+    (folder / "layout.json").touch()
+    if sys.argv[1] == "writing":
+        os._exit(1)
+"""
+
+
+@pytest.mark.parametrize("when", ["writing", "moving"])
+def test_a_kill_does_not_block_the_rerun(cli, when):
+    assert subprocess.run([sys.executable, "-c", KILLED, when]).returncode == 1
+    assert any(Path("run").iterdir())
+    assert cli(*TRAIN, "--setting=epochs=1", "--out=run")[0] == 0
+    assert {path.name for path in Path("run").iterdir()} == set(RUN_FILES)
+    assert "--overwrite" in cli(*TRAIN, "--out=run")[0]
+
+
+@pytest.mark.slow
+def test_compare_gives_pythons_numbers_and_tells_a_leaky_model_from_a_pure_one(cli):
+    x = np.random.default_rng(0).normal(size=(1500, 2))
+    rows = pd.DataFrame({"<i>ripe": x[:, 0] > 0, "f0": x[:, 0], "f1": x[:, 1], "use": x.sum(1) > 0})
+    rows.to_csv("rows.csv")
+    roles = {"label": "use", "concepts": "<i>ripe", "features": "f?"}
+    options = ["--models=hard-cbm,small-hybrid-cbm+lint", "--seeds=2", "--setting=epochs=8"]
+    code, printed = cli("compare", "rows.csv", *(f"--{k}={v}" for k, v in roles.items()), *options)
+    assert code == 0 and "Majority answer" in printed.out and "scoring hard-cbm" in printed.err
+
+    found = pd.read_csv("comparison/comparison.csv").set_index(["model", "metric"])
+    data = from_table(rows, **roles)
+    areas = [intervention_curve(own, data).area.mean for own in tune("hard-cbm", data, 2, epochs=8)]
+    assert found.loc[("hard-cbm", "intervention_auc"), "estimate"] == pytest.approx(
+        np.mean(areas), 1e-5
+    )
+    leaks = found.xs("leakage", level="metric")
+    assert leaks.loc["hard-cbm", "estimate"] < 0.1 < leaks.loc["small-hybrid-cbm+lint", "low"]
+    assert found.loc[("majority", "task_accuracy"), "high"] < 0.65
+    page = Path("comparison/comparison.html").read_text("utf-8")
+    assert page.count("<img") == 3 and "<i>" not in page
