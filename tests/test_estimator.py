@@ -36,7 +36,7 @@ def fruit():
 
 def test_frames_text_labels_and_interventions(fruit):
     x, y, c = fruit
-    classifier = ConceptClassifier("independent-cbm", **BRIEF | {"epochs": 40}).fit(
+    classifier = ConceptClassifier("independent-cbm", **BRIEF | {"epochs": 200}).fit(
         x, y, concepts=c
     )
     assert classifier.score(x, y) > 0.8 and list(classifier.feature_names_in_) == ["age", "hue"]

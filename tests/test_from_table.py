@@ -77,14 +77,19 @@ FORMS = {
     "R's tabs": lambda rows: rows.to_csv(sep="\t", index_label=False),
     "R's commas": lambda rows: rows.rename(index=str).to_csv(index_label=False, quoting=2),
     "-1 for no": lambda rows: rows.assign(ripe=2 * rows["ripe"] - 1).to_csv(),
+    "a minus sign": lambda rows: rows.assign(
+        ripe=rows["ripe"].replace(0, "\N{MINUS SIGN}1")
+    ).to_csv(),
+    "a full stop": lambda rows: rows.to_csv().replace("0,a,", "0,a.,", 1),
     "ticks": lambda rows: rows.assign(ripe=rows["ripe"].map({1: "x"})).to_csv(),
+    "present": lambda rows: rows.assign(ripe=rows["ripe"].map({1: "Present"})).to_csv(),
     "1s and blanks": lambda rows: rows.assign(ripe=rows["ripe"].replace(0, np.nan)).to_csv(),
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_reads_like_the_clean_table(form):
-    Path("table").write_text(FORMS[form](fruit()))
+    Path("table").write_text(FORMS[form](fruit()), "utf-8")
     assert_is_fruit(from_table("table", **ROLES))
 
 
@@ -145,6 +150,12 @@ def test_labels_in_a_second_table():
         from_table("rows.csv", **ROLES, join="labels.csv")
     with pytest.raises(CbmlibError, match="unlike every other line"):
         from_table("rows.csv", **ROLES, join=labels.assign(id="p1"), on="photo=id")
+    with pytest.raises(CbmlibError, match="--on"):  # a running number pairs more rows than the id
+        from_table(
+            rows.drop(columns="use").assign(X=range(ROWS)),
+            **ROLES,
+            join=labels[:0:-1].assign(X=range(ROWS - 1)),
+        )
     with pytest.raises(CbmlibError, match="--on"):
         from_table("rows.csv", **ROLES, join=labels.assign(id=range(ROWS)))
 
@@ -217,7 +228,8 @@ def test_a_first_column_without_a_name_can_hold_the_images():
     write_pictures(names := [f"{row:03}.png" for row in range(ROWS)])
     Path("list.txt").write_text(spaced(fruit().set_axis(names), "60\nuse ripe soft f0 f1"))
     for image in (None, "row names"):
-        assert_is_fruit(from_table("list.txt", "use", "ripe,soft", image=image))
+        assert_is_fruit(data := from_table("list.txt", "use", "ripe,soft", image=image))
+    assert [path.name for path in data.inputs("list.txt").paths] == names
 
 
 def test_what_a_blank_and_an_uncertain_value_mean_is_the_users_to_say():
@@ -246,6 +258,8 @@ def test_what_a_blank_and_an_uncertain_value_mean_is_the_users_to_say():
         ["", "Edema", "Mass", "Edema; Mass"],
         ["none", "Edema", "Mass", "Edema, Mass"],
         ["[]", "['Edema']", "['Mass']", "['Mass', 'Edema']"],
+        ["[]", "['Edema']", "['Mass']", "['Mass' 'Edema']"],
+        ["none", "Edema", "Mass", 'c("Edema", "Mass")'],
         [[], ["Edema"], ["Mass"], ["Edema", "Mass"]],
     ],
 )
@@ -253,6 +267,38 @@ def test_a_list_of_findings_is_several_concepts(cells):
     data = from_table(fruit().assign(found=cells * 15), "use", "found", features="f?")
     assert [name.title() for name in data.groups] == ["Edema", "Mass"]
     assert_is_fruit(data)
+
+
+@pytest.mark.parametrize("form", ["to_csv", "to_parquet"])
+def test_lists_of_numbers_become_columns_around_a_blank(form):
+    rows = fruit().assign(
+        c=fruit()[["ripe", "soft"]].to_numpy().tolist(), ids=[[], [7], [9], [7, 9]] * 15
+    )
+    getattr(rows.assign(c=rows["c"].mask(rows.index == 1, None)), form)("rows")
+    c = together(from_table("rows", "use", "c_*", features="f?"))[1]
+    assert np.isnan(c[1]).all() and np.array_equal(c[2:], rows[["ripe", "soft"]][2:])
+    if form == "to_parquet":
+        assert_is_fruit(from_table("rows", "use", "ids", features="f?"))
+
+
+def test_one_hot_labels_and_banded_features():
+    rows = pd.get_dummies(fruit(), columns=["use"], prefix="", prefix_sep="", dtype=float)
+    assert_is_fruit(from_table(rows, "a,b,c", "ripe,soft", features="*"))
+    banded = from_table(fruit().assign(f2=["30-39", "40-49", "50+"] * 20), **ROLES)
+    assert np.array_equal(together(banded)[0][:3, 2:], np.eye(3))
+
+
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        ({"use": [1, 0, -1] * 20}, "--uncertain"),
+        ({"use": np.arange(ROWS) % 15 + 30}, "regression"),
+        ({"ripe": np.linspace(0.2, 0.3, ROWS)}, "never cross 0.5"),
+        ({"f0": [0, 1] * 30, "f1": 1}, "only 2 different"),
+    ],
+)
+def test_a_doubtful_reading_gets_a_note(change, note):
+    assert note in " ".join(from_table(fruit().assign(**change), **ROLES).notes)
 
 
 def test_a_comma_in_a_categorys_name_parts_nothing():
@@ -284,6 +330,9 @@ def test_a_blank_feature_or_an_unseen_category_costs_no_row():
         ({"label": "ripe,soft"}, "multi-label targets are out of scope"),
         ({"label": ["ripe", "soft"]}, "multi-label targets are out of scope"),
         ({"label": "both"}, "multi-label targets are out of scope"),
+        ({"concepts": "votes"}, "several votes"),
+        ({"concepts": "nested"}, "a word or a number"),
+        ({"concepts": "lone"}, "one value and blanks"),
         ({"concepts": "empty"}, "blank in every row"),
         ({"blank": "maybe"}, "no, yes or unknown"),
         ({"text": "use"}, "either --features"),
@@ -291,7 +340,13 @@ def test_a_blank_feature_or_an_unseen_category_costs_no_row():
 )
 def test_what_is_out_of_scope_is_refused_by_name(change, message):
     with pytest.raises(CbmlibError, match=message):
-        from_table(fruit().assign(both=["a", "b", "a|b"] * 20, empty=None), **ROLES | change)
+        more = {
+            "votes": ["0;1", "1;1", "0;0"],
+            "nested": [[[1]], [], [[2]]],
+            "lone": ["a", "a", None],
+        }
+        more |= {"both": ["a", "b", "a|b"], "empty": [None] * 3}
+        from_table(fruit().assign(**{n: own * 20 for n, own in more.items()}), **ROLES | change)
 
 
 def test_arrays_are_refused_alike():
@@ -327,5 +382,7 @@ def test_hold_out_keeps_repeats_together_but_not_coarse_rows():
     x, c, y = rng.normal(size=(40, 3)).repeat(5, 0), np.ones((200, 1)), np.zeros(200, int)
     rest, held = Split(x, c, y).hold_out(0.25)
     assert len(held) == 50 and not set(rest.x[:, 0]) & set(held.x[:, 0])
+    rest, held = Split(rng.integers(2, size=(100, 7)).repeat(2, 0), c, y).hold_out(0.25)
+    assert not {*map(tuple, rest.x)} & {*map(tuple, held.x)}
     rest, held = Split(rng.integers(2, size=(200, 2)), c, y).hold_out(0.25)
     assert len(np.unique(rest.x, axis=0)) == len(np.unique(held.x, axis=0)) == 4

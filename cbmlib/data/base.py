@@ -11,7 +11,7 @@ from cbmlib.data.images import Images, Range
 from cbmlib.errors import CbmlibError, require_whole
 
 CUB_INCOMPLETE = ("cub", 7, 42)  # the dataset, its groups and the seed of their draw
-COARSE = 20  # values, at most, in a column whose rows may well repeat by chance
+COARSE = 20, 64  # at most, the values of a column and the different rows of a coarse table
 
 
 class Texts:
@@ -236,6 +236,11 @@ class ConceptData:
         return self.description or self.name
 
     @property
+    def image_size(self) -> int | None:
+        """The one that its table was read with, if any."""
+        return self.backbone.size if self.backbone else None
+
+    @property
     def all_groups(self) -> dict[str, list[int]]:
         """`groups`, and a group of its own for each concept that none of them lists."""
         columns = range(len(self.concept_names))
@@ -346,7 +351,8 @@ def repeats_of(x: np.ndarray | Raw) -> np.ndarray:
     found = np.array([first.setdefault(key, row) for row, key in enumerate(keys)], int)
     if len(first) < len(x) and isinstance(x, np.ndarray):
         counts = [len(np.unique(column)) for column in x.reshape(len(x), -1).T]
-        if max(counts, default=0) <= COARSE and np.log(counts).sum() <= np.log(len(x)):
+        is_coarse = max(counts, default=0) <= COARSE[0] and len(first) <= COARSE[1]
+        if is_coarse and np.log(counts).sum() <= np.log(len(x)):
             return np.arange(len(x))
     return found
 

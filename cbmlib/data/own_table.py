@@ -221,6 +221,11 @@ def _dataset(
             f"{copies:,} rows repeat the input of another. Repeats stay in one split, and count "
             "as one in intervals."
         )
+    elif isinstance(x, np.ndarray) and (apart := len({row.tobytes() for row in x})) < len(x):
+        table.notes.append(
+            f"The features take only {apart} different combinations, so the test rows have the "
+            "inputs of training rows."
+        )
     names = split_names(names, y, units, repeats, seed, table.notes)
     if isinstance(x, np.ndarray):
         forced = dict.fromkeys(".,", table.decimal) if table.decimal else {}
@@ -298,6 +303,11 @@ def split_names(
             )
     if len(set(y[names == "train"])) < 2:
         raise CbmlibError("The training rows hold a single class. Give two or more.")
+    if set(y[names == "train"]).isdisjoint(y[names == "test"]):
+        raise CbmlibError(
+            "No test row has a class of the training rows. If the test labels are hidden, leave "
+            "those rows out."
+        )
     return names
 
 

@@ -1,6 +1,7 @@
 """A model made elsewhere: any callable `model(x, concepts, mask)` that gives class logits."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from cbmlib.data import Images, Split, Texts
 from cbmlib.data.images import whole
-from cbmlib.errors import CbmlibError
+from cbmlib.errors import CbmlibError, Note
 
 Model = Callable[[Any, Tensor, Tensor], Any]
 BATCH, IMAGE_SIZE = 64, 224
@@ -33,6 +34,8 @@ def class_logits(output: Any, rows: int) -> Tensor:
     """(rows, classes). A single logit is that of the second of two classes."""
     logits = plain(output, "The model's class logits")
     if logits.shape in ((rows,), (rows, 1)) and logits.is_floating_point():
+        if rows > 1 and not logits.requires_grad and ((logits >= 0) & (logits <= 1)).all():
+            warnings.warn("The model's one output is read as a logit, not a probability.", Note, 1)
         return torch.stack([torch.zeros_like(logits), logits], -1).view(rows, 2)
     if logits.dim() != 2 or len(logits) != rows:
         raise CbmlibError(

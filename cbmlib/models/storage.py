@@ -123,7 +123,8 @@ def load(
                 f"{FORMAT_VERSION}. Upgrade cbmlib."
             )
         claimed = header.pop("checksum", None)
-        if (claimed or version >= 4) and claimed != _checksum(tensors, header):
+        is_saved = "entry_version" not in header  # the cache checks its own entries
+        if is_saved and (claimed or version >= 4) and claimed != _checksum(tensors, header):
             raise ValueError("the checksum differs")
         model = unpacked(tensors, header)
     except CbmlibError:

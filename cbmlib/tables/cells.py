@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cbmlib.errors import CbmlibError
-from cbmlib.tables.table import Table, first_of, require_cells
+from cbmlib.tables.table import NO_PLAIN_VALUE, Table, first_of, require_cells
 
 # As spreadsheets, pandas, R and SQL write an empty cell.
 BLANKS = ("", "na", "nan", "n/a", "#n/a", "#nv", "<na>", "null", "?")
@@ -21,8 +21,12 @@ OTHER = {".": ",", ",": "."}
 
 
 def key_of(cell: str) -> str:
-    """What is left without letter case, stray spaces or a whole number's decimals; "" if blank."""
+    """What is left without letter case, stray spaces, a full stop or a whole number's decimals.
+
+    It is "" for a blank.
+    """
     key = " ".join(unicodedata.normalize("NFKC", cell).split()).casefold()
+    key = re.sub(r"(?<=[^\W\d])\.$", "", key).replace("\N{MINUS SIGN}", "-")
     number = number_of(key) if "." in key or "," in key else None
     if number is not None and number.is_integer():
         return str(int(number))
@@ -32,6 +36,7 @@ def key_of(cell: str) -> str:
 def read_states(table: Table, name: str) -> pd.Series:
     """Each cell as the commonest spelling of its state, or "" if it is blank."""
     cells, spelling, states = table.text(name), {"": ""}, {}
+    require_cells(cells != NO_PLAIN_VALUE, cells, "a word or a number")
     commonest: dict[str, str] = {}
     merged = []
     for cell in cells.value_counts().index:

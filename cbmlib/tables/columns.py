@@ -14,6 +14,7 @@ from cbmlib.tables.cells import (
     key_of,
     number_of,
     ordered,
+    read_numbers,
     read_states,
     require_few,
 )
@@ -21,12 +22,15 @@ from cbmlib.tables.table import Table, require_cells
 
 MAX_CONCEPTS = 2000
 STRAY_SHARE = 0.02  # in a column of yes and no, a rarer word is a slip and not a third state
+MANY_NUMBERS = 12  # as classes, or as a feature's values
 UNCERTAIN = "-1"  # as CheXpert writes it. CelebA writes no so.
-TICKS = dict.fromkeys(("x", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"), 1.0)
+TICKS = dict.fromkeys(("x", "present", "positive", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"), 1.0)
 WORDS = YES_NO | INITIALS[0] | INITIALS[1] | TICKS
 NO_FINDING = ("none", "no finding", "no findings", "nothing")
 # With 5% and $5, which are then refused.
 NUMERIC = r"[^\w<>]*(inf|infinity|[0-9][0-9\W]*(e\W?[0-9]+)?)"
+CODED = "[0-9]+ ?(-|\N{EN DASH}|to) ?[0-9]+|[<>]=? ?[0-9]+|[0-9]+[+a-z]"
+LISTED = re.compile(r"\[(.*)\]|c\((.*)\)")  # as Python, NumPy and R print a list
 Meanings = dict[str, float | None]  # of a blank, and of -1. None is unknown.
 
 
@@ -118,10 +122,16 @@ def labelled(
 ) -> tuple[Table, pd.Series]:
     """The rows whose class is known, and their classes."""
     if not table.header.named(name) and len(several := table.names(name)) > 1:
-        raise _multi_label(f"--label takes the {len(several)} columns {several[:5]}")
+        marks = read_numbers(table, several, blanks=True) == 1
+        if (marks.sum(1) != 1).any():
+            raise _multi_label(f"--label takes the {len(several)} columns {several[:5]}")
+        table = table.merging(several, name, np.array(several)[marks.argmax(1)])
+        table.notes.append(
+            f"Each row has a 1 in one of {len(several)} columns, which is its class."
+        )
     labels, cells = read_states(table, name), table.text(name)
     keys = {label: key_of(label) for label in set(labels)}
-    if set(keys.values()) <= {*WORDS, UNCERTAIN, ""} and set(keys.values()) != {"1", UNCERTAIN}:
+    if set(keys.values()) <= {*WORDS, UNCERTAIN, ""}:
         spelt = {0.0: "0", 1.0: "1"} | {WORDS[k]: own for own, k in keys.items() if k in WORDS}
         meant = {key: "" if value is None else spelt[value] for key, value in meanings.items()}
         labels = labels.map({label: meant.get(key, label) for label, key in keys.items()})
@@ -135,6 +145,14 @@ def labelled(
     if len(table) < fewest:
         raise CbmlibError(f"{len(table)} rows are too few to train on. Give {fewest} or more.")
     _require_classes(name, ordered(labels), len(labels))
+    numbers = [number_of(label) for label in set(labels)]
+    if set(numbers) == {-1, 0, 1}:
+        table.notes.append(f"{name!r} has three classes. If -1 means uncertain, give --uncertain.")
+    if len(numbers) >= MANY_NUMBERS and None not in numbers:
+        table.notes.append(
+            f"The {len(numbers)} numbers under {name!r} were read as classes, in no order. If they "
+            "are a measurement, group them: regression is out of scope."
+        )
     if len(lone := labels.drop_duplicates(keep=False)):
         table.notes.append(f"These classes have one row each, and may be slips: {list(lone[:5])}.")
     return table, labels
@@ -176,6 +194,15 @@ def concept_columns(table: Table, names: Sequence[str], meanings: Meanings) -> l
             f"The concept {ticked[0]!r} has only 1s and blanks, so its blanks mean no. Say what "
             "those of the other concepts mean, with --blank no or --blank unknown."
         )
+    if UNCERTAIN not in meanings:
+        is_doubt = any({"0", UNCERTAIN} <= keys[name] for name in flags) or meanings.get("") == 0
+        for name in with_blanks:
+            is_sparse = (table.text(name).map(key_of) == "").mean() > 0.25
+            if UNCERTAIN in keys[name] <= {"1", UNCERTAIN, ""} and (is_doubt or is_sparse):
+                raise CbmlibError(
+                    f"The concept {name!r} has blanks too, so its -1 may mean no or uncertain. "
+                    "Say how to read it, with --uncertain no, yes or unknown."
+                )
     columns = [_concept(table, name, keys[name], meanings, name in ticked) for name in names]
     parts = [part for column in columns for part in column.parts]
     if len(parts) > MAX_CONCEPTS:
@@ -193,11 +220,8 @@ def _concept(table: Table, name: str, keys: set[str], meanings: Meanings, ticked
         notes.append(f"The concept {name!r} has only 1s and blanks. Its blanks were read as no.")
         meanings = meanings | {"": 0.0}
     if UNCERTAIN in filled <= {"1", UNCERTAIN} and UNCERTAIN not in meanings:
-        if "" in keys and (meanings.get("") == 0 or (cells.map(key_of) == "").mean() > 0.25):
-            raise CbmlibError(
-                f"The concept {name!r} has -1 beside many blanks, so -1 may mean no or uncertain. "
-                "Say how to read it, with --uncertain no, yes or unknown."
-            )
+        if "" in keys:
+            notes.append(f"Under {name!r}, -1 was read as no. If it is not, give --uncertain.")
         meanings = meanings | {UNCERTAIN: 0.0}
     filled -= meanings.keys()
     if any(filled <= words.keys() for words in (YES_NO, *INITIALS)) or ticked:
@@ -212,6 +236,11 @@ def _concept(table: Table, name: str, keys: set[str], meanings: Meanings, ticked
         valid = cells.map(lambda cell: column.encoded(cell) is not None)
         require_cells(valid, cells, "a score from 0 to 1", "Rescale the column, or round it.")
         notes.append(f"The concept {name!r} was read as soft: a score from 0 to 1.")
+        if np.nanmax(scores := column.read(table)) < 0.5 or np.nanmin(scores) >= 0.5:
+            notes[-1] += (
+                " Its scores never cross 0.5, so accuracies and hard models see a constant. "
+                "Stretch them from 0 to 1."
+            )
         return column
     usual = cells.map(key_of).isin([*YES_NO, *meanings, ""])
     strays = 1 if None not in numbers else max(1, STRAY_SHARE * len(cells))
@@ -222,6 +251,8 @@ def _concept(table: Table, name: str, keys: set[str], meanings: Meanings, ticked
     states = read_states(table, name)
     if separator := _separator(ordered(states)):
         return _findings_column(table, name, ordered(states), separator, meanings)
+    if len(filled) == 1 and "" in keys:
+        raise CbmlibError(f"The concept {name!r} has one value and blanks. Write it as 1 and 0.")
     require_few(table, name, len(ordered(states)))
     listed = ", ".join(map(repr, ordered(states)[:8])) + ", ..." * (len(filled) > 8)
     hint = " If -1 means uncertain, give --uncertain." * (filled <= {"0", "1", UNCERTAIN})
@@ -233,6 +264,11 @@ def _findings_column(
     table: Table, name: str, cells: list[str], separator: str, meanings: Meanings
 ) -> Column:
     lists = [_findings(cell, separator) for cell in cells]
+    if {key_of(own) for listed in lists for own in listed} <= {*YES_NO, UNCERTAIN}:
+        raise CbmlibError(
+            f"The concept {name!r} lists several votes or values in one cell. Give their mean, or "
+            "a column for each."
+        )
     states = ordered(pd.Series({key_of(own): own for listed in lists for own in listed}))
     # Without a word for it, a blank is the only way to say that nothing was found.
     blank = meanings.get("", 0.0 if all(lists) else None)
@@ -249,27 +285,40 @@ def _separator(cells: list[str]) -> str:
         lists = [set(map(key_of, _findings(cell, separator))) for cell in cells]
         together = set().union(*(own for own in lists if len(own) > 1))
         alone = set().union(*(own for own in lists if len(own) == 1))
-        is_sure = separator == "|" or all(cell.startswith("[") for cell in cells)
-        if together and (is_sure or len(together & alone) > len(together) / 2):
+        is_sure = separator == "|" or any(map(LISTED.fullmatch, cells))
+        recur = len(together & alone) > len(together) / 2 or len(together | alone) < 0.75 * len(
+            cells
+        )
+        if together and (is_sure or recur):
             return separator
     return ""
 
 
 def _findings(cell: str, separator: str) -> list[str]:
-    """From Edema|Mass, or from ['Edema', 'Mass'] as Python prints a list."""
-    items = re.sub(r"^\[(.*)\]$", r"\1", cell).split(separator)
+    items = cell.split(separator)
+    if listed := LISTED.fullmatch(cell):
+        quoted = re.findall(r"""'([^']*)'|"([^"]*)\"""", inner := listed[1] or listed[2] or "")
+        items = [*map("".join, quoted)] or inner.split(",")
     found = [item.strip(" '\"") for item in items]
     return [item for item in found if key_of(item) not in ("", *NO_FINDING)]
 
 
 def feature_column(table: Table, name: str) -> Column:
-    """A category if no cell is a number, so that a slip in a column of numbers is an error."""
-    if table[name].dtype.kind == "f" or table.text(name).str.fullmatch(NUMERIC, case=False).any():
+    """A category if no cell is a number, so that a slip in a column of numbers is an error.
+
+    So is a column of a few values of which several are no numbers, such as 30-39 or 2a.
+    """
+    if table[name].dtype.kind == "f":
         return Column(name, [])
+    distinct = table.text(name).drop_duplicates()
+    if distinct.str.fullmatch(NUMERIC, case=False).any():
+        coded = distinct.str.fullmatch(CODED, case=False)
+        if len(distinct) > 2 * MANY_NUMBERS or coded.sum() < max(2, len(distinct) / 4):
+            return Column(name, [])
     states = ordered(read_states(table, name))
     require_few(table, name, len(states))
     if states:
         table.notes.append(
-            f"The feature {name!r} holds no numbers, and was read as {len(states)} categories."
+            f"The feature {name!r} was read as {len(states)} categories, and not as numbers."
         )
     return Column(name, states)

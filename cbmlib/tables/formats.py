@@ -20,7 +20,7 @@ from pyarrow import compute, parquet
 
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.tables.files import first_bytes, parsing, read_text, require_within
-from cbmlib.tables.table import TEXT, Header, Table, plain
+from cbmlib.tables.table import NO_PLAIN_VALUE, TEXT, Header, Table, plain
 
 FRAME = Path("the data frame")  # what messages call one
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -29,6 +29,7 @@ CHUNK = 2_000_000  # cells held as Python strings at a time
 END = "\uffff"  # Unicode keeps it out of text
 DELIMITERS = ",;\t|"
 _LINE = re.compile(r"[^\r\n]*(\r\n|\r|\n)|[^\r\n]+")  # StringIO would take 4 bytes a letter
+_LIST = r"\[\s*[-+.\d][-+.\deE,\s]*\]"
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 Row = tuple[int, list[str]]  # its line, counted from 1, and its cells
 
@@ -67,12 +68,12 @@ def read_table(
     (matches, _), line = found[delimiter]
     if len(next((cells for at, cells in rows[delimiter]() if at == line), [])) < 2:
         found[" "] = _find_header(_until_error(rows[" "]()), wanted)
-        delimiter = " " if found[" "][0][0] > matches or "*" in wanted else delimiter
+        delimiter = " " if found[" "][0][0] > matches or not matches or "*" in wanted else delimiter
     line = found[delimiter][1]
     # R writes no name for its row names. Between bare commas, a decimal comma would look the same.
     may_have_names = delimiter != "," or bool(re.match(r'"[^\r\n]*[\r\n]+"', text))
     named = may_have_names and _lacks_first_name(rows[delimiter](), line)
-    cells = _below_header(rows[delimiter](), line, path, row_names=named)
+    cells = _with_lists(*_below_header(rows[delimiter](), line, path, row_names=named))
     return Table.of(path, *cells, decimal=decimal, points_are_usual=delimiter != ";", notes=notes)
 
 
@@ -82,6 +83,20 @@ def from_frame(frame: pd.DataFrame, decimal: str | None = None) -> Table:
         frame = frame.reset_index(names=[n or "" for n in frame.index.names], allow_duplicates=True)
     columns = [(str(name), _as_arrow(column)) for name, column in frame.items()]
     return Table.of(FRAME, *_from_arrow(columns, range(1, len(frame) + 1)), decimal=decimal)
+
+
+def _with_lists(header: Header, cells: pd.DataFrame) -> tuple[Header, pd.DataFrame]:
+    """Lists of numbers that were saved as text, such as [0, 1], read as they would from Parquet."""
+    first = cells[:1].to_numpy().ravel()
+    listed = [at for at, cell in enumerate(first) if re.fullmatch(_LIST, cell)]
+    if not (listed := [at for at in listed if cells[at].str.fullmatch(rf"({_LIST}|\[\])?").all()]):
+        return header, cells
+    columns = [pa.array(cells[at]) for at in cells]
+    for at in listed:
+        items = (re.findall(r"[^][,\s]+", cell) if cell else None for cell in cells[at])
+        with suppress(ValueError):
+            columns[at] = pa.array([own and [*map(float, own)] for own in items])
+    return _from_arrow(list(zip(header.names, columns, strict=True)), cells.index)
 
 
 def _lacks_first_name(rows: Iterator[Row], header_line: int) -> bool:
@@ -232,7 +247,7 @@ def _from_parquet(path: Path) -> tuple[Header, pd.DataFrame]:
 
 def _from_json(text: str, path: Path) -> tuple[Header, pd.DataFrame]:
     """One object a line, or one list of objects, which then count as its lines."""
-    lines = [text] if text.lstrip()[0] == "[" else text.split("\n")
+    lines = [text] if text.lstrip()[0] == "[" else re.split(r"\r\n?|\n", text)
     records: dict[int, Any] = {}
     for line, content in enumerate(lines, start=1):
         try:
@@ -264,8 +279,16 @@ def _from_arrow(
     return Header([name for name, _ in found]), cells[~empty] if found else cells[:0]
 
 
+def _is_vectors(lists: pa.Array) -> bool:
+    lengths = compute.unique(compute.list_value_length(lists).drop_null()).to_pylist()
+    return "string" not in str(lists.type.value_type) and len(lengths) == 1 and lengths[0] > 0
+
+
 def _plain_columns(name: str, column: pa.Array) -> Iterator[tuple[str, pd.Series]]:
-    """Floats and bytes stay as they are. Equally long lists of numbers become NAME_0 and so on."""
+    """Floats and bytes stay as they are. Equally long lists of numbers become NAME_0 and so on.
+
+    Other lists become findings, such as Edema|Mass.
+    """
     kind = column.type
     if pa.types.is_struct(kind):
         fields = {field.name: compute.struct_field(column, field.name) for field in kind}
@@ -275,18 +298,18 @@ def _plain_columns(name: str, column: pa.Array) -> Iterator[tuple[str, pd.Series
             return
         for own, part in fields.items():
             yield from _plain_columns(f"{name}.{own}", part)
-    elif isinstance(kind, LISTS) and "string" in str(kind.value_type):
-        texts = [
-            None if own is None else "|".join(map(str, own)) or "none" for own in column.to_pylist()
-        ]
-        yield from _plain_columns(name, pa.array(texts))
-    elif isinstance(kind, LISTS) and len(compute.unique(compute.list_value_length(column))) == 1:
-        flat = compute.list_flatten(column)
-        for index in range(width := len(flat) // len(column)):
-            part = flat.take(np.arange(index, len(flat), width))
-            yield from _plain_columns(f"{name}_{index}", part)
+    elif isinstance(kind, LISTS) and _is_vectors(column):
+        flat, known = compute.list_flatten(column), np.asarray(column.is_valid())
+        width = len(flat) // known.sum()
+        for index in range(width):
+            places = pa.array((known.cumsum() - 1) * width + index, mask=~known)
+            yield from _plain_columns(f"{name}_{index}", flat.take(places))
+    elif isinstance(kind, LISTS) and not pa.types.is_nested(kind.value_type):
+        lists = column.to_pylist()
+        texts = [None if own is None else "|".join(map(str, own)) or "none" for own in lists]
+        yield from _plain_columns(name, pa.array(texts, pa.string()))
     elif pa.types.is_nested(kind):
-        yield name, pd.Series(["<no plain value>"] * len(column), dtype=TEXT)
+        yield name, pd.Series([NO_PLAIN_VALUE] * len(column), dtype=TEXT)
     elif pa.types.is_floating(kind):
         yield name, pd.Series(np.asarray(column))
     elif "binary" in str(kind):

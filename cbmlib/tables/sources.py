@@ -28,7 +28,7 @@ from cbmlib.tables.table import (
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev", "eval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 TABLE_FILE = re.compile(r"[^.~].*\.(csv|tsv|txt|jsonl?|xlsx|parquet)(\.gz)?", re.IGNORECASE)
@@ -183,7 +183,7 @@ def _partners(own: pd.Series, others: pd.Series) -> np.ndarray | None:
 
 
 def _matching_columns(table: Table, other: Table) -> tuple[str, str]:
-    """The two that pair most rows. Numbers may agree by chance, so they need the same name."""
+    """The two that pair most rows, unless others pair them otherwise. Numbers need one name."""
 
     def keys(own: Table) -> dict[str, bool]:
         names = filter(None, map(own.header.spelt, range(len(own.header.names))))
@@ -197,14 +197,17 @@ def _matching_columns(table: Table, other: Table) -> tuple[str, str]:
                 same_name = plain(left) == plain(right) and right in other.header.names
                 if same_name or (is_text and is_text_too) or names_images(table[left]):
                     pairs[left, right] = _partners(table.text(left), other.text(right))
-    counts = {pair: (own >= 0).sum() for pair, own in pairs.items() if own is not None}
-    best = [pair for pair, count in counts.items() if 0 < count == max(counts.values())]
-    if len({np.asarray(pairs[pair]).tobytes() for pair in best}) != 1:
+    found = {pair: own for pair, own in pairs.items() if own is not None and (own >= 0).any()}
+    best = max(found, key=lambda pair: (found[pair] >= 0).sum(), default=None)
+    # A running number would pair every row, and wrongly.
+    if best is None or any(
+        ((own >= 0) & (own != found[best])).mean() > 0.05 for own in found.values()
+    ):
         raise CbmlibError(
             f"Cannot tell which columns match the rows of {table.path} to those of {other.path}. "
             "Name them with --on COLUMN, or --on COLUMN=OTHER."
         )
-    return best[0]
+    return best
 
 
 def _beside(table: Table, other: Table, partners: np.ndarray, key: str) -> Table:
@@ -250,6 +253,8 @@ def _matrix(path: Path) -> Table:
         return read_table(path, ["*"])
     with parsing(path, "a matrix"):
         values = np.loadtxt(io.StringIO(text.replace(",", " ")), ndmin=2)
+    if 1 < values.max() <= 100 and (values % 1).any():  # percentages, as CUB and AwA give them
+        values = values.clip(min=0) / 100
     classes, concepts = map(_names_beside, (path, path), NAME_FILES, values.shape)
     cells = pd.DataFrame(values, range(1, len(values) + 1), range(1, len(concepts) + 1))
     cells.insert(0, 0, pd.array(classes, TEXT))
@@ -258,7 +263,8 @@ def _matrix(path: Path) -> Table:
 
 def _names_beside(matrix: Path, kind: str, count: int) -> list[str]:
     """One on each line, after any running number."""
-    files = [matrix.with_name(f"{name}.txt") for name in NAME_FILES[kind]]
+    folders = matrix.resolve().parents[:2]  # CUB keeps its matrix one folder down
+    files = [folder / f"{name}.txt" for folder in folders for name in NAME_FILES[kind]]
     for file in filter(Path.is_file, files):
         lines = filter(str.strip, read_text(file)[0].splitlines())
         if len(names := [re.sub(r"^\s*\d+\s+(?=\S)", "", line).strip() for line in lines]) == count:

@@ -18,6 +18,7 @@ TEXT = "string[pyarrow]"
 TOTALS = ("total", "totals", "grand total", "sum", "mean", "average", "summe", "gesamt")
 NOT_UTF8 = "The file was read as Windows-1252. If its names look garbled, save it as UTF-8."
 THE_REST = "*"
+NO_PLAIN_VALUE = "<no plain value>"  # stands for a cell of nested lists or the like
 SINGLE_ROLES = ("label", "image", "text", "split", "group")  # each is one column
 ROW_NAMES = "row names"  # what a first column without a name can be called
 SPLIT_OF_FILE = -1  # the position of a hidden column: the split that a row's file stands for
@@ -120,6 +121,14 @@ class Table:
     def rows(self, kept: np.ndarray) -> "Table":
         joined = {position: places[kept] for position, places in self.joined.items()}
         return replace(self, cells=self.cells.iloc[kept], joined=joined)
+
+    def merging(self, names: Sequence[str], name: str, cells: Any) -> "Table":
+        """With one new column in place of `names`."""
+        kept = ["" if own in names else own for own in self.header.names]
+        added = pd.DataFrame({len(kept): pd.array(cells, TEXT)}, self.cells.index)
+        return replace(
+            self, header=Header([*kept, name]), cells=pd.concat([self.cells, added], axis=1)
+        )
 
     @property
     def places(self) -> pd.DataFrame:

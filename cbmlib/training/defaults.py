@@ -22,7 +22,7 @@ def candidates(data: ConceptData, given: dict[str, Any]) -> list[Settings]:
     """What a search tries on this kind of data, with the `given` values in each."""
     backbone, kind = data.backbone, "features"
     if given.get("backbone"):
-        kind, given = "fine-tuning", {"image_size": (backbone and backbone.size) or 224} | given
+        kind, given = "fine-tuning", {"image_size": data.image_size or 224} | given
     elif backbone:
         kind = "texts" if backbone.reads_text else "images"
     return list(dict.fromkeys(OWN_DATA.changed(**tried | given) for tried in TRIED[kind]))
@@ -34,6 +34,8 @@ def completed(settings: Settings | None, data: ConceptData) -> Settings:
         return settings or Settings()
     if settings is None:
         return candidates(data, {})[0]
+    if settings.backbone and "image_size" not in settings.given and data.backbone:
+        return settings.changed(image_size=data.image_size or 224)  # as its table was read
     if "epochs" in settings.given or settings.backbone or settings.monitor == "last":
         return settings
     needed = STEPS // math.ceil(len(data["train"]) / settings.batch_size)
