@@ -17,6 +17,7 @@ from cbmlib.models import Code, ConceptModel, foreign
 from cbmlib.models.heads import is_affine
 from cbmlib.models.inference import encoded
 
+CACHED_SCORES = 2**17  # that fit a processor's cache
 Decode = Callable[[Tensor, Tensor], Tensor]  # from a batch's concepts and mask to its class logits
 
 
@@ -77,7 +78,8 @@ def intervention_curve(
     seed : int
         Fixes each row's orders and errors, which are the same for every model.
     image_size : int, optional
-        Your own model gets `Images` as uint8 (rows, size, size, 3). The default is 224.
+        Your own model gets `Images` as uint8 (rows, size, size, 3). The default is the size that
+        `from_table` was given, or else 224.
 
     Returns
     -------
@@ -101,6 +103,7 @@ def intervention_curve(
     require_known("split", split, data.splits)
     expert, rows, columns = expert or Expert(), data[split], range(len(data.concept_names))
     _require_fit(model, data, expert)
+    image_size = image_size or data.image_size
     members = np.array([np.isin(columns, group) for group in data.all_groups.values()])
     repeats = expert.repeats if expert.order == "random" or expert.error_rate else 1
     # Separate streams, so that an erring expert takes the same orders as a perfect one.
@@ -111,7 +114,8 @@ def intervention_curve(
         categories = [] if data.origin else list(data.categories.values())
         answers = _with_errors(rows.c, categories, expert.error_rate, repeats, error_rng)
     # Concepts of one kind are in the same groups, and so are set together.
-    _, first, kinds = np.unique(members, axis=1, return_index=True, return_inverse=True)
+    patterns, kinds = np.unique(members, axis=1, return_inverse=True)
+    owners = [np.resize(np.flatnonzero(kind), patterns.sum(0).max()) for kind in patterns.T]
 
     own = model if isinstance(model, ConceptModel) else None
     on_device = partial(torch.tensor, device=own.device if own else "cpu")
@@ -122,7 +126,7 @@ def intervention_curve(
             sureness = torch.where(groups, code.logits.abs()[:, None], torch.inf)
             priority = sureness.amin(2).expand_as(priority)
         turns = priority.argsort(dim=2, stable=True).argsort(2)
-        turn = torch.where(groups[:, first], turns[..., None], len(groups)).amin(2)  # of each kind
+        turn = turns[..., on_device(np.array(owners))].amin(3)  # of each kind: its groups' first
         given = on_device(answers[:, batch])
         found = turns.new_empty((len(groups) + 1, *turns.shape[:2]))
         every = torch.ones_like(given[0], dtype=torch.bool)
@@ -136,6 +140,22 @@ def intervention_curve(
         labels.append(found.cpu())
     right = torch.cat(labels, 2).numpy() == rows.y  # (points, repeats, rows)
     return Curve([Sample(point.mean(0), rows.patients) for point in right])
+
+
+@torch.no_grad()
+def probabilities_under(
+    model: ConceptModel | foreign.Model,
+    split: Split,
+    classes: int,
+    image_size: int | None,
+    concepts: np.ndarray,
+) -> np.ndarray:
+    """Class probabilities (sets, rows, classes) under each set of `concepts` (sets, rows, k)."""
+    found = []
+    for rows, decode, code in _decoders(model, split, classes, image_size):
+        sets = torch.tensor(concepts[:, rows], device=code.logits.device if code else "cpu")
+        found.append(torch.stack([decode(own, ~own.isnan()).softmax(1).cpu() for own in sets]))
+    return torch.cat(found, 1).float().numpy()
 
 
 def _require_fit(model: object, data: ConceptData, expert: Expert) -> None:
@@ -212,13 +232,15 @@ def _by_sums(
     members = [(kinds == kind).nonzero()[:, 0] for kind in range(turn.shape[2])]
     weights = [by_concept[own].flatten(0, 1) for own in members]
     counts = torch.arange(1, groups, device=model.device)[:, None]
+    at_once = max(1, CACHED_SCORES // (groups * len(weight))) if start.is_cpu else len(start)
     for repeat, when in enumerate(turn):
         if repeat < len(given):
             change = (code.intervened(given[repeat]) - code.predicted)[0]  # (rows, k, m)
             pairs = zip(members, weights, strict=True)
             moves = torch.stack([change[:, own].flatten(1) @ w for own, w in pairs], 1)
         made = (when[:, None] < counts).to(moves.dtype)  # (rows, points, kinds)
-        labels.append(_best(torch.baddbmm(start, made, moves)).T)
+        parts = zip(*(own.split(at_once) for own in (start, made, moves)), strict=True)
+        labels.append(torch.cat([_best(torch.baddbmm(*part)) for part in parts]).T)
     return torch.stack(labels, 1)
 
 

@@ -67,7 +67,7 @@ def test_the_page_stands_alone_and_keeps_names_as_text(found, tmp_path):
     found.save_html(tmp_path / "report.html", HOSTILE)
     page = (tmp_path / "report.html").read_text("utf-8")
     plots = [base64.b64decode(data).decode() for data in re.findall(r'base64,([^"]+)"', page)]
-    assert len(plots) == 3 and "色" in plots[1]
+    assert len(plots) == 3 and "色" in plots[0]
     assert not any("<script" in text for text in (page, *plots))
     assert "&lt;script&gt;" in page and not re.search(r'(src|href)="(?!data:)', page)
 
@@ -124,7 +124,8 @@ def test_a_hard_choice_that_the_residual_fixes_is_not_localized():
 @pytest.mark.slow
 def test_complete_concepts_make_the_test_uninformative():
     c, _, r = planted(400)
-    found = cbmlib.audit(c, c[:, 0] ^ c[:, 1], r.reshape(400, -1))
+    found = cbmlib.audit(c, c[:, 0] ^ c[:, 1], r)
+    assert found.finding == "uninformative" and not found.by_concept
     assert found.ceiling.estimate < 0.01 and not found.found
     assert not found.informative and "uninformative" in found.sentence
 
@@ -143,7 +144,7 @@ def test_every_kind_of_input_gives_the_same_audit(brief_fits):
         assert cbmlib.audit(*inputs).leakage == plain
 
 
-def test_a_blank_is_a_state_of_its_own():
+def test_a_blank_is_a_state_of_its_own_if_no_other_rows_are_left():
     _, y, _ = planted(300)
     telling = np.where(y == 1, np.nan, 0)  # were a blank read as 0, this would say nothing
     found = cbmlib.audit(telling, y, y)
@@ -233,15 +234,17 @@ def test_nis_is_at_chance_for_pure_concepts_and_high_for_a_copy_outside_the_nich
 
 @pytest.mark.slow
 def test_a_cbmlib_model_is_audited_in_one_call(easy):
-    grouped = replace(easy, groups={"pair": [0, 1]})
-    model = train("cem", grouped, Settings(epochs=20, learning_rate=0.02, embedding_size=2))
-    found = cbmlib.audit_model(model, grouped)
+    splits = {n: replace(s, y=s.y + 4 * (s.x[:, 4] > 0)) for n, s in easy.splits.items()}
+    splits["test"] = splits["train"]  # for its size
+    data = replace(easy, splits=splits, groups={"pair": [0, 1]}, class_names=[*"stuvwxyz"])
+    model = train("cem", data, Settings(epochs=20, learning_rate=0.02, embedding_size=2))
+    found = cbmlib.audit_model(model, data)
     assert list(found.localization) == list(found.by_concept) == ["pair", "c (alone)"]
     assert found.localization["pair"].right.estimate == pytest.approx(np.log(4), abs=0.15)
-    assert found.localization["pair"].left.estimate < 0.2  # the embeddings fix the probabilities
-    right = predict(model, easy["test"].x).labels == easy["test"].y
+    assert found.localized == "no" and "0 by construction" in " ".join(found.notes)
+    right = predict(model, data["test"].x).labels == data["test"].y
     assert len(found.curve) == 3 and found.curve[0].estimate == right.mean()
-    assert abs(found.sufficiency.right.estimate) < 0.02 and set(found.scores) > {"ctl", "nis"}
+    assert (found.model, found.lint_weight) == ("CEM", 0) and set(found.scores) > {"ctl", "nis"}
 
 
 @pytest.mark.slow

@@ -90,12 +90,13 @@ def test_a_table_and_an_npz_file_give_the_librarys_audit(cli, table):
 
 @pytest.mark.slow
 def test_columns_are_given_to_concepts_by_a_template(cli, table):
-    fruit().rename(columns={"x_small": "p ripe", "x_large": "p colour"}).to_csv(table)
+    rows = fruit().rename(columns={"x_small": "p ripe", "x_large": "p colour"})
+    rows.assign(use=rows["use"].mask(rows.index % 9 == 0, "cook")).to_csv(table)  # leaves room
     options = [*ROLES, "--representation", "p *,x_noise", "--aligned", "p {}", "--json"]
     options += ["--features", "x_noise", "--estimator", "matrix"]
     found = json.loads(output(cli, "audit", table, *options))
     assert list(found["localization"]) == list(found["by_concept"]) == ["ripe", "colour"]
-    assert found["localization"]["ripe"]["left"]["estimate"] > 0.5
+    assert found["localization"]["ripe"]["left"]["estimate"] > 0.3
     assert abs(found["sufficiency"]["left"]["estimate"]) < 0.02
 
 
@@ -184,11 +185,14 @@ def test_reasons_agree_with_switching_a_concept(recipe, easy):
     assert reasons(model, x, {"a": 1}).concepts[0, 0] == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_folder_of_format_version_1_still_predicts(cli, tmp_path):
-    found = predictions(cli, STORED, STORED / "rows.csv", "--set", "colour=red")
-    expected = pd.read_csv(STORED / "predictions.csv")
+@pytest.mark.parametrize("folder", sorted(STORED.parent.glob("folder-*")), ids=lambda f: f.name)
+def test_a_stored_folder_still_predicts(cli, folder):
+    found = predictions(cli, folder, folder / "rows.csv", "--set", "colour=red")
+    expected = pd.read_csv(folder / "predictions.csv")
     pd.testing.assert_frame_equal(found[expected.columns], expected, atol=1e-4)
 
+
+def test_a_newer_or_damaged_layout_is_named(cli, tmp_path):
     layout = Path(shutil.copytree(STORED, tmp_path / "copy")) / "layout.json"
     layout.write_text(layout.read_text().replace('version": 1', 'version": 99'))
     assert "newer cbmlib" in cli("predict", layout.parent, STORED / "rows.csv")[0]
@@ -243,6 +247,7 @@ def test_a_bad_table_gets_one_line_and_leaves_nothing(cli, table, change, messag
         ({"concepts": np.full(100, np.inf)}, "infinite"),
         ({"concepts": np.zeros((100, 0))}, "shape"),
         ({"concepts": None}, "no array named 'concepts'"),
+        ({"group": np.arange(100)}, "'group', which the audit does not know"),
     ],
 )
 def test_a_bad_npz_file_likewise(cli, table, change, message):

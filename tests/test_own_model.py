@@ -122,6 +122,6 @@ def test_a_pytorch_concepts_model_trains_with_l_int_and_is_audited(easy):
     assert found.curve[0].estimate < 0.8 and found.curve[-1].estimate == 1
     test = easy["test"]
     assert found.leakage == cbmlib.audit(test.c, test.y, predicted(torch.tensor(test.x))).leakage
-    assert list(found.localization) == names and found.sufficiency
+    assert found.follows_concepts == "yes" and found.sufficiency
     with pytest.raises(CbmlibError, match="representation="):
         cbmlib.audit_model(model, easy)

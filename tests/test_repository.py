@@ -218,6 +218,20 @@ def test_the_docs_repeat_the_estimators_trials():
         assert len(shares) and f"| {' | '.join(shares)} |" in page
 
 
+def test_the_docs_repeat_the_audits_rates():
+    trials = pd.read_csv(ROOT / "results" / "09_findings.csv")
+    page = (ROOT / "docs" / "audit.md").read_text("utf-8")
+    for rows, finding in (
+        ("case == 'no leak' and family == 'parity'", "found"),
+        ("case == 'no leak' and family != 'parity'", "found"),
+        ("case == 'no leak'", "none"),
+        ("case == '0.1 nats'", "none"),
+        ("leakage == 0.06", "found"),
+        ("leakage == 0.15", "found"),
+    ):
+        assert f"| {estimators.share(trials.query(rows)['finding'] == finding)} |" in page
+
+
 @pytest.mark.slow
 def test_the_scorecards_searches_were_equal_and_its_runs_took_their_winners():
     trials, runs = (pd.read_csv(ROOT / "results" / f"11_{n}.csv") for n in ("tuning", "runs"))

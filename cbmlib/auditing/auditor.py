@@ -1,289 +1,152 @@
-"""The audit, of any model from its arrays or of a cbmlib model, and its measurements."""
+"""An audit's measurements, which share one set of rows and folds, and one model of y from c."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
+from joblib import Parallel, cpu_count, delayed
 
-from cbmlib.auditing.findings import Estimate, Sides
+from cbmlib.auditing import verdict
+from cbmlib.auditing.case import Blocks, Case, Parts
+from cbmlib.auditing.findings import Estimate, Example, Sides
 from cbmlib.auditing.page import Audit
-from cbmlib.data import ConceptData, Split
 from cbmlib.device import small_fits
-from cbmlib.environment import progress
-from cbmlib.errors import CbmlibError, require_known, require_whole
-from cbmlib.features import frozen
-from cbmlib.interventions import intervention_curve
+from cbmlib.environment import parse_jobs, progress
+from cbmlib.errors import require_known, require_whole
 from cbmlib.measures import arrays, benign, conditional_entropy, field_scores, leakage
-from cbmlib.measures.learners import MAX_AXES, MIN_ROWS, ROWS_PER_AXIS
+from cbmlib.measures.learners import MIN_ROWS, basis_of, residuals
 from cbmlib.measures.nested import Gain, leaks_from
-from cbmlib.models import ConceptModel, foreign, inference, predict
-from cbmlib.scoring import trivial_accuracies
 
 ESTIMATORS = ("nested", "predictor", "matrix")
-MAX_ROWS_BY_CLASSES = 10**8
 ROWS_PER_CLASS = 30  # the fewest at which the estimator's accuracy was measured
 SCORED_ROWS = 2000  # ICL depends on the number of rows, and costs a search for each pair
-Members = Mapping[Any, Any]  # each key and member is a name, or a position from 0
-Blocks = dict[str, np.ndarray]  # a concept's name to its columns
-
-
-def audit(
-    concepts: Any,
-    labels: Any,
-    representation: Any,
-    *,
-    groups: Any = None,
-    columns: Members | None = None,
-    aligned: Members | None = None,
-    concept_groups: Members | None = None,
-    features: Any = None,
-    estimator: str = "nested",
-    seed: int = 0,
-) -> Audit:
-    """Measure I(labels; representation | concepts) on rows that the model was not trained on.
-
-    Parameters
-    ----------
-    concepts : array (rows, k)
-        The true values, as 0/1, soft scores, whole numbers or text. NaN or None is a blank.
-    labels : array (rows,)
-        Class numbers or names.
-    representation : array (rows, columns) or (rows, k, columns a concept)
-        What the model's head reads.
-    groups : array (rows,), optional
-        A patient or the like. A group is never split over folds.
-    columns : dict, optional
-        Each concept's columns of the representation. Adds the measures by concept.
-    aligned : dict, optional
-        Each concept's columns that an intervention overwrites. Adds localization.
-    concept_groups : dict, optional
-        A name for each list of concepts that is measured as one.
-    features : array (rows, d), optional
-        The model's inputs. Adds sufficiency.
-    estimator : str
-        "nested", or the published "predictor" or "matrix", for the leakage itself.
-    seed : int
-        Fixes the folds and the fits.
-
-    Returns
-    -------
-    Audit
-
-    Examples
-    --------
-    >>> c, y = np.random.default_rng(0).integers(2, size=(2, 200))
-    >>> audit(c, y, representation=c).found
-    False
-    >>> audit(c, y, representation=np.column_stack([c, y])).found
-    True
-    """
-    arrays.require_one_order(concepts, labels, representation, groups, features)
-    auditor = Auditor(concepts, labels, groups, estimator, seed)
-    rows, names = len(auditor.truth.y), auditor.truth.c.names
-    values = arrays.numbers("representation", representation, rows)
-    inputs = None if features is None else arrays.numbers("features", features, rows)
-    shape = arrays.as_array("representation", representation).shape
-    if columns is None and shape[1:-1] == (len(names),):
-        columns = dict(enumerate(np.arange(values.shape[1]).reshape(len(names), -1)))
-
-    known = arrays.column_names(representation, "r", values.shape[1])
-    own, overwritten = (
-        {
-            names[_position("concept", concept, names)]: found
-            for concept, found in _positions(argument, given, "column", known).items()
-        }
-        for argument, given in (("columns", columns), ("aligned", aligned))
-    )
-    taken = [column for found in overwritten.values() for column in found]
-    if len(set(taken)) < len(taken):
-        raise CbmlibError("aligned lists a column twice. Give each to one concept.")
-    members = _positions("concept_groups", concept_groups, "concept", names)
-    parts = Parts(
-        {name: values[:, found] for name, found in (overwritten | own).items()},
-        {name: values[:, found] for name, found in overwritten.items()},
-        np.delete(values, taken, axis=1) if taken else None,
-        {str(group): [names[i] for i in found] for group, found in members.items()},
-    )
-    ungrouped = set(names).difference(*parts.concept_groups.values())
-    if clash := ungrouped.intersection(parts.concept_groups):
-        raise CbmlibError(f"The group {clash.pop()!r} has the name of another concept. Rename it.")
-    return auditor.run(values, inputs, parts)
-
-
-def audit_model(
-    model: ConceptModel | foreign.Model,
-    data: ConceptData,
-    *,
-    representation: Callable[[Any], Any] | None = None,
-    columns: Members | None = None,
-    aligned: Members | None = None,
-    image_size: int | None = None,
-    split: str = "test",
-    by_concept: bool = True,
-    estimator: str = "nested",
-    seed: int = 0,
-) -> Audit:
-    """Run all of `audit` on a model, and draw its intervention curve.
-
-    Parameters
-    ----------
-    model : ConceptModel, or any callable `model(x, concepts, mask)` as for `intervention_curve`
-    data : ConceptData
-    representation : callable
-        For your own model: from `x` to what its head reads, (rows, columns) or (rows, k, m).
-    columns, aligned, image_size : optional
-        For your own model: as for `audit`, and for `intervention_curve`.
-    split : str
-        The rows to audit. The model should not have been trained or chosen on them.
-    by_concept : bool
-        False skips the slow measures, which are made for each concept.
-    estimator, seed
-        As for `audit`.
-
-    Returns
-    -------
-    Audit
-        With the intervention `curve` and its `baselines`.
-
-    Examples
-    --------
-    >>> from cbmlib.data import load
-    >>> from cbmlib.models import Settings
-    >>> from cbmlib.training import train
-    >>> data = load("xor")
-    >>> model = train("hard-cbm", data, Settings(max_steps=1))
-    >>> result = audit_model(model, data, by_concept=False)
-    >>> len(result.curve)  # the accuracy after 0, 1 and 2 interventions
-    3
-    """
-    is_ours = isinstance(model, ConceptModel)
-    if not isinstance(data, ConceptData) or is_ours == callable(representation):
-        raise CbmlibError(
-            "Give a cbmlib model and its ConceptData. Your own model, and no other, also needs "
-            "representation=, a function from x to what its head reads. For arrays, use "
-            "cbmlib.audit."
-        )
-    if isinstance(model, ConceptModel) and not model.spec.settings.backbone:
-        data = frozen(data, model.device)
-    curve = intervention_curve(model, data, split=split, seed=seed, image_size=image_size)
-    rows = data[split]  # the curve has checked the model and the split
-    concepts = pd.DataFrame(rows.c, columns=data.concept_names)
-    groups = {name: [data.concept_names[i] for i in own] for name, own in data.all_groups.items()}
-    features = rows.x if isinstance(rows.x, np.ndarray) else None
-    if isinstance(model, ConceptModel):
-        auditor = Auditor(concepts, rows.y, rows.patients, estimator, seed)
-        parts = _parts_of(model, rows, groups if by_concept else None)
-        found = auditor.run(predict(model, rows.x).representation, features, parts)
-    else:
-        values = _read(model, representation, rows, image_size)
-        given: Any = {"columns": columns, "aligned": aligned} if by_concept else {"columns": {}}
-        given |= {"groups": rows.patients, "concept_groups": groups, "features": features}
-        found = audit(concepts, rows.y, values, **given, estimator=estimator, seed=seed)
-    trivial = trivial_accuracies(data["train"], rows)
-    seen = [f"The model was fitted or chosen on the {split} rows. Audit others."]
-    return replace(
-        found,
-        curve=[Estimate.of(point) for point in curve.points],
-        baselines={
-            n: Estimate.of(trivial[n]["task_accuracy"]) for n in ("majority", "concepts-only")
-        },
-        notes=seen * (split in ("train", "val")) + found.notes,
-    )
-
-
-def _parts_of(model: ConceptModel, rows: Split, groups: dict[str, list[str]] | None) -> "Parts":
-    """Without `groups`, nothing is measured by concept."""
-    (own, aligned, residual), names = inference.columns(model, rows.x), model.spec.concept_names
-    if groups is None:
-        return Parts(residual=residual)
-    return Parts(
-        dict(zip(names, own.transpose(1, 0, 2), strict=True)) if own.size else {},
-        dict(zip(names, aligned.transpose(1, 0, 2), strict=True)),
-        residual,
-        groups,
-    )
-
-
-@torch.no_grad()
-def _read(model: object, representation: Any, rows: Split, image_size: int | None) -> torch.Tensor:
-    with foreign.evaluating(model, representation) as moved:
-        found = (representation(moved(x)) for _, x in foreign.batches(rows, image_size))
-        return torch.cat([foreign.plain(own, "The representation").cpu() for own in found])
-
-
-@dataclass(frozen=True)
-class Parts:
-    """What is known about the representation, beyond its values."""
-
-    own: Blocks = field(default_factory=dict)
-    aligned: Blocks = field(default_factory=dict)  # what an intervention overwrites
-    residual: np.ndarray | None = None  # all that is not aligned
-    concept_groups: dict[str, list[str]] = field(default_factory=dict)
+EXAMPLES, SWAPS = 8, 5
+WORTH_WORKERS = 15  # seconds of work, since each process must first import PyTorch
 
 
 class Auditor:
-    """The measurements, which share one set of folds and one model of y from c."""
-
-    def __init__(self, concepts: Any, labels: Any, groups: Any, estimator: str, seed: int) -> None:
+    def __init__(self, case: Case, estimator: str, seed: int) -> None:
         require_known("estimator", estimator, ESTIMATORS)
         require_whole("seed", seed, 0, 2**32 - 1)
-        self.truth = benign.Truth(concepts, labels, groups, int(seed))
-        self.folds, self.estimator = self.truth.folds, estimator
+        self.case, self.estimator = case, estimator
         self.notes: list[str] = []
-        rows, classes = len(self.truth.y), self.folds.classes
-        if rows < 3 * classes:
-            raise CbmlibError(
-                f"{rows} rows are too few for {classes} classes. Give 3 or more rows a class, "
-                "and check that the labels are classes and not measurements."
-            )
-        if rows * classes > MAX_ROWS_BY_CLASSES:
-            raise CbmlibError(
-                f"{rows:,} rows times {classes:,} classes exceed the limit of "
-                f"{MAX_ROWS_BY_CLASSES:,}. Audit a sample of the rows."
-            )
+        self.rows, self.truth = case.usable(int(seed), self.notes)
+        self.folds, self.parts = self.truth.folds, case.parts[self.rows]
+
+    def run(self) -> Audit:
+        found, remedy = self._measured()
+        # Outside `small_fits`, since the model itself runs here.
+        found = replace(found, what_if_agreement=self._agreement())
+        return replace(found, **verdict.judged(found, remedy, self.parts))
 
     @small_fits()
-    def run(self, representation: np.ndarray, features: np.ndarray | None, parts: Parts) -> Audit:
-        truth = self.truth
+    def _measured(self) -> tuple[Audit, str]:
+        """With the remedy for an inconclusive finding."""
+        case, truth, representation = self.case, self.truth, self.case.representation[self.rows]
         whole = truth.leakage(representation)
-        self._warn(whole, representation)
-        sufficiency = None
-        if features is not None:
-            residual = parts.residual  # with no aligned part, all of the representation is residual
-            left = whole if residual is None else benign.sufficiency_left(truth, residual)
-            sufficiency = Sides.of(left, benign.sufficiency_right(truth, features))
-        grouped = {name for members in parts.concept_groups.values() for name in members}
-        units = parts.concept_groups | {n: [n] for n in truth.c.names if n not in grouped}
-        own = _joined(parts.own, units)
-        return Audit(
-            rows=len(truth.y),
+        label_entropy = conditional_entropy(truth.y, np.zeros(len(truth.y)))
+        finding = verdict.finding_of(
+            truth, whole, representation, label_entropy, case.groups is not None
+        )
+        self._warn(whole)
+        ceiling = self._mean(whole.entropy)
+        found = Audit(
+            rows=len(case.labels),
+            rows_used=len(truth.y),
             classes=self.folds.classes,
             concepts=len(truth.c.names),
             groups=None if self.folds.groups is None else int(self.folds.units.max()) + 1,
-            blank_concepts=int(truth.c.blank.sum()),
+            blank_concepts=int(
+                arrays.ConceptStates.of(case.concepts, len(case.labels)).blank.sum()
+            ),
             estimator=self.estimator,
             seed=self.folds.seed,
-            ceiling=self.ceiling(whole),
-            label_entropy=conditional_entropy(truth.y, np.zeros(len(truth.y))),
+            **case.subject,
+            finding=finding.finding,
+            reason=finding.reason,
+            smallest_leak=finding.smallest_leak,
+            ceiling=replace(ceiling, low=max(ceiling.low, 0.0)),
+            label_entropy=label_entropy,
             lone_rows=float((truth.given_c.twins == 0).mean()),
             **self._leakage(whole, representation),
-            by_concept={n: Estimate.of(truth.leakage(own[n])) for n in _bar(own, "leakage")},
-            between_concepts=self._between_concepts(own, units),
-            scores=self._field_scores(parts) if own else {},
-            sufficiency=sufficiency,
-            localization=self._localization(parts, units),
+            sufficiency=self._sufficiency(whole),
+            examples=self._examples(whole) if finding.finding == "found" else [],
+            **({} if finding.finding == "uninformative" else self._by_concept()),
             notes=self.notes,
         )
+        return found, finding.remedy
 
-    def ceiling(self, gain: Gain) -> Estimate:
-        """H(y | c), which comes with any estimate of leakage."""
-        found = self._mean(gain.entropy)
-        return replace(found, low=max(found.low, 0.0))
+    def _by_concept(self) -> dict[str, Any]:
+        truth, parts = self.truth, self.parts
+        grouped = {name for members in parts.concept_groups.values() for name in members}
+        units = parts.concept_groups | {n: [n] for n in truth.c.names if n not in grouped}
+        own = _joined(parts.own, units)
+        leaks = _each("leakage", {name: partial(_leak, truth, own[name]) for name in own})
+        return {
+            "by_concept": leaks,
+            "between_concepts": self._between_concepts(own, units),
+            "scores": self._field_scores(parts) if own else {},
+            "localization": self._localization(parts, units),
+        }
+
+    def _sufficiency(self, whole: Gain) -> Sides | None:
+        if self.case.features is None:
+            return None
+        residual = (
+            self.parts.residual
+        )  # with no aligned part, all of the representation is residual
+        left = whole if residual is None else benign.sufficiency_left(self.truth, residual)
+        x, has_groups = self.case.features[self.rows], self.case.groups is not None
+        right = benign.sufficiency_right(self.truth, x)
+        sides = _sides(self.truth, left, right)
+        # The input may hold more than was learned of it; and its gain may be as false as a leak's.
+        most = right.interval[1] if right.reads_all else right.entropy.mean()
+        low, high = min(sides.difference.low, float(left.mean - most)), sides.difference.high
+        if high < 0 and verdict.judged_gain(self.truth, right, x, has_groups).finding != "found":
+            high = 0.0
+        return replace(sides, difference=replace(sides.difference, low=low, high=high))
+
+    def _agreement(self) -> Estimate | None:
+        """The model's change when a row gets another's concepts, over the change called for.
+
+        Both are taken along the first model's change. The second is read off the true labels, so
+        that the first model's own errors cancel.
+        """
+        if self.case.what_if is None:
+            return None
+        rng, c = np.random.default_rng(self.folds.seed), self.case.concepts.to_numpy(np.float32)
+        donors = np.array([rng.permutation(len(self.rows)) for _ in range(SWAPS)])
+        sets = c[self.rows][np.vstack([np.arange(len(self.rows)), donors])]
+        answers = self.case.what_if(self.rows, sets)[..., np.unique(self.case.labels[self.rows])]
+        expected = self.truth.given_c.log_p.unseen.exp().numpy()
+        products = ((answers[1:] - answers[0]) * (expected[donors] - expected)).sum(2)
+        made = products.mean(0)
+        truth = np.eye(self.folds.classes)[self.truth.y]
+        called_for = 2 * ((truth - truth.mean(0)) * (expected - expected.mean(0))).sum(1)
+        if called_for.mean() <= 2 * self.folds.margin(called_for):
+            self.notes.append("The concepts say too little about the label for a what-if test.")
+            return None
+        ratio = made.mean() / called_for.mean()
+        as_donor = np.bincount(donors.ravel(), products.ravel()) / SWAPS
+        margin = self.folds.margin(made + as_donor - ratio * called_for) / called_for.mean()
+        return Estimate(float(ratio), float(ratio - margin), float(ratio + margin))
+
+    def _examples(self, whole: Gain) -> list[Example]:
+        """Rows whose label the concepts miss and the representation gives, the clearest first."""
+        labels, y, (without, with_leak) = self.case.labels[self.rows], self.truth.y, whole.answers
+        known, first = self.case.class_names, np.unique(y, return_index=True)[1]
+        names = [known[own] if known else str(own) for own in labels[first]]
+        turned = np.flatnonzero((with_leak == y) & (without != y))
+        turned = turned[np.argsort(-whole.values[0, turned], stable=True)]
+        # Round by round, so that each class shows.
+        turn = pd.Series(y[turned]).groupby(y[turned]).cumcount().to_numpy()
+        shown = turned[np.argsort(turn, stable=True)][:EXAMPLES]
+        return [Example(int(self.rows[row]), names[y[row]], names[without[row]]) for row in shown]
 
     def _mean(self, values: np.ndarray) -> Estimate:
         mean, margin = float(values.mean()), self.folds.margin(values)
@@ -295,10 +158,11 @@ class Auditor:
         rows = self.truth.c.indicators(), self.truth.y, representation
         measure = partial(leakage, *rows, groups=self.folds.groups, seed=self.folds.seed)
         published = measure(estimator=self.estimator)
+        found = {"leakage": Estimate.of(published), "held_out": nested.held_out}
         if self.estimator == "predictor":
-            return {"leakage": Estimate.of(published)}
+            return found
         excess = published - measure(estimator="matrix-permuted")
-        return {"leakage": Estimate.of(published), "above_permuted": Estimate.of(excess)}
+        return found | {"above_permuted": Estimate.of(excess)}
 
     def _between_concepts(
         self, own: Blocks, units: dict[str, list[str]]
@@ -307,12 +171,17 @@ class Auditor:
             return {}
         states = self.truth.c
         codes = np.column_stack([arrays.pattern_ids(states.indicators(n)) for n in units.values()])
-        matrix = {}
-        for source in _bar(own, "concept to concept"):
-            gains = leaks_from(list(units).index(source), own[source], codes, self.folds)
-            pairs = zip(units, gains.T, strict=True)
-            matrix[source] = {name: self._mean(values) for name, values in pairs if name != source}
-        return matrix
+        calls = {
+            n: partial(leaks_from, list(units).index(n), own[n], codes, self.folds) for n in own
+        }
+        return {
+            source: {
+                n: self._mean(values)
+                for n, values in zip(units, gains.T, strict=True)
+                if n != source
+            }
+            for source, gains in _each("concept to concept", calls).items()
+        }
 
     def _field_scores(self, parts: Parts) -> dict[str, float]:
         """CTL, ICL, OIS and NIS are for 0/1 concepts, so they skip others, and blank rows."""
@@ -347,18 +216,29 @@ class Auditor:
         }
 
     def _localization(self, parts: Parts, units: dict[str, list[str]]) -> dict[str, Sides]:
-        aligned, sides = _joined(parts.aligned, units), {}
-        for name in _bar(aligned, "localization"):
-            assert parts.residual is not None
-            others = [aligned[other] for other in aligned if other != name]
-            left = benign.localization_left(self.truth, aligned[name], parts.residual, others)
-            sides[name] = Sides.of(left, benign.localization_right(self.truth, units[name]))
-        return sides
+        aligned, residual = _joined(parts.aligned, units), parts.residual
+        if not aligned or residual is None:
+            return {}
+        if parts.is_derived or _is_linear_in(residual, np.hstack([*aligned.values()])):
+            self.notes.append(
+                "The aligned part is computed from the residual. As predicted, localization's left "
+                "side is therefore 0 by construction."
+                + " With the true concepts in place, it counts only what the residual has wrong."
+                * parts.takes_truth
+            )
+        if parts.takes_truth:
+            aligned = _joined(
+                {name: self.truth.c.indicators([name]) for name in parts.aligned}, units
+            )
+        is_truth = parts.takes_truth and len(parts.aligned) == len(self.truth.c.names)
+        calls = {
+            name: partial(_localized, self.truth, units[name], name, aligned, residual, is_truth)
+            for name in aligned
+        }
+        return _each("localization", calls)
 
-    def _warn(self, whole: Gain, representation: np.ndarray) -> None:
+    def _warn(self, whole: Gain) -> None:
         rows = len(self.truth.y)
-        if blanks := int(self.truth.c.blank.sum()):
-            self.notes.append(f"{blanks:,} concept values are blank, which is a state of its own.")
         if soft := list(self.truth.c.soft):
             self.notes.append(
                 f"The concepts {soft[:5]} are soft, so a leak is what goes beyond their scores. "
@@ -370,10 +250,10 @@ class Auditor:
                 f"With {rows:,} rows in {self.folds.classes} classes the estimate may be far too "
                 f"low. Aim for 1,500 rows, and {ROWS_PER_CLASS} a class."
             )
-        if representation.shape[1] > min(MAX_AXES, rows // ROWS_PER_AXIS):
+        if not whole.reads_all:
             self.notes.append(
-                f"The nested estimator reads at most {MAX_AXES} principal axes, and one for every "
-                f"{ROWS_PER_AXIS} rows. A leak along the others is missed."
+                f"The estimator read the first {whole.axes.shape[1]} principal axes. A leak along "
+                "the others is missed."
             )
         if whole.set_aside:
             self.notes.append(
@@ -388,33 +268,57 @@ def _joined(blocks: Blocks, units: dict[str, list[str]]) -> Blocks:
     return {unit: np.hstack(parts) for unit, parts in found.items() if parts}
 
 
-def _bar(blocks: Blocks, title: str) -> Iterable[str]:
-    return progress(list(blocks), f"audit, {title}")
+def _leak(truth: benign.Truth, columns: np.ndarray) -> Estimate:
+    return Estimate.of(truth.leakage(columns))
 
 
-def _positions(
-    argument: str, given: Members | None, kind: str, known: list[str]
-) -> dict[Any, list[int]]:
-    if not isinstance(given, Mapping | None):
-        raise CbmlibError(f"{argument} must be a dict, such as {{'red': [0, 1], 'round': [2, 3]}}.")
-    found = {}
-    for key, members in (given or {}).items():
-        if isinstance(members, slice):
-            members = range(len(known))[members]
-        members = members.tolist() if hasattr(members, "tolist") else members
-        several = isinstance(members, Iterable) and not isinstance(members, str)
-        found[key] = [_position(kind, item, known) for item in (members if several else [members])]
-        if not found[key]:
-            raise CbmlibError(
-                f"{argument} lists no {kind} for {key!r}. Give some, or leave it out."
-            )
-    return found
+def _localized(
+    truth: benign.Truth,
+    members: list[str],
+    name: str,
+    aligned: Blocks,
+    residual: np.ndarray,
+    is_truth: bool,
+) -> Sides:
+    right = benign.localization_right(truth, members)
+    if is_truth and not residual.size:  # the two sides are then one expression
+        return Sides(Estimate.of(right), Estimate.of(right), Estimate(0.0, 0.0, 0.0))
+    others = [aligned[other] for other in aligned if other != name]
+    return _sides(truth, benign.localization_left(truth, aligned[name], residual, others), right)
 
 
-def _position(kind: str, item: Any, known: list[str]) -> int:
-    if isinstance(item, Integral) and not isinstance(item, bool):
-        if not 0 <= int(item) < len(known):
-            raise CbmlibError(f"There is no {kind} {item}. Count from 0 to {len(known) - 1}.")
-        return int(item)
-    require_known(kind, item, known)
-    return known.index(item)
+def _sides(truth: benign.Truth, left: Gain, right: Gain) -> Sides:
+    """The difference is paired by row. Its interval also covers what unseen rows left open."""
+    gaps = left.values[0] - right.values[0]
+    margin = (
+        truth.folds.margin(gaps) + sum(abs(own.mean - own.held_out) for own in (left, right)) / 2
+    )
+    gap = float(gaps.mean())
+    return Sides(Estimate.of(left), Estimate.of(right), Estimate(gap, gap - margin, gap + margin))
+
+
+def _is_linear_in(residual: np.ndarray, aligned: np.ndarray) -> bool:
+    is_narrow = 0 < residual.shape[1] < len(residual) / 2
+    return is_narrow and not residuals(aligned, basis_of(residual))[1].any()
+
+
+def _each(title: str, calls: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
+    """Their results. Once it shows that the rest will take long, they go to all cores."""
+    waiting, found, start = list(calls.values()), [], time.monotonic()
+    jobs = parse_jobs(os.environ.get("CBMLIB_JOBS") or None) or cpu_count()
+    with progress(None, f"audit, {title}", total=len(waiting)) as bar:
+        while waiting:
+            found.append(waiting.pop(0)())
+            bar.update()
+            if (time.monotonic() - start) / len(found) * len(waiting) > WORTH_WORKERS:
+                break
+        workers = Parallel(max(1, min(jobs, len(waiting))), return_as="generator")
+        for result in workers(delayed(_alone)(call) for call in waiting):
+            found.append(result)
+            bar.update()
+    return dict(zip(calls, found, strict=True))
+
+
+def _alone(call: Callable[[], Any]) -> Any:
+    with small_fits():
+        return call()

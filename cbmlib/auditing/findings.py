@@ -1,14 +1,12 @@
 """What an audit found, as numbers, as a sentence and as JSON."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from cbmlib.measures import Sample
 
 FORMAT_VERSION = 1
-MANY_LONE_ROWS = 0.1
-NO_ROOM = 0.05  # a ceiling below this many nats, or this share of H(y), leaves nothing to find
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,8 @@ class Sides:
 
     Examples
     --------
-    >>> print(Sides.of(left=Sample([0.5, 0.5]), right=Sample([0.75, 0.75])).difference)
-    -0.250 [-0.250, -0.250]
+    >>> print(Sides.of(left=Estimate(0.5, 0.2, 0.8), right=Estimate(0.75, 0.35, 1.15)).difference)
+    -0.250 [-0.750, 0.250]
     """
 
     left: Estimate
@@ -59,9 +57,18 @@ class Sides:
     difference: Estimate  # left minus right
 
     @classmethod
-    def of(cls, left: Sample, right: Sample) -> "Sides":
-        one, other = Estimate.of(left), Estimate.of(right)
-        return cls(one, other, one - other)
+    def of(cls, left: Estimate, right: Estimate) -> "Sides":
+        return cls(left, right, left - right)
+
+
+@dataclass(frozen=True)
+class Example:
+    """A row whose label the concepts miss, and the leak gives."""
+
+    row: int  # from 0, among the rows that were given
+    label: str
+    from_concepts: str
+    place: str = ""  # in the user's table, if there is one
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -69,12 +76,25 @@ class Findings:
     """The numbers of an `Audit`. Information is in nats. What was not measured is None or empty."""
 
     rows: int
+    rows_used: int
     classes: int
     concepts: int
     groups: int | None
     blank_concepts: int  # cells
     estimator: str
     seed: int
+    model: str | None = None
+    lint_weight: float | None = None
+    layer: str | None = None
+    finding: str  # "found", "none", "inconclusive" or "uninformative"
+    reason: str  # for "none" and "inconclusive"
+    smallest_leak: float | None  # that was found when planted, if no real one was
+    # Each is "yes", "no" or "unknown".
+    benign: str = "unknown"
+    sufficient: str = "unknown"
+    localized: str = "unknown"
+    follows_concepts: str = "unknown"
+    advice: str = ""
     leakage: Estimate  # I(y; representation | concepts)
     ceiling: Estimate  # H(y | concepts)
     label_entropy: float  # H(y)
@@ -87,6 +107,8 @@ class Findings:
     scores: dict[str, float] = field(default_factory=dict)  # "ctl", "icl", "ois" and "nis"
     sufficiency: Sides | None = None  # I(y; R | C) and I(y; x | C)
     localization: dict[str, Sides] = field(default_factory=dict)
+    what_if_agreement: Estimate | None = None  # 0 if it ignores the concepts, 1 if it follows them
+    examples: list[Example] = field(default_factory=list)
     curve: list[Estimate] = field(default_factory=list)  # accuracy after 0, 1, ... interventions
     baselines: dict[str, Estimate] = field(default_factory=dict)  # accuracies, beside the curve
     notes: list[str] = field(default_factory=list)
@@ -97,49 +119,57 @@ class Findings:
 
     @property
     def found(self) -> bool:
-        """Whether the whole interval lies above what no leak would give."""
-        return (self.above_permuted or self.leakage).low > 0
+        return self.finding == "found"
 
     @property
     def informative(self) -> bool:
-        return self.ceiling.estimate >= NO_ROOM * max(1, self.label_entropy)
+        return self.finding != "uninformative"
 
     @property
     def sentence(self) -> str:
-        ceiling = f"{self.ceiling.estimate:z.3f} nats"
+        """The finding, with its amount and its caveats."""
+        measured = (
+            f"the representation holds {self.leakage} nats about the label beyond the concepts, "
+            f"where the ceiling is {self.ceiling.estimate:z.3f}"
+        )
         if self.above_permuted:
             measured = (
                 f"the matrix estimator gives {self.leakage}, a divergence and not nats, which is "
                 f"{self.above_permuted} above its value on permuted rows"
             )
-            caveat = "It depends on the kernel and can miss a leak."
-        else:
-            measured = (
-                f"the representation holds {self.leakage} nats about the label beyond the "
-                f"concepts (95% interval), where the ceiling is {ceiling}"
-            )
-            caveat = "The estimate tends to be low" + (
-                "." if self.found else ", so a faint or intricate leak is not ruled out."
-            )
-        if self.found and self.lone_rows > MANY_LONE_ROWS:
-            caveat += (
-                f" But {self.lone_rows:.0%} of the rows have concepts met nowhere else, and there "
-                "an intricate function of the concepts alone can pass for a leak."
-            )
-        verdict = "Leakage was found" if self.found else "No leakage was found"
-        if self.informative:
-            return f"{verdict}: {measured}. {caveat}"
-        return (
-            "This test is uninformative: the concepts all but fix the label, so any model would "
-            f"look nearly leak-free. For what it is worth, {measured}. {caveat}"
-        )
+        elif self.estimator != "nested":
+            measured = f"the published predictor estimator gives {self.leakage} nats"
+        caveat = "The estimate tends to be low, so read it as a lower bound."
+        if self.estimator != "nested":
+            nested = f"the nested estimator gains {self.held_out:z.3f} nats on unseen rows"
+            measured, caveat = f"{nested}, and {measured}", "The finding rests on the first."
+        return {
+            "found": f"Leakage was found: {measured}. {caveat}",
+            "none": f"No leakage was found: {measured}. {self.reason}",
+            "inconclusive": f"This audit is inconclusive. {self.reason} As measured, {measured}.",
+            "uninformative": "This test is uninformative: the concepts all but fix the label, so "
+            f"any model would look nearly leak-free. For what it is worth, {measured}.",
+        }[self.finding]
+
+    @property
+    def headline(self) -> str:
+        """The finding and the verdict, in a few words."""
+        if self.found:
+            rest = {"yes": "and it is benign", "no": "and it is not benign"}
+            return f"There is a leak, {rest.get(self.benign, 'which may or may not be benign')}."
+        return {
+            "none": "There is no leak of any size that matters.",
+            "inconclusive": "These rows cannot tell whether there is a leak.",
+            "uninformative": "The concepts leave no room for a leak.",
+        }[self.finding]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. An interval that could not be measured is None."""
+        own = Findings(**{own.name: getattr(self, own.name) for own in fields(Findings)})
         derived = {
             name: getattr(self, name) for name in ("unit", "found", "informative", "sentence")
         }
-        return {"format_version": FORMAT_VERSION, **asdict(self, dict_factory=_no_nan), **derived}
+        return {"format_version": FORMAT_VERSION, **asdict(own, dict_factory=_no_nan), **derived}
 
 
 def _no_nan(items: list[tuple[str, Any]]) -> dict[str, Any]:

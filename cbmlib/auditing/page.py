@@ -5,11 +5,13 @@ import io
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import matplotlib
+import numpy as np
+import pandas as pd
 from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 from tabulate import tabulate
@@ -17,10 +19,18 @@ from tabulate import tabulate
 from cbmlib import __version__
 from cbmlib.auditing import plots
 from cbmlib.auditing.findings import Findings, Sides, printable
+from cbmlib.data.base import Raw, Texts
 from cbmlib.environment import atomic_path
 from cbmlib.measures.field_scores import NIS_AT_CHANCE
 
 LARGEST_PAIRS = 10
+THUMBNAIL, EXCERPT = 128, 400  # pixels, and letters
+QUESTIONS = {
+    "sufficient": ("Sufficient", "Does the residual keep all that the concepts lack?"),
+    "localized": ("Localized", "Is what a concept says only where an intervention overwrites it?"),
+    "follows_concepts": ("Follows its concepts", "Does its answer change when they do?"),
+    "benign": ("Benign", "Yes if sufficient and localized, and no if any answer is no."),
+}
 SCORES = {  # the name, and the value for concepts that do not leak
     "ctl": ("CTL, concepts-task leakage", "0"),
     "icl": ("ICL, interconcept leakage", "0"),
@@ -29,6 +39,7 @@ SCORES = {  # the name, and the value for concepts that do not leak
 }
 
 
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Audit(Findings):
     """What `audit` and `audit_model` return. It prints as a sentence and tables.
 
@@ -36,12 +47,16 @@ class Audit(Findings):
 
     Attributes
     ----------
+    finding : {"found", "none", "inconclusive", "uninformative"}
+    benign, sufficient, localized, follows_concepts : {"yes", "no", "unknown"}
+    advice : str
+        What to try next.
     leakage, ceiling : Estimate
         I(y; representation | c) and its ceiling H(y | c), each with a 95% interval.
     found, informative : bool
         Whether a leak was found, and whether the concepts leave room for one.
     sentence : str
-        The verdict, with its caveats.
+        The finding, with its caveats.
     by_concept, between_concepts : dict
         What each concept's columns say about the label, and about each other concept.
     sufficiency : Sides or None
@@ -57,13 +72,51 @@ class Audit(Findings):
     (False, 100)
     """
 
+    inputs: dict[int, dict[str, str]] = field(default_factory=dict)  # of the examples, by row
+
+    def showing(self, x: Raw) -> "Audit":
+        """With the examples' images or texts, for the page."""
+        return replace(self, inputs={own.row: _shown(x, own.row) for own in self.examples})
+
+    def placed(self, places: pd.DataFrame) -> "Audit":
+        """With each example's `line`, and any `file`, from one row of `places` for each row."""
+        examples = []
+        for example in self.examples:
+            own = places.iloc[example.row]
+            file = f" of {Path(own['file']).name}" if "file" in own else ""
+            examples.append(replace(example, place=f"line {own['line']}{file}"))
+        return replace(self, examples=examples)
+
+    def summary(self) -> list[str]:
+        """The paragraphs that lead the text."""
+        verdicts = "; ".join(
+            f"{QUESTIONS[name][0].lower()}: {getattr(self, name)}" for name in QUESTIONS
+        )
+        return [
+            self.sentence,
+            f"{self.headline} {verdicts.capitalize()}.",
+            f"Advice: {self.advice}",
+        ]
+
     def save_html(self, path: str | Path, title: str = "Leakage audit") -> None:
         """Write one file with the tables and their plots, which loads nothing else."""
         write_page(Path(path), title, self)
 
     def __repr__(self) -> str:
-        blocks = [textwrap.fill(text, 100) for text in (self.sentence, _scope(self), *self.notes)]
-        return "\n\n".join([*blocks, *map(str, _sections(self))])
+        first, last = (
+            [textwrap.fill(text, 100) for text in texts]
+            for texts in ([*self.summary(), _scope(self)], self.notes)
+        )
+        return "\n\n".join([*first, *map(str, _sections(self)), *last])
+
+
+def _shown(x: Raw, row: int) -> dict[str, str]:
+    if isinstance(x, Texts):
+        return {"text": x.items[row][:EXCERPT] + "…" * (len(x.items[row]) > EXCERPT)}
+    image, buffer = x.open(row), io.BytesIO()
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    image.save(buffer, "jpeg", quality=90)
+    return {"image": "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()}
 
 
 @dataclass(frozen=True)
@@ -86,23 +139,36 @@ def write_page(
     notes: Sequence[str] = (),
     first: Sequence[Section] = (),
 ) -> None:
-    """`notes` and the sections `first` come before the audit's own. Without one, they say why.
+    """The verdict leads, then where the leak is. The sections `first` come next, and notes last.
 
     Users' names are escaped, and plots are inert images.
     """
-    sections = [*first, *(_sections(audit) if audit else [])]
+    own = _sections(audit) if audit else []
+    leading = own[:1] if audit and audit.by_concept else []
+    sections = [*first, *own[len(leading) :]]
     template = Environment(loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
     text = template.get_template("page.html").render(
         title=title,
         audit=audit,
         scope=_scope(audit) if audit else "",
         notes=[*notes, *(audit.notes if audit else ())],
+        questions=QUESTIONS,
+        shares=_shares(audit) if audit else {},
+        leading=leading,
         sections=sections,
-        plots={own.title: _image(own.plot) for own in sections if own.plot},
+        plots={own.title: _image(own.plot) for own in (*leading, *sections) if own.plot},
         version=__version__,
     )
     with atomic_path(path) as scratch:
         scratch.write_text(text, "utf-8", errors="replace")
+
+
+def _shares(audit: Audit) -> dict[str, float]:
+    """H(y) in three parts, in nats. A gain that is no finding is not drawn as a leak."""
+    ceiling = float(np.clip(audit.ceiling.estimate, 0, audit.label_entropy))
+    nats = audit.leakage.estimate if audit.estimator == "nested" else audit.held_out
+    leak = float(np.clip(nats or 0, 0, ceiling)) * audit.found
+    return {"concepts": audit.label_entropy - ceiling, "leak": leak, "left": ceiling - leak}
 
 
 def _image(plot: Callable[[], Figure]) -> str:
@@ -119,8 +185,11 @@ def _image(plot: Callable[[], Figure]) -> str:
 
 def _scope(audit: Audit) -> str:
     grouped = f" in {audit.groups:,} groups" if audit.groups else ""
+    weight = "" if audit.lint_weight is None else f", with an L_int weight of {audit.lint_weight:g}"
+    subject = f"{audit.model}{weight}. The layer scored is {audit.layer}. " if audit.model else ""
     return (
-        f"{audit.rows:,} rows{grouped}, {audit.classes} classes, {audit.concepts} concepts; "
+        f"{subject}{audit.rows_used:,} rows{grouped}, {audit.classes} classes, "
+        f"{audit.concepts} concepts; "
         f"the {audit.estimator} estimator, seed {audit.seed}. Brackets are 95% intervals."
     )
 
@@ -130,6 +199,14 @@ def _sections(audit: Audit) -> list[Section]:
     pairs.sort(key=lambda pair: -pair[2].estimate)
     unit = "" if audit.unit == "nats" else ", as a divergence"
     found = [
+        Section(
+            "Which concepts leak",
+            "What one concept's columns say about the label beyond all the true concepts. "
+            "Concepts can carry the same leak, so these do not add up. Side units are not listed.",
+            ["Concept", "Nats"],
+            [[name, f"{leak}"] for name, leak in audit.by_concept.items()],
+            partial(plots.by_concept, audit),
+        ),
         Section(
             "Leakage",
             "What the representation says about the label once the true concepts are known. "
@@ -143,19 +220,20 @@ def _sections(audit: Audit) -> list[Section]:
             partial(plots.leakage, audit),
         ),
         Section(
+            "What-ifs",
+            "Each row is given another row's concepts. The agreement is how much of the change "
+            "that those call for the model makes: 0 if it ignores them, and 1 if it follows them.",
+            ["Quantity", "Value"],
+            [["What-if agreement", f"{audit.what_if_agreement:z.2f}"]]
+            if audit.what_if_agreement
+            else [],
+        ),
+        Section(
             "Interventions",
             "Accuracy as concept groups are set to their true values, in a random order.",
             ["Prediction", "Accuracy"],
             _curve_rows(audit),
             partial(plots.curve, audit),
-        ),
-        Section(
-            "Task leakage by concept",
-            "What one concept's columns say about the label beyond all the true concepts. "
-            "Concepts can carry the same leak, so these do not add up.",
-            ["Concept", "Nats"],
-            [[name, f"{leak}"] for name, leak in audit.by_concept.items()],
-            partial(plots.by_concept, audit),
         ),
         Section(
             "Leakage between concepts",
@@ -177,7 +255,7 @@ def _sections(audit: Audit) -> list[Section]:
         Section(
             "Sufficiency",
             "Whether the residual keeps all that the input says about the label beyond the "
-            "concepts. It does if the difference is near 0.",
+            "concepts. Only a negative difference counts against it.",
             ["The residual, I(y; R | c)", "The input, I(y; x | c)", "Difference"],
             [_cells(audit.sufficiency)] if audit.sufficiency else [],
             partial(plots.sufficiency, audit),
@@ -185,7 +263,7 @@ def _sections(audit: Audit) -> list[Section]:
         Section(
             "Localization",
             "Whether what a concept alone says about the label is found only in the part that an "
-            "intervention overwrites. It is if the difference is near 0.",
+            "intervention overwrites. Only a negative difference counts against it.",
             ["Concept", "Its aligned part", "Its true value", "Difference"],
             [[name, *_cells(sides)] for name, sides in audit.localization.items()],
             partial(plots.localization, audit),

@@ -62,12 +62,12 @@ def audit(
     named |= {"representation": representation, "features": features}
     for_tables = named | reading
     if file.suffix.lower() != ".npz":
-        inputs, notes = _from_table(file, named, reading)
+        inputs, notes, places = _from_table(file, named, reading)
     elif given := [name for name, value in for_tables.items() if value is not None]:
         raise CbmlibError(f"--{given[0]} is for tables. An npz file names its own arrays.")
     else:
         needed = ("concepts", "labels", "representation")
-        inputs, notes = read_arrays(file, needed, ("groups", "features")), []
+        (inputs, notes), places = read_arrays(file, needed, ("groups", "features")), None
     names = [
         column_names(inputs[name], prefix, math.prod(inputs[name].shape[1:]))
         for name, prefix in (("concepts", "c"), ("representation", "r"))
@@ -76,6 +76,7 @@ def audit(
     inputs["aligned"] = _by_concept("--aligned", aligned or [], *names)
     found = cbmlib.audit(**inputs, estimator=estimator, seed=seed)
     found = replace(found, notes=[*notes, *found.notes])
+    found = found if places is None else found.placed(places)
     if html:
         found.save_html(html, f"Leakage audit of {file.name}")
     report = f"\n\nReport: {html}" if html else ""
@@ -84,8 +85,8 @@ def audit(
 
 def _from_table(
     path: Path, named: dict[str, Any], reading: dict[str, Any]
-) -> tuple[dict[str, Any], list[str]]:
-    """The arguments of `cbmlib.audit`, and notes on how they were read."""
+) -> tuple[dict[str, Any], list[str], Any]:
+    """The arguments of `cbmlib.audit`, notes on how they were read, and the rows' lines."""
     import pandas as pd
 
     from cbmlib.tables import read_sources
@@ -107,7 +108,7 @@ def _from_table(
             inputs[role] = pd.DataFrame(read_numbers(table, names), columns=names)
     if named["group"] is not None:
         inputs["groups"] = read_classes(table, named["group"], "a group").to_numpy()
-    return inputs, table.notes
+    return inputs, table.notes, table.places
 
 
 def _by_concept(

@@ -69,9 +69,11 @@ def compare(
     training_seeds = parse_seeds(seeds)
     with claimed(out, overwrite, tables, COMPARISON_FILES) as folder:
         data, settings = _prepared(tables, names, setting or [], seed, device, reading)
+        from cbmlib.features import frozen
         from cbmlib.own_data.comparison import Comparison
 
-        comparison = Comparison(data, training_seeds)
+        ready: Any = data if settings.get("backbone") else frozen(data, device)
+        comparison = Comparison(ready, training_seeds)
         with _noting(comparison.notes):
             for name in names:
                 print(f"Training and scoring {name}.", file=sys.stderr)
@@ -96,15 +98,13 @@ def _prepared(
     device: str,
     reading: Any,
 ) -> tuple[Any, dict[str, Any]]:
-    """The checked dataset, with its features extracted, and the user's settings."""
+    """The checked dataset, and the user's settings."""
     print("Reading the table.", file=sys.stderr)
     from cbmlib.data import from_table
     from cbmlib.device import choose_device
-    from cbmlib.features import frozen
     from cbmlib.tuning import parse_settings, recipe_of
 
     choose_device(device)
     settings, _ = parse_settings(assignments), [*map(recipe_of, models)]
     with warnings.catch_warnings(action="ignore", category=Note):  # the data keeps them
-        data = from_table(tables, seed=seed, **reading)
-    return data if settings.get("backbone") else frozen(data, device), settings
+        return from_table(tables, seed=seed, **reading), settings

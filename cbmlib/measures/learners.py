@@ -93,6 +93,7 @@ class Folds:
 
 MAX_AXES = 512
 ROWS_PER_AXIS = 4
+ALL_AXES = 1024  # up to so many are all kept, given two rows for each: a leak may lie in the last
 HEAVY_KURTOSIS = 10
 ROUNDING = 1e-6  # what is smaller than this share of a column is float32's noise
 
@@ -110,6 +111,25 @@ def principal_axes(columns: np.ndarray, basis: Tensor | None = None) -> Tensor:
     basis = basis_of(columns[:, :0]) if basis is None else basis  # the constant alone
     if not columns.size:
         return basis[:, :0]
+    x, varies = residuals(columns, basis)
+    x, most = x[:, varies], most_axes(int(varies.sum()), basis)
+    if x.shape[1] > 2 * MAX_AXES:
+        from sklearn.utils.extmath import randomized_svd  # slow to import
+
+        x = x @ torch.tensor(randomized_svd(x.numpy(), most, n_iter=2, random_state=0)[2].T.copy())
+    variances, axes = torch.linalg.eigh(x.T @ x / len(x))
+    return x @ axes[:, variances > (10 * ROUNDING) ** 2].flip(1)[:, :most]
+
+
+def most_axes(columns: int, basis: Tensor) -> int:
+    free = len(basis) - basis.shape[1]
+    if columns <= min(ALL_AXES, free // 2):
+        return columns
+    return max(1, min(MAX_AXES, free // ROWS_PER_AXIS))
+
+
+def residuals(columns: np.ndarray, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """What `basis` leaves of each column, standardised, and whether that is anything."""
     columns = _unsquashed(columns)
     x, varies = _standardised_residuals(columns, basis)
     # A few huge values would hide the rest. Ranks keep all that a column says, and have no tails.
@@ -117,14 +137,7 @@ def principal_axes(columns: np.ndarray, basis: Tensor | None = None) -> Tensor:
         ranks = scipy.stats.rankdata(columns[:, heavy.numpy()], axis=0) / (len(columns) + 1)
         scores = _standardised_residuals(scipy.stats.norm.ppf(ranks), basis)[0]
         x[:, heavy] = scores.where(scores.square().square().mean(0) < HEAVY_KURTOSIS, x[:, heavy])
-    x = x[:, varies]
-    most = max(1, min(MAX_AXES, (len(x) - basis.shape[1]) // ROWS_PER_AXIS))
-    if x.shape[1] > 2 * MAX_AXES:
-        from sklearn.utils.extmath import randomized_svd  # slow to import
-
-        x = x @ torch.tensor(randomized_svd(x.numpy(), most, n_iter=2, random_state=0)[2].T.copy())
-    variances, axes = torch.linalg.eigh(x.T @ x / len(x))
-    return x @ axes[:, variances > (10 * ROUNDING) ** 2].flip(1)[:, :most]
+    return x, varies
 
 
 def network_inputs(axes: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ from cbmlib.measures.learners import (
     blended,
     boosters,
     improved,
+    most_axes,
     naive_bayes,
     network_inputs,
     principal_axes,
@@ -267,6 +268,10 @@ class Gain(Sample):
     bounds: tuple[float, float]
     entropy: np.ndarray  # H(y | given), by row
     set_aside: float  # a gain that may come from `given` itself; only the upper bound has it
+    axes: Tensor  # what the second model read
+    reads_all: bool  # or else some axes were dropped
+    among_twins: np.ndarray  # by row: its label's probability, less that with a twin's columns
+    answers: np.ndarray  # (2, rows): the class that each model names
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -278,9 +283,16 @@ def gain(condition: Condition, extra: np.ndarray) -> Gain:
     """I(y; extra | given), for the columns `extra` (rows, d)."""
     folds, axes = condition.folds, principal_axes(extra, condition.basis)
     first = second = condition.log_p
+    among_twins = np.zeros(len(folds.y))
     if axes.numel():  # otherwise `extra` is a linear function of what is given
         model = SecondModel(condition, axes)
-        first, second = _with_borrowed(condition, model), model.log_p
+        second, borrowed = model.log_p, _borrowed(condition, model)
+        # A gain that survives the swap is no leak, so the first model gets the credit for it.
+        first = improved(first, (borrowed + 1e-12).log() - first.unseen, folds.y)
+        rise = (second.unseen.exp() - borrowed).gather(1, folds.y[:, None])[:, 0]
+        among_twins = rise.double().numpy() * (condition.twins > 0)
+    varying = int((extra != extra[0]).any(0).sum())
+    most = most_axes(varying, condition.basis)
     room = folds.losses(first.unseen)
     unseen = room - folds.losses(second.unseen)
     # Fitting costs as much on unseen rows as it flatters on seen ones, so the truth lies midway.
@@ -304,6 +316,10 @@ def gain(condition: Condition, extra: np.ndarray) -> Gain:
         bounds=(float(held_out - margin), float(high)),
         entropy=entropy,
         set_aside=float(set_aside),
+        axes=axes,
+        reads_all=most == varying or axes.shape[1] < most,
+        among_twins=among_twins,
+        answers=np.stack([own.unseen.argmax(1).numpy() for own in (first, second)]),
     )
 
 
@@ -328,18 +344,16 @@ def _without_lone_rows(
     return gains * (~lone + rare * room[lone].sum() / room[rare].sum())
 
 
-def _with_borrowed(condition: Condition, model: SecondModel) -> Scores:
-    """The first model, improved by whatever the second has learned about `given` alone.
+def _borrowed(condition: Condition, model: SecondModel) -> Tensor:
+    """The second model's probabilities, averaged over the extra columns of other rows.
 
-    The second model is averaged over the extra columns of training rows with the same pattern, or
-    of any training rows if there are none. A gain that survives this swap is not a leak.
+    Those are training rows with the same pattern, or any training rows if there are none.
     """
     folds, parts = condition.folds, []
     for fold, rows in enumerate(folds.test):
         donors = folds.donors(fold, condition.patterns)
-        swapped = torch.stack([model.with_donors(fold, rows, drawn) for drawn in donors])
-        parts.append((swapped.mean(0) + 1e-12).log())
-    return improved(condition.log_p, folds.gather(parts) - condition.log_p.unseen, folds.y)
+        parts.append(torch.stack([model.with_donors(fold, rows, own) for own in donors]).mean(0))
+    return folds.gather(parts)
 
 
 def _noise(condition: Condition, axes: int) -> float:

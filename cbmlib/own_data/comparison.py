@@ -1,6 +1,7 @@
 """Several models on one table, tuned alike: their accuracy, interventions and leakage."""
 
 import textwrap
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from cbmlib.auditing import Estimate, plots
-from cbmlib.auditing.auditor import Auditor
+from cbmlib.auditing import Audit, Estimate, audit, plots
 from cbmlib.auditing.page import Section, write_page
 from cbmlib.data.own_table import TableData
 from cbmlib.environment import progress
@@ -39,6 +39,7 @@ class Comparison:
     def __init__(self, data: TableData, seeds: list[int]) -> None:
         self.data, self.seeds, self.notes = data, seeds, notes_on(data)
         self.curves: dict[str, list[Estimate]] = {}
+        self.findings: dict[str, str] = {}  # of each seed's audit
         self.settings: dict[str, str] = {}
         test, metrics = data["test"], [*ACCURACY, *INTERVENTIONS]
         trivial = trivial_accuracies(data["train"], test)
@@ -48,12 +49,6 @@ class Comparison:
             }
             for name in BASELINES
         }
-        self.auditor: Auditor | None = None
-        try:
-            concepts = pd.DataFrame(test.c, columns=data.concept_names)
-            self.auditor = Auditor(concepts, test.y, test.patients, "nested", 0)
-        except CbmlibError as error:
-            self.notes.append(f"Leakage was not measured on the test rows: {error}")
 
     def add(self, name: str, device: str, settings: dict[str, Any]) -> None:
         models = tune(name, self.data, self.seeds, device, **settings)
@@ -62,28 +57,31 @@ class Comparison:
         for model in progress(models, f"scoring {name}"):
             scores.append(accuracies(model, self.data, "test", with_concepts=True))
             curves.append(intervention_curve(model, self.data).points)
-            leaks.append(self._leakage(model))
+            leaks.append(self._audit(model))
         curve = Curve([_over_seeds(points) for points in zip(*curves, strict=True)])
         found = {metric: _over_seeds([own[metric] for own in scores]) for metric in scores[0]}
         found["intervention_auc"] = curve.area
         if not learns:
             self.notes.append(f"{name} learns no concepts. Its first units stand in for them.")
         self.rows[name] = {m: as_share(found[m]) for m in ACCURACY | INTERVENTIONS if m in found}
-        if measured := [leak for leak in leaks if leak]:
-            estimates, lows, highs = np.array([(e.estimate, e.low, e.high) for e in measured]).T
+        if audits := [own for own in leaks if own]:
+            estimates, lows, highs = np.array([astuple(own.leakage) for own in audits]).T
+            self.rows["concepts-only"]["leakage_ceiling"] = audits[0].ceiling
+            self.findings[_title(name)] = ", ".join(own.finding for own in audits)
             self.rows[name]["leakage"] = Estimate(estimates.mean(), lows.min(), highs.max())
         self.curves[name] = list(map(as_share, curve.points))
         departures = models[0].spec.settings.departures()
         self.settings[name] = " ".join(f"{key}={value}" for key, value in departures.items())
 
-    def _leakage(self, model: ConceptModel) -> Estimate | None:
-        if not self.auditor:
+    def _audit(self, model: ConceptModel) -> Audit | None:
+        test = self.data["test"]
+        try:
+            read = predict(model, test.x).representation
+            return audit(test.c, test.y, read, groups=test.patients)
+        except CbmlibError as error:
+            if (note := f"Leakage was not measured on the test rows: {error}") not in self.notes:
+                self.notes.append(note)
             return None
-        gain = self.auditor.truth.leakage(
-            predict(model, self.data["test"].x).representation.astype(float)
-        )
-        self.rows["concepts-only"].setdefault("leakage_ceiling", self.auditor.ceiling(gain))
-        return Estimate.of(gain)
 
     def table(self) -> pd.DataFrame:
         """A row for each model and metric, with fractions and nats."""
@@ -150,8 +148,8 @@ class Comparison:
                 "What a model's representation says about the label beyond the true concepts. It "
                 "is 0 with no leak, and the estimate tends to be low. A bracket spans every seed's "
                 "95% interval. Under a ceiling near 0, all models look free of leaks.",
-                ["", "Nats"],
-                [[name, f"{leak}"] for name, leak in leaks.items()],
+                ["", "Nats", "Each seed's finding"],
+                [[name, f"{leak}", self.findings.get(name, "")] for name, leak in leaks.items()],
                 lambda: plots.estimates(leaks),
             ),
         ]

@@ -33,6 +33,7 @@ from cbmlib.tables.files import as_csv
 from cbmlib.tuning import LINT
 
 FORMAT_VERSION = 1
+NAMES = METRIC_NAMES | {"intervened_accuracy": "accuracy after interventions"}
 BASELINES = {"majority": "Majority answer", "concepts-only": "From true concepts"}
 
 
@@ -55,6 +56,7 @@ class Run:
             notes.append("This model learns no concepts. Its first units stand in for them.")
         try:
             audit = audit_model(model, data, by_concept=by_concept, seed=seed)
+            audit = audit.placed(data.lines[data.lines["split"] == "test"])
         except CbmlibError as error:  # too few test rows must not cost the model
             notes.append(f"Leakage was not measured on the test rows: {error}")
         return cls(model, data, audit, seed, notes)
@@ -97,9 +99,9 @@ class Run:
     def to_text(self) -> str:
         sections, found = (
             self._sections(),
-            [self.audit.sentence, *self.audit.notes] if self.audit else [],
+            [*self.audit.summary(), *self.audit.notes] if self.audit else [],
         )
-        texts = [textwrap.fill(text, 100) for text in (sections[0].reading, *self.notes, *found)]
+        texts = [textwrap.fill(text, 100) for text in (sections[0].reading, *found, *self.notes)]
         return "\n\n".join([texts[0], *map(str, sections), *texts[1:]])
 
     def save(self, folder: Path) -> None:
@@ -112,11 +114,11 @@ class Run:
     def _sections(self) -> list[Section]:
         rows = []
         for metric in self.scores["model"]:
-            if metric in METRIC_NAMES:
+            if metric in NAMES:
                 own = self.scores["model"][metric]
                 trivial = [self.scores[name].get(trivial_metric(metric)) for name in BASELINES]
                 cells = [f"{as_share(s):.1%}" if s else "" for s in (own, *trivial)]
-                rows.append([METRIC_NAMES[metric], *cells])
+                rows.append([NAMES[metric], *cells])
         reading = (
             f"On the test rows, from one training run with seed {self.seed} ({sizes_of(self.data)} "
             "rows). Brackets are 95% intervals over rows, or over groups if there are any."

@@ -37,6 +37,12 @@ def summary(trials: pd.DataFrame, by: str | list[str], columns: Sequence[str]) -
     return trials.groupby(by, sort=False).agg(cells)
 
 
+def findings(trials: pd.DataFrame, by: str) -> pd.DataFrame:
+    """The share of an audit's draws with each finding."""
+    names = ["found", "none", "inconclusive", "uninformative"]
+    return summary(trials.assign(**{name: trials["finding"] == name for name in names}), by, names)
+
+
 def sweeps(trials: Mapping[str, pd.DataFrame], estimators: Sequence[str]) -> Figure:
     """A row of panels for each family, and a column for each quantity that `trials` varies."""
     families = next(iter(trials.values()))["family"].unique()

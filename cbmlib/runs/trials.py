@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 
 from cbmlib import cache
+from cbmlib.auditing import audit
 from cbmlib.data.known_leakage import KnownCase, known_case
 from cbmlib.device import provenance
 from cbmlib.measures import leakage
@@ -19,6 +20,7 @@ from cbmlib.runs.workers import Task, Workers
 ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix")
 CODE = (
     "measures/*.py",
+    "auditing/*.py",
     "models/information.py",
     "data/known_leakage.py",
     "data/base.py",
@@ -40,7 +42,10 @@ class Trial:
 
 
 def run_trials(trials: Sequence[Trial], estimators: Sequence[str] = ESTIMATORS) -> pd.DataFrame:
-    """The matrix estimate is given less its value on permuted rows, so that 0 means no leak."""
+    """The matrix estimate is given less its value on permuted rows, so that 0 means no leak.
+
+    The name "audit" stands for the default audit, with its checks, and adds its `finding`.
+    """
     rows = {(trial, name): _stored(trial, name) for trial in trials for name in estimators}
     missing = {trial: [n for n in estimators if not rows[trial, n]] for trial in trials}
     waiting = {trial: names for trial, names in missing.items() if names}
@@ -80,9 +85,12 @@ def _path(trial: Trial, estimator: str) -> Path:
 
 def _measured(case: KnownCase, estimator: str) -> dict[str, Any]:
     arrays = case.concepts, case.labels, case.representation
+    truth = {"truth": case.leakage, "oracle": case.leakage_in_rows, "estimator": estimator}
+    if estimator == "audit":
+        found = audit(*arrays)
+        return truth | vars(found.leakage) | {"finding": found.finding}
     sample = leakage(*arrays, estimator=estimator)
     if estimator == "matrix":
         sample -= leakage(*arrays, estimator="matrix-permuted")
     low, high = sample.interval
-    truth = {"truth": case.leakage, "oracle": case.leakage_in_rows}
-    return truth | {"estimator": estimator, "estimate": sample.mean, "low": low, "high": high}
+    return truth | {"estimate": sample.mean, "low": low, "high": high}

@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
 from pathlib import Path
 
 import numpy as np
@@ -76,8 +77,8 @@ def read_text(path: Path, limit_rows: bool = True) -> tuple[str, list[str]]:
 
 def read_arrays(
     path: Path, needed: Sequence[str], optional: Sequence[str]
-) -> dict[str, np.ndarray]:
-    """Named arrays from an npz file. Nothing is ever unpickled."""
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Named arrays from an npz file, and a note on any others. Nothing is ever unpickled."""
     first_bytes(path)
     with parsing(path, "an npz file"), zipfile.ZipFile(path) as archive:
         members = {plain(name.removesuffix(".npy")): name for name in archive.namelist()}
@@ -87,12 +88,21 @@ def read_arrays(
                 f"Save it with numpy.savez and the names {', '.join(needed)}."
             )
         wanted = {name: members[name] for name in (*needed, *optional) if name in members}
+        others = [name for name in members if name not in wanted]
+        for name in others:  # a misspelt `groups` would change the result
+            if near := get_close_matches(
+                name, [own for own in optional if own not in wanted], 1, 0.85
+            ):
+                raise CbmlibError(
+                    f"{path} has an array {name!r}, which the audit does not know. Name it "
+                    f"{near[0]!r}, or leave it out."
+                )
         require_within(path, size=sum(archive.getinfo(m).file_size for m in wanted.values()))
         for name, member in wanted.items():
             _check_header(path, name, archive, member)
-        return {
-            name: npy.read_array(archive.open(m), allow_pickle=False) for name, m in wanted.items()
-        }
+        found = {n: npy.read_array(archive.open(m), allow_pickle=False) for n, m in wanted.items()}
+    note = f"The arrays {others[:10]} were not used. The audit also reads {' and '.join(optional)}."
+    return found, [note] * bool(others)
 
 
 def _check_header(path: Path, name: str, archive: zipfile.ZipFile, member: str) -> None:

@@ -1,0 +1,179 @@
+"""The audit's finding and verdicts, on cases and models whose answers are known."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import expit
+
+import cbmlib
+from cbmlib.auditing.auditor import Auditor
+from cbmlib.data import ConceptData, Split, Texts
+from cbmlib.data.known_leakage import known_case
+from cbmlib.measures.evidence import copies
+
+pytestmark = pytest.mark.slow
+SMALL = {"rows": 1000, "columns": 12}
+
+
+@pytest.mark.parametrize(
+    ("family", "leak", "sizes", "finding", "words"),
+    [
+        ("twice", 0, SMALL, "none", "planted"),
+        ("patients", 0, SMALL, "inconclusive", "groups"),
+        ("blanks", 0, SMALL, "none", "linear function"),
+        ("parity", 0, {"concepts": 25, "rows": 1000}, "inconclusive", "intricate"),
+        ("beside-network", 0.2, {"concepts": 25, "columns": 30, "rows": 1500}, "found", "bound"),
+        ("faint-axis", 0.3, {"rows": 500, "columns": 160}, "found", "more concepts"),
+        ("centres", 0.1, {"rows": 50, "columns": 12}, "inconclusive", "more rows"),
+        ("spread", 0.1, {"rows": 600, "classes": 10, "columns": 60}, "inconclusive", "more rows"),
+    ],
+)
+def test_the_finding_and_its_reason(family, leak, sizes, finding, words):
+    case = known_case(family, leak, **sizes)
+    found = cbmlib.audit(case.concepts, case.labels, case.representation)
+    assert found.finding == finding and words in found.sentence + found.advice
+    stored = json.loads(json.dumps(found.to_dict(), allow_nan=False))
+    assert (stored["finding"], stored["found"]) == (finding, finding == "found")
+
+
+def test_a_leak_of_the_reported_smallest_size_is_found():
+    quiet = known_case("centres", **SMALL)
+    smallest = cbmlib.audit(quiet.concepts, quiet.labels, quiet.representation).smallest_leak
+    case = known_case("centres", smallest, **SMALL)
+    assert smallest <= 0.05 and cbmlib.audit(case.concepts, case.labels, case.representation).found
+
+
+def test_a_strong_leak_in_few_dimensions_is_not_taken_for_patients():
+    x = np.random.default_rng(0).normal(size=(1500, 4))
+    assert cbmlib.audit(x[:, 0] > 0, (x[:, 1] > 0) + 2 * (x[:, 2] * x[:, 3] > 0), x).found
+
+
+def test_a_rare_label_that_is_given_away_is_found():
+    rng = np.random.default_rng(0)
+    y, c = rng.random(3000) < 0.007, rng.integers(2, size=(3000, 2))
+    assert cbmlib.audit(c, y, y + rng.normal(0, 0.1, 3000)).found
+
+
+def test_blanks_in_nearly_every_row_bar_a_finding():
+    rng = np.random.default_rng(0)
+    c = rng.integers(2, size=(400, 12))
+    found = cbmlib.audit(np.where(rng.random(c.shape) < 0.4, np.nan, c), c[:, 0], c)
+    assert found.leakage.low > 0 and found.finding == "inconclusive" and "blank" in found.reason
+
+
+def test_a_hard_models_equal_rows_are_no_copies():
+    rng = np.random.default_rng(0)
+    c, mixed = rng.integers(2, size=(600, 5)), rng.normal(size=(5, 20))
+    named = c @ 2 ** np.arange(5)
+    for y in (rng.integers(2, size=600), named):
+        assert len(set(copies(c, y, np.tanh(c @ mixed)))) == 600
+
+
+def test_a_sample_bounds_the_memory(monkeypatch):
+    monkeypatch.setattr("cbmlib.auditing.case.MAX_ROWS_BY_CLASSES", 400)
+    y = np.arange(1000) % 2
+    found = cbmlib.audit(np.zeros(1000), y, y)
+    assert (found.rows, found.rows_used, found.found) == (1000, 200, True)
+
+
+@pytest.fixture(scope="module")
+def fruit():
+    """The label's logit is the sum of two concepts' parts and of one hidden number."""
+    rng = np.random.default_rng(0)
+    c, hidden = rng.integers(2, size=(2500, 2)), rng.normal(size=2500)
+    y = rng.random(2500) < expit(part(c) + 2.5 * hidden)
+    rows = Split(np.column_stack([c, hidden]), c, y)
+    splits = dict.fromkeys(["train", "val", "test"], rows)
+    return ConceptData("fruit", splits, ["ripe", "red"], ["keep", "<sell>"])
+
+
+def part(c):
+    return 2.2 * (2 * c - 1).sum(1)
+
+
+def set_to(x, c, mask):
+    return part(torch.where(mask, c, x[:, :2]))
+
+
+# Each with the columns of x that its head reads: first the aligned ones, then the residual.
+MODELS = {
+    "pure": (lambda x, c, mask: 0.55 * set_to(x, c, mask), [0, 1]),
+    "benign": (lambda x, c, mask: set_to(x, c, mask) + 2.5 * x[:, 2], [0, 1, 2]),
+    "ignoring": (lambda x, c, mask: part(x[:, :2]) + 2.5 * x[:, 2], [0, 1, 0, 1, 2]),
+    "insufficient": (lambda x, c, mask: 0.6 * set_to(x, c, mask) + 2 * (x[:, 2] > 1), [0, 1, 3]),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "finding", "verdicts", "agreement", "advice"),
+    [
+        ("pure", "none", "no yes yes no", 1, "with a residual"),
+        ("benign", "found", "yes yes yes yes", 1, "name more concepts"),
+        ("ignoring", "found", "yes no no no", 0, "Train with L_int"),
+        ("insufficient", "found", "no yes yes no", 1, "Name more"),
+    ],
+)
+def test_the_verdicts(name, finding, verdicts, agreement, advice, fruit, monkeypatch):
+    monkeypatch.setattr(Auditor, "_between_concepts", lambda *_: {})  # slow, and not read here
+    monkeypatch.setattr(Auditor, "_field_scores", lambda *_: {})
+    model, read = MODELS[name]
+
+    def representation(x):
+        return torch.column_stack([x, x[:, 2] > 1])[:, read]
+
+    found = cbmlib.audit_model(model, fruit, representation=representation, aligned={0: 0, 1: 1})
+    answers = found.sufficient, found.localized, found.follows_concepts, found.benign
+    assert (found.finding, " ".join(answers)) == (finding, verdicts) and advice in found.advice
+    assert found.what_if_agreement.estimate == pytest.approx(agreement, abs=0.15)
+
+
+def test_no_verdict_rests_on_too_little_power_or_on_undeclared_parts(fruit):
+    rng, rows = np.random.default_rng(0), fruit["test"][:200]
+    wide = np.column_stack([rows.x, rng.normal(size=(200, 300))]) @ rng.normal(size=(303, 303))
+    pure = cbmlib.audit(rows.c, rows.y, rows.c, features=wide, aligned={0: 0})
+    assert "yes" not in (pure.sufficient, pure.localized)
+    assert cbmlib.audit(rows.c, rows.y, rows.x, features=rows.x).sufficient == "unknown"
+
+
+def test_the_page_leads_with_the_verdict_and_shows_the_rows_that_the_leak_decides(fruit, tmp_path):
+    rows = fruit["test"][:600]
+    texts = Texts(f"<b>{ripe:g} {red:g} {hidden:.3f}" for ripe, red, hidden in rows.x)
+    data = replace(fruit, splits=dict.fromkeys(fruit.splits, replace(rows, x=texts)))
+
+    def numbers(texts):
+        return torch.tensor([[*map(float, text[3:].split())] for text in texts])
+
+    def model(texts, c, mask):
+        return MODELS["benign"][0](numbers(texts), c, mask)
+
+    found = cbmlib.audit_model(model, data, representation=numbers)
+    for example in found.examples:  # the hidden number has outvoted the concepts
+        assert example.label == fruit.class_names[rows.y[example.row]] != example.from_concepts
+        assert (rows.x[example.row, 2] > 0) == rows.y[example.row]
+    found = replace(found.placed(pd.DataFrame({"line": np.arange(600) + 2})), notes=["A note."])
+    found.save_html(tmp_path / "page.html")
+    page, first = (tmp_path / "page.html").read_text("utf-8"), found.examples[0].row
+    shown = texts.items[first].replace("<b>", "&lt;b&gt;")
+    order = [
+        found.headline,
+        "What to do",
+        "Benign: unknown",
+        "is test_the_page",
+        shown,
+        f"line {first + 2}",
+    ]
+    places = [page.index(text) for text in (*order, "Interventions", "A note.")]
+    assert places == sorted(places) and "<sell>" not in page
+
+
+def test_the_measures_by_concept_are_the_same_on_all_cores(monkeypatch):
+    case = known_case("soft", 0.2, rows=200, concepts=3)
+    arrays = case.concepts, case.labels, case.representation[..., None]
+    alone = cbmlib.audit(*arrays)
+    monkeypatch.setattr("cbmlib.auditing.auditor.WORTH_WORKERS", 0)
+    monkeypatch.setenv("CBMLIB_JOBS", "2")
+    assert alone.by_concept and cbmlib.audit(*arrays).to_dict() == alone.to_dict()
