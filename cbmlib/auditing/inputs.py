@@ -237,7 +237,7 @@ def _parts_of(model: ConceptModel, rows: Split, groups: dict[str, list[str]]) ->
         residual,
         groups,
         takes_truth=bool(own.size),  # BeyondCBM has no columns that an intervention overwrites
-        is_derived=own.shape != aligned.shape or not np.array_equal(own, aligned),
+        is_derived=not np.array_equal(own, aligned),
     )
 
 

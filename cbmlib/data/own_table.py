@@ -169,7 +169,7 @@ def warn_of(notes: list[str]) -> None:
 
 
 def _image_column(table: Table) -> str | None:
-    names = filter(None, map(table.header.spelt, range(len(table.header.names))))
+    names = filter(None, table.header.spellings())
     found = [name for name in names if names_images(table[name])]
     return found[0] if len(found) == 1 else None
 

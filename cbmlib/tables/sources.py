@@ -108,7 +108,7 @@ def _stacked(tables: list[Table], splits: list[str]) -> Table:
     first = tables[0]
     if len(tables) == 1:
         return first
-    every = [first.header.spelt(at) for at in range(len(first.header.names))]
+    every = first.header.spellings()
     names = [name for name in every if all(own.header.named(name) for own in tables)]
     notes = list(dict.fromkeys(note for own in tables for note in own.notes))
     others = {name: None for own in tables for name in own.header.names if name}
@@ -186,7 +186,7 @@ def _matching_columns(table: Table, other: Table) -> tuple[str, str]:
     """The two that pair most rows, unless others pair them otherwise. Numbers need one name."""
 
     def keys(own: Table) -> dict[str, bool]:
-        names = filter(None, map(own.header.spelt, range(len(own.header.names))))
+        names = filter(None, own.header.spellings())
         plain_cells = [name for name in names if not holds_images(own[name])]
         return {name: number_of(own.text(name).iloc[0]) is None for name in plain_cells}
 

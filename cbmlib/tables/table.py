@@ -69,6 +69,9 @@ class Header:
     def spelt(self, position: int) -> str:
         return self.names[position] or ROW_NAMES * (position == 0 and self._has_row_names)
 
+    def spellings(self) -> list[str]:
+        return [self.spelt(position) for position in range(len(self.names))]
+
     def matching(self, item: str) -> list[int]:
         """A name, or else a shell-style pattern."""
         if (found := self.named(item)) or WILDCARDS.isdisjoint(item):
@@ -205,7 +208,7 @@ class Table:
     def _spelling(self, item: str, positions: Sequence[int], several: bool = False) -> list[str]:
         names = [self.header.spelt(position) for position in positions]
         if not names:
-            every = map(self.header.spelt, range(len(self.header.names)))
+            every = self.header.spellings()
             try:
                 require_known("column", item, [*filter(None, every)])
             except CbmlibError as error:
