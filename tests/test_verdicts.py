@@ -13,7 +13,8 @@ import cbmlib
 from cbmlib.auditing.auditor import Auditor
 from cbmlib.data import ConceptData, Split, Texts
 from cbmlib.data.known_leakage import known_case
-from cbmlib.measures.evidence import copies
+from cbmlib.measures.benign import Truth
+from cbmlib.measures.evidence import copies, is_curved
 
 pytestmark = pytest.mark.slow
 SMALL = {"rows": 1000, "columns": 12}
@@ -24,8 +25,10 @@ SMALL = {"rows": 1000, "columns": 12}
     [
         ("twice", 0, SMALL, "none", "planted"),
         ("patients", 0, SMALL, "inconclusive", "groups"),
+        ("patients", 0, {"concepts": 40, "columns": 50, "rows": 1000}, "inconclusive", "groups"),
         ("blanks", 0, SMALL, "none", "linear function"),
         ("parity", 0, {"concepts": 25, "rows": 1000}, "inconclusive", "intricate"),
+        ("parity", 0, {"concepts": 110, "columns": 120, "classes": 4}, "inconclusive", "intricate"),
         ("beside-network", 0.2, {"concepts": 25, "columns": 30, "rows": 1500}, "found", "bound"),
         ("faint-axis", 0.3, {"rows": 500, "columns": 160}, "found", "more concepts"),
         ("centres", 0.1, {"rows": 50, "columns": 12}, "inconclusive", "more rows"),
@@ -50,6 +53,14 @@ def test_a_leak_of_the_reported_smallest_size_is_found():
 def test_a_strong_leak_in_few_dimensions_is_not_taken_for_patients():
     x = np.random.default_rng(0).normal(size=(1500, 4))
     assert cbmlib.audit(x[:, 0] > 0, (x[:, 1] > 0) + 2 * (x[:, 2] * x[:, 3] > 0), x).found
+
+
+def test_a_saturating_unit_is_curved_however_many_concepts_it_reads():
+    rng = np.random.default_rng(0)
+    c, y = rng.integers(2, size=(2000, 110)), rng.integers(3, size=2000)
+    linear = (c - 0.5) @ rng.normal(size=(110, 20)) / 3 + y[:, None] + rng.normal(size=(2000, 20))
+    condition = Truth(c, y).given_c
+    assert is_curved(condition, np.tanh(linear / 2)) and not is_curved(condition, linear)
 
 
 def test_a_rare_label_that_is_given_away_is_found():

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch.nn import functional
 
 from cbmlib.auditing.case import Parts
 from cbmlib.auditing.findings import Findings, Sides
@@ -56,7 +57,12 @@ def finding_of(
     if truth.c.blank.any() and gain.interval[0] > 0:
         return BLANKS
     if ceiling < NO_ROOM * label_entropy:
-        return Finding("uninformative")
+        # One patient's rows share their concepts and their label, which then seem to go together.
+        labels = functional.one_hot(truth.folds.y).float()
+        recalled = not has_groups and evidence.has_near_repeats(
+            truth.folds, labels - labels.mean(0), gain.axes
+        )
+        return NEAR_REPEATS if recalled else Finding("uninformative")
     if gain.interval[0] > 0:
         return judged_gain(truth, gain, representation, has_groups)
     if not gain.axes.numel() and len(truth.y) > 2 * condition.basis.shape[1]:
@@ -81,7 +87,7 @@ def finding_of(
 
 def judged_gain(truth: Truth, gain: Gain, columns: np.ndarray, has_groups: bool) -> Finding:
     """For a gain whose interval lies above 0."""
-    if not has_groups and evidence.has_near_repeats(truth.given_c, gain.axes):
+    if not has_groups and evidence.has_near_repeats(truth.folds, truth.given_c.errors, gain.axes):
         return NEAR_REPEATS
     return Finding("found") if _is_beyond_concepts(truth, gain, columns) else INTRICATE
 
@@ -97,7 +103,9 @@ def _is_beyond_concepts(truth: Truth, gain: Gain, representation: np.ndarray) ->
             return True
     if truth.folds.units.max() < UNITS_PER_TERM * (condition.basis.shape[1] + truth.folds.classes):
         return False  # nothing would be left in which to see a bend
-    if not evidence.is_bent(condition, gain.axes):
+    if not (
+        evidence.is_curved(condition, representation) or evidence.is_bent(condition, gain.axes)
+    ):
         return True
     straight = evidence.straight_columns(condition, representation)
     if straight.all() or not straight.any():

@@ -46,14 +46,13 @@ def copies(c: np.ndarray, y: np.ndarray, representation: np.ndarray) -> np.ndarr
     return own
 
 
-def has_near_repeats(condition: Condition, axes: Tensor) -> bool:
-    """Whether rows have a few neighbours that are far closer than the rest, and share their label.
+def has_near_repeats(folds: Folds, errors: Tensor, axes: Tensor) -> bool:
+    """Whether rows have a few neighbours that are far closer than the rest, and share their errors.
 
     In a smooth cloud, the distance grows about 2.6 times as much, in logs, from a row's first
     neighbour to its twentieth as from there to its eightieth. One patient's rows leave a gap.
     A leak also shows beyond that gap, and a patient's label does not.
     """
-    folds, errors = condition.folds, condition.errors
     far = min(NEIGHBOURS, int(folds.y.bincount().float().median()) // 2, len(folds.y) // 10)
     if not axes.numel() or far < 3:
         return False
@@ -95,7 +94,28 @@ def straight_columns(condition: Condition, columns: np.ndarray) -> np.ndarray:
     left, varies = residuals(columns, condition.basis)
     straight = np.zeros(columns.shape[1], bool)
     straight[varies.numpy()] = (_bends(condition, left[:, varies]).amax(0) < BENT_COLUMN).numpy()
-    return straight
+    return straight & (_curvatures(condition, columns) < BENT_COLUMN)
+
+
+def is_curved(condition: Condition, columns: np.ndarray) -> bool:
+    """Whether some column saturates, as a network's unit does. It needs no more rows as k grows."""
+    chance = 0.002 / (4 * columns.shape[1])  # two powers, and either sign
+    return bool(_curvatures(condition, columns).max() > scipy.stats.norm.isf(chance))
+
+
+def _curvatures(condition: Condition, columns: np.ndarray) -> np.ndarray:
+    """Standard scores: how a column goes with the square, or the cube, of its own linear fit."""
+    folds = condition.folds
+    rows = torch.cat(list(_blocks(folds, one_a_unit=True)))
+    labels = functional.one_hot(folds.y[rows], folds.classes)
+    basis = basis_of(torch.cat([condition.basis[rows], labels], 1).numpy())
+    left, varies = residuals(columns[rows], basis)
+    whole = residuals(columns[rows], basis_of(columns[rows, :0]))[0].nan_to_num()
+    fit, scores = basis @ (basis.T @ whole), []
+    for power in (fit**2, fit**3):
+        products = left * (power - basis @ (basis.T @ power))
+        scores.append(products.sum(0).abs() / (products.norm(dim=0) + 1e-6))
+    return torch.maximum(*scores).where(varies, 0).numpy()
 
 
 def is_bent(condition: Condition, axes: Tensor) -> bool:

@@ -4,7 +4,6 @@ A first model predicts y from what is given. A second starts from its logits, an
 extra columns. The estimate is the second one's gain in log likelihood.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
@@ -165,12 +164,8 @@ class SecondModel:
         self.networks, added = boosters(inputs, self.first.unseen, folds)
         scores.append(Scores(added, added))  # a network can memorise, so it is never credited more
 
-        unseen = [score.unseen for score in scores]
+        unseen, seen = [score.unseen for score in scores], [score.seen for score in scores]
         self.weights = _weights(folds, self.first.unseen, unseen)
-        helps = _helps(folds, self.first.unseen, unseen, np.mean(self.weights, 0))
-        seen = [
-            score.seen if yes else score.unseen for score, yes in zip(scores, helps, strict=True)
-        ]
         self.log_p = Scores(
             _blended(folds, self.first.unseen, unseen, self.weights),
             _blended(folds, self.first.seen, seen, self.weights),
@@ -239,18 +234,6 @@ def _by_switch(condition: Condition, axes: Tensor, train: Tensor) -> Scorer:
         for state in (on, ~on)
     )
     return lambda rows: when_on(rows).where(on[rows, None], when_off(rows))
-
-
-def _helps(
-    folds: Folds, offset: Tensor, scores: Sequence[Tensor], weights: np.ndarray
-) -> list[bool]:
-    """Whether the blend is worse on unseen rows without each model, by a standard error."""
-    loss = folds.losses(blended(offset, scores, weights))
-    rises = [
-        folds.losses(blended(offset, scores, weights * others)) - loss
-        for others in 1 - np.eye(len(scores))
-    ]
-    return [rise.mean() > folds.margin(rise) / 2 for rise in rises]
 
 
 # The estimate: the second model's log likelihood minus the first one's, with its interval.
