@@ -15,6 +15,7 @@ from cbmlib.report.claims import VERDICTS
 
 UNPUBLISHED = "keep-local"  # tags a cell whose outputs may not be shared, such as CUB's photographs
 PAPERS = {1: "StaticCEM and Benign Leakage", 2: "In Defense of Information Leakage"}
+TABLES = {"scorecard": "11_headline", "what-ifs": "12_headline"}  # by their markers in the docs
 ORDER_IN_PAPERS = [
     *("Table 1", "Theorem 1", "Table 2", "Table 3", "Table 4", "Section 3.3", "Table 8"),
     *(f"Figure {number}" for number in range(3, 9)),
@@ -61,9 +62,12 @@ def pages(root: Path) -> dict[Path, str]:
         (readme, "verdicts", _markdown(_verdict_counts(papers))),
         (results, "claims", "\n".join(_claims(*paper) for paper in papers.items())),
     ]
-    if (headline := root / "results" / "11_headline.csv").exists():
-        table = pd.read_csv(headline, dtype=str).drop(columns=["scale", "format_version"])
-        blocks.append((results, "scorecard", _markdown(table)))
+    for marker, name in TABLES.items():
+        if (file := root / "results" / f"{name}.csv").exists():
+            table = pd.read_csv(file, dtype=str, keep_default_na=False)
+            blocks.append(
+                (results, marker, _markdown(table.drop(columns=["scale", "format_version"])))
+            )
     texts = {page: page.read_text("utf-8") for page in (readme, results)}
     for page, marker, block in blocks:
         found = re.search(f"<!-- {marker} -->\n(.*)<!-- /{marker} -->", texts[page], re.DOTALL)

@@ -25,6 +25,9 @@ METRIC_NAMES = {
     "concept_auc": "concept AUC",
     "intervened_accuracy": "corrected accuracy",
     "intervention_auc": "area under the curve",
+    "what_if_accuracy": "what-if accuracy",
+    "what_if_effect": "what-if effect",
+    "what_if_agreement": "what-if agreement",
     "top5_overlap": "top-5 overlap",
     "residual_off_accuracy": "accuracy with the residual off",
     "residual_off_balanced_accuracy": "the same, balanced",
@@ -46,7 +49,9 @@ def trivial_metric(metric: str) -> str:
     """The baselines take no interventions, so their task accuracy stands beside intervened ones."""
     if metric.endswith(("intervention_auc", "_groups_accuracy", "residual_off_accuracy")):
         return "task_accuracy"
-    return metric.removeprefix("residual_off_").replace("intervened", "task")
+    return (
+        metric.removeprefix("residual_off_").removeprefix("anchored_").replace("intervened", "task")
+    )
 
 
 def accuracies(

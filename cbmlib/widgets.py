@@ -7,9 +7,11 @@ import numpy as np
 
 from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.models import ConceptModel, predict
+from cbmlib.interventions import what_if
+from cbmlib.models import RECIPES, ConceptModel, predict
 
 CLASSES_SHOWN = 6
+CORRECT, ANCHORED = "correct a concept", "what if, anchored"
 
 
 class Corrector(ipywidgets.VBox):
@@ -22,11 +24,14 @@ class Corrector(ipywidgets.VBox):
         The model's own data, for its examples and their true concepts.
     split : str
         The split to take the examples from.
+    anchor : ConceptModel, optional
+        From `interventions.fit_anchor`. It adds the anchored what-if to the questions.
 
     Attributes
     ----------
-    row, controls
-        The box that picks an example, and a dropdown for each concept or category, by name.
+    row, question, controls
+        The box that picks an example; whether a value is a correction or a what-if; and a dropdown
+        for each concept or category, by name.
     probabilities : array of shape (classes,)
         The prediction under the chosen interventions.
 
@@ -40,7 +45,13 @@ class Corrector(ipywidgets.VBox):
     (2,)
     """
 
-    def __init__(self, model: ConceptModel, data: ConceptData, split: str = "test") -> None:
+    def __init__(
+        self,
+        model: ConceptModel,
+        data: ConceptData,
+        split: str = "test",
+        anchor: ConceptModel | None = None,
+    ) -> None:
         require_known("split", split, data.splits)
         if model.spec.concept_names != list(data.concept_names):
             raise CbmlibError(
@@ -48,6 +59,8 @@ class Corrector(ipywidgets.VBox):
             )
         self.model, self.examples, self.groups = model, data[split], data.variables
         self.row = ipywidgets.BoundedIntText(0, max=len(self.examples) - 1, description="Row")
+        self._anchors = {CORRECT: None, "what if": None} | ({ANCHORED: anchor} if anchor else {})
+        self.question = ipywidgets.Dropdown(options=list(self._anchors), description="Question")
         self.controls = {
             name: ipywidgets.Dropdown(options=["as predicted", *self._states(name)])
             for name in self.groups
@@ -66,8 +79,9 @@ class Corrector(ipywidgets.VBox):
         grid = ipywidgets.GridBox(
             cells, layout={**layout, "max_height": "24em", "overflow": "auto"}
         )
-        super().__init__([ipywidgets.HBox([self.row, self.truth, self.reset]), grid, self._bars])
-        for control in self.controls.values():
+        top = ipywidgets.HBox([self.row, self.question, self.truth, self.reset])
+        super().__init__([top, grid, self._bars])
+        for control in (*self.controls.values(), self.question):
             control.observe(lambda _: self._update(), "index")
         self.row.observe(lambda _: self._set_all(truth=False), "value")
         self.truth.on_click(lambda _: self._set_all(truth=True))
@@ -99,6 +113,14 @@ class Corrector(ipywidgets.VBox):
                 chosen.update(zip((names[column] for column in columns), on, strict=True))
         before, after = (predict(self.model, example.x, given) for given in (None, chosen))
         self.probabilities = after.probabilities[0]
+        if self.question.value != CORRECT:
+            # A model without concepts of its own can only start from the true ones.
+            learns = RECIPES[self.model.spec.recipe].learns_concepts
+            truth = None if learns else dict(zip(names, example.c.T, strict=True))
+            anchor = self._anchors[self.question.value]
+            (self.probabilities,) = what_if(
+                self.model, example.x, chosen, known=truth, anchor=anchor
+            )
         for name, remark in self._remarks.items():
             states, known = self._states(name), self._chances(name, example.c[0])
             own = self._chances(name, before.concept_probabilities[0])

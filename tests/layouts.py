@@ -1,8 +1,10 @@
 """Tiny made-up datasets, written in the real ones' on-disk layouts."""
 
 import gzip
+import json
 import pickle
 import struct
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -162,3 +164,27 @@ def write_nih(root):
             rows.append({"image": file, "patient_id": patient, "view": view, **labels})
     pd.DataFrame(rows).to_csv(folder / "labels.csv", index=False)
     return folder / "labels.csv"
+
+
+def write_cebab(root, **changes):
+    """Twenty reviews a split, with four versions each. The last has no agreed rating."""
+    (root / "CEBaB").mkdir(parents=True, exist_ok=True)
+    versions = [("Positive", "5"), ("Negative", "1"), ("unknown", "3"), ("Positive", "no majority")]
+    with zipfile.ZipFile(path := root / "CEBaB" / "CEBaB-v1.1.zip", "w") as archive:
+        for number, name in enumerate(["train_inclusive", "dev", "test"]):
+            records = [
+                {
+                    "original_id": f"{100 * number + review:06d}",
+                    "description": f"Café {number} {review} had {food} food.",
+                    "review_majority": rating,
+                    "food_aspect_majority": food,
+                    "service_aspect_majority": "Negative",
+                    "ambiance_aspect_majority": "no majority",
+                    "noise_aspect_majority": "",
+                }
+                | changes
+                for review in range(20)
+                for food, rating in versions
+            ]
+            archive.writestr(f"CEBaB-v1.1/{name}.json", json.dumps(records, ensure_ascii=False))
+    return path

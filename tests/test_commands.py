@@ -286,13 +286,13 @@ def test_a_mistaken_option_likewise(cli, table, arguments, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["benign-cem", "mixcem", "filtered-black-box"])
+@pytest.mark.parametrize("model", ["benign-cem", "chain-cbm", "mixcem", "filtered-black-box"])
 def test_the_scorecards_models_train_and_predict(cli, table, fast_audit, model):
     options = [*ROLES, "--features", "x_*", "--model", model, *BRIEF, "--out", "run", "--json"]
     scores = json.loads(output(cli, "train", table, *options))
     assert scores["task_accuracy"] > 0.9 and scores["audit"]
     assert set(predictions(cli, "run", table, "--set", "ripe=no")["prediction"]) >= {"<b>wait"}
-    if model != "benign-cem":
+    if model not in ("benign-cem", "chain-cbm"):
         assert "no named residual" in cli("predict", "run", table, "--no-residual")[0]
         return
     assert scores["residual_off_balanced_accuracy"] > 0.9 and 0 < scores["residual_share"] < 1
@@ -310,6 +310,37 @@ def test_the_scorecards_models_train_and_predict(cli, table, fast_audit, model):
         cli, "run", table, "--no-residual", "--set", "ripe=yes", "--set", "colour=red"
     )
     assert set(alone["prediction"]) == {"'=eat"} and not alone["residual share"].any()
+
+
+@pytest.mark.slow
+def test_an_anchor_makes_a_black_box_follow_a_what_if(cli, table, fast_audit):
+    output(
+        cli,
+        "train",
+        table,
+        *ROLES,
+        "--features",
+        "x_*",
+        "--model",
+        "black-box",
+        *BRIEF,
+        "--out",
+        "run",
+    )
+    asked = ["run", table, "--what-if", "ripe=yes", "--what-if", "colour=red"]
+    own, anchored = (
+        predictions(cli, *asked, *more) for more in ([], ["--anchored", "--use-concepts"])
+    )
+    assert (own["what-if prediction"] == own["prediction"]).mean() > 0.9
+    assert (
+        (anchored["what-if prediction"] == "'=eat").mean()
+        > 0.9
+        > (own["prediction"] == "'=eat").mean()
+    )
+    assert np.allclose(anchored.filter(like="what-if class").sum(axis=1), 1, atol=1e-3)
+    assert "--use-concepts" in cli("predict", *asked, "--anchored")[0]
+    assert "needs a question" in cli("predict", "run", table, "--anchored")[0]
+    assert "Train again" in cli("predict", STORED, *asked[1:], "--anchored")[0]
 
 
 @pytest.mark.slow

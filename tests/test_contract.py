@@ -50,6 +50,9 @@ def test_a_masked_concept_takes_its_on_or_off_representation(model, easy, state)
     if m == 0:  # interventions edit the features, until the probe reads them
         assert ((model.bottleneck.probe(read)[:, 1] > 0) == state).float().mean() > 0.9
         return
+    if model.spec.recipe == "chain-cbm":  # conditioning updates the other concepts too
+        assert np.allclose(read[:, 1], state, atol=1e-4)
+        return
     expected = code.predicted.clone()
     expected[:, :, 1] = (code.on if state else code.off).expand_as(expected)[:, :, 1]
     assert torch.equal(read[:, : 3 * m], expected[0].flatten(1))
@@ -88,6 +91,8 @@ def test_contributions_add_up_to_the_logits(model, easy):
         with pytest.raises(CbmlibError, match="effects"):
             contributions(model, x)
         return
+    if model.spec.recipe == "chain-cbm":
+        pytest.skip("an intervention moves all its terms, and test_chain_cbm.py adds them up")
     terms, corrected = contributions(model, x), contributions(model, x, {"a": 1})
     rest = predict(model, x).logits - terms.sum(1)
     assert np.allclose(predict(model, x, {"a": 1}).logits, corrected.sum(1) + rest, atol=1e-3)
@@ -123,7 +128,8 @@ def test_l_int_and_randint_reach_every_model(name, option, easy):
 
     def head(**changes):
         model = train(name, easy, SETTINGS.changed(max_steps=4, **changes), device="cpu")
-        return torch.cat([parameter.flatten() for parameter in model.head.parameters()])
+        part = model.bottleneck.residual if name == "chain-cbm" else model.head  # that is frozen
+        return torch.cat([parameter.flatten() for parameter in part.parameters()])
 
     idle = {"lint_weight": 1e-30} if "lint_weight" in option else option | {"randint": 0}
     assert not torch.allclose(head(**option), head(**idle), rtol=0, atol=1e-6)

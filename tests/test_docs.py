@@ -18,7 +18,7 @@ from cbmlib.models import RECIPES, Settings, settings
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RELEASED = list((ROOT / "tests" / "released").glob("*/*.txt"))
-REPRODUCTION = {"runs", "report", "study", "scorecard", "reproduce", "publish"}
+REPRODUCTION = {"runs", "report", "study", "scorecard", "edit_study", "reproduce", "publish"}
 
 
 def text_of(name):

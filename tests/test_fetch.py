@@ -1,12 +1,14 @@
 import hashlib
 import io
+import re
 import tarfile
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
-from layouts import write_cub, write_mnist
+from layouts import write_cebab, write_cub, write_mnist
 
 from cbmlib.data import catalog, load
 
@@ -40,20 +42,24 @@ def files(tmp_path_factory):
         for entry in write_cub(folder / "cub").parent.iterdir():
             tar.add(entry, entry.name)
     mnist = {file.name: file.read_bytes() for file in write_mnist(folder).iterdir()}
-    return mnist | {"CUB_200_2011.tgz": archive.getvalue()}
+    reviews = write_cebab(folder)
+    return mnist | {"CUB_200_2011.tgz": archive.getvalue(), reviews.name: reviews.read_bytes()}
 
 
 @pytest.fixture
 def server(files, monkeypatch):
-    """Serves made-up MNIST and CUB files, in place of the real addresses and checksums."""
+    """Serves made-up files, in place of the real addresses and checksums."""
     served = HTTPServer(("127.0.0.1", 0), Handler)
     served.files = dict(files)
     served.fault, served.requests = "", []
     served.address = f"http://127.0.0.1:{served.server_port}"
     for name, download in list(catalog.DOWNLOADS.items()):
-        md5 = {file: hashlib.md5(served.files[file]).hexdigest() for file in download.md5}
+        sums = {
+            file: hashlib.new(download.algorithm, served.files[file]).hexdigest()
+            for file in download.checksums
+        }
         monkeypatch.setitem(
-            catalog.DOWNLOADS, name, replace(download, address=served.address, md5=md5)
+            catalog.DOWNLOADS, name, replace(download, address=served.address, checksums=sums)
         )
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
@@ -97,6 +103,21 @@ def test_a_bad_download_leaves_nothing_and_can_be_retried(cli, server, root, fau
     assert not [path for path in root.rglob("*") if path.is_file()]
     server.fault = ""
     assert cli("data", "fetch", "cub")[0] == 0
+
+
+def test_cebab_is_fetched_from_a_mirror_only_with_the_right_hash(cli, server, root):
+    name, command = "CEBaB-v1.1.zip", ["data", "fetch", "cebab", "--mirror", f"{server.address}/m"]
+    server.files[f"m/{name}"] = server.files[name] + b"changed"
+    assert "checksum" in cli(*command)[0] and not (root / "CEBaB").exists()
+    server.files[f"m/{name}"] = server.files[name]
+    assert cli(*command)[0] == 0 and len(load("cebab")["test"]) == 60
+
+
+def test_a_failed_download_takes_the_file_by_hand_where_it_says(cli, server, root):
+    server.fault = "gone"
+    place = re.search("put it into (.*), and", cli("data", "fetch", "cebab")[0])[1]
+    Path(place, "CEBaB-v1.1.zip").write_bytes(server.files["CEBaB-v1.1.zip"])
+    assert cli("data", "fetch", "cebab")[0] == 0 and load("cebab")
 
 
 def test_a_mirror_replaces_the_address(cli, server, root):

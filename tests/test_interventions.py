@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from layouts import write_cub
 
-from cbmlib import CbmlibError, interventions
+from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Split, keep_groups, load, synthetic
-from cbmlib.interventions import Expert, intervention_curve
+from cbmlib.interventions import Expert, curves, intervention_curve
 from cbmlib.models import RECIPES, ConceptModel, Settings, predict
 from cbmlib.training import train
 
@@ -62,7 +62,12 @@ def test_a_random_curve_is_the_mean_over_all_subsets(name, blurred):
 
 @pytest.mark.parametrize("head", ["linear", "prototype"])
 @pytest.mark.parametrize(
-    "name", [n for n in RECIPES if n not in ("beyond-cbm", "benign-cem", "filtered-black-box")]
+    "name",
+    [
+        n
+        for n in RECIPES
+        if n not in ("beyond-cbm", "benign-cem", "filtered-black-box", "chain-cbm")
+    ],
 )
 def test_summed_moves_give_the_curve_that_decoding_gives(name, head, blurred, monkeypatch):
     model = train(name, blurred, SETTINGS.changed(epochs=3, head=head, samples=2), device="cpu")
@@ -78,9 +83,9 @@ def test_summed_moves_give_the_curve_that_decoding_gives(name, head, blurred, mo
         return [[p.values for p in intervention_curve(model, data, e).points] for e in experts]
 
     with monkeypatch.context() as patched:
-        patched.setattr(interventions, "_by_decoding", lambda *_: pytest.fail("it decoded"))
+        patched.setattr(curves, "_by_decoding", lambda *_: pytest.fail("it decoded"))
         summed = curves()
-    monkeypatch.setattr(interventions, "_adds_up", lambda *_: False)
+    monkeypatch.setattr(curves, "_adds_up", lambda *_: False)
     assert np.mean(np.not_equal(summed, curves())) < 0.001  # rounding may break a tie
 
 
@@ -101,7 +106,7 @@ def test_a_pure_model_is_right_when_all_four_answers_are(hard, blurred, rate):
 
 def test_models_share_their_orders_and_need_one_pass_of_the_encoder(hard, blurred, monkeypatch):
     other = train("cem", blurred, SETTINGS.changed(epochs=1), device="cpu")
-    monkeypatch.setattr(interventions, "_adds_up", lambda *_: False)  # so that masks are seen
+    monkeypatch.setattr(curves, "_adds_up", lambda *_: False)  # so that masks are seen
     encode, decode, rows, masks = ConceptModel.encode, ConceptModel.decode, [], []
     monkeypatch.setattr(ConceptModel, "encode", lambda m, x: rows.append(len(x)) or encode(m, x))
     monkeypatch.setattr(ConceptModel, "decode", lambda *a: masks.extend(a[3:]) or decode(*a))

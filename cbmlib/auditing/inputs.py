@@ -17,10 +17,11 @@ from cbmlib.data import ConceptData, Split
 from cbmlib.data.base import Raw
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.features import frozen
-from cbmlib.interventions import intervention_curve, probabilities_under
+from cbmlib.interventions import intervention_curve
+from cbmlib.interventions.what_ifs import answers
 from cbmlib.measures import arrays
 from cbmlib.models import RECIPES, ConceptModel, foreign, inference, predict
-from cbmlib.scoring import trivial_accuracies
+from cbmlib.scoring import trivial_accuracies, true_concepts
 
 Members = Mapping[Any, Any]  # each key and member is a name, or a position from 0
 
@@ -200,9 +201,9 @@ def audit_model(
         case,
         parts=parts if by_concept else Parts(residual=parts.residual),
         class_names=data.class_names,
-        what_if=lambda some, sets: probabilities_under(
-            model, rows[some], len(data.class_names), image_size, sets
-        ),
+        what_if=lambda some, sets: answers(
+            model, rows[some], len(data.class_names), sets, image_size=image_size
+        )[0],
         subject=subject,
     )
     found = Auditor(case, estimator, seed).run()
@@ -230,14 +231,15 @@ def _subject(model: ConceptModel) -> dict[str, Any]:
 
 
 def _parts_of(model: ConceptModel, rows: Split, groups: dict[str, list[str]]) -> Parts:
-    (own, aligned, residual), names = inference.columns(model, rows.x), model.spec.concept_names
+    own, aligned, residual = inference.columns(model, rows.x, true_concepts(model, rows))
+    names, (_, code) = model.spec.concept_names, next(inference.encoded(model, rows[:1].x))
     return Parts(
         dict(zip(names, own.transpose(1, 0, 2), strict=True)) if own.size else {},
         dict(zip(names, aligned.transpose(1, 0, 2), strict=True)),
         residual,
         groups,
         takes_truth=bool(own.size),  # BeyondCBM has no columns that an intervention overwrites
-        is_derived=not np.array_equal(own, aligned),
+        is_derived=code.aligned is not None and bool(residual.size),
     )
 
 

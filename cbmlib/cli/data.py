@@ -29,7 +29,7 @@ def data(context: typer.Context) -> None:
 
 @app.command()
 def fetch(
-    names: Annotated[list[str], typer.Argument(help="mnist, cub or both.")],
+    names: Annotated[list[str], typer.Argument(help="Any of mnist, cub and cebab.")],
     mirror: Annotated[
         str | None, typer.Option(help="Another address that serves the same files.")
     ] = None,

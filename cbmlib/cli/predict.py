@@ -1,6 +1,7 @@
 """`cbmlib predict`: a trained folder and new rows in, a table of explained predictions out."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ from typer import Argument, Option
 from cbmlib.cli import options
 from cbmlib.cli.output import require_free
 from cbmlib.environment import atomic_path
+from cbmlib.errors import CbmlibError
 
 
 @options.reading("join", "on", "sheet", "decimal", "image_root", "weights")
@@ -19,10 +21,17 @@ def predict(
     ],
     interventions: Annotated[
         list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="Intervene on a concept in every row."),
+        Option("--set", metavar="NAME=VALUE", help="Correct a concept in every row."),
     ] = None,
     use_concepts: Annotated[
         bool, Option("--use-concepts", help="Intervene with the table's filled concept cells.")
+    ] = False,
+    changes: Annotated[
+        list[str] | None,
+        Option("--what-if", metavar="NAME=VALUE", help="Add the answer had a concept been so."),
+    ] = None,
+    anchored: Annotated[
+        bool, Option("--anchored", help="Anchor that answer, which makes any model follow it.")
     ] = False,
     keep: Annotated[
         str | None, Option(metavar="PATTERN", help="Columns to copy to the output, such as an id.")
@@ -31,15 +40,18 @@ def predict(
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,
     residual: Annotated[
-        bool, Option(help="Without it, benign-cem predicts from its concepts alone.")
+        bool, Option(help="Without it, chain-cbm or benign-cem uses its concepts alone.")
     ] = True,
     **reading: Any,
 ) -> None:
     """Write predictions, concept probabilities and the main contributions as CSV."""
+    if anchored and not changes:
+        raise CbmlibError("--anchored needs a question. Add --what-if NAME=VALUE.")
     if out:
         require_free(out, overwrite, tables)
     from cbmlib import models
-    from cbmlib.own_data.folder import load_folder
+    from cbmlib.interventions import what_if
+    from cbmlib.own_data.folder import load_anchor, load_folder
     from cbmlib.own_data.predictions import predictions
     from cbmlib.tables.files import as_csv
 
@@ -48,7 +60,13 @@ def predict(
     image_root = reading.pop("image_root")
     rows = layout.new_rows(tables, **reading)
     given = layout.interventions(rows, interventions or [], use_concepts)
-    found = predictions(model, layout, rows, given, keep, image_root)
+    asking = None
+    if changes:
+        values = layout.interventions(rows, changes, use_concepts=False).T
+        asked = dict(zip(layout.concept_names, values, strict=True))
+        anchor = load_anchor(folder, device) if anchored else None
+        asking = partial(what_if, changes=asked, anchor=anchor)
+    found = predictions(model, layout, rows, given, keep, image_root, asking)
 
     for note in rows.notes:
         print(note, file=sys.stderr)

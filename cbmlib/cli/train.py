@@ -21,7 +21,7 @@ from cbmlib.own_data import COMPARISON_FILES, COMPARISON_PAGE, PAGE, RUN_FILES
 def train(
     tables: options.Tables,
     model: Annotated[
-        str, Option(help="Such as benign-cem, independent-cbm, mixcem or hybrid-cbm+lint.")
+        str, Option(help="Such as chain-cbm, independent-cbm, mixcem or hybrid-cbm+lint.")
     ],
     out: options.Out,
     setting: options.Setting = None,

@@ -266,6 +266,11 @@ class ConceptData:
         return found
 
     @property
+    def competing(self) -> dict[str, list[int]]:
+        """The categories that models and experts treat as such. The papers treat CUB's as free."""
+        return {} if self.origin == "cub" else self.categories
+
+    @property
     def variables(self) -> dict[str, list[int]]:
         """Each category, and each other concept by itself, in the order of their columns."""
         found = self.categories

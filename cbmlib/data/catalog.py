@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cbmlib.data import synthetic, xray
+from cbmlib.data import cebab, synthetic, xray
 from cbmlib.data.base import CUB_INCOMPLETE, ConceptData, keep_groups
 from cbmlib.data.cub import load_cub
 from cbmlib.data.mnist import load_mnist
@@ -24,8 +24,9 @@ class Source:
 @dataclass(frozen=True)
 class Download:
     address: str
-    md5: dict[str, str]  # by file name
+    checksums: dict[str, str]  # by file name
     folder: str = "."  # under the data folder
+    algorithm: str = "md5"
 
 
 def _find_mnist(root: Path) -> Path | None:
@@ -41,6 +42,7 @@ def _find_cub(root: Path) -> Path | None:
 SOURCES = {
     "mnist": Source(_find_mnist, "Run `cbmlib data fetch mnist` (12 MB)."),
     "cub": Source(_find_cub, "Run `cbmlib data fetch cub` (1.2 GB; non-commercial use only)."),
+    "cebab": Source(cebab.find_cebab, "Run `cbmlib data fetch cebab` (2 MB)."),
     "nih": Source(
         xray.find_nih,
         "Download ChestX-ray14 from the NIH Clinical Center, or its sample from Kaggle "
@@ -73,8 +75,14 @@ DOWNLOADS = {
         "https://data.caltech.edu/records/65de6-vp158/files",
         {"CUB_200_2011.tgz": "97eceeb196236b17998738112f37df78"},
     ),
+    "cebab": Download(
+        "https://raw.githubusercontent.com/CEBaBing/CEBaB/40e68518fe66a3b5e53b52741c5b180c8a096295",
+        {cebab.ARCHIVE: "afe8ebcb5d18f33297512cd5c7e05f1590b82fb0683367042454c3eda7d5c6ae"},
+        "CEBaB",
+        "sha256",
+    ),
 }
-REAL = ("mnist", "cub", "cub-incomplete", "nih", "chexpert", "chexpert+mimic")
+REAL = ("mnist", "cub", "cub-incomplete", "cebab", "nih", "chexpert", "chexpert+mimic")
 
 
 def _locate(name: str, root: Path) -> Path:
@@ -92,7 +100,7 @@ def load(name: str, root: str | Path | None = None) -> ConceptData:
     Parameters
     ----------
     name : str
-        Generated: "xor", "dot" or "trig". Real: "mnist", "cub", "cub-incomplete", "nih",
+        Generated: "xor", "dot" or "trig". Real: "mnist", "cub", "cub-incomplete", "cebab", "nih",
         "chexpert", or "chexpert+mimic", which has MIMIC-CXR as its shifted domain.
     root : str or Path, optional
         The folder of real datasets, in place of `CBMLIB_DATA`.
@@ -100,7 +108,7 @@ def load(name: str, root: str | Path | None = None) -> ConceptData:
     Returns
     -------
     ConceptData
-        A generated set has features as `x`, and a real one has `Images`.
+        A generated set has features as `x`, and a real one has `Images` or `Texts`.
 
     Examples
     --------
@@ -117,6 +125,8 @@ def load(name: str, root: str | Path | None = None) -> ConceptData:
     found, *shifted = (_locate(part, root) for part in name.split("+"))
     if name in ("mnist", "cub"):
         return load_mnist(root) if name == "mnist" else load_cub(root)
+    if name == "cebab":
+        return cebab.read_cebab(found)
     data = xray.read_nih(found) if name == "nih" else xray.read_chexpert(found)
     if not shifted:
         return data
@@ -146,7 +156,7 @@ def fetch(name: str, root: Path, mirror: str | None = None) -> bool:
     try:
         staging.mkdir(parents=True, exist_ok=True)
         url = (mirror or download.address).rstrip("/")
-        files = [_retrieve(f"{url}/{file}", md5, staging) for file, md5 in download.md5.items()]
+        files = [_retrieve(f"{url}/{file}", download, staging) for file in download.checksums]
         _install(files, staging, root / download.folder)
         shutil.rmtree(staging)
     except OSError as error:
@@ -157,9 +167,12 @@ def fetch(name: str, root: Path, mirror: str | None = None) -> bool:
     return True
 
 
-def _retrieve(url: str, md5: str, staging: Path) -> Path:
+def _retrieve(url: str, source: Download, staging: Path) -> Path:
     import pooch  # slow to import
     import requests
+
+    name = Path(url).name
+    checksum = source.checksums[name]
 
     def download(url: str, target: str, _: object) -> None:
         pooch.HTTPDownloader(progressbar=True, chunk_size=1 << 16, timeout=60)(url, target, None)
@@ -169,7 +182,7 @@ def _retrieve(url: str, md5: str, staging: Path) -> Path:
                     f"{url} gave a web page in place of the archive. A proxy or a login may be in "
                     "the way: open the address in a browser, or give a --mirror."
                 )
-        if pooch.file_hash(target, "md5") != md5:
+        if pooch.file_hash(target, source.algorithm) != checksum:
             raise CbmlibError(
                 f"The checksum of {url} is wrong: the transfer was cut short or the file has "
                 "changed. Try again, or give a --mirror."
@@ -177,13 +190,15 @@ def _retrieve(url: str, md5: str, staging: Path) -> Path:
 
     pooch.get_logger().setLevel("WARNING")
     try:
-        return Path(pooch.retrieve(url, f"md5:{md5}", Path(url).name, staging, downloader=download))
+        known = f"{source.algorithm}:{checksum}"
+        return Path(pooch.retrieve(url, known, name, staging, downloader=download))
     except requests.exceptions.ChunkedEncodingError as error:
         raise CbmlibError(f"The transfer of {url} was cut short. Try again.") from error
     except requests.RequestException as error:
         cause = type(error).__name__ if error.response is None else error.response.status_code
         raise CbmlibError(
-            f"Cannot download {url} ({cause}). Check the network, or give a --mirror."
+            f"Cannot download {url} ({cause}). Check the network, or give a --mirror. Or get the "
+            f"file by hand, put it into {staging}, and run the command again."
         ) from error
 
 

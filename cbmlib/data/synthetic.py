@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from cbmlib.data import cebab
 from cbmlib.data.base import ConceptData, Split
 from cbmlib.data.cub import CONCEPTS, GROUPS
 from cbmlib.data.images import Images, whole
@@ -110,7 +111,30 @@ def xrays() -> ConceptData:
     )
 
 
-STAND_INS = {"mnist": digits, "cub": birds, "nih": xrays}
+def reviews() -> ConceptData:
+    """As in CEBaB, each review has versions that change one aspect. Here all else stays exactly.
+
+    The rating adds up the aspects and the writer's mood, which only the features show.
+    """
+    rng, (aspects, states) = np.random.default_rng(0), (len(cebab.ASPECTS), len(cebab.STATES))
+    signs = 0.4 * rng.normal(size=(aspects * states + 1, FEATURES))
+
+    def draw(first: int, count: int) -> Split:
+        review, changed = np.divmod(np.arange(count * (aspects + 1)), aspects + 1)
+        said = rng.integers(states, size=(count, aspects))[review]
+        edits = (changed[:, None] == np.arange(aspects)) * rng.integers(1, states, said.shape)
+        said, mood = (said + edits) % states, rng.normal(size=count)[review]
+        c = np.eye(states)[said].reshape(len(said), -1)
+        x = np.column_stack([c, mood]) @ signs + rng.normal(0, 0.5, (count, FEATURES))[review]
+        y = (2 + (said - 1) @ [1.0, 0.6, 0.4, 0.2] + 0.6 * mood).round().clip(0, 4)
+        return Split(x, c, y.astype(int), first + review)
+
+    splits = {"train": draw(0, 300), "val": draw(1000, 50), "test": draw(2000, 80)}
+    names = cebab.CONCEPTS, cebab.CLASSES, cebab.GROUPS
+    return ConceptData("cebab", splits, *names, "stand-in: generated reviews", origin="cebab")
+
+
+STAND_INS = {"mnist": digits, "cub": birds, "nih": xrays, "cebab": reviews}
 
 
 def noisy(split: Split, size: int, seed: int = 0) -> Split:

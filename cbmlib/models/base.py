@@ -224,6 +224,14 @@ class ConceptModel(nn.Module):
         """Class logits (rows, classes). `concepts` without a `mask` intervenes on all of them."""
         return self.classify(self.head_input(code, concepts, mask))
 
+    def what_if(self, code: Code, known: Tensor, changes: Tensor, keep: float) -> Tensor:
+        """Class logits, had the rows the concepts `changes` in place of their own, `known`.
+
+        Both are (rows, k), with NaN where nothing is given. Most models cannot tell this from an
+        intervention, and ignore `keep`, which `kept_share` explains.
+        """
+        return self.decode(code, known.where(changes.isnan(), changes))
+
     def classify(self, head_input: Tensor) -> Tensor:
         """The head's logits. Over several samples, they are the log of the mean probability."""
         logits = self.head(head_input)
@@ -235,6 +243,14 @@ class ConceptModel(nn.Module):
         self, x: Tensor, concepts: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
         return self.decode(self.encode(x), concepts, mask)
+
+
+def kept_share(before: Tensor, after: Tensor, keep: float) -> Tensor:
+    """How much of each row's residual outlasts a what-if: from 1 with no change, down to `keep`.
+
+    Part of a residual is how strongly the changed concept showed, which the change would undo.
+    """
+    return 1 - (1 - keep) * (after - before).abs().amax(1, keepdim=True)
 
 
 def new_encoder(spec: Spec) -> nn.Module:

@@ -7,16 +7,13 @@ concept is on in the prototype of class y that fits the evidence best, and w is 
 """
 
 import copy
-from dataclasses import dataclass, replace
-from typing import cast
+from dataclasses import replace
+from typing import Self, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cbmlib.errors import CbmlibError
 from cbmlib.models.base import Bottleneck, Code, ConceptModel, Spec, new_encoder
-from cbmlib.models.inference import Corrections, Inputs, contributions, predict
 from cbmlib.models.mixcem import Calibration, calibrating
 from cbmlib.models.recipes import RECIPES, Recipe, Stage, head_alone
 from cbmlib.models.settings import Option, Settings, count, one_of, share
@@ -159,73 +156,11 @@ def fit_familiarity(model: ConceptModel, features: Tensor, c: Tensor) -> None:
     gate.precisions /= gate.distance(held).quantile(FAMILIAR).clamp(min=1e-12)
 
 
-@dataclass(frozen=True)
-class Decomposition:
-    """A prediction in parts: `concepts.sum(1) + residual + bias` is the logits.
-
-    Examples
-    --------
-    See `decompose`.
-    """
-
-    concepts: np.ndarray  # (rows, k, classes)
-    residual: np.ndarray  # (rows, classes)
-    bias: np.ndarray  # (classes,): the same for every input
-    residual_share: np.ndarray  # (rows,), from 0 to 1
-
-
-def decompose(
-    model: ConceptModel, x: Inputs, corrections: Corrections | None = None
-) -> Decomposition:
-    """Split a BenignCEM's logits into its concepts, its residual and a bias.
-
-    The parameters are those of `predict`.
-
-    Returns
-    -------
-    Decomposition
-        Its `residual_share` is |r| / (|r| + |c|), for the parts of the predicted class's lead
-        over the next. r is the residual's part, and c the concepts' net part, so that concepts
-        that cancel earn no share.
-
-    Examples
-    --------
-    >>> from cbmlib import data, training
-    >>> model = training.train("benign-cem", data.load("xor"), Settings(max_steps=1))
-    >>> decompose(model, [[0.2, 0.9]]).concepts.shape
-    (1, 2, 2)
-    """
-    _require_residual(model)
-    seen, terms = predict(model, x, corrections), contributions(model, x, corrections)
-    residual = seen.representation[:, model.spec.concepts :]
-    own, named = (np.abs(seen.lead(part)) for part in (residual, terms.sum(1)))
-    bias = cast(EvidenceHead, model.head).bias.numpy(force=True)
-    return Decomposition(terms, residual, bias, own / np.maximum(own + named, 1e-30))
-
-
-def without_residual(model: ConceptModel) -> ConceptModel:
-    """A copy of a BenignCEM that predicts from its concepts alone.
-
-    Examples
-    --------
-    >>> from cbmlib import data, training
-    >>> model = training.train("benign-cem", data.load("xor"), Settings(max_steps=1))
-    >>> decompose(without_residual(model), [[0.2, 0.9]]).residual_share.tolist()
-    [0.0]
-    """
-    _require_residual(model)
-    alone = copy.deepcopy(model)
-    cast(BenignBottleneck, alone.bottleneck).switch_off()
-    return alone
-
-
-def has_residual(model: ConceptModel) -> bool:
-    return isinstance(model.bottleneck, BenignBottleneck)
-
-
-def _require_residual(model: ConceptModel) -> None:
-    if not has_residual(model):
-        raise CbmlibError(f"{model.spec.recipe} has no named residual. Train benign-cem.")
+class BenignCEM(ConceptModel):
+    def without_residual(self) -> Self:
+        alone = copy.deepcopy(self)
+        cast(BenignBottleneck, alone.bottleneck).switch_off()
+        return alone
 
 
 def random_subsets(code: Code, settings: Settings) -> Tensor:
@@ -263,6 +198,7 @@ RECIPES["benign-cem"] = Recipe(
     BenignBottleneck,
     STAGES,
     EvidenceHead,
+    BenignCEM,
     options=OPTIONS,
     colour="#0033DD",
     marker="*",

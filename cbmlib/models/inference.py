@@ -96,14 +96,23 @@ def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
     def step(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
         representation = model.head_input(code, concepts, mask)
         logits = model.classify(representation)
-        chances = code.logits.sigmoid()
-        for states in categories:  # not every model's states compete
-            chances[:, states] = torch.nn.functional.logsigmoid(code.logits[:, states]).softmax(1)
-        return [logits, logits.softmax(1), chances, representation.mean(0)]
+        return [
+            logits,
+            logits.softmax(1),
+            concept_chances(model.spec, code),
+            representation.mean(0),
+        ]
 
     categories = list(model.spec.categories.values())
     logits, probabilities, chances, representation = _in_batches(model, x, corrections, step)
     return Prediction(logits, probabilities, chances, representation, categories)
+
+
+def concept_chances(spec: Spec, code: Code) -> Tensor:
+    chances = code.logits.sigmoid()
+    for states in spec.categories.values():  # not every model's states compete
+        chances[:, states] = torch.nn.functional.logsigmoid(code.logits[:, states]).softmax(1)
+    return chances
 
 
 def contributions(
@@ -163,7 +172,7 @@ def effects(model: ConceptModel, x: Inputs) -> np.ndarray:
     def chances(code: Code, concept: int, value: int) -> Tensor:
         given = torch.full_like(code.logits, torch.nan)
         given[:, concept] = value
-        return model.decode(code, _one_state(model.spec, given, code.logits)).softmax(1)
+        return model.decode(code, one_state(model.spec, given, code.logits)).softmax(1)
 
     def step(code: Code, *_: Tensor | None) -> list[Tensor]:
         concepts = range(model.spec.concepts)
@@ -200,7 +209,7 @@ def reasons(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
             terms = terms - _in_batches(model, x, None, midway)[0]
         parts = seen.lead(terms)
         return Reasons("contribution", parts, seen.lead(seen.logits) - parts.sum(1))
-    given = _intervention_table(model.spec, len(x), corrections or {})
+    given = intervention_table(model.spec, len(x), corrections or {})
     read = decided(np.where(np.isnan(given), seen.concept_probabilities, given), seen.categories)
     signs = 2.0 * read - 1
     for states in seen.categories:  # the state that is on speaks for its category
@@ -208,16 +217,23 @@ def reasons(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
     return Reasons("effect", signs * effects(model, x)[np.arange(len(x)), :, seen.labels], None)
 
 
-def columns(model: ConceptModel, x: Inputs) -> list[np.ndarray]:
-    """What the head reads by concept; then Definition 5.1's aligned part likewise, and residual."""
+def columns(
+    model: ConceptModel, x: Inputs, corrections: Corrections | None = None
+) -> list[np.ndarray]:
+    """What the head reads by concept; then Definition 5.1's aligned part likewise, and residual.
 
-    def step(code: Code, *_: Tensor | None) -> list[Tensor]:
-        own = code.predicted.mean(0)
-        side = own.new_zeros(len(own), 0) if code.side is None else code.side.mean(0)
+    The `corrections` reach only a residual that is centred on the concepts, as ChainCBM's is.
+    """
+    k, m = model.spec.concepts, model.bottleneck.size
+
+    def step(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
+        read = model.head_input(code).mean(0)
+        own = read[:, : k * m].reshape(len(read), k, m)
+        side = model.head_input(code, concepts, mask).mean(0)[:, k * m :] if m else read
         residual = side if code.residual is None else torch.cat([code.residual.flatten(1), side], 1)
         return [own, own if code.aligned is None else code.aligned, residual]
 
-    return [part.astype(float) for part in _in_batches(model, x, None, step)]
+    return [part.astype(float) for part in _in_batches(model, x, corrections, step)]
 
 
 def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:
@@ -240,10 +256,10 @@ def _in_batches(
     model: ConceptModel, x: Inputs, corrections: Corrections | None, step: Step
 ) -> list[np.ndarray]:
     inputs = as_inputs(model, x)
-    values = _intervention_table(model.spec, len(inputs), corrections or {})
+    values = intervention_table(model.spec, len(inputs), corrections or {})
     batches = []
     for rows, code in encoded(model, inputs):
-        given = _one_state(model.spec, torch.tensor(values[rows], device=model.device), code.logits)
+        given = one_state(model.spec, torch.tensor(values[rows], device=model.device), code.logits)
         concepts, mask = (given.nan_to_num(), ~given.isnan()) if corrections else (None, None)
         batches.append([output.cpu() for output in step(code, concepts, mask)])
     return [torch.cat(outputs).numpy() for outputs in zip(*batches, strict=True)]
@@ -283,7 +299,7 @@ def as_inputs(model: ConceptModel, x: Any) -> np.ndarray | Images:
     return inputs
 
 
-def _intervention_table(spec: Spec, rows: int, corrections: Corrections) -> np.ndarray:
+def intervention_table(spec: Spec, rows: int, corrections: Corrections) -> np.ndarray:
     """(rows, k), with NaN where the model's own prediction stands."""
     names, table = spec.concept_names, np.full((rows, spec.concepts), np.nan, np.float32)
     for name, value in corrections.items():
@@ -312,7 +328,7 @@ def _intervention_table(spec: Spec, rows: int, corrections: Corrections) -> np.n
     return table
 
 
-def _one_state(spec: Spec, given: Tensor, logits: Tensor) -> Tensor:
+def one_state(spec: Spec, given: Tensor, logits: Tensor) -> Tensor:
     """Where only some of a category's states are given, the likeliest other takes what is left."""
     for states in spec.categories.values():
         own = given[:, states]

@@ -1,5 +1,6 @@
 """Post-hoc CBMs (Yuksekgonul et al., 2023): concepts read off a trained black box by SVMs."""
 
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -32,7 +33,8 @@ class PostHocBottleneck(ScoreBottleneck):
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         hidden = self.hidden(features)
-        return self.code(self.margins(hidden), hidden if self.residual else None)
+        code = self.code(self.margins(hidden), hidden if self.residual else None)
+        return replace(code, aligned=code.predicted[0])  # which tells an audit that it is derived
 
 
 class PostHocHead(LinearHead):

@@ -1,8 +1,9 @@
 """What the commands make of a user's table: a trained folder, predictions, or a comparison."""
 
-RUN_FILES = LAYOUT, MODEL, METRICS, SPLITS, PAGE = (
+RUN_FILES = LAYOUT, MODEL, ANCHOR, METRICS, SPLITS, PAGE = (
     "layout.json",
     "model.safetensors",
+    "anchor.safetensors",
     "metrics.json",
     "splits.csv",
     "audit.html",

@@ -1,5 +1,6 @@
 """A model's predictions for a table's rows, with their reasons."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,8 @@ from cbmlib.data import Images
 from cbmlib.data.layout import Layout
 from cbmlib.environment import progress
 from cbmlib.models import ConceptModel, decompose, predict
-from cbmlib.models.benign_cem import has_residual
 from cbmlib.models.inference import as_inputs, reasons
+from cbmlib.models.residual import has_residual
 from cbmlib.tables import Table
 from cbmlib.tables.table import holds_images
 
@@ -25,8 +26,12 @@ def predictions(
     given: np.ndarray,
     keep: str | None = None,
     image_root: Path | None = None,
+    asking: Callable[..., np.ndarray] | None = None,
 ) -> pd.DataFrame:
-    """`given` is as `Layout.interventions` gives it, and `keep` picks columns to copy."""
+    """`given` is as `Layout.interventions` gives it, and `keep` picks columns to copy.
+
+    `asking` is a `what_if` that lacks only its model, its `x` and what is `known`.
+    """
     kept = [] if keep is None else table.names(keep)
     if layout.image and not holds_images(table[layout.image]):
         kept.insert(0, table.name(layout.image))
@@ -38,10 +43,24 @@ def predictions(
         before = np.array(model.spec.class_names)[predict(model, x).labels]
         changed = (before != found["prediction"]).sum()
         table.notes.append(f"The interventions changed {changed:,} of {len(table):,} predictions.")
+    if asking:
+        known = dict(zip(layout.concept_names, given.T, strict=True))
+        chances = asking(model, x, known=None if np.isnan(given).all() else known)
+        found = found.join(_answers(model, chances).add_prefix("what-if "))
+        changed = (found["what-if prediction"] != found["prediction"]).sum()
+        table.notes.append(f"The what-if changed {changed:,} of {len(table):,} predictions.")
     own = table.places
     for name in dict.fromkeys(kept):
         own[f"input {name}" if name in (*own, *found) else name] = table.text(name).to_numpy()
     return pd.concat([own, found], axis=1)
+
+
+def _answers(model: ConceptModel, chances: np.ndarray) -> pd.DataFrame:
+    names = np.array(model.spec.class_names, object)
+    likeliest = pd.DataFrame(
+        {"prediction": names[chances.argmax(1)], "probability": chances.max(1)}
+    )
+    return likeliest.join(pd.DataFrame(chances, columns="class " + names))
 
 
 def _explained(
@@ -50,12 +69,7 @@ def _explained(
     names, intervened, groups = layout.concept_names, ~np.isnan(given), layout.groups
     interventions = dict(zip(names, given.T, strict=True)) if intervened.any() else None
     seen, rows = predict(model, x, interventions), np.arange(len(given))
-    columns = {
-        "prediction": np.array(model.spec.class_names, object)[seen.labels],
-        "probability": seen.probabilities.max(1),
-    }
-    for name, values in zip(model.spec.class_names, seen.probabilities.T, strict=True):
-        columns[f"class {name}"] = values
+    columns = dict(_answers(model, seen.probabilities))
     concepts = np.where(intervened, given, seen.concept_probabilities)
     for name, values in zip(names, concepts.T, strict=True):
         columns[f"concept {name}"] = values

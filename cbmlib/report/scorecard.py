@@ -13,6 +13,7 @@ from cbmlib.report.targets import (
     ALONE,
     AREA,
     BEFORE,
+    CHAIN,
     CONTROL,
     OURS,
     PURE,
@@ -164,8 +165,12 @@ def headline(results: Results, datasets: Sequence[ConceptData]) -> pd.DataFrame:
             "Data": short_name(data),
             "Majority": f"{100 * results[data.name, 'majority', BEFORE].mean:.1f}",
             "Black box: accuracy": of("black-box", BEFORE),
-            "BenignCEM: accuracy": of(OURS, BEFORE),
-            "BenignCEM: area": of(OURS, AREA),
+            **{
+                f"{variant(model).title}: {title}": of(model, ACCURACIES[title])
+                for model in (OURS, CHAIN)
+                for title in ("accuracy", "area")
+                if results.get(data.name, model, AREA)
+            },
             "Best published model: area": f"{of(rival, AREA)}, {rival.title}",
             "Filtered black box: area": of(CONTROL, AREA),
         }

@@ -9,6 +9,7 @@ from cbmlib.report.claims import NOT_RUN, Claim, Quantity, above, judge, within
 from cbmlib.runs.results import Results, Variant, variant
 
 OURS, CONTROL, INCOMPLETE = "benign-cem", "filtered-black-box", "cub-incomplete"
+CHAIN = "chain-cbm"
 BEFORE, AFTER, AREA = "task_accuracy", "intervened_accuracy", "intervention_auc"
 PURE, CONCEPTS, ALONE = "independent-cbm", "concept_auc", "residual_off_accuracy"
 LOCALIZATION_MARGIN = 0.05  # nats
@@ -21,6 +22,7 @@ SHORT_NAMES = {
     "trig": "Trig",
     "cub-3-groups": "CUB, 3 groups",
     "nih-7-groups": "NIH, 7 findings",
+    "cebab": "CEBaB",
 }
 
 
@@ -34,7 +36,7 @@ def best_rival(results: Results, dataset: str) -> Variant:
         model: sample.mean
         for (name, model, metric), sample in results.samples.items()
         if (name, metric) == (dataset, AREA)
-        and model.recipe not in (OURS, CONTROL)
+        and model.recipe not in (OURS, CHAIN, CONTROL)
         and not model.changes
     }
     return max(areas, key=areas.__getitem__)

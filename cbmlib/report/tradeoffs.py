@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from cbmlib.measures import Sample
 from cbmlib.report.curves import REFERENCES
 from cbmlib.report.figures import GREY, Models, colour_of, marker_of
-from cbmlib.report.targets import AFTER, AREA, BEFORE, CONTROL, OURS
+from cbmlib.report.targets import AFTER, AREA, BEFORE, CHAIN, CONTROL, OURS
 from cbmlib.runs.results import Results, Variant, factor, variant
 
 
@@ -75,7 +75,7 @@ def _band(ax: Axes, samples: list[Sample], scale: int, model: Variant) -> None:
 
 
 def _marker(model: Variant) -> dict[str, Any]:
-    size = {OURS: 13, CONTROL: 9}.get(model.recipe, 5.5)
+    size = {OURS: 13, CHAIN: 13, CONTROL: 9}.get(model.recipe, 5.5)
     return {
         "color": colour_of(model),
         "linestyle": "none",

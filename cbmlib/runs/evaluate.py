@@ -15,8 +15,8 @@ from cbmlib.measures import Sample, benign, conditional_entropy, leakage
 from cbmlib.measures.estimators import surprise_by_row
 from cbmlib.measures.learners import MIN_GROUPS, MIN_ROWS
 from cbmlib.models import RECIPES, ConceptModel, predict
-from cbmlib.models.benign_cem import has_residual
 from cbmlib.models.inference import columns
+from cbmlib.models.residual import has_residual
 from cbmlib.runs.results import VALIDATION_AREA, area_metric, point_metric
 from cbmlib.scoring import METRIC_NAMES, accuracies, by_patient, residual_use, true_concepts
 

@@ -27,7 +27,14 @@ from cbmlib.runs.workers import MAX_DEFAULT_JOBS, Task, Workers
 from cbmlib.training.checkpoints import Checkpoint, data_key, rows_key, run_key
 from cbmlib.training.trainer import check_inputs, train_from
 
-SCORING_CODE = ("measures/*.py", "scoring.py", "interventions.py", "runs/evaluate.py")
+SCORING_CODE = (
+    "measures/*.py",
+    "auditing/*.py",
+    "interventions/*.py",
+    "scoring.py",
+    "runs/evaluate.py",
+    "runs/edits.py",
+)
 MEMORY_FOR_FITS = 4e9  # bytes; a stage with a `fit` holds a copy of the training features
 Plan = Callable[[ConceptData, str], Sequence[Measure]]  # what to measure, given the recipe
 

@@ -141,7 +141,10 @@ SCALES_BOTH = {
         **_BOTH,
         synthetic_training=_BRIEF,
         image_training=_BRIEF,
-        budgets={"mnist": _BRIEF | {"epochs": 20, "patience": 4}},  # it has the most rows
+        budgets={  # these have the most rows
+            "mnist": _BRIEF | {"epochs": 20, "patience": 4},
+            "cebab": _BRIEF | {"epochs": 30, "patience": 5},
+        },
     ),
     "paper": replace(
         SCALES["paper"],
@@ -171,6 +174,7 @@ PUBLISHED = {  # by a dataset's `origin`
     "cub": Settings(concept_weight=5),
     "nih": _XRAY,
     "chexpert": _XRAY,
+    "cebab": Settings(hidden=(128,), dropout=0.1, concept_weight=5),  # ours: neither paper uses it
 }
 
 
@@ -215,6 +219,8 @@ def _for_both(origin: str, model: str) -> Settings:
         return _SYNTHETIC.changed(embedding_size=16)
     if origin == "cub":  # a species has one pattern of concepts, so more prototypes only repeat it
         return published_2(model).changed(dropout=0.2, prototypes=1)
+    if origin == "cebab":
+        return PUBLISHED[origin]
     return PUBLISHED[origin].changed(dropout=0.2, standardise=False, head="linear")
 
 

@@ -317,7 +317,7 @@ def _new_model(
     recipe: str, data: ConceptData, settings: Settings, weights: str | Path | None
 ) -> ConceptModel:
     names = list(data.concept_names), list(data.class_names)
-    categories = {} if data.origin else data.categories  # the papers treat each concept alone
+    categories = data.competing
     if settings.backbone and isinstance(images := data["train"].x, Images):
         network = pretrained(settings.backbone, weights)
         backbone = settled(Backbone(settings.backbone, size=settings.image_size), images)

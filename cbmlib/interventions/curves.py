@@ -102,7 +102,7 @@ def intervention_curve(
     require_whole("seed", seed, 0)
     require_known("split", split, data.splits)
     expert, rows, columns = expert or Expert(), data[split], range(len(data.concept_names))
-    _require_fit(model, data, expert)
+    require_fit(model, data, expert)
     image_size = image_size or data.image_size
     members = np.array([np.isin(columns, group) for group in data.all_groups.values()])
     repeats = expert.repeats if expert.order == "random" or expert.error_rate else 1
@@ -111,7 +111,7 @@ def intervention_curve(
     priorities = order_rng.random((repeats, len(rows), len(members)), np.float32)
     answers = rows.c[None]
     if expert.error_rate:
-        categories = [] if data.origin else list(data.categories.values())
+        categories = list(data.competing.values())
         answers = _with_errors(rows.c, categories, expert.error_rate, repeats, error_rng)
     # Concepts of one kind are in the same groups, and so are set together.
     patterns, kinds = np.unique(members, axis=1, return_inverse=True)
@@ -120,7 +120,7 @@ def intervention_curve(
     own = model if isinstance(model, ConceptModel) else None
     on_device = partial(torch.tensor, device=own.device if own else "cpu")
     groups, labels = on_device(members), []
-    for batch, decode, code in _decoders(model, rows, len(data.class_names), image_size):
+    for batch, decode, code in decoders(model, rows, len(data.class_names), image_size):
         priority = on_device(priorities[:, batch])  # (repeats, rows, groups); the lowest is first
         if code and expert.order == "uncertain":
             sureness = torch.where(groups, code.logits.abs()[:, None], torch.inf)
@@ -142,23 +142,7 @@ def intervention_curve(
     return Curve([Sample(point.mean(0), rows.patients) for point in right])
 
 
-@torch.no_grad()
-def probabilities_under(
-    model: ConceptModel | foreign.Model,
-    split: Split,
-    classes: int,
-    image_size: int | None,
-    concepts: np.ndarray,
-) -> np.ndarray:
-    """Class probabilities (sets, rows, classes) under each set of `concepts` (sets, rows, k)."""
-    found = []
-    for rows, decode, code in _decoders(model, split, classes, image_size):
-        sets = torch.tensor(concepts[:, rows], device=code.logits.device if code else "cpu")
-        found.append(torch.stack([decode(own, ~own.isnan()).softmax(1).cpu() for own in sets]))
-    return torch.cat(found, 1).float().numpy()
-
-
-def _require_fit(model: object, data: ConceptData, expert: Expert) -> None:
+def require_fit(model: object, data: ConceptData, expert: Expert) -> None:
     names = list(data.concept_names), list(data.class_names)
     if isinstance(model, ConceptModel):
         if (model.spec.concept_names, model.spec.class_names) != names:
@@ -188,7 +172,7 @@ def _with_errors(
     return answers
 
 
-def _decoders(
+def decoders(
     model: ConceptModel | foreign.Model, split: Split, classes: int, image_size: int | None
 ) -> Iterator[tuple[slice, Decode, Code | None]]:
     """For each batch: its rows, its logits under any intervention, and a cbmlib model's code."""

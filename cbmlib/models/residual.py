@@ -1,0 +1,76 @@
+"""A prediction in parts, for the models whose residual is named: BenignCEM and ChainCBM."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cbmlib.errors import CbmlibError
+from cbmlib.models.base import ConceptModel
+from cbmlib.models.inference import Corrections, Inputs, as_inputs, contributions, predict
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """A prediction in parts: `concepts.sum(1) + residual + bias` is the logits.
+
+    Examples
+    --------
+    See `decompose`.
+    """
+
+    concepts: np.ndarray  # (rows, k, classes)
+    residual: np.ndarray  # (rows, classes)
+    bias: np.ndarray  # (classes,): the same for every input
+    residual_share: np.ndarray  # (rows,), from 0 to 1
+
+
+def decompose(
+    model: ConceptModel, x: Inputs, corrections: Corrections | None = None
+) -> Decomposition:
+    """Split a BenignCEM's or a ChainCBM's logits into its concepts, its residual and a bias.
+
+    The parameters are those of `predict`.
+
+    Returns
+    -------
+    Decomposition
+        Its `residual_share` is |r| / (|r| + |c|), for the parts of the predicted class's lead
+        over the next. r is the residual's part, and c the concepts' net part, so that concepts
+        that cancel earn no share.
+
+    Examples
+    --------
+    >>> from cbmlib import data, training
+    >>> model = training.train("benign-cem", data.load("xor"), Settings(max_steps=1))
+    >>> decompose(model, [[0.2, 0.9]]).concepts.shape
+    (1, 2, 2)
+    """
+    alone, x = without_residual(model), as_inputs(model, x)
+    seen, terms = predict(model, x, corrections), contributions(model, x, corrections)
+    residual = seen.logits - predict(alone, x, corrections).logits
+    own, named = (np.abs(seen.lead(part)) for part in (residual, terms.sum(1)))
+    head: Any = model.head
+    bias = head.bias.numpy(force=True)
+    return Decomposition(terms, residual, bias, own / np.maximum(own + named, 1e-30))
+
+
+def without_residual(model: ConceptModel) -> ConceptModel:
+    """A copy of a BenignCEM or a ChainCBM that predicts from its concepts alone.
+
+    Examples
+    --------
+    >>> from cbmlib import data, training
+    >>> model = training.train("benign-cem", data.load("xor"), Settings(max_steps=1))
+    >>> decompose(without_residual(model), [[0.2, 0.9]]).residual_share.tolist()
+    [0.0]
+    """
+    if not has_residual(model):
+        raise CbmlibError(
+            f"{model.spec.recipe} has no named residual. Train chain-cbm or benign-cem."
+        )
+    return model.without_residual()  # type: ignore[operator]
+
+
+def has_residual(model: ConceptModel) -> bool:
+    return hasattr(model, "without_residual")
