@@ -5,7 +5,7 @@ BIN ?= .venv/bin
 INSTALLED := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal --doctest-modules cbmlib tests
 
-.PHONY: reproduce check test lint lab tune benchmark
+.PHONY: reproduce check test lint lab tune benchmark gpu-check gpu-pack
 
 reproduce: $(INSTALLED)
 	$(BIN)/cbmlib reproduce --scale $(SCALE) $(ARGS)
@@ -30,6 +30,15 @@ tune: $(INSTALLED)
 benchmark: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[benchmark]'
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# These two need no .venv, so that they run on a host without a network.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+
+gpu-check:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+gpu-pack:
+	$(GPU_PYTHON) -m benchmarks.gpu.pack
 
 # pip would compile on one core. Some packages hold files for other Pythons, which do not compile.
 .venv/installed: pyproject.toml constraints.txt

@@ -5,7 +5,6 @@ the command line starts without loading PyTorch.
 """
 
 from importlib import import_module
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from cbmlib.errors import CbmlibError
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from cbmlib.auditing import audit, audit_model
     from cbmlib.estimator import ConceptClassifier
 
-__version__ = version("cbmlib")
+__version__ = "0.1.0"
 __all__ = ["CbmlibError", "ConceptClassifier", "__version__", "audit", "audit_model"]
 
 

@@ -13,13 +13,16 @@ from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn import functional
 
 from cbmlib.data.base import Backbone
-from cbmlib.data.images import Images, augmented, whole
+from cbmlib.data.images import Images, whole
 from cbmlib.errors import CbmlibError
 
 RESNET18, RESNET50 = "resnet18.a1_in1k", "resnet50.a1_in1k"
+TORCHVISION_RESNET18 = "resnet18.tv_in1k"
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+CROP_TRIES = 10
 GREY_PIXELS = "pixels"  # the name of no network at all
 _UNREADABLE = (OSError, EOFError, RuntimeError, TypeError, SafetensorError, pickle.UnpicklingError)
 
@@ -66,18 +69,46 @@ def settled(backbone: Backbone, images: Images) -> Backbone:
     return replace(backbone, size=size, pixel_range=backbone.pixel_range or images.pixel_range)
 
 
-def resized(images: Images, backbone: Backbone, seed: int | None = None) -> np.ndarray:
-    """uint8 (rows, size, size, 3): whole, or with a `seed` cropped and mirrored at random."""
+def resized(images: Images, backbone: Backbone) -> np.ndarray:
+    """Whole, as uint8 (rows, size, size, 3)."""
     assert backbone.size
     name = _configuration(backbone)["interpolation"].upper()
-    how = getattr(Image.Resampling, name, Image.Resampling.BILINEAR), backbone.pixel_range
-    if seed is None:
-        return whole(images, backbone.size, *how)
-    return augmented(images, backbone.size, seed, *how)
+    resampling = getattr(Image.Resampling, name, Image.Resampling.BILINEAR)
+    return whole(images, backbone.size, resampling, backbone.pixel_range)
+
+
+def random_views(pixels: Tensor) -> Tensor:
+    """torchvision's RandomResizedCrop and RandomHorizontalFlip, for a batch on any device.
+
+    torchvision's own take one crop for a whole batch. `pixels` are (rows, size, size, 3).
+    """
+    mirrored = torch.rand(len(pixels), device=pixels.device) < 0.5
+    return cropped(pixels, random_boxes(len(pixels), pixels.device), mirrored)
+
+
+def random_boxes(rows: int, device: torch.device) -> Tensor:
+    """Left, top, width and height as shares (rows, 4): 8% to all of the area, at most 4 to 3."""
+    area, shape = torch.rand(2, rows, CROP_TRIES, 1, device=device)
+    ratio = (4 / 3) ** (shape - 0.5)
+    tries = (0.08 + 0.92 * area).sqrt() * torch.cat([ratio, 1 / ratio], 2)
+    first_to_fit = (tries <= 1).all(2).int().argmax(1)
+    sides = tries.take_along_dim(first_to_fit[:, None, None], 1)[:, 0].clamp(max=1)
+    return torch.cat([torch.rand_like(sides) * (1 - sides), sides], 1)
+
+
+def cropped(pixels: Tensor, boxes: Tensor, mirrored: Tensor) -> Tensor:
+    """Each box, enlarged to the whole image. The values are floats from 0 to 255."""
+    (left, top, width, height), size = boxes.T[..., None], pixels.shape[1]
+    steps = (torch.arange(size, device=pixels.device) + 0.5) / size  # the pixels' centres
+    across, down = left + width * steps.where(~mirrored[:, None], 1 - steps), top + height * steps
+    grid = torch.stack(torch.broadcast_tensors(2 * across[:, None] - 1, 2 * down[..., None] - 1), 3)
+    images = pixels.permute(0, 3, 1, 2).float()
+    views = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    return views.permute(0, 2, 3, 1).contiguous()
 
 
 def normalised(pixels: Tensor, backbone: Backbone) -> Tensor:
-    """From uint8 (rows, height, width, 3) to floats (rows, 3, height, width)."""
+    """From 0 to 255 as (rows, height, width, 3), to floats (rows, 3, height, width)."""
     mean, std = _statistics(backbone, pixels.device)
     return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
 

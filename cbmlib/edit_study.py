@@ -35,8 +35,8 @@ class EditStudy(Scorecard):
         return replace(candidates[best], description=title), shown
 
     def ask(self, data: ConceptData, models: Models) -> Results:
-        """`compare`, and each model's own and anchored what-ifs on the test pairs."""
-        self.compare(data, models)
+        """Each model's accuracies, and its own and anchored what-ifs on the test pairs."""
+        self.compare(data, models, experts=())
         for name, sample in edits.trivial_what_ifs(data).items():
             self.results[data.name, name, "what_if_accuracy"] = sample
         measures = [Measure(edits.what_ifs, "test", (anchored,)) for anchored in (False, True)]
@@ -44,7 +44,8 @@ class EditStudy(Scorecard):
         return self.results
 
     def guess(self, data: ConceptData, models: Models) -> Results:
-        """The measures that need no pairs, for the first few seeds."""
+        """The measures that need no pairs: the curve, and the audit's for the first few seeds."""
+        self.compare(data, models)
         measure = Measure(edits.cheap_measures, "test", estimator="nested")
         return self._audit(data, models, measure, self.seeds[: self.scale.information_seeds])
 

@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-
 from cbmlib.errors import CbmlibError, require_known
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -29,7 +27,11 @@ def data_folder() -> Path:
 
 
 def cache_folder() -> Path:
-    return _from_environment("CBMLIB_CACHE") or user_cache_path("cbmlib")
+    if chosen := _from_environment("CBMLIB_CACHE"):
+        return chosen
+    from platformdirs import user_cache_path  # which a bare host may lack
+
+    return user_cache_path("cbmlib")
 
 
 def require_writable_cache() -> None:

@@ -18,13 +18,21 @@ from cbmlib.backbones import (
     normalised,
     output_width,
     pretrained,
+    random_views,
     resized,
     settled,
 )
 from cbmlib.data import ConceptData, Images, Split, Texts
 from cbmlib.data.base import Backbone, Raw
 from cbmlib.data.own_table import TEXT_BACKBONE
-from cbmlib.device import choose_device, mixed_precision, provenance, small_fits, uses_bfloat16
+from cbmlib.device import (
+    choose_device,
+    mixed_precision,
+    provenance,
+    seeded,
+    small_fits,
+    uses_bfloat16,
+)
 from cbmlib.environment import cache_folder, progress
 from cbmlib.errors import CbmlibError
 
@@ -130,6 +138,12 @@ def _reader(
         return (_TextExtractor if backbone.reads_text else _Extractor)(backbone, device, exact)
 
 
+def _viewed(pixels: np.ndarray, seed: int) -> np.ndarray:
+    with seeded(seed, torch.device("cpu")):
+        views = [random_views(own).round().byte() for own in torch.from_numpy(pixels).split(32)]
+    return torch.cat(views).numpy()
+
+
 def _with_views(split: Split, features: np.ndarray) -> Split:
     rows = np.arange(len(features)) % len(split)
     return Split(features, split.c[rows], split.y[rows], split.units[rows])  # views stay together
@@ -168,9 +182,8 @@ class _Extractor:
         if entry := cache.read(path):
             return entry.arrays["features"]
         seed = int(digest[:7], 16) + view if view else None
-        features = self._compute(
-            resized(x, self.backbone, seed) if isinstance(x, Images) else x.items
-        )
+        inputs = resized(x, self.backbone) if isinstance(x, Images) else x.items
+        features = self._compute(inputs if seed is None else _viewed(inputs, seed))
         record = {"settings": self.settings} | provenance(self.device, seed)
         cache.write(path, {"features": features}, record)
         return features

@@ -1,9 +1,11 @@
 """The frame that all figures share."""
 
-from typing import Any, cast
+from __future__ import annotations
 
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
+from typing import TYPE_CHECKING, Any, cast
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 GREY = "#777777"
 
@@ -33,6 +35,8 @@ def panels(
     >>> len(figure.axes)
     2
     """
+    from matplotlib.figure import Figure  # which a bare host may lack
+
     figure = Figure(figsize=(size[0] * columns + 1.2, size[1] * rows + 0.6), layout="constrained")
     axes = figure.subplots(rows, columns, **shared)
     for ax in figure.axes:
@@ -45,7 +49,7 @@ def legend(figure: Figure, columns: int = 4) -> None:
     found = [
         pair for ax in figure.axes for pair in zip(*ax.get_legend_handles_labels(), strict=True)
     ]
-    found.sort(key=lambda pair: cast(Line2D, pair[0]).get_marker() == "None")  # markers first
+    found.sort(key=lambda pair: cast(Any, pair[0]).get_marker() == "None")  # markers first
     entries = {label: handle for handle, label in found}
     if entries and not figure.legends:
         place: Any = "outside upper center"

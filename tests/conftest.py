@@ -1,12 +1,10 @@
 import sys
 from unittest.mock import patch
 
-import grids
 import numpy as np
 import pytest
 import torch
 
-from cbmlib.cli import main
 from cbmlib.data import ConceptData, Split
 from cbmlib.models import RECIPES
 
@@ -44,6 +42,8 @@ def cache(monkeypatch, tmp_path):
 @pytest.fixture(scope="session")
 def serial_table(tmp_path_factory):
     """The small grid's table, from one undisturbed process."""
+    import grids  # here, like the command below, so that a bare host can run the CUDA tests
+
     with pytest.MonkeyPatch.context() as patched:
         patched.setenv("CBMLIB_CACHE", str(tmp_path_factory.mktemp("serial")))
         return grids.table(jobs=1)
@@ -52,6 +52,7 @@ def serial_table(tmp_path_factory):
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """Run the command. Returns what it exits with (0 or a message) and what it printed."""
+    from cbmlib.cli import main
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["cbmlib", *map(str, arguments)])

@@ -10,13 +10,16 @@ import torch
 from batches import batch_of, loss_on
 from safetensors.torch import save_file
 
+from cbmlib.backbones import cropped, random_boxes
 from cbmlib.data import Images
+from cbmlib.data.base import Backbone
 from cbmlib.features import extract
 from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.models import RECIPES, Settings
 from cbmlib.models.base import Batch
 from cbmlib.models.information import fused_cs_qmi, gram
 from cbmlib.training import train
+from cbmlib.training.batches import rows_of
 from cbmlib.training.trainer import Descent
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs cuda")
@@ -61,9 +64,10 @@ def test_no_step_waits_for_the_gpu(name, easy):
 @pytest.mark.parametrize("name", [name for name in RECIPES if name != "beyond-cbm"])
 def test_losses_and_curves_agree_with_the_cpu(name, easy):
     here = train(name, easy, SETTINGS, device="cpu")
-    there, stage = deepcopy(here).to(CUDA), next(s for s in RECIPES[name].stages if not s.fit)
-    losses = [loss_on(m, stage, easy["test"]).item() for m in (here, there)]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    there = deepcopy(here).to(CUDA)
+    for stage in (s for s in RECIPES[name].stages if not (s.fit or s.count)):
+        losses = [loss_on(m, stage, easy["test"]).item() for m in (here, there)]
+        assert losses[0] == pytest.approx(losses[1], rel=1e-2, abs=1e-4)  # cuDNN takes TF32
     areas = [intervention_curve(m, easy, Expert(error_rate=0.2)).area.mean for m in (here, there)]
     assert areas[0] == pytest.approx(areas[1], abs=0.01)
 
@@ -84,6 +88,20 @@ def test_features_agree_with_the_cpu(pictures, cache, monkeypatch):
     monkeypatch.setenv("CBMLIB_CACHE", str(cache / "other"))
     here = extract(data, "test_resnet", 32, weights=weights, device="cpu")["test"].x
     assert np.linalg.norm(there - here) < 0.03 * np.linalg.norm(here)
+
+
+def test_images_stay_on_the_card_and_are_cropped_there_without_a_wait(pictures):
+    rows = rows_of(pictures[0]["train"], Backbone("pixels", size=32), CUDA)
+    batches = rows.for_training(torch.randperm(len(rows.y)), 4, 4)
+    next(batches)  # the first copies the order over
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        batch = next(batches)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert rows.x.is_cuda and rows.x.dtype == torch.uint8 and batch.x.is_cuda
+    given = rows.x[:8], random_boxes(8, CUDA), torch.arange(8, device=CUDA) < 4
+    assert torch.allclose(cropped(*given).cpu(), cropped(*(own.cpu() for own in given)), atol=0.1)
 
 
 def test_fine_tuning_uses_bfloat16_and_does_not_wait(pictures, cache, monkeypatch):

@@ -99,9 +99,8 @@ def test_large_features_are_mapped_and_never_copied_for_training(extract, tmp_pa
     x, _ = extract()
     assert isinstance(x.base, np.memmap) and np.array_equal(x, in_memory)
     split = Split(x, np.zeros((12, 1)), np.zeros(12, int))
-    assert (
-        rows_of(split, None, torch.device("cpu"), np.arange(12) < 6).x.data_ptr() == x.ctypes.data
-    )
+    rows = rows_of(split, None, torch.device("cpu")).only(np.arange(12) < 6)
+    assert rows.x.data_ptr() == x.ctypes.data
 
     x[:] = 0  # in this process only
     assert np.array_equal(extract()[0], in_memory)

@@ -10,11 +10,12 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from scipy.stats import wasserstein_distance
 from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms import functional as transforms
 
 from cbmlib import CbmlibError
+from cbmlib.backbones import cropped, random_boxes, random_views
 from cbmlib.data import ConceptData, Images, Split
 from cbmlib.data.base import Backbone
-from cbmlib.data.images import _random_box, augmented
 from cbmlib.device import seeded
 from cbmlib.features import extract
 from cbmlib.interventions import intervention_curve
@@ -114,7 +115,10 @@ def test_fine_tuning_needs_no_cache(colours, weights, cache, monkeypatch):
         train("cem", colours, SETTINGS.changed(epochs=2), weights=weights)
 
 
-def test_loading_ahead_keeps_each_image_with_its_label(colours, weights, tmp_path):
+@pytest.mark.parametrize("room", [0, 10**6], ids=["mapped", "in memory"])
+def test_each_image_stays_with_its_label(room, colours, weights, tmp_path, monkeypatch):
+    monkeypatch.setattr("cbmlib.training.batches.HOST_BYTES", room)
+    monkeypatch.setattr("cbmlib.training.batches.DECODED_AT_ONCE", 40)
     shades = Images(np.arange(96, dtype=np.uint8).repeat(64).reshape(96, 8, 8))
     rows = rows_of(
         Split(shades, np.zeros((96, 1)), np.arange(96)),
@@ -127,7 +131,7 @@ def test_loading_ahead_keeps_each_image_with_its_label(colours, weights, tmp_pat
         (rows.in_order(), range(96)),
     ):
         x, _, y = map(torch.cat, zip(*batches, strict=True))
-        assert x[:, 0, 0, 0].tolist() == y.tolist() == list(expected)
+        assert x[:, 0, 0, 0].float().round().tolist() == y.tolist() == list(expected)
 
     (tmp_path / "empty.png").touch()
     broken = replace(colours["train"], x=Images([tmp_path / "empty.png"] * 96))
@@ -140,18 +144,36 @@ def test_loading_ahead_keeps_each_image_with_its_label(colours, weights, tmp_pat
         )
 
 
-@pytest.mark.parametrize("shape", [(500, 375), (40, 900)])
-def test_crops_are_distributed_like_torchvisions(shape):
-    rng, image = np.random.default_rng(0), Image.new("L", shape)
-    left, top, right, bottom = np.transpose([_random_box(*shape, rng) for _ in range(2000)])
+def test_crops_are_distributed_like_torchvisions():
+    image = Image.new("L", (1000, 1000))
     with seeded(0, torch.device("cpu")):
+        left, top, width, height = 1000 * random_boxes(3000, torch.device("cpu")).T
         theirs = [
-            RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(2000)
+            RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)
         ]
-    for ours, expected in zip(
-        (top, left, bottom - top, right - left), np.transpose(theirs), strict=True
-    ):
-        assert wasserstein_distance(ours, expected) < 0.015 * max(shape)
+    for ours, expected in zip((top, left, height, width), np.transpose(theirs), strict=True):
+        assert wasserstein_distance(ours, expected) < 12
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_a_crop_has_torchvisions_pixels(mirrored):
+    """But for its rim, where torchvision repeats the crop's edge and we read the image beyond."""
+    pixels = torch.randint(256, (2, 40, 40, 3), dtype=torch.uint8)
+    boxes = torch.tensor([[4, 10, 24, 20], [0, 0, 40, 40]])
+    found = cropped(pixels, boxes / 40, torch.tensor([mirrored] * 2))
+    for image, (left, top, width, height), ours in zip(pixels, boxes, found, strict=True):
+        theirs = transforms.resized_crop(
+            image.permute(2, 0, 1).float(), top, left, height, width, [40, 40]
+        )
+        theirs = (transforms.hflip(theirs) if mirrored else theirs).permute(1, 2, 0)
+        assert torch.allclose(ours[1:-1, 1:-1], theirs[1:-1, 1:-1], atol=0.01)
+
+
+def test_each_image_is_decoded_once_for_all_stages_and_epochs(colours, weights, monkeypatch):
+    opened, open_image = [], Images.open
+    monkeypatch.setattr(Images, "open", lambda *given: opened.append(1) or open_image(*given))
+    train("hard-cbm", replace(colours, origin="test"), SETTINGS.changed(epochs=2), weights=weights)
+    assert len(opened) == len(colours["train"]) + len(colours["val"])
 
 
 def test_other_architectures(colours, tmp_path):
@@ -181,7 +203,8 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(colours, weights):
 
 def test_views_are_cropped_and_half_of_them_mirrored():
     ramp = np.broadcast_to(np.arange(0, 256, 4, dtype=np.uint8), (200, 64, 64))
-    views = augmented(Images(ramp), 8, seed=0).astype(int)
+    with seeded(0, torch.device("cpu")):
+        views = random_views(torch.tensor(ramp)[..., None]).numpy()
     span = views[:, 0, -1, 0] - views[:, 0, 0, 0]
     assert 0.4 < (span < 0).mean() < 0.6
     assert abs(span).min() < 100 < 180 < abs(span).max()

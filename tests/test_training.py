@@ -10,7 +10,7 @@ from cbmlib.device import choose_device
 from cbmlib.models import RECIPES, Settings, Stage, predict
 from cbmlib.runs import grid
 from cbmlib.training import train, trainer
-from cbmlib.training.batches import FeatureRows, rows_of
+from cbmlib.training.batches import Rows, rows_of
 from cbmlib.training.checkpoints import data_key
 
 BRIEF = Settings(epochs=2, embedding_size=4, samples=3)
@@ -31,13 +31,13 @@ def test_labels_cannot_reach_a_sequential_models_concepts(name, easy):
 
 def test_beyond_cbm_probes_on_rows_its_black_box_never_saw(easy, monkeypatch):
     seen = []
-    for_training = FeatureRows.for_training
+    for_training = Rows.for_training
 
     def watched(rows, *plan):
         seen.append(rows.x[rows.places].tolist())
         return for_training(rows, *plan)
 
-    monkeypatch.setattr(FeatureRows, "for_training", watched)
+    monkeypatch.setattr(Rows, "for_training", watched)
     train("beyond-cbm", easy, BRIEF.changed(max_steps=1))
     black_box, probe, fine_tuning = ({tuple(row) for row in rows} for rows in seen)
     assert probe == fine_tuning

@@ -13,7 +13,7 @@ from cbmlib.models import RECIPES, ConceptModel, Settings, static_cem
 from cbmlib.models.base import Batch, Spec
 from cbmlib.models.information import cs_qmi, gram
 from cbmlib.models.recipes import build
-from cbmlib.training.batches import FeatureRows
+from cbmlib.training.batches import Rows
 from cbmlib.training.trainer import Descent
 
 from .timing import Row, compared, in_turn
@@ -66,7 +66,7 @@ def _size(model: torch.nn.Module) -> int:
 
 def _our_step(model: ConceptModel, batch: Batch) -> Call:
     (stage,) = RECIPES[model.spec.recipe].stages
-    descent = Descent(model, stage, FeatureRows(batch.x, torch.arange(BATCH), batch.c, batch.y))
+    descent = Descent(model, stage, Rows(batch.x, torch.arange(BATCH), batch.c, batch.y))
     return lambda: descent.step(batch)
 
 

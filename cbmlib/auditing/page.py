@@ -1,5 +1,7 @@
 """An audit as its reader sees it: titled tables, as text and as one HTML page."""
 
+from __future__ import annotations
+
 import base64
 import io
 import textwrap
@@ -8,13 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import matplotlib
 import numpy as np
 import pandas as pd
 from jinja2 import Environment, PackageLoader
-from matplotlib.figure import Figure
-from tabulate import tabulate
 
 from cbmlib import __version__
 from cbmlib.auditing import plots
@@ -22,6 +22,9 @@ from cbmlib.auditing.findings import Findings, Sides, printable
 from cbmlib.data.base import Raw, Texts
 from cbmlib.environment import atomic_path
 from cbmlib.measures.field_scores import NIS_AT_CHANCE
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 LARGEST_PAIRS = 10
 THUMBNAIL, EXCERPT = 128, 400  # pixels, and letters
@@ -74,11 +77,11 @@ class Audit(Findings):
 
     inputs: dict[int, dict[str, str]] = field(default_factory=dict)  # of the examples, by row
 
-    def showing(self, x: Raw) -> "Audit":
+    def showing(self, x: Raw) -> Audit:
         """With the examples' images or texts, for the page."""
         return replace(self, inputs={own.row: _shown(x, own.row) for own in self.examples})
 
-    def placed(self, places: pd.DataFrame) -> "Audit":
+    def placed(self, places: pd.DataFrame) -> Audit:
         """With each example's `line`, and any `file`, from one row of `places` for each row."""
         examples = []
         for example in self.examples:
@@ -128,6 +131,8 @@ class Section:
     plot: Callable[[], Figure] | None = None
 
     def __str__(self) -> str:
+        from tabulate import tabulate  # which a bare host may lack, like Matplotlib
+
         rows = [[printable(cell) for cell in row] for row in self.rows]
         return f"{self.title}\n{tabulate(rows, self.header, disable_numparse=True)}"
 
@@ -172,6 +177,8 @@ def _shares(audit: Audit) -> dict[str, float]:
 
 
 def _image(plot: Callable[[], Figure]) -> str:
+    import matplotlib
+
     buffer = io.BytesIO()
     # The browser sets the text, in its own fonts: Matplotlib's lacks most scripts.
     with (

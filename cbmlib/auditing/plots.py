@@ -1,15 +1,19 @@
 """An audit's plots. A marker is an estimate and its line the 95% interval."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from itertools import cycle
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from cbmlib.auditing.findings import Estimate, Findings, printable
 from cbmlib.plotting import GREY, legend, panels
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 BLUE, ORANGE = "#0072B2", "#D55E00"
 
@@ -68,7 +72,7 @@ def curves(models: Mapping[str, Sequence[Estimate]], baselines: Mapping[str, Est
     lines = {"majority": ("majority answer", "--"), "concepts-only": ("from true concepts", ":")}
     for name, (label, style) in lines.items():
         ax.axhline(100 * baselines[name].estimate, color=GREY, linestyle=style, label=label)
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.locator_params("x", integer=True)
     ax.set(xlabel="groups intervened on", ylabel="accuracy (%)")
     legend(figure, columns=3)
     return figure

@@ -1,6 +1,5 @@
 """CUB-200-2011 with class-level concepts, from Koh's pickles or from the official folder alone."""
 
-import io
 import pickle
 import re
 from pathlib import Path
@@ -12,7 +11,6 @@ import pandas as pd
 from cbmlib.data.base import ConceptData, Split, random_share
 from cbmlib.data.images import Images, existing_images
 from cbmlib.errors import CbmlibError
-from cbmlib.tables.files import read_text
 
 SPLITS = ("train", "val", "test")
 NOT_VISIBLE = 1  # in certainties.txt
@@ -179,16 +177,14 @@ def _attribute_ids(folder: Path) -> list[int]:
 
 def _read_table(path: Path, columns: dict[str, type]) -> pd.DataFrame:
     """The first columns of a headerless table. Some official lines carry an extra field."""
-    content, _ = read_text(path, limit_rows=False)  # the attribute labels have 3.7 million
-    if not content.strip():
-        raise CbmlibError(f"{path} is empty. {_RESTORE}")
-    text = io.StringIO(content, newline=None)
+    options = {"names": list(columns), "usecols": range(len(columns)), "dtype": columns}
     try:
-        return pd.read_csv(
-            text, sep=r"\s+", names=list(columns), usecols=range(len(columns)), dtype=columns
-        )
-    except ValueError as error:
+        table = pd.read_csv(path, sep=r"\s+", **options)
+    except (OSError, ValueError) as error:
         raise CbmlibError(f"{path} is not a CUB table ({error}). {_RESTORE}") from error
+    if table.empty:
+        raise CbmlibError(f"{path} is empty. {_RESTORE}")
+    return table
 
 
 class _NumberType:

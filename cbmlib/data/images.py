@@ -3,7 +3,7 @@
 import hashlib
 import io
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -178,47 +178,9 @@ def whole(
     images: Images, size: int, resampling: int = BILINEAR, pixel_range: Range | None = None
 ) -> np.ndarray:
     """Each image resized without cropping, as uint8 of shape (rows, size, size, 3)."""
-    return _stacked(
-        lambda row: images.open(row, pixel_range).resize((size, size), resampling), len(images)
-    )
 
+    def pixels(row: int) -> np.ndarray:
+        return np.asarray(images.open(row, pixel_range).resize((size, size), resampling))
 
-def augmented(
-    images: Images,
-    size: int,
-    seed: int,
-    resampling: int = BILINEAR,
-    pixel_range: Range | None = None,
-) -> np.ndarray:
-    """A random crop of each image, mirrored half of the time.
-
-    torchvision's transforms draw from one global generator, and so cannot be spread over threads.
-    """
-
-    def view(row: int) -> Image.Image:
-        image, rng = images.open(row, pixel_range), np.random.default_rng([seed, row])
-        crop = image.resize((size, size), resampling, _random_box(*image.size, rng))
-        return ImageOps.mirror(crop) if rng.random() < 0.5 else crop
-
-    return _stacked(view, len(images))
-
-
-def _random_box(
-    width: int, height: int, rng: np.random.Generator
-) -> tuple[float, float, float, float]:
-    """As in RandomResizedCrop: 8% to all of the area, with sides of at most 4 to 3."""
-    for _ in range(10):
-        area, ratio = width * height * rng.uniform(0.08, 1), (4 / 3) ** rng.uniform(-1, 1)
-        across, down = (area * ratio) ** 0.5, (area / ratio) ** 0.5
-        if across <= width and down <= height:
-            left, top = rng.uniform(0, width - across), rng.uniform(0, height - down)
-            break
-    else:
-        across, down = min(width, height * 4 / 3), min(height, width * 4 / 3)
-        left, top = (width - across) / 2, (height - down) / 2
-    return left, top, min(left + across, width), min(top + down, height)
-
-
-def _stacked(picture: Callable[[int], Image.Image], rows: int) -> np.ndarray:
     with ThreadPoolExecutor() as pool:  # Pillow decodes and resizes outside the GIL
-        return np.stack([*pool.map(lambda row: np.asarray(picture(row)), range(rows))])
+        return np.stack([*pool.map(pixels, range(len(images)))])

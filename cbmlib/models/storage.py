@@ -116,7 +116,8 @@ def load(
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # A copy is always aligned alike, and the last digits of a product follow that.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if (version := int(header["format_version"])) > FORMAT_VERSION and "cbmlib_spec" in header:
             raise CbmlibError(
                 f"{path} has format version {version}, and this cbmlib reads up to "

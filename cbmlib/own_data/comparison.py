@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from cbmlib.auditing import Audit, Estimate, audit, plots
 from cbmlib.auditing.page import Section, write_page
@@ -155,11 +154,11 @@ class Comparison:
         ]
         return [section for section in sections if section.rows]
 
-    def _accuracy_plot(self) -> Figure:
+    def _accuracy_plot(self) -> Any:
         accuracy = {_title(name): own["task_accuracy"] for name, own in self.rows.items()}
         return plots.estimates(accuracy, "accuracy")
 
-    def _curves_plot(self) -> Figure:
+    def _curves_plot(self) -> Any:
         baselines = {name: self.rows[name]["task_accuracy"] for name in BASELINES}
         return plots.curves({_title(name): own for name, own in self.curves.items()}, baselines)
 

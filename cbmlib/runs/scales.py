@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from cbmlib.backbones import RESNET18, RESNET50
+from cbmlib.backbones import RESNET18, RESNET50, TORCHVISION_RESNET18
 from cbmlib.data import ConceptData, keep_groups, load
 from cbmlib.data.base import CUB_INCOMPLETE, Raw
 from cbmlib.data.catalog import SOURCES
@@ -95,7 +95,7 @@ def frozen_resnet18(views: int) -> Scale:
     )
 
 
-# The second paper has another backbone, and fine-tunes it.
+# The second paper has another backbone, and fine-tunes it as its author's configurations do.
 SCALES_2 = {
     "quick": replace(
         SCALES["quick"],
@@ -109,7 +109,7 @@ SCALES_2 = {
     "paper": replace(
         SCALES["paper"],
         paper=2,
-        backbone=RESNET18,
+        backbone=TORCHVISION_RESNET18,
         image_size=299,
         fine_tunes=True,
         image_training={
@@ -117,8 +117,9 @@ SCALES_2 = {
             "learning_rate": 0.01,
             "weight_decay": 4e-6,
             "batch_size": 64,
-            "epochs": 150,
-            "patience": 75,
+            "epochs": 100,
+            "patience": 15,
+            "monitor": "loss",  # with L_int
         },
     ),
 }

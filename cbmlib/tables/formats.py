@@ -11,19 +11,16 @@ from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import pyarrow as pa
-from pyarrow import compute, parquet
 
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.tables.files import first_bytes, parsing, read_text, require_within
-from cbmlib.tables.table import NO_PLAIN_VALUE, TEXT, Header, Table, plain
+from cbmlib.tables.table import TEXT, Header, Table, plain
 
 FRAME = Path("the data frame")  # what messages call one
-LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 HEADER_WITHIN = 30  # rows; a title may stand above the header
 CHUNK = 2_000_000  # cells held as Python strings at a time
 END = "\uffff"  # Unicode keeps it out of text
@@ -50,7 +47,7 @@ def read_table(
         raise CbmlibError(f"{path} is not an xlsx file, so it has no sheets. Leave --sheet out.")
     if start.startswith(b"PAR1"):
         with parsing(path, "a Parquet file"):
-            return Table.of(path, *_from_parquet(path), decimal=decimal)
+            return Table.of(path, *_typed().from_parquet(path), decimal=decimal)
 
     text, notes = read_text(path)
     if "\0" in text:
@@ -81,8 +78,16 @@ def from_frame(frame: pd.DataFrame, decimal: str | None = None) -> Table:
     """Its lines count from 1. An index that is no row number becomes a column."""
     if frame.index.names != [None] or frame.index.dtype.kind not in "iu":
         frame = frame.reset_index(names=[n or "" for n in frame.index.names], allow_duplicates=True)
-    columns = [(str(name), _as_arrow(column)) for name, column in frame.items()]
-    return Table.of(FRAME, *_from_arrow(columns, range(1, len(frame) + 1)), decimal=decimal)
+    columns = [(str(name), column) for name, column in frame.items()]
+    return Table.of(
+        FRAME, *_typed().from_values(columns, range(1, len(frame) + 1)), decimal=decimal
+    )
+
+
+def _typed() -> ModuleType:
+    from cbmlib.tables import typed  # it needs pyarrow, which a bare host may lack
+
+    return typed
 
 
 def _with_lists(header: Header, cells: pd.DataFrame) -> tuple[Header, pd.DataFrame]:
@@ -91,12 +96,12 @@ def _with_lists(header: Header, cells: pd.DataFrame) -> tuple[Header, pd.DataFra
     listed = [at for at, cell in enumerate(first) if re.fullmatch(_LIST, cell)]
     if not (listed := [at for at in listed if cells[at].str.fullmatch(rf"({_LIST}|\[\])?").all()]):
         return header, cells
-    columns = [pa.array(cells[at]) for at in cells]
+    columns: list[Any] = [cells[at] for at in cells]
     for at in listed:
         items = (re.findall(r"[^][,\s]+", cell) if cell else None for cell in cells[at])
         with suppress(ValueError):
-            columns[at] = pa.array([own and [*map(float, own)] for own in items])
-    return _from_arrow(list(zip(header.names, columns, strict=True)), cells.index)
+            columns[at] = [own and [*map(float, own)] for own in items]
+    return _typed().from_values(list(zip(header.names, columns, strict=True)), cells.index)
 
 
 def _lacks_first_name(rows: Iterator[Row], header_line: int) -> bool:
@@ -233,18 +238,6 @@ def _as_text(cell: object) -> str:
     return text
 
 
-def _from_parquet(path: Path) -> tuple[Header, pd.DataFrame]:
-    with parquet.ParquetFile(path) as file:
-        about = file.metadata
-        groups = [about.row_group(index) for index in range(about.num_row_groups)]
-        values = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
-        width = values // max(about.num_rows, 1)
-        require_within(path, about.num_rows, width, sum(g.total_byte_size for g in groups))
-        stored = file.read()
-    columns = list(zip(stored.column_names, stored.columns, strict=True))
-    return _from_arrow(columns, range(1, len(stored) + 1))
-
-
 def _from_json(text: str, path: Path) -> tuple[Header, pd.DataFrame]:
     """One object a line, or one list of objects, which then count as its lines."""
     lines = [text] if text.lstrip()[0] == "[" else re.split(r"\r\n?|\n", text)
@@ -259,60 +252,5 @@ def _from_json(text: str, path: Path) -> tuple[Header, pd.DataFrame]:
         raise CbmlibError(f"Line {wrong[0]} of {path} is no JSON object. Remove it.")
     names = list({name: None for record in records.values() for name in record})
     require_within(path, len(records), len(names))
-    columns = [(n, _as_arrow([record.get(n) for record in records.values()])) for n in names]
-    return _from_arrow(columns, list(records))
-
-
-def _as_arrow(values: Any) -> pa.Array:
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # of mixed types, or such as paths
-        return pa.array(["" if pd.isna(value) is True else str(value) for value in values])
-
-
-def _from_arrow(
-    columns: list[tuple[str, pa.Array]], lines: Sequence[int]
-) -> tuple[Header, pd.DataFrame]:
-    found = [part for name, column in columns for part in _plain_columns(name.strip(), column)]
-    cells = pd.DataFrame(dict(enumerate(part for _, part in found))).set_axis(lines)
-    empty = np.all([cells[i].isna() | (cells[i] == "") for i in cells], axis=0)
-    return Header([name for name, _ in found]), cells[~empty] if found else cells[:0]
-
-
-def _is_vectors(lists: pa.Array) -> bool:
-    lengths = compute.unique(compute.list_value_length(lists).drop_null()).to_pylist()
-    return "string" not in str(lists.type.value_type) and len(lengths) == 1 and lengths[0] > 0
-
-
-def _plain_columns(name: str, column: pa.Array) -> Iterator[tuple[str, pd.Series]]:
-    """Floats and bytes stay as they are. Equally long lists of numbers become NAME_0 and so on.
-
-    Other lists become findings, such as Edema|Mass.
-    """
-    kind = column.type
-    if pa.types.is_struct(kind):
-        fields = {field.name: compute.struct_field(column, field.name) for field in kind}
-        if fields.keys() == {"bytes", "path"}:  # an image of Hugging Face's datasets
-            inside = fields["bytes"].null_count < len(column)
-            yield from _plain_columns(name, fields["bytes" if inside else "path"])
-            return
-        for own, part in fields.items():
-            yield from _plain_columns(f"{name}.{own}", part)
-    elif isinstance(kind, LISTS) and _is_vectors(column):
-        flat, known = compute.list_flatten(column), np.asarray(column.is_valid())
-        width = len(flat) // known.sum()
-        for index in range(width):
-            places = pa.array((known.cumsum() - 1) * width + index, mask=~known)
-            yield from _plain_columns(f"{name}_{index}", flat.take(places))
-    elif isinstance(kind, LISTS) and not pa.types.is_nested(kind.value_type):
-        lists = column.to_pylist()
-        texts = [None if own is None else "|".join(map(str, own)) or "none" for own in lists]
-        yield from _plain_columns(name, pa.array(texts, pa.string()))
-    elif pa.types.is_nested(kind):
-        yield name, pd.Series([NO_PLAIN_VALUE] * len(column), dtype=TEXT)
-    elif pa.types.is_floating(kind):
-        yield name, pd.Series(np.asarray(column))
-    elif "binary" in str(kind):
-        yield name, pd.Series(column.to_pylist(), dtype=object)
-    else:
-        yield name, column.to_pandas(integer_object_nulls=True).astype(TEXT).fillna("").str.strip()
+    columns = [(n, [record.get(n) for record in records.values()]) for n in names]
+    return _typed().from_values(columns, list(records))

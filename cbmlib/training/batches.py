@@ -1,94 +1,88 @@
 """A split as batches of tensors, whether it holds features or images."""
 
 import math
+import tempfile
 import warnings
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cbmlib.backbones import resized
+from cbmlib.backbones import random_views, resized
 from cbmlib.data import Images, Split
 from cbmlib.data.base import Backbone
+from cbmlib.environment import cache_folder, progress, require_writable_cache
 from cbmlib.models.base import Batch
 from cbmlib.models.inference import IMAGE_BATCH
 
-FEATURE_BATCH = 1024
-BATCHES_AHEAD = 4
+FEATURE_BATCH, DECODED_AT_ONCE = 1024, 512
+CARD_SHARE = 0.25  # of a GPU's free memory, which the activations and other runs need too
+HOST_BYTES = 2 * 10**9
 
 
 @dataclass
-class FeatureRows:
-    """On the CPU, `x` is the split's own array, which may be a mapped file. A GPU holds a copy."""
+class Rows:
+    """`x` holds features, or images as bytes. It lies on the device, unless it is too large.
+
+    On the CPU, features are the split's own array, which may be a mapped file.
+    """
 
     x: Tensor
     places: Tensor  # of these rows in `x`
     c: Tensor
     y: Tensor
 
-    def for_training(self, order: Tensor, batches: int, steps: int) -> Iterator[Batch]:
-        return map(self._batch, order.to(self.y.device).tensor_split(batches)[:steps])
+    @property
+    def has_images(self) -> bool:
+        return self.x.dtype == torch.uint8
 
-    def in_order(self) -> Iterator[Batch]:
-        return map(
-            self._batch, torch.arange(len(self.y), device=self.y.device).split(FEATURE_BATCH)
-        )
-
-    def _batch(self, rows: Tensor) -> Batch:
-        return Batch(self.x.index_select(0, self.places[rows]), self.c[rows], self.y[rows])
-
-
-@dataclass
-class ImageRows:
-    """Reads each batch from disk: flipped and cropped for training, and whole otherwise.
-
-    Threads load the next batches during a step. Unlike a DataLoader's processes, they also work
-    inside a grid's worker, and in a script without a `__main__` guard.
-    """
-
-    images: Images
-    backbone: Backbone
-    c: Tensor
-    y: Tensor
+    def only(self, chosen: np.ndarray) -> "Rows":
+        """The rows under a mask. They share `x`."""
+        mask = torch.from_numpy(chosen)
+        return replace(self, places=self.places[mask], c=self.c[mask], y=self.y[mask])
 
     def for_training(self, order: Tensor, batches: int, steps: int) -> Iterator[Batch]:
-        return self._loaded(order, batches, torch.randint(2**62, [batches])[:steps].tolist())
+        """Images are cropped and mirrored at random."""
+        for x, c, y in self._batches(order, batches, steps):
+            yield Batch(random_views(x) if self.has_images else x, c, y)
 
     def in_order(self) -> Iterator[Batch]:
-        batches = math.ceil(len(self.y) / IMAGE_BATCH)
-        return self._loaded(torch.arange(len(self.y)), batches, [None] * batches)
+        batches = math.ceil(len(self.y) / (IMAGE_BATCH if self.has_images else FEATURE_BATCH))
+        return self._batches(torch.arange(len(self.y)), batches, batches)
 
-    def _loaded(self, order: Tensor, batches: int, seeds: Sequence[int | None]) -> Iterator[Batch]:
-        device, plan = self.y.device, zip(order.tensor_split(batches), seeds, strict=False)
-        with ThreadPoolExecutor(2) as pool:
-            submitted = (pool.submit(self._pixels, rows.numpy(), seed) for rows, seed in plan)
-            ahead = deque(islice(submitted, BATCHES_AHEAD))
-            for rows in order.to(device).tensor_split(batches)[: len(seeds)]:
-                x = ahead.popleft().result().to(device, non_blocking=self.y.is_cuda)
-                ahead.extend(islice(submitted, 1))
-                yield Batch(x, self.c[rows], self.y[rows])
-
-    def _pixels(self, rows: np.ndarray, seed: int | None) -> Tensor:
-        x = resized(self.images[rows], self.backbone, seed)
-        return torch.from_numpy(x).pin_memory() if self.y.is_cuda else torch.from_numpy(x)
+    def _batches(self, order: Tensor, batches: int, steps: int) -> Iterator[Batch]:
+        rows = order.to(self.y.device)  # once an epoch, since a GPU waits for the copy
+        parts = self.places[order.to(self.x.device)], self.c[rows], self.y[rows]
+        for places, c, y in zip(*(own.tensor_split(batches)[:steps] for own in parts), strict=True):
+            yield Batch(self.x.index_select(0, places).to(y.device), c, y)
 
 
-Rows = FeatureRows | ImageRows
-
-
-def rows_of(
-    split: Split, backbone: Backbone | None, device: torch.device, chosen: np.ndarray | None = None
-) -> Rows:
-    """`chosen` is a mask over the split's rows."""
-    places = np.arange(len(split)) if chosen is None else np.flatnonzero(chosen)
-    c, y = (torch.from_numpy(array[places]).to(device) for array in (split.c, split.y))
+def rows_of(split: Split, backbone: Backbone | None, device: torch.device) -> Rows:
     if backbone and isinstance(split.x, Images):
-        return ImageRows(split.x[places], backbone, c, y)
-    with warnings.catch_warnings(action="ignore"):  # that it is read-only: it is never written
-        x = torch.from_numpy(np.ascontiguousarray(split.features))
-    return FeatureRows(x.to(device), torch.from_numpy(places).to(device), c, y)
+        x = _decoded(split.x, backbone, device)
+    else:
+        with warnings.catch_warnings(action="ignore"):  # that it is read-only: it is never written
+            x = torch.from_numpy(np.ascontiguousarray(split.features)).to(device)
+    c, y = (torch.tensor(array, device=device) for array in (split.c, split.y))
+    return Rows(x, torch.arange(len(x), device=x.device), c, y)
+
+
+def _decoded(images: Images, backbone: Backbone, device: torch.device) -> Tensor:
+    """uint8 (rows, size, size, 3): on the device if they fit, and else in a mapped scratch file."""
+    assert backbone.size
+    shape = len(images), backbone.size, backbone.size, 3
+    parts = [slice(at, at + DECODED_AT_ONCE) for at in range(0, len(images), DECODED_AT_ONCE)]
+    room = CARD_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else HOST_BYTES
+    if math.prod(shape) <= room:
+        x = torch.empty(shape, dtype=torch.uint8, device=device)
+        for part in progress(parts, "decoding images"):
+            x[part] = torch.from_numpy(resized(images[part], backbone))
+        return x
+    require_writable_cache()
+    with tempfile.TemporaryFile(dir=cache_folder()) as file:
+        for part in progress(parts, "decoding images"):
+            file.write(resized(images[part], backbone).data)
+        file.flush()
+        return torch.from_numpy(np.memmap(file, np.uint8, "c", shape=shape))

@@ -128,13 +128,16 @@ def train_from(
         else:
             model = _new_model(recipe, data, settings, weights)
         model.to(device).provenance = provenance(device, int(seed))
-        saved, validation = checkpoint.load(), rows_of(data["val"], model.spec.backbone, device)
+        splits = {
+            name: rows_of(data[name], model.spec.backbone, device) for name in ("train", "val")
+        }
+        saved = checkpoint.load()
         for number, stage in enumerate(RECIPES[recipe].stages):
             if number < saved.get("stage", 0) or (
                 stage.when and not stage.when(model.spec.settings)
             ):
                 continue
-            rows = _rows_for(stage, data, model)
+            rows = _rows_for(stage, splits, data, recipe)
             if stage.fit or stage.count:
                 _fit(model, stage, rows)
             else:
@@ -142,12 +145,11 @@ def train_from(
                 descent = Descent(model, stage, rows, _leaders(groups, model))
                 if saved.get("stage") == number:
                     descent.load_state_dict(saved)
-                while descent.epoch(validation, on_step):
+                while descent.epoch(splits["val"], on_step):
                     if checkpoint.is_due():
                         checkpoint.save(descent.state_dict() | {"stage": number})
                 model.load_state_dict(descent.progress.best_weights)
                 del descent
-            del rows  # or a GPU would hold the features twice
     return model.requires_grad_().eval()
 
 
@@ -276,13 +278,12 @@ def _fit(model: ConceptModel, stage: Stage, rows: Rows) -> None:
         stage.count(model.requires_grad_(False), rows.c, rows.y)
 
 
-def _rows_for(stage: Stage, data: ConceptData, model: ConceptModel) -> Rows:
-    split, chosen = data["val" if stage.rows == "val" else "train"], None
+def _rows_for(stage: Stage, splits: dict[str, Rows], data: ConceptData, recipe: str) -> Rows:
+    rows = splits["val" if stage.rows == "val" else "train"]
     if stage.rows in ("probe", "non-probe"):
-        chosen = random_share(split.units, PROBE_SHARE) == (stage.rows == "probe")
-    rows = rows_of(split, model.spec.backbone, model.device, chosen)
+        rows = rows.only(random_share(data["train"].units, PROBE_SHARE) == (stage.rows == "probe"))
     if len(rows.y) < 2:
-        raise CbmlibError(f"{model.spec.recipe} has too few {stage.rows} rows. Give more data.")
+        raise CbmlibError(f"{recipe} has too few {stage.rows} rows. Give more data.")
     return rows
 
 

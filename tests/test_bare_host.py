@@ -1,0 +1,114 @@
+"""A plain checkout, on a host with only the packages that the toolkit needs to train."""
+
+import os
+import pkgutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import timm
+from layouts import write_cub
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from safetensors.torch import save_file
+
+import cbmlib
+from benchmarks.gpu import pack
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parent.parent
+PRESENT = ["torch", "torchvision", "timm", "numpy", "pandas", "scipy", "scikit-learn", "pytest"]
+NOT_TOOLKIT = ("runs", "report", "study", "scorecard", "edit_study", "reproduce", "publish", "cli")
+
+
+def with_requirements(names):
+    found, waiting = set(), list(names)
+    while waiting:
+        if (name := canonicalize_name(waiting.pop())) not in found:
+            found.add(name)
+            needs = map(Requirement, metadata.requires(name) or [])
+            waiting += [n.name for n in needs if not n.marker or n.marker.evaluate({"extra": ""})]
+    return found
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """Runs Python with every other package hidden, in its subprocesses too."""
+    kept = with_requirements(PRESENT)
+    hidden = [
+        module
+        for module, owners in metadata.packages_distributions().items()
+        if kept.isdisjoint(map(canonicalize_name, owners))
+        and module not in {*sys.stdlib_module_names, "cbmlib", "benchmarks", "nvidia"}
+    ]
+    assert {"matplotlib", "pyarrow", "platformdirs", "IPython", "xgboost"} <= set(hidden)
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
+    (tmp_path / "sitecustomize.py").write_text(hiding)
+    own = {
+        "PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "OMP_NUM_THREADS": "1",
+    }
+    environment = {k: v for k, v in os.environ.items() if k != "CBMLIB_CACHE"} | own
+
+    def run(*arguments):
+        options = {"env": environment | {"CBMLIB_OUT": str(tmp_path)}, "cwd": ROOT, "text": True}
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)], capture_output=True, **options
+        )
+
+    return run
+
+
+def test_the_toolkit_imports_trains_and_audits(bare):
+    modules = [own.name for own in pkgutil.walk_packages(cbmlib.__path__, "cbmlib.")]
+    needy = (*NOT_TOOLKIT, "__main__", "widgets", "tables.typed")
+    toolkit = [name for name in modules if not name.removeprefix("cbmlib.").startswith(needy)]
+    script = f"""
+import {", ".join(toolkit)}
+dot = cbmlib.data.load("dot").subsample(100)
+model = cbmlib.training.train("cem", dot, cbmlib.models.Settings(max_steps=2))
+print(cbmlib.audit_model(model, dot, by_concept=False).rows)
+"""
+    done = bare("-c", script)
+    assert (done.returncode, done.stdout) == (0, "100\n"), done.stderr
+
+
+@pytest.fixture
+def parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(pack, "PART_BYTES", 2**24)
+    write_cub(tmp_path / "data")
+    save_file(timm.create_model("resnet18", num_classes=0).state_dict(), tmp_path / "weights")
+    assert len(pack.pack(tmp_path / "data", tmp_path / "weights", tmp_path / "pack")) == 3
+    return tmp_path / "pack"
+
+
+def test_the_gpu_check_passes_its_rehearsal_and_resumes(bare, parts, tmp_path):
+    command = "-m", "benchmarks.gpu", "--rehearse", "--pack", parts
+    first = bare(*command)
+    assert first.returncode == 0, first.stdout + first.stderr
+    text = (tmp_path / "gpu" / "rehearsal.csv").read_text()
+    table = pd.read_csv(tmp_path / "gpu" / "rehearsal.csv").set_index(["case", "metric"])
+    assert set(table["scale"]) == {"capped paper"} and set(table["device"]) == {"cpu"}
+    assert table["estimate"]["CUDA tests", "passed"] == 1
+    assert table["estimate"]["DataLoader", "rate_ratio"] > 0
+    assert table["note"]["notebook 01", "passed"].startswith("not run")
+    assert table["seeds"]["hybrid-cbm+lint", "top5_overlap"] == 3
+    areas = table["estimate"][:, "intervention_auc"]
+    gain = areas["logit-cbm+lint"] - areas["logit-cbm"]
+    assert areas["logit-cbm+lint minus without"] == pytest.approx(gain, abs=1e-4)
+
+    stored = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("scores/*")}
+    assert bare(*command).returncode == 0 and len(stored) == 21 + 2
+    assert stored == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("scores/*")}
+    assert (tmp_path / "gpu" / "rehearsal.csv").read_text() == text
+
+
+def test_a_part_that_did_not_arrive_whole_is_named(parts):
+    (parts / "part-01").write_bytes((parts / "part-01").read_bytes()[:-1])
+    with pytest.raises(cbmlib.CbmlibError, match="part-01 is missing or damaged"):
+        pack.unpacked(parts)
+    assert not (parts / "unpacked").exists()
