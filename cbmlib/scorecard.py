@@ -15,6 +15,7 @@ from cbmlib.models import RECIPES, Settings
 from cbmlib.models.recipes import lineage
 from cbmlib.report import targets
 from cbmlib.report.claims import Claim
+from cbmlib.report.outputs import WholeTable
 from cbmlib.runs import evaluate
 from cbmlib.runs.evaluate import Measure
 from cbmlib.runs.results import Results, Variant, variant
@@ -103,7 +104,7 @@ class Scorecard(Study):
         """Write the verdicts to results/, and return them. They are no paper's claims."""
         table = targets.verdicts(claims, self.results, self._withheld(claims[0]))
         self.save_table(table, "targets")
-        return targets.readable(table)
+        return WholeTable(targets.readable(table))
 
     def trials(self) -> pd.DataFrame:
         """Every setting that was tried, and whether it was chosen."""
