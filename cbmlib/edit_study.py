@@ -43,6 +43,14 @@ class EditStudy(Scorecard):
         self._score(data, self._tuned(data, models), lambda *_: measures)
         return self.results
 
+    def control(self, data: ConceptData) -> Variant:
+        """The black box at the rate at which, once anchored, it answers validation pairs best."""
+        trials = [variant("black-box", learning_rate=rate) for rate in self.scale.tried_rates]
+        grid = {trial: self.settings(data, trial) for trial in trials}
+        measures = [Measure(edits.what_ifs, "val", (True,))]
+        found = self._grid.scores(data, grid, self.seeds[:1], lambda *_: measures)
+        return max(trials, key=lambda own: found[data.name, own, edits.ANCHORED, ""].mean)
+
     def guess(self, data: ConceptData, models: Models) -> Results:
         """The measures that need no pairs: the curve, and the audit's for the first few seeds."""
         self.compare(data, models)

@@ -7,8 +7,9 @@ import numpy as np
 
 from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.interventions import what_if
+from cbmlib.interventions.what_ifs import KEEP, what_if
 from cbmlib.models import RECIPES, ConceptModel, predict
+from cbmlib.models.settings import share
 
 CLASSES_SHOWN = 6
 CORRECT, ANCHORED = "correct a concept", "what if, anchored"
@@ -26,6 +27,8 @@ class Corrector(ipywidgets.VBox):
         The split to take the examples from.
     anchor : ConceptModel, optional
         From `interventions.fit_anchor`. It adds the anchored what-if to the questions.
+    keep : float
+        As for `interventions.what_if`.
 
     Attributes
     ----------
@@ -51,7 +54,9 @@ class Corrector(ipywidgets.VBox):
         data: ConceptData,
         split: str = "test",
         anchor: ConceptModel | None = None,
+        keep: float = KEEP,
     ) -> None:
+        self._keep = share("keep", keep)
         require_known("split", split, data.splits)
         if model.spec.concept_names != list(data.concept_names):
             raise CbmlibError(
@@ -119,7 +124,7 @@ class Corrector(ipywidgets.VBox):
             truth = None if learns else dict(zip(names, example.c.T, strict=True))
             anchor = self._anchors[self.question.value]
             (self.probabilities,) = what_if(
-                self.model, example.x, chosen, known=truth, anchor=anchor
+                self.model, example.x, chosen, known=truth, anchor=anchor, keep=self._keep
             )
         for name, remark in self._remarks.items():
             states, known = self._states(name), self._chances(name, example.c[0])

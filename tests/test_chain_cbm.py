@@ -115,6 +115,12 @@ def test_its_parts_add_up_and_the_residual_switches_off(model, mixed, tmp_path):
     assert by_curve == (predict(alone, x).labels == mixed["test"].y).mean()
 
 
+def test_training_with_the_residual_off_is_switching_it_off_afterwards(mixed):
+    settings, x = BRIEF.changed(monitor="last"), mixed["test"].x
+    on, off = (train("chain-cbm", mixed, settings.changed(use_residual=u)) for u in (True, False))
+    assert np.allclose(predict(without_residual(on), x).logits, predict(off, x).logits, atol=1e-4)
+
+
 def test_it_can_doubt_a_careless_expert(easy):
     careless = Expert(error_rate=0.2)
     trusting, wary = (train("chain-cbm", easy, BRIEF.changed(expert_error=e)) for e in (0, 0.2))

@@ -124,7 +124,7 @@ MODELS = {
     [
         ("pure", "none", "no yes yes no", 1, "with a residual"),
         ("benign", "found", "yes yes yes yes", 1, "name more concepts"),
-        ("ignoring", "found", "yes no no no", 0, "Train with L_int"),
+        ("ignoring", "found", "yes no no no", 0, "Anchor them"),
         ("insufficient", "found", "no yes yes no", 1, "Name more"),
     ],
 )

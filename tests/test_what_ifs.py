@@ -117,14 +117,25 @@ def test_a_what_if_is_an_intervention_except_in_chain_cbm(trained):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["hybrid-cbm", "chain-cbm"])
+@pytest.mark.parametrize("anchored", [False, True])
+def test_a_what_if_that_changes_nothing_is_the_corrected_prediction(name, anchored, trained):
+    data, model = reviews(), trained[name]
+    x, soft = data["test"].x[:50], np.random.default_rng(0).dirichlet([1, 1, 1], 50)
+    known = dict(zip(data.concept_names, soft.T, strict=False)) | {"service": "bad"}
+    found = what_if(model, x, known, known=known, anchor=fit_anchor(data) if anchored else None)
+    assert np.allclose(found, predict(model, x, known).probabilities, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_the_widget_asks_what_ifs(trained):
     data, chain = reviews(), trained["chain-cbm"]
     anchor, x = fit_anchor(data), data["test"].x[:1]
-    widget = Corrector(chain, data, anchor=anchor)
+    widget = Corrector(chain, data, anchor=anchor, keep=0.7)
     widget.controls["food"].value = "bad"
     for question, given in (("what if", None), ("what if, anchored", anchor)):
         widget.question.value = question
-        expected = what_if(chain, x, {"food": "bad"}, anchor=given)[0]
+        expected = what_if(chain, x, {"food": "bad"}, anchor=given, keep=0.7)[0]
         assert np.allclose(widget.probabilities, expected)
 
 
@@ -135,6 +146,8 @@ def test_bad_questions_name_their_fix(counts, anchor, trained, easy):
         (lambda: what_if(box, x, {"a": 1}, anchor=anchor), "`known`"),
         (lambda: what_if(box, x, {"a": 1}, anchor=box), "fit_anchor"),
         (lambda: what_if(box, x, {"a": 1}, keep=2), "keep must be"),
+        (lambda: what_if(box, x, {"a": 1}, known=counts["test"].c), "by name"),
+        (lambda: what_if(box, x, [1, 0]), "by name"),
         (lambda: what_if(box, x, {"z": 1}), "Unknown concept"),
         (lambda: what_if(lambda x, c, mask: x, x, {"a": 1}), "needs an anchor"),
         (lambda: what_if_scores(trained["chain-cbm"], reviews(), anchor=anchor), "other concepts"),

@@ -150,9 +150,11 @@ def _compared(low: float, high: float, bound: float) -> str:
 def _advice(found: Findings, verdicts: dict[str, str], remedy: str, parts: Parts) -> list[str]:
     advice, has_residual = [remedy] * bool(remedy), parts.residual is None or parts.residual.size
     if verdicts["follows_concepts"] == "no":
-        first = "It has L_int already, so" if found.lint_weight else "Train with L_int, or"
-        other = ", such as independent-cbm" * bool(has_residual)
-        advice.append(f"Do not ask this model what-if questions. {first} try another model{other}.")
+        lint = "" if found.lint_weight else " L_int may help a little."
+        advice.append(
+            "Do not trust this model's own answers to what-if questions. Anchor them, or try "
+            f"another model, such as chain-cbm.{lint}"
+        )
     if verdicts["sufficient"] == "no":
         other = ", or try another model with a residual, such as cem" * (not has_residual)
         advice.append(f"Interventions lose what the input adds to the concepts. Name more{other}.")

@@ -33,6 +33,15 @@ def predict(
     anchored: Annotated[
         bool, Option("--anchored", help="Anchor that answer, which makes any model follow it.")
     ] = False,
+    keep_residual: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            metavar="SHARE",
+            help="How much of the residual outlasts it. Default: 0.25.",
+        ),
+    ] = None,
     keep: Annotated[
         str | None, Option(metavar="PATTERN", help="Columns to copy to the output, such as an id.")
     ] = None,
@@ -45,12 +54,13 @@ def predict(
     **reading: Any,
 ) -> None:
     """Write predictions, concept probabilities and the main contributions as CSV."""
-    if anchored and not changes:
-        raise CbmlibError("--anchored needs a question. Add --what-if NAME=VALUE.")
+    if (anchored or keep_residual is not None) and not changes:
+        flag = "--anchored" if anchored else "--keep-residual"
+        raise CbmlibError(f"{flag} needs a question. Add --what-if NAME=VALUE.")
     if out:
         require_free(out, overwrite, tables)
     from cbmlib import models
-    from cbmlib.interventions import what_if
+    from cbmlib.interventions.what_ifs import KEEP, what_if
     from cbmlib.own_data.folder import load_anchor, load_folder
     from cbmlib.own_data.predictions import predictions
     from cbmlib.tables.files import as_csv
@@ -65,7 +75,8 @@ def predict(
         values = layout.interventions(rows, changes, use_concepts=False).T
         asked = dict(zip(layout.concept_names, values, strict=True))
         anchor = load_anchor(folder, device) if anchored else None
-        asking = partial(what_if, changes=asked, anchor=anchor)
+        kept = KEEP if keep_residual is None else keep_residual
+        asking = partial(what_if, changes=asked, anchor=anchor, keep=kept)
     found = predictions(model, layout, rows, given, keep, image_root, asking)
 
     for note in rows.notes:

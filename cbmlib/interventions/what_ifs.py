@@ -7,7 +7,7 @@ Any model's log probabilities l(x) can be anchored to a classifier p(y | c) of t
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
 from typing import Any
@@ -58,7 +58,7 @@ def what_if(
     changes : dict
         The concepts' new values, in the form of `predict`'s corrections.
     known : dict, optional
-        The rows' own true concepts, likewise. The others are as the model predicts them.
+        The rows' own true concepts, likewise. They first correct the model's predicted ones.
     anchor : ConceptModel, optional
         From `fit_anchor`. It gives the anchored answer in place of the model's own.
     keep : float
@@ -78,6 +78,11 @@ def what_if(
     1
     """
     _require_usable(model, anchor, [keep])
+    if not isinstance(changes, Mapping) or not isinstance(known, Mapping | None):
+        raise CbmlibError(
+            "Give changes and known by name, such as {'warm': 1}. From an array c of shape "
+            "(rows, k), that is dict(zip(concept_names, c.T))."
+        )
     if not (named := model if isinstance(model, ConceptModel) else anchor):
         raise CbmlibError("Your own model needs an anchor here. For its own answer, call it.")
     if anchor and not known and not _knows_concepts(model):
@@ -170,8 +175,8 @@ def what_if_scores(
     dict of Sample, with each example's pairs as one unit
         `what_if_accuracy` is how often the model names the second row's class. The others need
         classes in a meaningful order, such as ratings. `what_if_effect` is the mean size of the
-        change in the expected class, over that of the true change. `what_if_signed_effect` counts
-        a change only by how far it goes the true way.
+        change in the expected class, over that of the true change, so any movement raises it.
+        `what_if_signed_effect` counts a change only by how far it goes the true way.
 
     Examples
     --------
@@ -239,8 +244,9 @@ def answers(
             known, *sets = (one_state(named.spec, own, likelier) for own in (known, *sets))
         if anchor:
             own = _own_concepts(model, code, known)
-            unaided = decode(known, torch.zeros_like(known, dtype=torch.bool))
-            logits = [[_anchored(anchor, unaided, own, c, keep) for c in sets] for keep in keeps]
+            takes_corrections = _knows_concepts(model) or not isinstance(model, ConceptModel)
+            as_is = decode(known, ~known.isnan() & takes_corrections)
+            logits = [[_anchored(anchor, as_is, own, c, keep) for c in sets] for keep in keeps]
         elif isinstance(model, ConceptModel) and code:
             logits = [[model.what_if(code, known, c, keep) for c in sets] for keep in keeps]
         else:

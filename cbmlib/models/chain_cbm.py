@@ -4,7 +4,7 @@
 
 p(c, y), and with it p(y | c), is fitted on true concepts alone and frozen. The input only adds
 evidence: a for the concepts, and r for the label. An intervention conditions on a concept, and so
-updates the others too. A what-if replaces the concept, and holds the centred residual fixed.
+updates the others too. A what-if replaces the concept, and keeps a share of the centred residual.
 """
 
 import copy
@@ -198,7 +198,7 @@ class ChainCBM(ConceptModel):
     def decode(
         self, code: Code, concepts: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
-        if not self.head.keep:
+        if not (self.head.keep or self.training):  # r always trains: it helps to read the concepts
             return super().decode(code, concepts, mask)
         if concepts is None:
             return cast(ChainCode, code).joint
@@ -214,7 +214,7 @@ class ChainCBM(ConceptModel):
 
     def what_if(self, code: Code, known: Tensor, changes: Tensor, keep: float) -> Tensor:
         c, u = self.head_input(code, known)[0].tensor_split([self.head.k], 1)
-        changed = c.where(changes.isnan(), changes)
+        changed = c.where(changes.isnan() | (changes == known), changes)
         return self.head(torch.cat([changed, u], 1)[None], kept_share(c, changed, keep))[0]
 
     def without_residual(self) -> Self:

@@ -10,6 +10,7 @@ from cbmlib.data import Images
 from cbmlib.data.layout import Layout
 from cbmlib.environment import progress
 from cbmlib.models import ConceptModel, decompose, predict
+from cbmlib.models.chain_cbm import ChainCBM
 from cbmlib.models.inference import as_inputs, reasons
 from cbmlib.models.residual import has_residual
 from cbmlib.tables import Table
@@ -70,7 +71,9 @@ def _explained(
     interventions = dict(zip(names, given.T, strict=True)) if intervened.any() else None
     seen, rows = predict(model, x, interventions), np.arange(len(given))
     columns = dict(_answers(model, seen.probabilities))
-    concepts = np.where(intervened, given, seen.concept_probabilities)
+    updates = isinstance(model, ChainCBM)  # its other concepts too, after an intervention
+    own = seen.representation[:, : len(names)] if updates else seen.concept_probabilities
+    concepts = np.where(intervened, given, own)
     for name, values in zip(names, concepts.T, strict=True):
         columns[f"concept {name}"] = values
 

@@ -14,11 +14,11 @@ from cbmlib.report.claims import NOT_RUN, Claim, Quantity, above
 from cbmlib.report.figures import GREY, Models, colour_of, marker_of
 from cbmlib.report.scorecard import BASELINES, cell
 from cbmlib.report.targets import AFTER, ALONE, AREA, BEFORE, CHAIN, CONTROL, INCOMPLETE, PURE
-from cbmlib.runs.edits import VERDICTS
+from cbmlib.runs.edits import ANCHORED, VERDICTS
 from cbmlib.runs.results import Results, Variant, variant
 
 OURS, BLACK_BOX, DATA = CHAIN, "black-box", "cebab"
-OWN, ANCHORED = "what_if_accuracy", "anchored_what_if_accuracy"
+OWN = "what_if_accuracy"
 COLUMNS = {
     "accuracy": BEFORE,
     "all intervened on": AFTER,
@@ -80,7 +80,9 @@ def correlations(guessed: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, ["correlation", "low", "high"]).T
 
 
-def targets(results: Results, datasets: Sequence[str], shifts: Sequence[str]) -> list[Claim]:
+def targets(
+    results: Results, control: Variant, datasets: Sequence[str], shifts: Sequence[str]
+) -> list[Claim]:
     """ChainCBM's, in points. The best published model is chosen on the test pairs."""
 
     def target(number: int, text: str, own: tuple, other: tuple, bound: float) -> Claim:
@@ -104,7 +106,7 @@ def targets(results: Results, datasets: Sequence[str], shifts: Sequence[str]) ->
         target(
             2, f"what-ifs against the best published, {rival.title}", (DATA, OWN), (rival, OWN), 0
         ),
-        target(2, "what-ifs against the anchored black box", (DATA, OWN), (BLACK_BOX, ANCHORED), 0),
+        target(2, "what-ifs against the anchored black box", (DATA, OWN), (control, ANCHORED), 0),
         target(4, "area against the filtered black box", (INCOMPLETE, AREA), (CONTROL, AREA), -1),
         target(
             5, "residual off, against the Independent CBM", (INCOMPLETE, ALONE), (PURE, BEFORE), 25
@@ -142,16 +144,16 @@ def definition(results: Results, datasets: Sequence[str], judged: bool) -> pd.Da
 
 def headline(results: Results, models: Models) -> pd.DataFrame:
     """The table of the page of results."""
-    shown = table(results, models).drop(columns=["all intervened on", "signed effect"])
+    shown = table(results, models).drop(columns=["all intervened on", "effect"])
     return shown.rename(columns=str.capitalize).rename_axis("Model").reset_index()
 
 
 def accuracy_against_what_if(
-    ax: Axes, results: Results, models: Models, labels: Mapping[str, Any]
+    ax: Axes, results: Results, models: Models, control: Variant, labels: Mapping[str, Any]
 ) -> None:
     """A marker for each model, filled with L_int. `labels` places a model's name, in points."""
     points = {own.title: (own, OWN) for own in map(variant, models)}
-    points["Anchored black box (control)"] = variant(BLACK_BOX), ANCHORED
+    points["Anchored black box (control)"] = control, ANCHORED
     for title, (model, metric) in points.items():
         x, y = results[DATA, model, BEFORE], results[DATA, model, metric]
         at, colour = (100 * x.mean, 100 * y.mean), colour_of(model)

@@ -13,6 +13,7 @@ from cbmlib.runs.evaluate import telling_group
 from cbmlib.scoring import predict_from_concepts, true_concepts
 from cbmlib.training.checkpoints import data_key
 
+ANCHORED = "anchored_what_if_accuracy"
 KEEPS = (0, 0.25, 0.5, 0.75, 1)
 VERDICTS = {"no": 0.0, "unknown": 0.5, "yes": 1.0}  # as they are stored
 _ANCHORS: dict[tuple[str, int], ConceptModel] = {}  # which a worker's models share
