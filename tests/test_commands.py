@@ -344,6 +344,22 @@ def test_an_anchor_makes_a_black_box_follow_a_what_if(cli, table, fast_audit):
 
 
 @pytest.mark.slow
+def test_chain_cbm_updates_other_concepts_and_keeps_a_share(cli, table, fast_audit):
+    rows = fruit().assign(soft=lambda own: own["ripe"], x_small=0.0)  # only one tells of the other
+    rows.to_csv(table, index=False)
+    roles = ["--label", "use", "--concepts", "ripe,soft,colour", "--features", "x_large,x_noise"]
+    output(cli, "train", table, *roles, "--model", "chain-cbm", *BRIEF, "--out", "run")
+    assert predictions(cli, "run", table)["concept soft"].between(0.1, 0.9).mean() > 0.9
+    assert (predictions(cli, "run", table, "--set", "ripe=yes")["concept soft"] > 0.9).all()
+
+    asked = ["run", table, "--what-if", "ripe=yes", "--what-if", "soft=yes"]
+    asked += ["--what-if", "colour=red", "--set", "colour=green", "--keep-residual"]
+    none, whole = (predictions(cli, *asked, share)["what-if probability"] for share in "01")
+    assert none.nunique() == 1 < whole.nunique()  # with every concept set, only the residual varies
+    assert "needs a question" in cli("predict", "run", table, "--keep-residual", "1")[0]
+
+
+@pytest.mark.slow
 def test_a_rare_class_does_not_push_an_interval_past_100_percent(cli, table, fast_audit):
     rows = fruit()
     rows["part"] = np.repeat(["train", "val", "test"], [240, 60, 100])
