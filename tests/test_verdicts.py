@@ -84,6 +84,36 @@ def test_a_hard_models_equal_rows_are_no_copies():
         assert len(set(copies(c, y, np.tanh(c @ mixed)))) == 600
 
 
+def test_a_rare_label_does_not_make_equal_rows_copies():
+    rng = np.random.default_rng(0)
+    c, y = rng.integers(2, size=(1500, 6)), (rng.random(1500) < 0.015).astype(int)
+    assert len(set(copies(c, y, c.astype(float)))) == 1500
+
+
+def test_a_patients_rows_do_not_lower_the_ceiling():
+    rng, patient = np.random.default_rng(0), np.arange(1500) // 15
+    c, y = rng.integers(2, size=(100, 25))[patient], rng.integers(2, size=100)[patient]
+    side = 1.5 * y + rng.normal(size=1500)
+    found = cbmlib.audit(c, y, side, groups=patient)
+    assert found.found and found.ceiling.estimate == pytest.approx(np.log(2), abs=0.1)
+    assert "groups" in cbmlib.audit(c, y, side).advice
+
+
+def test_a_function_of_soft_concepts_is_no_leak():
+    rng = np.random.default_rng(0)
+    rounded = (scores := rng.random((1500, 4))) > 0.5
+    found = cbmlib.audit(scores, rng.random(1500) < expit(3 * (rounded.sum(1) - 2)), rounded)
+    assert found.finding == "inconclusive" and "soft" in found.advice
+
+
+def test_a_class_that_blanks_hide_bars_the_finding_none():
+    rng = np.random.default_rng(0)
+    c, y = rng.integers(2, size=(900, 2)).astype(float), rng.integers(3, size=900)
+    c[y == 2, 1] = np.nan
+    found = cbmlib.audit(c, y, y == 2)
+    assert found.finding == "inconclusive" and "Fill in" in found.advice
+
+
 def test_a_sample_bounds_the_memory(monkeypatch):
     monkeypatch.setattr("cbmlib.auditing.case.MAX_ROWS_BY_CLASSES", 400)
     y = np.arange(1000) % 2

@@ -39,20 +39,22 @@ class Auditor:
         self.folds, self.parts = self.truth.folds, case.parts[self.rows]
 
     def run(self) -> Audit:
-        found, remedy = self._measured()
+        found, finding = self._measured()
         # Outside `small_fits`, since the model itself runs here.
         found = replace(found, what_if_agreement=self._agreement())
-        return replace(found, **verdict.judged(found, remedy, self.parts))
+        return replace(found, **verdict.judged(found, finding, self.parts))
 
     @small_fits()
-    def _measured(self) -> tuple[Audit, str]:
-        """With the remedy for an inconclusive finding."""
+    def _measured(self) -> tuple[Audit, verdict.Finding]:
         case, truth, representation = self.case, self.truth, self.case.representation[self.rows]
         whole = truth.leakage(representation)
         label_entropy = conditional_entropy(truth.y, np.zeros(len(truth.y)))
         finding = verdict.finding_of(
             truth, whole, representation, label_entropy, case.groups is not None
         )
+        blank = arrays.ConceptStates.of(case.concepts, len(case.labels)).blank
+        lost_a_class = self.folds.classes < arrays.class_indices(case.labels).max() + 1
+        finding = verdict.despite_blanks(finding, blank.any(1), lost_a_class)
         self._warn(whole)
         ceiling = self._mean(whole.entropy)
         found = Audit(
@@ -61,9 +63,7 @@ class Auditor:
             classes=self.folds.classes,
             concepts=len(truth.c.names),
             groups=None if self.folds.groups is None else int(self.folds.units.max()) + 1,
-            blank_concepts=int(
-                arrays.ConceptStates.of(case.concepts, len(case.labels)).blank.sum()
-            ),
+            blank_concepts=int(blank.sum()),
             estimator=self.estimator,
             seed=self.folds.seed,
             **case.subject,
@@ -79,7 +79,7 @@ class Auditor:
             **({} if finding.finding == "uninformative" else self._by_concept()),
             notes=self.notes,
         )
-        return found, finding.remedy
+        return found, finding
 
     def _by_concept(self) -> dict[str, Any]:
         truth, parts = self.truth, self.parts

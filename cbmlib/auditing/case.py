@@ -79,17 +79,22 @@ class Case:
         if MIN_GROUPS <= len(set(merged)) < len(set(groups)):
             notes.append(f"Repeated rows count as one, which leaves {len(set(merged)):,} units.")
             units = groups = merged
-        rows = _bounded(_complete(states.blank.sum(1) > 0, y, groups, notes), y, seed, notes)
+        rows = _bounded(_complete(states, y, groups, notes), y, seed, notes)
         return rows, Truth(
             self.concepts.iloc[rows], y[rows], None if units is None else units[rows], seed
         )
 
 
-def _complete(blank: np.ndarray, y: np.ndarray, units: np.ndarray, notes: list[str]) -> np.ndarray:
+def _complete(
+    states: arrays.ConceptStates, y: np.ndarray, units: np.ndarray, notes: list[str]
+) -> np.ndarray:
     """The rows with all their concepts, if there are enough of those."""
+    blank, shares = states.blank.sum(1) > 0, states.blank.mean(0)
     rows, classes = np.flatnonzero(~blank), len(set(y[~blank]))
     if not blank.any():
         return rows
+    if mostly := [name for name, share in zip(states.names, shares, strict=True) if share > 0.5]:
+        notes.append(f"The concepts {mostly[:5]} are mostly blank.")
     if classes < 2 or len(set(units[rows])) < MIN_GROUPS or len(rows) < max(MIN_ROWS, 3 * classes):
         notes.append("Too few rows have all their concepts, so a blank is a state of its own.")
         return np.arange(len(y))

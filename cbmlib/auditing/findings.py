@@ -157,8 +157,9 @@ class Findings:
         if self.found:
             rest = {"yes": "and it is benign", "no": "and it is not benign"}
             return f"There is a leak, {rest.get(self.benign, 'which may or may not be benign')}."
+        still = ", but the model is not benign" * (self.benign == "no")
         return {
-            "none": "There is no leak of any size that matters.",
+            "none": f"There is no leak of any size that matters{still}.",
             "inconclusive": "These rows cannot tell whether there is a leak.",
             "uninformative": "The concepts leave no room for a leak.",
         }[self.finding]

@@ -17,7 +17,7 @@ NO_ROOM = 0.05  # a ceiling below this share of H(y) leaves nothing to find
 MATTERS = 0.1  # nats: `none` must rule out a leak of this size, or of half the ceiling
 SHORTFALL, SHORTFALL_SHARE = 0.05, 0.2  # nats, or this share of the right side if that is more
 FOLLOWS = 0.5  # of the change that the concepts call for
-FEW_LONE_ROWS, UNITS_PER_TERM = 0.1, 3
+UNITS_PER_TERM = 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Finding:
     reason: str = ""
     remedy: str = ""  # for an inconclusive one
     smallest_leak: float | None = None
+    bars_verdicts: bool = False  # its cause would mislead them too
 
 
 NEAR_REPEATS = Finding(
@@ -33,11 +34,16 @@ NEAR_REPEATS = Finding(
     "Many rows have close neighbours with the same label, as one patient's rows do. A model that "
     "recognises them looks leaky, whether it is or not.",
     "Say which rows belong together, with groups.",
+    bars_verdicts=True,
 )
 BLANKS = Finding(
     "inconclusive",
     "Too few rows have all their concepts, and a model that knows a blank concept looks leaky.",
-    "Fill in the concepts of more rows.",
+    "Fill in the concepts of more rows, or leave out those that are mostly blank.",
+    bars_verdicts=True,
+)
+LOST_CLASS = replace(
+    BLANKS, reason="Some class has no row with all its concepts, so it was left out."
 )
 INTRICATE = Finding(
     "inconclusive",
@@ -46,6 +52,7 @@ INTRICATE = Finding(
     "model of the concepts might do as well.",
     "Audit more rows, so that more of them share their concepts.",
 )
+SOFT = "No two rows share soft concepts. Audit the residual alone, or give 0/1 concepts if you can."
 MORE_ROWS = "Audit more rows, or a narrower layer."
 
 
@@ -89,7 +96,18 @@ def judged_gain(truth: Truth, gain: Gain, columns: np.ndarray, has_groups: bool)
     """For a gain whose interval lies above 0."""
     if not has_groups and evidence.has_near_repeats(truth.folds, truth.given_c.errors, gain.axes):
         return NEAR_REPEATS
-    return Finding("found") if _is_beyond_concepts(truth, gain, columns) else INTRICATE
+    if _is_beyond_concepts(truth, gain, columns):
+        return Finding("found")
+    return replace(INTRICATE, remedy=SOFT) if truth.c.soft else INTRICATE
+
+
+def despite_blanks(finding: Finding, blank: np.ndarray, lost_a_class: bool) -> Finding:
+    """The finding for all rows, given that of the complete ones. `blank` marks the others."""
+    if finding.finding == "none" and blank.any() and lost_a_class:
+        return LOST_CLASS
+    if finding.remedy == MORE_ROWS and blank.mean() > 0.5:
+        return replace(finding, remedy=BLANKS.remedy)
+    return finding
 
 
 def _is_beyond_concepts(truth: Truth, gain: Gain, representation: np.ndarray) -> bool:
@@ -97,10 +115,6 @@ def _is_beyond_concepts(truth: Truth, gain: Gain, representation: np.ndarray) ->
     condition = truth.given_c
     if evidence.differs_among_twins(gain, truth.folds):
         return True
-    if truth.c.soft:  # no two rows have the same scores, but a few scores are easy to model
-        _, counts = np.unique(truth.c.codes, axis=0, return_counts=True)
-        if counts[counts < 30].sum() < FEW_LONE_ROWS * len(truth.y):
-            return True
     if truth.folds.units.max() < UNITS_PER_TERM * (condition.basis.shape[1] + truth.folds.classes):
         return False  # nothing would be left in which to see a bend
     if not (
@@ -116,10 +130,10 @@ def _is_beyond_concepts(truth: Truth, gain: Gain, representation: np.ndarray) ->
     return truth.leakage(rest).interval[0] > 0
 
 
-def judged(found: Findings, remedy: str, parts: Parts) -> dict[str, Any]:
+def judged(found: Findings, finding: Finding, parts: Parts) -> dict[str, Any]:
     """The verdicts and the advice, by their fields' names."""
     sufficient = localized = follows = "unknown"
-    if remedy not in (NEAR_REPEATS.remedy, BLANKS.remedy):  # which would mislead these too
+    if not finding.bars_verdicts:
         if found.sufficiency:
             sufficient = _holds(found.sufficiency)
             if parts.residual is None and sufficient == "yes":  # an intervention may erase it all
@@ -134,7 +148,7 @@ def judged(found: Findings, remedy: str, parts: Parts) -> dict[str, Any]:
     both = "yes" if sufficient == localized == "yes" else "unknown"
     verdicts = {"sufficient": sufficient, "localized": localized, "follows_concepts": follows}
     verdicts["benign"] = "no" if "no" in verdicts.values() else both
-    return verdicts | {"advice": " ".join(_advice(found, verdicts, remedy, parts))}
+    return verdicts | {"advice": " ".join(_advice(found, verdicts, finding.remedy, parts))}
 
 
 def _holds(sides: Sides) -> str:
@@ -167,6 +181,8 @@ def _advice(found: Findings, verdicts: dict[str, str], remedy: str, parts: Parts
         )
     if found.finding == "uninformative":
         advice.append("Judge the model by its intervention curve, or audit it with fewer concepts.")
+        if found.groups is None:
+            advice.append("If rows share a patient, give groups: the concepts may only name those.")
     elif found.finding == "found" and verdicts["sufficient"] != "no":
         advice.append(
             "To shrink the leak, name more concepts: the rows that it decides may show which."

@@ -38,10 +38,11 @@ def copies(c: np.ndarray, y: np.ndarray, representation: np.ndarray) -> np.ndarr
     if FEW_ROWS < len(set(ids)) < len(y):
         ids = pattern_ids(np.column_stack([ids, c]))
         first = np.unique(ids, return_index=True)[1][ids]
-        agree = (y == y[first])[first != own]
+        differ = (y != y[first])[first != own]
+        by_chance = 1 - np.square(np.bincount(y) / len(y)).sum()
         by_class = len(set(pattern_ids(np.column_stack([c, y])))) <= 2 * len(set(y))
         is_fixed = by_class and len(set(pattern_ids(c))) == len(set(pattern_ids(np.c_[c, y])))
-        if agree.size and agree.mean() > 0.95 and not is_fixed:
+        if differ.size and differ.mean() < by_chance / 10 and not is_fixed:
             return first
     return own
 
@@ -160,10 +161,7 @@ def _bends(condition: Condition, columns: Tensor) -> Tensor:
 
 def _blocks(folds: Folds, one_a_unit: bool = False) -> Iterator[Tensor]:
     """Random sets of rows."""
-    rows = np.random.default_rng(folds.seed).permutation(len(folds.y))
-    if one_a_unit:
-        rows = rows[np.sort(np.unique(folds.units[rows], return_index=True)[1])]
-    rows = rows[: BLOCK * BLOCKS]
+    rows = folds.shuffled(one_a_unit)[: BLOCK * BLOCKS]
     rows = rows[np.argsort(folds.units[rows], stable=True)] if folds.groups is not None else rows
     return map(torch.tensor, np.array_split(rows, -(-len(rows) // BLOCK)))
 

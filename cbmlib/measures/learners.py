@@ -54,6 +54,12 @@ class Folds:
         self.stop = self.train & (turn % (FOLDS + 1) == fold + 1)  # tells a network when to stop
         self.test = [(~rows).nonzero()[:, 0] for rows in self.train]
 
+    def shuffled(self, one_a_unit: bool) -> np.ndarray:
+        """The rows in a random order, or just one of each unit, so that they are independent."""
+        rows = np.random.default_rng(self.seed).permutation(len(self.y))
+        first = np.unique(self.units[rows], return_index=True)[1]
+        return rows[np.sort(first)] if one_a_unit else rows
+
     def gather(self, parts: Sequence[Tensor]) -> Tensor:
         """One tensor per fold's test rows, back in the order of the rows."""
         return torch.cat(list(parts))[torch.cat(self.test).argsort()]

@@ -62,7 +62,7 @@ class Condition:
         binary = bool(np.isin(given, (0, 1)).all())
         self.switches = torch.tensor(given[:, : given.shape[1] * binary] > 0)  # none if not 0/1
         self.log_p = self._smooth(given, binary)
-        if binary and (parities := _missed_parities(given, self.errors, folds.seed)).size:
+        if binary and (parities := _missed_parities(given, self.errors, folds)).size:
             given = np.hstack([given, parities])
             self.log_p = self._smooth(given, binary)
         axes = principal_axes(given)
@@ -121,7 +121,7 @@ class Condition:
         return Scores(*(updated(own, best) for own in log_p))
 
 
-def _missed_parities(x: np.ndarray, errors: Tensor, seed: int) -> np.ndarray:
+def _missed_parities(x: np.ndarray, errors: Tensor, folds: Folds) -> np.ndarray:
     """The parities (rows, found) of 0/1 columns that go with `errors`, which networks miss."""
     k, order = x.shape[1], 1
     while order < k and sum(comb(k, size) for size in range(2, order + 2)) <= MAX_PARITIES_TRIED:
@@ -133,7 +133,7 @@ def _missed_parities(x: np.ndarray, errors: Tensor, seed: int) -> np.ndarray:
     owners = [number for number, subset in enumerate(subsets) for _ in subset]
     members[owners, [column for subset in subsets for column in subset]] = 1
 
-    rows = np.random.default_rng(seed).permutation(len(x))[:SCREENED_ROWS]
+    rows = folds.shuffled(one_a_unit=True)[:SCREENED_ROWS]
     pattern, errors = pattern_ids(x[rows]), errors[rows] - errors[rows].mean(0)
     patterns = torch.tensor(x[rows][np.unique(pattern, return_index=True)[1]]).float()
     errors = errors / (errors.square().sum(0) + 1).sqrt()

@@ -88,10 +88,10 @@ def read_arrays(
                 f"Save it with numpy.savez and the names {', '.join(needed)}."
             )
         wanted = {name: members[name] for name in (*needed, *optional) if name in members}
-        others = [name for name in members if name not in wanted]
+        others = [own.removesuffix(".npy") for name, own in members.items() if name not in wanted]
         for name in others:  # a misspelt `groups` would change the result
             if near := get_close_matches(
-                name, [own for own in optional if own not in wanted], 1, 0.85
+                plain(name), [own for own in optional if own not in wanted], 1, 0.85
             ):
                 raise CbmlibError(
                     f"{path} has an array {name!r}, which the audit does not know. Name it "
