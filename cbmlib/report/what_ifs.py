@@ -151,7 +151,10 @@ def headline(results: Results, models: Models) -> pd.DataFrame:
 def accuracy_against_what_if(
     ax: Axes, results: Results, models: Models, control: Variant, labels: Mapping[str, Any]
 ) -> None:
-    """A marker for each model, filled with L_int. `labels` places a model's name, in points."""
+    """A marker for each model, filled with L_int. `labels` places a model's name, in points.
+
+    Only ChainCBM and its references get intervals, since the others' are about as wide.
+    """
     points = {own.title: (own, OWN) for own in map(variant, models)}
     points["Anchored black box (control)"] = control, ANCHORED
     for title, (model, metric) in points.items():
@@ -163,10 +166,11 @@ def accuracy_against_what_if(
         face = colour if model.has_lint else "none"
         plain = title if not model.has_lint and title not in labels else None
         ax.plot(*at, marker, color=colour, markerfacecolor=face, markersize=size, label=plain)
-        if title in labels:
+        if model.model in (OURS, PURE, BLACK_BOX):
             faint: dict[str, Any] = {"color": colour, "linewidth": 0.8, "alpha": 0.4}
             ax.plot(100 * np.array(x.interval), [at[1]] * 2, **faint)
             ax.plot([at[0]] * 2, 100 * np.array(y.interval), **faint)
+        if title in labels:
             side = "left" if labels[title][0] > 0 else "right"
             ax.annotate(
                 title,
@@ -176,6 +180,7 @@ def accuracy_against_what_if(
                 color=colour,
                 ha=side,
                 va="center",
+                fontsize=9,
             )
     ax.plot([], [], "o", color=GREY, label="filled: with L_int")
     ax.axhline(
