@@ -95,13 +95,18 @@ def cleaned(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
         cell.metadata = {"tags": cell.metadata["tags"]} if cell.metadata.get("tags") else {}
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     for count, cell in enumerate(code, start=1):
-        cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        cell.outputs = [output for output in cell.outputs if _is_lasting(output)]
         if UNPUBLISHED in cell.metadata.get("tags", []):
             cell.outputs = []
         for numbered in (cell, *cell.outputs):
             if "execution_count" in numbered:
                 numbered.execution_count = count
     return notebook
+
+
+def _is_lasting(output: nbformat.NotebookNode) -> bool:
+    is_widget = "application/vnd.jupyter.widget-view+json" in output.get("data", {})
+    return output.get("name") != "stderr" and not is_widget
 
 
 def _sources(notebook: nbformat.NotebookNode) -> list[str]:

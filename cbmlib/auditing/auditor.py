@@ -54,7 +54,7 @@ class Auditor:
         )
         blank = arrays.ConceptStates.of(case.concepts, len(case.labels)).blank
         lost_a_class = self.folds.classes < arrays.class_indices(case.labels).max() + 1
-        finding = verdict.despite_blanks(finding, blank.any(1), lost_a_class)
+        finding = verdict.despite_blanks(finding, blank.sum(1) > 0, lost_a_class)
         self._warn(whole)
         ceiling = self._mean(whole.entropy)
         found = Audit(
