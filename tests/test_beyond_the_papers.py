@@ -145,10 +145,10 @@ def test_an_ablation_changes_the_training_and_still_learns(ablation, part, benig
     assert (predict(other, half["test"].x).labels == half["test"].y).mean() > 0.9
 
 
-def test_only_benign_cem_has_a_residual_to_name(easy):
+def test_a_hybrid_has_no_residual_to_name(easy):
     hybrid = train("small-hybrid-cbm", easy, Settings(max_steps=1))
     for call in (without_residual, lambda model: decompose(model, easy["test"].x)):
-        with pytest.raises(CbmlibError, match="Train benign-cem"):
+        with pytest.raises(CbmlibError, match="Train chain-cbm or benign-cem"):
             call(hybrid)
 
 

@@ -45,6 +45,9 @@ def test_every_model_gives_a_category_one_state_and_takes_soft_values(recipe, si
     assert np.allclose(seen.concept_probabilities[:, :6].sum(1), 1, atol=1e-5)
     if recipe != "beyond-cbm":  # which edits, and does not swap
         off, part, on = (predict(model, x, {"soft": v}).representation for v in (0, 0.25, 1))
+        if recipe == "chain-cbm":  # whose other columns follow by conditioning
+            assert (np.diff([off[:, 6], part[:, 6], on[:, 6]], axis=0) > 0).all()
+            return
         assert np.allclose(part, 0.75 * off + 0.25 * on, atol=1e-4) and (on != off).any()
 
 

@@ -78,15 +78,15 @@ def test_summed_moves_give_the_curve_that_decoding_gives(name, head, blurred, mo
         groups={"pair": [0, 2], "overlap": [2, 3], "b": [1], "again": [1]},
     )
 
-    def curves():
+    def points():
         experts = Expert(), Expert(error_rate=0.3), Expert(order="uncertain")
         return [[p.values for p in intervention_curve(model, data, e).points] for e in experts]
 
     with monkeypatch.context() as patched:
         patched.setattr(curves, "_by_decoding", lambda *_: pytest.fail("it decoded"))
-        summed = curves()
+        summed = points()
     monkeypatch.setattr(curves, "_adds_up", lambda *_: False)
-    assert np.mean(np.not_equal(summed, curves())) < 0.001  # rounding may break a tie
+    assert np.mean(np.not_equal(summed, points())) < 0.001  # rounding may break a tie
 
 
 def test_the_uncertain_order_matches_a_naive_loop(hard, blurred):

@@ -118,8 +118,8 @@ class Split:
         if y.dtype.kind not in "iub" or (y < 0).any():
             raise CbmlibError("y must hold class indices from 0. numpy.unique can recode labels.")
         object.__setattr__(self, "x", x)
-        object.__setattr__(self, "c", c.astype(np.float32, copy=False))
-        object.__setattr__(self, "y", y.astype(np.int64, copy=False))
+        object.__setattr__(self, "c", np.ascontiguousarray(c, np.float32))  # as PyTorch needs
+        object.__setattr__(self, "y", np.ascontiguousarray(y, np.int64))
 
     def __len__(self) -> int:
         return len(self.y)

@@ -41,8 +41,8 @@ def decompose(
 
     Examples
     --------
-    >>> from cbmlib import data, training
-    >>> model = training.train("benign-cem", data.load("xor"), Settings(max_steps=1))
+    >>> from cbmlib import data, models, training
+    >>> model = training.train("benign-cem", data.load("xor"), models.Settings(max_steps=1))
     >>> decompose(model, [[0.2, 0.9]]).concepts.shape
     (1, 2, 2)
     """
@@ -60,8 +60,8 @@ def without_residual(model: ConceptModel) -> ConceptModel:
 
     Examples
     --------
-    >>> from cbmlib import data, training
-    >>> model = training.train("benign-cem", data.load("xor"), Settings(max_steps=1))
+    >>> from cbmlib import data, models, training
+    >>> model = training.train("benign-cem", data.load("xor"), models.Settings(max_steps=1))
     >>> decompose(without_residual(model), [[0.2, 0.9]]).residual_share.tolist()
     [0.0]
     """
