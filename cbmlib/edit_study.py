@@ -46,9 +46,7 @@ class EditStudy(Scorecard):
     def control(self, data: ConceptData) -> Variant:
         """The black box at the rate at which, once anchored, it answers validation pairs best."""
         trials = [variant("black-box", learning_rate=rate) for rate in self.scale.tried_rates]
-        grid = {trial: self.settings(data, trial) for trial in trials}
-        measures = [Measure(edits.what_ifs, "val", (True,))]
-        found = self._grid.scores(data, grid, self.seeds[:1], lambda *_: measures)
+        found = self._first_seed_scores(data, trials, Measure(edits.what_ifs, "val", (True,)))
         return max(trials, key=lambda own: found[data.name, own, edits.ANCHORED, ""].mean)
 
     def guess(self, data: ConceptData, models: Models) -> Results:
@@ -70,7 +68,5 @@ class EditStudy(Scorecard):
     def _validate(self, data: ConceptData, trials: list[Variant]) -> list[Sample]:
         if data.origin != "cebab":
             return super()._validate(data, trials)
-        grid = {trial: self.settings(data, trial) for trial in trials}
-        measures = [Measure(edits.search_score, "val")]
-        found = self._grid.scores(data, grid, self.seeds[:1], lambda *_: measures)
+        found = self._first_seed_scores(data, trials, Measure(edits.search_score, "val"))
         return [found[data.name, trial, "search_score", ""] for trial in trials]

@@ -124,15 +124,19 @@ class Scorecard(Study):
 
     def _validate(self, data: ConceptData, trials: list[Variant]) -> list[Sample]:
         """By the intervention AUC. A black box takes no interventions, and goes by accuracy."""
-        grid = {trial: self.settings(data, trial) for trial in trials}
-        measures = [Measure(evaluate.curve, "val", (Expert(),))]
-        found = self._grid.scores(data, grid, self.seeds[:1], lambda *_: measures)
+        found = self._first_seed_scores(data, trials, Measure(evaluate.curve, "val", (Expert(),)))
 
         def metric(trial: Variant) -> str:
             responds = trial.has_lint or RECIPES[trial.recipe].learns_concepts
             return "intervention_auc" if responds else "after_0_groups_accuracy"
 
         return [found[data.name, trial, metric(trial), ""] for trial in trials]
+
+    def _first_seed_scores(
+        self, data: ConceptData, trials: list[Variant], measure: Measure
+    ) -> dict[tuple[str, Variant, str, str], Sample]:
+        grid = {trial: self.settings(data, trial) for trial in trials}
+        return self._grid.scores(data, grid, self.seeds[:1], lambda *_: [measure])
 
     def _weight_choice(self, data: ConceptData, model: Variant) -> Choice:
         return self._choices[data.name, Variant(model.model)]  # a model's variants share it

@@ -57,8 +57,9 @@ class Folds:
     def shuffled(self, one_a_unit: bool) -> np.ndarray:
         """The rows in a random order, or just one of each unit, so that they are independent."""
         rows = np.random.default_rng(self.seed).permutation(len(self.y))
-        first = np.unique(self.units[rows], return_index=True)[1]
-        return rows[np.sort(first)] if one_a_unit else rows
+        if one_a_unit:
+            rows = rows[np.sort(np.unique(self.units[rows], return_index=True)[1])]
+        return rows
 
     def gather(self, parts: Sequence[Tensor]) -> Tensor:
         """One tensor per fold's test rows, back in the order of the rows."""
