@@ -1,10 +1,12 @@
 """Choose the settings that the papers leave open, on validation data alone (`make tune`).
 
 The trials go to results/tuning.csv and results/tuning_paper2.csv, and the winners to
-cbmlib/runs/chosen.json and chosen_paper2.json.
+cbmlib/runs/chosen.json and chosen_paper2.json. results/tuning_backbones.csv compares the weights
+that could be the default for a user's images.
 """
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,19 +14,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cbmlib.backbones import RESNET18, TORCHVISION_RESNET18
 from cbmlib.data import ConceptData
 from cbmlib.device import choose_device
 from cbmlib.measures import Sample
-from cbmlib.models import RECIPES, ConceptModel, Stage
+from cbmlib.models import RECIPES, ConceptModel, Stage, predict
 from cbmlib.report.paper2 import ALL_MODELS
 from cbmlib.runs import scales
 from cbmlib.runs.evaluate import Measure, validation_plan
 from cbmlib.runs.grid import Grid
 from cbmlib.runs.results import VALIDATION_AREA, Variant, variant
 from cbmlib.runs.workers import Workers
+from cbmlib.scoring import trivial_accuracies
 from cbmlib.training.batches import rows_of
 from cbmlib.training.trainer import validate
-from cbmlib.tuning import search
+from cbmlib.tuning import search, tune
 
 RESULTS = Path(__file__).parent.parent / "results"
 MODELS = {  # slowest first
@@ -52,14 +56,11 @@ OWN_CHANGES: dict[str, list[tuple[str, Any]]] = {
 }
 RATES = (3e-4, 1e-3, 3e-3, 1e-2)
 PANEL = ("cem-no-randint", "hybrid-cbm", "logit-cbm", "joint-cbm")
-# Views, then settings.
-REGULARISATIONS: list[tuple[int, dict[str, Any]]] = [
-    (0, {}),
-    (0, {"dropout": 0.2}),
-    (0, {"dropout": 0.5}),
-    (0, {"dropout": 0.5, "standardise": True}),
-    (4, {}),
-    (4, {"dropout": 0.2}),
+REGULARISATIONS: list[dict[str, Any]] = [
+    {"dropout": 0.0},
+    {"dropout": 0.2},
+    {"dropout": 0.5},
+    {"dropout": 0.5, "standardise": True},
 ]
 
 
@@ -118,45 +119,56 @@ def second_paper() -> None:
     Each model first chooses among the same learning rates, without L_int. Then one regularisation
     is chosen for all of them, by the mean over a panel with and without L_int.
     """
+    data = _features("cub-incomplete", scales.SCALES_2["standard"])
     trials: list[tuple[Any, ...]] = []
 
-    def areas(step: str, models: list[Variant], views: int) -> list[float]:
-        scale = scales.frozen_resnet18(views)
-        data = _features("cub-incomplete", scale)
+    def areas(step: str, models: list[Variant]) -> list[float]:
         grid = {
             model: scales.published_2(model.recipe).changed(
-                **dict(model.changes), **scale.image_training
+                **scales.TUNED_RECIPE | dict(model.changes), samples=5
             )
             for model in models
         }
         found = _grid().scores(data, grid, [0], validation_plan)
         means = {own: round(found[data.name, own, VALIDATION_AREA, ""].mean, 6) for own in models}
-        trials.extend((step, own.model, views, own.setting, mean) for own, mean in means.items())
+        trials.extend((step, own.model, own.setting, mean) for own, mean in means.items())
         return list(means.values())
 
     # A PCBM takes its black box's rate.
     names = [name for name in ALL_MODELS if not RECIPES[name].starts_from]
     by_rate = search(
         dict.fromkeys(names, RATES),
-        lambda tried: areas("rate", [variant(m, learning_rate=rate) for m, rate in tried], 0),
+        lambda tried: areas("rate", [variant(m, learning_rate=rate) for m, rate in tried]),
     )
     rates = {name: {"learning_rate": choice.best} for name, choice in by_rate.items()}
     panel = [variant(name, lint_weight=w, **rates[name]) for name in PANEL for w in (0, 5)]
-
-    def mean_area(number: int) -> float:
-        views, changes = REGULARISATIONS[number]
-        return float(
-            np.mean(areas("regularisation", [variant(m, **changes) for m in panel], views))
-        )
-
-    numbers = {"all": range(len(REGULARISATIONS))}
-    best = search(numbers, lambda tried: [mean_area(number) for _, number in tried])["all"].best
-    views, changes = REGULARISATIONS[best]
-
-    columns = ["search", "model", "views", "setting", "validation_area"]
+    best = max(
+        REGULARISATIONS,
+        key=lambda changes: np.mean(
+            areas("regularisation", [variant(model, **changes) for model in panel])
+        ),
+    )
+    columns = ["search", "model", "setting", "validation_area"]
     pd.DataFrame(trials, columns=columns).to_csv(RESULTS / "tuning_paper2.csv", index=False)
-    chosen = {"views": views, "all models": changes, "models": rates}
+    chosen = {"all models": best, "models": rates}
     scales.CHOSEN_FILE_2.write_text(json.dumps(chosen, indent=2) + "\n")
+
+
+def users_backbone() -> None:
+    """A CEM's validation accuracy on each set of weights, with the search that a user gets."""
+    rows = []
+    for name in ("cub-incomplete", "mnist", "nih"):
+        scores = {}
+        for backbone in (RESNET18, TORCHVISION_RESNET18):
+            data = _features(name, replace(scales.SCALES_BOTH["standard"], backbone=backbone))
+            val, models = data["val"], tune("cem", data, seeds=3)
+            right = [predict(model, val.x).labels == val.y for model in models]
+            scores[backbone] = Sample(np.array(right), val.patients)
+        scores["difference"] = scores[TORCHVISION_RESNET18] - scores[RESNET18]
+        scores["majority"] = trivial_accuracies(data["train"], val)["majority"]["task_accuracy"]
+        rows += [(name, case, own.mean, *own.interval) for case, own in scores.items()]
+    table = pd.DataFrame(rows, columns=["dataset", "case", "validation_accuracy", "low", "high"])
+    table.assign(seeds=3).to_csv(RESULTS / "tuning_backbones.csv", index=False, float_format="%.4f")
 
 
 def _features(name: str, scale: scales.Scale) -> ConceptData:
@@ -170,3 +182,4 @@ def _grid() -> Grid:
 if __name__ == "__main__":
     first_paper()
     second_paper()
+    users_backbone()

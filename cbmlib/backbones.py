@@ -1,5 +1,6 @@
 """Image networks from timm, without their classifiers, and the inputs that each expects."""
 
+import math
 import pickle
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +21,7 @@ from cbmlib.data.images import Images, whole
 from cbmlib.errors import CbmlibError
 
 RESNET18, RESNET50 = "resnet18.a1_in1k", "resnet50.a1_in1k"
-TORCHVISION_RESNET18 = "resnet18.tv_in1k"
+TORCHVISION_RESNET18, TORCHVISION_RESNET50 = "resnet18.tv_in1k", "resnet50.tv_in1k"  # the papers'
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 CROP_TRIES = 10
 GREY_PIXELS = "pixels"  # the name of no network at all
@@ -61,6 +62,40 @@ def output_width(network: nn.Module, size: int) -> int:
         raise CbmlibError(
             f"The backbone cannot read images of {size} pixels ({error}). Change image_size."
         ) from error
+
+
+class LastBlock(nn.Module):
+    """A ResNet's last residual block and its pooling, on what `before_last_block` gives."""
+
+    def __init__(self, network: nn.Module, size: int) -> None:
+        super().__init__()
+        resnet = _resnet(network)
+        self.block, self.width = resnet.layer4[-1], resnet.num_features
+        side = math.ceil(size / (32 if len(resnet.layer4) > 1 else 16))  # the first block halves it
+        self.shape = side, side, self.block.conv1.in_channels
+        self.block.to(memory_format=torch.channels_last)  # as its input is, which saves a fifth
+
+    def forward(self, activations: Tensor) -> Tensor:
+        return self.block(activations.unflatten(1, self.shape).permute(0, 3, 1, 2)).mean((2, 3))
+
+
+def before_last_block(network: nn.Module) -> nn.Module:
+    """Cut so that it gives that block's input, as (rows, height * width * channels)."""
+    from torchvision.ops import Permute  # slow to import
+
+    resnet = _resnet(network)
+    del resnet.layer4[-1]
+    resnet.global_pool = nn.Sequential(Permute([0, 2, 3, 1]), nn.Flatten())
+    return resnet
+
+
+def _resnet(network: nn.Module) -> Any:
+    if type(network).__name__ != "ResNet":
+        raise CbmlibError(
+            f"last_block needs a ResNet, and not a {type(network).__name__}. "
+            f"Name one as the backbone, such as {TORCHVISION_RESNET18}."
+        )
+    return network
 
 
 def settled(backbone: Backbone, images: Images) -> Backbone:

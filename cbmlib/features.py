@@ -14,6 +14,7 @@ from cbmlib import cache
 from cbmlib.backbones import (
     GREY_PIXELS,
     RESNET50,
+    before_last_block,
     for_inference,
     normalised,
     output_width,
@@ -50,6 +51,7 @@ def extract(
     views: int = 0,
     weights: str | Path | None = None,
     device: str | torch.device = "auto",
+    last_block: bool = False,
 ) -> ConceptData:
     """Replace each split's images or texts by a frozen backbone's features, which are cached.
 
@@ -66,6 +68,8 @@ def extract(
     weights : path, optional
         A state dict of the backbone, in place of the download.
     device : str
+    last_block : bool
+        Stops before a ResNet's last block, for a model with the setting `last_block`.
 
     Returns
     -------
@@ -87,12 +91,16 @@ def extract(
         reader = Backbone(TEXT_BACKBONE if backbone == RESNET50 else backbone, reads_text=True)
     else:
         reader = Backbone(backbone, size=size).with_file(weights)
-    return _extracted(data, reader, device, views, exact=False)
+    return _extracted(data, replace(reader, is_cut=last_block), device, views, exact=False)
 
 
-def frozen(data: ConceptData, device: str | torch.device = "auto") -> ConceptData:
+def frozen(
+    data: ConceptData, device: str | torch.device = "auto", last_block: bool = False
+) -> ConceptData:
     """`extract` with the backbone that the data names, if it names one."""
-    return _extracted(data, data.backbone, device, 0, exact=True) if data.backbone else data
+    if not data.backbone:
+        return data
+    return _extracted(data, replace(data.backbone, is_cut=last_block), device, 0, exact=True)
 
 
 def features_of(x: Raw, backbone: Backbone, device: str | torch.device) -> np.ndarray:
@@ -132,6 +140,8 @@ def _exact_reader(backbone: Backbone, device: str | torch.device) -> Callable[..
 def _reader(
     backbone: Backbone, device: str | torch.device, exact: bool
 ) -> Callable[..., np.ndarray]:
+    if backbone.is_cut and (backbone.reads_text or backbone.name == GREY_PIXELS):
+        raise CbmlibError(f"last_block needs images and a ResNet, and not {backbone.name}.")
     if backbone.name == GREY_PIXELS:
         return lambda x, *_: resized(x, backbone).mean(3).reshape(len(x), -1) / 255
     with torch.random.fork_rng([]):
@@ -199,6 +209,7 @@ class _Extractor:
         """The network, and the version of the package that runs it."""
         network = pretrained(self.backbone.name, self.backbone.file)
         output_width(network, self.backbone.size or 0)  # names a size that it cannot read
+        network = before_last_block(network) if self.backbone.is_cut else network
         return network, cache.versions()["timm"]
 
     @cached_property

@@ -131,6 +131,8 @@ def _claims(title: str, measured: pd.DataFrame) -> str:
     seeds = " or ".join(f"{count:g}" for count in sorted(set(measured["seeds"])))
     scales = " and ".join(sorted(set(measured["scale"])))
     source = f"The {scales} scale, {seeds} seeds. Data: {'; '.join(measured['data'].unique())}."
+    if recipes := "; ".join(measured["recipe"].dropna().unique()):
+        source += f" Recipes: {recipes}."
     return f"### {title}\n\n{_markdown(table)}\n{source}\n"
 
 

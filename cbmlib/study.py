@@ -1,7 +1,7 @@
 """What a notebook talks to: its checked parameters, its data and its runs."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -18,8 +18,10 @@ from cbmlib.errors import CbmlibError
 from cbmlib.interventions import Expert
 from cbmlib.measures import Sample
 from cbmlib.models import ConceptModel, Settings
-from cbmlib.report.claims import Claim, judge
-from cbmlib.report.outputs import Outputs
+from cbmlib.report import causes
+from cbmlib.report.causes import Factor
+from cbmlib.report.claims import Claim, Quantity, Rule, judge
+from cbmlib.report.outputs import Outputs, WholeTable
 from cbmlib.runs import evaluate, scales
 from cbmlib.runs.grid import Grid, Plan
 from cbmlib.runs.results import VALIDATION_AREA, Results, Variant, as_text, variant
@@ -29,10 +31,11 @@ from cbmlib.training.checkpoints import rows_key
 from cbmlib.training.defaults import completed
 from cbmlib.tuning import LINT, Choice, search
 
-__all__ = ["Study", "variant"]
+__all__ = ["Factor", "Study", "variant"]
 
 MIN_SEEDS = 3  # for a verdict
 Models = Sequence[str | Variant]
+Runner = Callable[..., object]  # like `Study.run`: it takes the data, the models and `seeds`
 
 
 class Study(Outputs):
@@ -113,6 +116,7 @@ class Study(Outputs):
         self._shared = settings
         self._choices: dict[tuple[str, Variant], Choice] = {}  # what validation chose
         self._datasets: dict[str, ConceptData] = {}  # by their names in the results
+        self._trials = causes.Trials()
 
     def __repr__(self) -> str:
         return f"{self._scale_label} scale, seeds {self.seeds}, on {self._grid.device.type}"
@@ -150,7 +154,8 @@ class Study(Outputs):
         if self._shared or (not data.origin and self.scale.paper != 2):
             shared = completed(self._shared, data)
         else:
-            shared = scales.settings_for(self.scale, data.origin, own.recipe)
+            is_complete = data.name == data.origin  # withholding concepts gives another name
+            shared = scales.settings_for(self.scale, data.origin, own.recipe, is_complete)
         cap = {"max_steps": self._max_steps} if self._max_steps else {}
         return shared.changed(**cap | self._chosen(data, own) | dict(own.changes))
 
@@ -181,6 +186,7 @@ class Study(Outputs):
         sufficiency: bool = False,
         experts: Sequence[Expert] = (),
         measures: Sequence[evaluate.OwnMeasure] = (),
+        seeds: int | None = None,
     ) -> Results:
         """Train each model with each seed, and score it on the `test` split and on any `shift`.
 
@@ -196,6 +202,8 @@ class Study(Outputs):
         measures : list of functions
             Your own. `f(model, rows)` gets a `Split` and returns (rows,) values, whose mean is the
             metric that takes the function's name. It may return a dict of such values instead.
+        seeds : int, optional
+            Use only that many of the study's seeds, for costly models.
 
         Returns
         -------
@@ -216,7 +224,7 @@ class Study(Outputs):
             experts=experts,
             own=measures,
         )
-        self._score(data, self._tuned(data, models), plan)
+        self._score(data, self._tuned(data, models), plan, parse_cap("seeds", seeds))
         return self.results
 
     def models(
@@ -228,11 +236,90 @@ class Study(Outputs):
         wanted = self.seeds if seeds is None else parse_seeds(seeds)
         return self._grid.models(data, variant(model), settings, wanted, self.device)
 
+    def explain(
+        self, claims: Sequence[Claim], factors: Sequence[Factor], run: Runner | None = None
+    ) -> pd.DataFrame:
+        """Measure each claim that was not reproduced again, with one factor changed at a time.
+
+        `conclude` then names the cause. A model keeps the weight of L_int that it had.
+
+        Parameters
+        ----------
+        claims : list of Claim
+        factors : list of Factor
+        run : callable, optional
+            In place of `run`, where the claims need more than accuracies.
+        """
+        failed = [claim for claim in claims if self._verdict(claim) == "not reproduced"]
+        rules = {claim: claim.deciding_rule(self.results) for claim in failed}
+        for factor in factors:
+            covered = {claim: rule for claim, rule in rules.items() if factor.covers(rule)}
+            model, dataset = partial(self._under, factor), None
+            if covered and factor.data:
+                self._add_baselines(data := factor.data())
+                dataset = data.name
+            after = {c: causes.changed(rule, model, dataset) for c, rule in covered.items()}
+            after = {claim: rule for claim, rule in after.items() if rule != rules[claim]}
+            self._measure(after.values(), run, factor.seeds)
+            for claim, rule in after.items():
+                self._trials.add(claim, factor.name, rule, self.results)
+        return WholeTable(self._trials.readable(failed, [factor.name for factor in factors]))
+
+    def backbone_factors(self, images: ConceptData, only: Models) -> list[Factor]:
+        """Smaller images as a control, and then the backbone's last block fine-tuned on them.
+
+        There are none in a quick or capped run, or where the scale fine-tunes already.
+        """
+
+        def smaller(kind: str, last_block: bool) -> ConceptData:
+            scale = replace(self.scale, image_size=scales.BLOCK_IMAGE_SIZE)
+            title = f"{images.title}, {scale.image_size} px"
+            data = replace(images, name=f"{images.name}-{kind}", description=title)
+            return scales.as_features(data, scale, self._grid.weights, self.device, last_block)
+
+        if self.is_small or self.scale.fine_tunes:
+            return []
+        factor = partial(Factor, only=only, seeds=scales.BLOCK_SEEDS)
+        return [
+            factor("smaller images", {}, partial(smaller, "small", False)),
+            factor(
+                "a fine-tuned last block",
+                {"last_block": True},
+                partial(smaller, "last-block", True),
+            ),
+        ]
+
+    def recheck(self, claims: Sequence[Claim], run: Runner | None = None) -> pd.DataFrame:
+        """Judge the second paper's claims again, with our tuned settings in place of its recipe.
+
+        L_int's weights are chosen afresh. `run` is as for `explain`.
+        """
+
+        def tuned(own: Quantity) -> Variant:
+            return variant(own.model, **scales.tuned_2(own.model.recipe))
+
+        judged = [] if self.scale.fine_tunes else [c for c in claims if not self._withheld(c)]
+        again = {
+            claim: replace(claim, rules=tuple(causes.changed(rule, tuned) for rule in claim.rules))
+            for claim in judged
+        }
+        self._measure([rule for claim in again.values() for rule in claim.rules], run)
+        for claim, other in again.items():
+            self._trials.add(claim, causes.TUNED, other.deciding_rule(self.results), self.results)
+        return WholeTable(self._trials.readable(judged, [causes.TUNED]))
+
     def conclude(self, claims: Sequence[Claim]) -> pd.DataFrame:
         """Judge the claims, write this notebook's rows of both tables, and return the verdicts."""
         if not self.results.samples:
             raise CbmlibError("There is nothing to conclude yet. Call run first.")
         rows = [judge(claim, self.results, self._withheld(claim)) for claim in claims]
+        for claim, row in zip(claims, rows, strict=True):
+            row |= self._trials.columns(claim, row["verdict"])
+            if data := self._datasets.get(claim.quantity.dataset):
+                own = "" if self._shared else data.origin
+                row["recipe"] = scales.recipe_name(self.scale, own)
+        if len(trials := self._trials.table(claims)):
+            self.save_table(trials, "factors")
         if runs := [{"dataset": key[0]} | run for key, run in self._grid.records.items()]:
             self.save_table(pd.DataFrame(runs), "runs")
         return self._record(self.results.table().assign(device=self._grid.device.type), rows)
@@ -255,6 +342,23 @@ class Study(Outputs):
             return "the run was capped"
         return f"fewer than {MIN_SEEDS} seeds" if len(self.seeds) < MIN_SEEDS else ""
 
+    def _verdict(self, claim: Claim) -> str:
+        return judge(claim, self.results, self._withheld(claim))["verdict"]
+
+    def _under(self, factor: Factor, term: Quantity) -> Variant:
+        model = term.model
+        if model.awaits_weight:
+            weight = self.settings(self._datasets[term.dataset], model).lint_weight
+            model = variant(model, lint_weight=weight)
+        changed = factor.applied(model)
+        return changed if changed != model or factor.data else term.model
+
+    def _measure(self, rules: Iterable[Rule], run: Runner | None, seeds: int | None = None) -> None:
+        terms = [term for rule in rules for term in causes.trained(rule.quantity)]
+        for name in dict.fromkeys(term.dataset for term in terms):
+            models = dict.fromkeys(term.model for term in terms if term.dataset == name)
+            (run or self.run)(self._datasets[name], list(models), seeds=seeds)
+
     def _add_baselines(self, data: ConceptData) -> None:
         self._enter(data)
         for split in evaluate.scored_splits(data):
@@ -263,9 +367,11 @@ class Study(Outputs):
                 for metric, sample in scores.items():
                     self.results[name, baseline, metric] = sample
 
-    def _score(self, data: ConceptData, models: Iterable[Variant], plan: Plan) -> None:
+    def _score(
+        self, data: ConceptData, models: Iterable[Variant], plan: Plan, seeds: int | None = None
+    ) -> None:
         grid = {model: self.settings(data, model) for model in models}
-        self.results.update(self._grid.scores(data, grid, self.seeds, plan))
+        self.results.update(self._grid.scores(data, grid, self.seeds[:seeds], plan))
 
     def _tuned(self, data: ConceptData, models: Models) -> list[Variant]:
         """The models as variants, once validation has chosen each open weight of L_int."""

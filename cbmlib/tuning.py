@@ -82,7 +82,7 @@ def tune(
     """
     recipe, seeds = recipe_of(model), parse_seeds(seeds)
     tried = candidates(data, {"lint_weight": LINT_WEIGHT * model.endswith(LINT)} | settings)
-    data = data if tried[0].backbone else frozen(data, device)
+    data = data if tried[0].backbone else frozen(data, device, tried[0].last_block)
     weights = data.backbone.file if data.backbone and tried[0].backbone else None
     responds, models = RECIPES[recipe].learns_concepts or tried[0].lint_weight, {}
     bar = progress(None, f"training {model}", total=len(tried) * len(seeds))

@@ -140,6 +140,15 @@ def test_version_1_of_the_metrics_learns_which_estimator_measured_each_leakage()
     assert new[kept].to_csv() == old[kept].to_csv()
 
 
+def test_released_claims_open_whole_with_blank_recipes_and_causes():
+    folder = Path(__file__).parent / "stored" / "version-1"
+    old, new = pd.read_csv(folder / "results" / "claims.csv"), tables.read_table(folder, "claims")
+    kept = old.columns.drop("format_version")
+    assert len(old) and new[kept].to_csv() == old[kept].to_csv()
+    assert new[list(tables.ADDED_TO_CLAIMS)].isna().all(axis=None)
+    assert set(old["format_version"]) == {1} and set(new["format_version"]) == {2}
+
+
 @pytest.mark.parametrize(
     ("content", "message"), [("a,b\n1,2\n", "not a cbmlib table"), ("format_version\n3\n", "newer")]
 )

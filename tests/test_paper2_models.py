@@ -16,7 +16,7 @@ from cbmlib.models import RECIPES, Settings, Stage, predict
 from cbmlib.models.pcbm import linear_svms
 from cbmlib.training import train
 from cbmlib.training.batches import rows_of
-from cbmlib.training.losses import rarity_weights
+from cbmlib.training.losses import rarity_weights, task_logits
 from cbmlib.training.trainer import validate
 
 BRIEF = Settings(epochs=3, learning_rate=0.02)
@@ -38,6 +38,16 @@ def test_the_loss_is_the_sum_of_its_three_terms(name, easy):
     errors = (seen.labels != test.y).mean() + (seen.concepts != test.c).mean()
     error, _ = validate(model, Stage(), rows_of(test, None, model.device))
     assert error == pytest.approx(errors, abs=1e-6)
+
+
+@pytest.mark.parametrize(("name", "by_row"), [("hybrid-cbm", True), ("cem", False)])
+def test_randint_draws_by_row_in_a_hybrid_and_by_batch_in_cem(name, by_row, easy, monkeypatch):
+    settings = BRIEF.changed(max_steps=1, use_randint=by_row, randint=0.5)
+    model, masks = train(name, easy, settings, device="cpu").train(), []
+    code = model.encode(torch.tensor(easy["train"].x))
+    monkeypatch.setattr(model, "decode", lambda code, concepts, mask: masks.append(mask))
+    task_logits(model, RECIPES[name].stages[0], code, torch.tensor(easy["train"].c))
+    assert len(masks[0].expand(400, 3).unique(dim=0)) == (8 if by_row else 1)
 
 
 def test_rarity_is_negatives_over_positives():

@@ -3,6 +3,7 @@
 import json
 import re
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import nbformat
@@ -14,6 +15,7 @@ from cbmlib.publish import UNPUBLISHED, pages
 from cbmlib.report import estimators, paper1, paper2, summary, tables
 from cbmlib.runs.results import factor
 from cbmlib.runs.scales import CHOSEN_FILE, CHOSEN_FILE_2
+from cbmlib.study import Study
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -155,6 +157,19 @@ def test_the_claims_rest_on_the_metrics(claims, metrics):
         key = (quantity.dataset, quantity.model.model, quantity.model.setting, quantity.metric)
         measured = factor(quantity.metric) * means[notebooks[claim.where, claim.text], *key]
         assert measured == pytest.approx(ours[claim.where, claim.text], abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dataset", ["dot", "trig"])
+def test_todays_code_gives_the_committed_numbers(dataset, metrics):
+    """Another processor changes a run as another seed would, so they need only be as close."""
+    study, models = Study("test", scale="standard", seeds=2, jobs=1), ["cem", "static-cem"]
+    fresh = study.run(study.read(dataset), models, leakage=True).table()
+    committed = metrics.query(f"notebook == '01_synthetic_leakage' and dataset == '{dataset}'")
+    for model, metric in product(models, ("task_accuracy", "concept_accuracy", "leakage")):
+        rows = f"model == '{model}' and setting == '' and metric == '{metric}'"
+        by_seed, now = committed.query(rows)["value"], fresh.query(rows)["value"].mean()
+        assert now == pytest.approx(by_seed.mean(), abs=4 * by_seed.std()), rows
 
 
 def test_the_claims_on_localization_count_the_seeds_behind_them(claims, metrics):

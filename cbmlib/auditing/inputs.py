@@ -176,7 +176,7 @@ def audit_model(
         raise CbmlibError("A cbmlib model knows its own columns. Leave columns and aligned out.")
     raw = data[require_known("split", split, data.splits)].x
     if isinstance(model, ConceptModel) and not model.spec.settings.backbone:
-        data = frozen(data, model.device)
+        data = frozen(data, model.device, model.spec.settings.last_block)
     curve = intervention_curve(model, data, split=split, seed=seed, image_size=image_size)
     rows, image_size = data[split], image_size or data.image_size
     groups = {name: [data.concept_names[i] for i in own] for name, own in data.all_groups.items()}
@@ -186,12 +186,14 @@ def audit_model(
         values = arrays.as_array("representation", _read(model, representation, rows, image_size))
         layer = getattr(representation, "__qualname__", type(representation).__name__)
         subject = {"model": getattr(model, "__name__", type(model).__name__), "layer": layer}
+    # A last block's activations are too wide to stand for the input.
+    has_features = isinstance(rows.x, np.ndarray) and not (data.backbone and data.backbone.is_cut)
     case = Case.of(
         pd.DataFrame(rows.c, columns=data.concept_names),
         rows.y,
         values,
         rows.patients,
-        rows.x if isinstance(rows.x, np.ndarray) else None,
+        rows.x if has_features else None,
     )
     if isinstance(model, ConceptModel):
         parts = _parts_of(model, rows, groups)

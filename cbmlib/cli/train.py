@@ -72,7 +72,8 @@ def compare(
         from cbmlib.features import frozen
         from cbmlib.own_data.comparison import Comparison
 
-        ready: Any = data if settings.get("backbone") else frozen(data, device)
+        last_block = settings.get("last_block", False)
+        ready: Any = data if settings.get("backbone") else frozen(data, device, last_block)
         comparison = Comparison(ready, training_seeds)
         with _noting(comparison.notes):
             for name in names:

@@ -56,6 +56,7 @@ class Backbone:
     own_inputs: bool = True  # or else ImageNet's statistics and bilinear resizing, as in old models
     weights: str | None = None  # the SHA-256 of a file that replaced the download
     file: Path | None = None  # where that is now, which is never saved
+    is_cut: bool = False  # it stops before its last block, which the model holds and trains
 
     def with_file(self, file: str | Path | None) -> "Backbone":
         if file is None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cbmlib.backbones import normalised, untrained
+from cbmlib.backbones import LastBlock, normalised, untrained
 from cbmlib.data.base import Backbone
 from cbmlib.device import mixed_precision
 from cbmlib.models.settings import Settings
@@ -190,6 +190,8 @@ class ConceptModel(nn.Module):
         self.register_buffer("spread", torch.ones(spec.inputs))
         name = spec.settings.backbone
         self.backbone = untrained(name) if name else nn.Identity()
+        if spec.backbone and spec.backbone.is_cut:
+            self.backbone = LastBlock(untrained(spec.backbone.name), spec.backbone.size or 0)
         self.encoder = new_encoder(spec)
         self.bottleneck = bottleneck
         self.head = head
@@ -203,6 +205,10 @@ class ConceptModel(nn.Module):
         if self.spec.backbone and self.spec.settings.backbone:
             with mixed_precision(x.device, self.training and x.is_cuda):
                 pooled = self.backbone(normalised(x, self.spec.backbone)).to(self.centre.dtype)
+            return self.encoder(pooled), pooled.detach()
+        if self.spec.settings.last_block:
+            with mixed_precision(x.device, self.backbone.training):
+                pooled = self.backbone(x).to(self.centre.dtype)
             return self.encoder(pooled), pooled.detach()
         inputs = (x - self.centre) / self.spread
         return self.encoder(inputs), inputs

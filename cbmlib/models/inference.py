@@ -1,5 +1,6 @@
 """Using a trained model from NumPy: predictions, interventions by name, and explanations."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cbmlib.backbones import resized
+from cbmlib.backbones import LastBlock, resized
 from cbmlib.data import Images, Texts
 from cbmlib.data.base import Raw, all_finite
 from cbmlib.errors import CbmlibError, require_known
@@ -286,14 +287,14 @@ def as_inputs(model: ConceptModel, x: Any) -> np.ndarray | Images:
         return features_of(x, backbone, model.device).astype(np.float32, copy=False)
     if model.spec.settings.backbone:
         raise CbmlibError("This model reads images. Give x as cbmlib.data.Images, not empty.")
+    block = model.backbone
+    width = math.prod(block.shape) if isinstance(block, LastBlock) else model.spec.inputs
     try:
         inputs = np.asarray(x, dtype=np.float32)
     except (TypeError, ValueError) as error:
-        raise CbmlibError(
-            f"This model reads numbers, of shape (rows, {model.spec.inputs})."
-        ) from error
-    if inputs.shape[1:] != (model.spec.inputs,) or not len(inputs):
-        raise CbmlibError(f"x must have the shape (rows, {model.spec.inputs}), not {inputs.shape}.")
+        raise CbmlibError(f"This model reads numbers, of shape (rows, {width}).") from error
+    if inputs.shape[1:] != (width,) or not len(inputs):
+        raise CbmlibError(f"x must have the shape (rows, {width}), not {inputs.shape}.")
     if not all_finite(inputs):
         raise CbmlibError("x holds NaN or infinite values. Drop or fill those rows.")
     return inputs

@@ -53,7 +53,7 @@ class Stage:
 
 
 def randint(code: Code, settings: Settings) -> Tensor:
-    """RandInt's mask (k,): the concepts to intervene on, in one draw for the whole batch."""
+    """CEM's RandInt mask (k,): the concepts to intervene on, in one draw for the whole batch."""
     return torch.rand_like(code.logits[0]) < settings.randint
 
 

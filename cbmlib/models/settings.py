@@ -35,7 +35,7 @@ weight = _check("a number, 0 or more", lambda x: _is_number(x) and x >= 0, float
 positive = _check("a number above 0", lambda x: _is_number(x) and x > 0, float)
 share = _check("a number from 0 to 1", lambda x: _is_number(x) and 0 <= x <= 1, float)
 _rate = _check("0 or more, and below 1", lambda x: _is_number(x) and 0 <= x < 1, float)
-_network = _check("a timm name such as 'resnet18.a1_in1k'", lambda x: isinstance(x, str))
+_network = _check("a timm name such as 'resnet18.tv_in1k'", lambda x: isinstance(x, str))
 _widths = _check(
     "a tuple of layer widths, such as (128, 128)",
     lambda x: isinstance(x, tuple | list) and all(map(_is_count, x)),
@@ -82,6 +82,7 @@ class Settings:
     # The encoder and the head.
     backbone: Annotated[str | None, _network] = None  # to fine-tune, on data that holds images
     image_size: Annotated[int, count] = 299  # the backbone's input, in pixels
+    last_block: Annotated[bool, flag] = False  # fine-tune that part alone of the data's ResNet
     hidden: Annotated[tuple[int, ...], _widths] = ()  # of a trainable encoder
     standardise: Annotated[bool, flag] = True  # by each column's training mean and deviation
     dropout: Annotated[float, _rate] = 0.0  # on the inputs
@@ -92,7 +93,7 @@ class Settings:
     weigh_by_rarity: Annotated[bool, flag] = False  # by each concept's negatives over positives
     lint_weight: Annotated[float, weight] = 0.0  # lambda_int, the weight of L_int
     randint: Annotated[float, share] = 0.25  # RandInt's chance of intervening on a concept
-    use_randint: Annotated[bool, flag] = False  # RandInt for any model; CEM has it regardless
+    use_randint: Annotated[bool, flag] = False  # RandInt by row; CEM has its own regardless
     fixed_logits: Annotated[bool, flag] = False  # intervene on a score with -5 or +5
     # The optimiser. SGD has momentum, and a rate that falls on a plateau.
     optimiser: Annotated[str, one_of("adamw", "sgd")] = "adamw"

@@ -109,6 +109,11 @@ class Claim:
     paper: int = 1
     any_rule: bool = False
 
+    def deciding_rule(self, results: Results) -> Rule:
+        """The one that fares worst, or with `any_rule` best."""
+        pick = max if self.any_rule else min
+        return pick(self.rules, key=lambda rule: rule.standing(*estimate(rule.quantity, results)))
+
 
 def judge(claim: Claim, results: Results, withheld: str = "") -> dict[str, Any]:
     """A row of claims.csv. `withheld` is the reason, if any, why this run earns no verdict."""
@@ -127,15 +132,13 @@ def judge(claim: Claim, results: Results, withheld: str = "") -> dict[str, Any]:
     if quantity.dataset not in results.descriptions:
         return {**row, "note": "this dataset was not in the run"}
 
-    estimates = [(rule, _estimate(rule.quantity, results)) for rule in claim.rules]
-    # Of several rules, the one that decides is shown: the worst, or with `any_rule` the best.
-    deciding = max if claim.any_rule else min
-    rule, tested = deciding(estimates, key=lambda pair: pair[0].standing(*pair[1]))
+    rule = claim.deciding_rule(results)
+    tested = estimate(rule.quantity, results)
     note = "" if rule.quantity == quantity else "judged by a comparison, not by its digits"
     seeds = len(quantity.measure(results).values)  # a costly measure may use only the first few
     return {
         **row,
-        **dict(zip(("ours", "low", "high"), _estimate(quantity, results), strict=True)),
+        **dict(zip(("ours", "low", "high"), estimate(quantity, results), strict=True)),
         **dict(zip(("tested_value", "tested_low", "tested_high"), tested, strict=True)),
         "trivial": quantity.trivial(results),
         "rule": rule.wording,
@@ -147,7 +150,8 @@ def judge(claim: Claim, results: Results, withheld: str = "") -> dict[str, Any]:
     }
 
 
-def _estimate(quantity: Quantity, results: Results) -> tuple[float, ...]:
+def estimate(quantity: Quantity, results: Results) -> tuple[float, ...]:
+    """The mean and its interval, in the quantity's unit."""
     sample = quantity.measure(results)
     # Rounded, so that floating-point dust cannot lift an exact tie over a bound.
     return tuple(

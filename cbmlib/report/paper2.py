@@ -4,10 +4,12 @@ Our images and backbone differ from the paper's, so a number is judged by the co
 supports and not by its digits. The models of each panel are inferred from the paper's text.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise, product
+from typing import Any
 
+from cbmlib.report.causes import Factor
 from cbmlib.report.claims import Claim, Quantity, Rule, above, below, within
 from cbmlib.runs.results import LINT, Variant, variant
 from cbmlib.scoring import METRIC_NAMES
@@ -23,7 +25,8 @@ ALL_MODELS = (BLACK_BOX, INDEPENDENT, *INTERVENABLE, *UNINTERVENABLE, *OTHERS)
 UNBOUNDED = ("logit-cbm", "pcbm", "residual-pcbm")  # of UNINTERVENABLE
 WITH_RESIDUAL = (HYBRID, "cem-no-randint")  # of FIGURE_6
 HYBRID_RANDINT = variant(HYBRID, use_randint=True)
-# Settings that undo two of our choices, for the experiments that explain Figure 4's verdicts.
+FINE_TUNED = (INDEPENDENT, HYBRID, HYBRID + LINT, "cem-no-randint", "cem-no-randint" + LINT)
+# Settings under which a model fits its training birds quickly, and leans less on its concepts.
 QUICK_FIT = {"standardise": True, "dropout": 0, "learning_rate": 0.001}
 UNWEIGHTED = {"weigh_by_rarity": False}
 FIDELITIES = TASK, CONCEPT = "task_accuracy", "concept_auc"
@@ -189,6 +192,22 @@ def theorem_a_1(weights: Sequence[float]) -> list[Claim]:
             ),
         ]
     return claims
+
+
+def factors() -> list[Factor]:
+    """One change each to the author's recipe, for the claims that were not reproduced."""
+
+    def concept_loss(**changes: Any) -> Callable[[Variant], Variant]:
+        """A PCBM has no such loss."""
+        return lambda model: model if "pcbm" in model.recipe else variant(model, **changes)
+
+    return [
+        Factor("AdamW in place of SGD", {"optimiser": "adamw", "learning_rate": 0.001}),
+        Factor("standardised features", {"standardise": True}),
+        Factor("no rarity weights", concept_loss(**UNWEIGHTED)),
+        Factor("a concept weight of 0.1", concept_loss(concept_weight=0.1)),
+        Factor("a concept weight of 25", concept_loss(concept_weight=25)),
+    ]
 
 
 def fixed(model: str) -> Variant:

@@ -20,7 +20,11 @@ RUN = ["notebook", "dataset", "model", "setting"]
 def readable(claims: pd.DataFrame) -> pd.DataFrame:
     """Numbers as text, with the tested difference beside the rule where it is not our number."""
     columns = ["Where", "Claim", "Published", "Ours [95%]", "Trivial", "Rule", "Verdict"]
-    return pd.DataFrame([_readable_row(row) for _, row in claims.iterrows()], columns=columns)
+    table = pd.DataFrame([_readable_row(row) for _, row in claims.iterrows()], columns=columns)
+    for name, title in (("tuned_verdict", "When tuned"), ("cause", "Cause")):
+        if name in claims and claims[name].notna().any():
+            table[title] = claims[name].fillna("").to_numpy()
+    return table
 
 
 def _readable_row(row: pd.Series) -> list[str]:

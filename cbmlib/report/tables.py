@@ -9,7 +9,8 @@ from cbmlib.environment import atomic_path, lock_path
 from cbmlib.errors import CbmlibError
 
 FORMAT_VERSION = 1  # of every table that is not in VERSIONS
-VERSIONS = {"metrics": 2, "claims": 1}
+VERSIONS = {"metrics": 2, "claims": 2}
+ADDED_TO_CLAIMS = ("recipe", "tuned_verdict", "cause")  # in version 2; blank in older rows
 COLUMNS = {
     "metrics": [
         *("notebook", "dataset", "model", "setting", "seed", "metric", "value"),
@@ -19,9 +20,13 @@ COLUMNS = {
         *("paper", "where", "claim", "published", "ours", "low", "high", "rule", "verdict"),
         *("notebook", "unit", "trivial", "tested", "tested_value", "tested_low", "tested_high"),
         *("dataset", "data", "scale", "seeds", "note", "headline", "format_version"),
+        *ADDED_TO_CLAIMS,
     ],
 }
-TEXT_COLUMNS = ("notebook", "dataset", "setting", "data", "unit", "note", "estimator")
+TEXT_COLUMNS = (
+    *("notebook", "dataset", "setting", "data", "unit", "note", "estimator"),
+    *ADDED_TO_CLAIMS,
+)
 
 
 def read_table(folder: Path, name: str) -> pd.DataFrame:
@@ -34,6 +39,8 @@ def read_table(folder: Path, name: str) -> pd.DataFrame:
         newer = (table["format_version"] > VERSIONS[name]).any()
         if name == "metrics" and not newer and "estimator" not in table:
             table = _with_estimators(table)
+        if name == "claims" and not newer and "cause" not in table:
+            table = table.assign(**dict.fromkeys(ADDED_TO_CLAIMS), format_version=2)
         table = table if newer else table[COLUMNS[name]]
     except (KeyError, TypeError, ValueError) as error:
         raise CbmlibError(

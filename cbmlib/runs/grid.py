@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -194,9 +194,11 @@ class Grid:
             model.spec = replace(model.spec, backbone=data.backbone)  # the cache keeps no path
         return models
 
-    def _ready(self, data: ConceptData, grid: Iterable[Settings]) -> ConceptData:
+    def _ready(self, data: ConceptData, grid: Collection[Settings]) -> ConceptData:
         """With features in place of a table's images or texts, unless they are fine-tuned on."""
-        return data if any(settings.backbone for settings in grid) else frozen(data)
+        if any(settings.backbone for settings in grid):
+            return data
+        return frozen(data, last_block=any(settings.last_block for settings in grid))
 
     def _runs(
         self, data: ConceptData, grid: dict[Variant, Settings], seeds: list[int]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from cbmlib.backbones import RESNET18, RESNET50, TORCHVISION_RESNET18
+from cbmlib.backbones import TORCHVISION_RESNET18, TORCHVISION_RESNET50
 from cbmlib.data import ConceptData, keep_groups, load
 from cbmlib.data.base import CUB_INCOMPLETE, Raw
 from cbmlib.data.catalog import SOURCES
@@ -31,9 +31,8 @@ class Scale:
     paper: int | str = 1
     seeds: int
     stand_ins: bool = False  # generated data in place of real images
-    backbone: str = RESNET50
+    backbone: str = TORCHVISION_RESNET50
     image_size: int = 224
-    views: int = 0  # random crops of each training image, added to the frozen features
     fine_tunes: bool = False  # train the backbone on the images, with the paper's own settings
     mnist_size: int
     xray_source: str  # what notebook 04 reads unless told otherwise
@@ -87,45 +86,46 @@ SCALES = {
 }
 
 
-def frozen_resnet18(views: int) -> Scale:
-    """The second paper's standard scale. An epoch covers every view, so there are fewer."""
-    budget = {"epochs": 150 // (1 + views), "patience": 25 // (1 + views), "samples": 5}
-    return replace(
-        SCALES["standard"], paper=2, backbone=RESNET18, views=views, image_training=budget
-    )
+# The second paper's recipe, from its author's public configurations.
+AUTHORS_RECIPE = {
+    "optimiser": "sgd",
+    "learning_rate": 0.01,
+    "weight_decay": 4e-6,
+    "batch_size": 64,
+    "epochs": 100,
+    "patience": 15,
+    "monitor": "loss",  # with L_int
+}
+COMPLETE_CONCEPT_WEIGHT = 5  # likewise; it is 1 on incomplete concepts
+# What takes its place in our tuned settings, beside the choices of `make tune`.
+TUNED_RECIPE = {
+    **{name: getattr(Settings(), name) for name in (*AUTHORS_RECIPE, "concept_weight")},
+    "epochs": 150,
+    "patience": 25,
+}
+# Fine-tuning the last block alone, at a size and with the seeds that two cores can bear.
+BLOCK_IMAGE_SIZE, BLOCK_SEEDS = 128, 3
 
-
-# The second paper has another backbone, and fine-tunes it as its author's configurations do.
+_SECOND: dict[str, Any] = {"paper": 2, "backbone": TORCHVISION_RESNET18}
 SCALES_2 = {
     "quick": replace(
         SCALES["quick"],
         paper=2,
         seeds=1,  # no run here can earn a verdict
-        image_training={"epochs": 12, "learning_rate": 0.02, "samples": 2},
+        image_training={"epochs": 12, "learning_rate": 0.02, "samples": 2, "dropout": 0.2},
         synthetic_training={"epochs": 5},
         group_counts=(1, 7, 28),
     ),
-    "standard": frozen_resnet18(json.loads(CHOSEN_FILE_2.read_text())["views"]),
+    "standard": replace(
+        SCALES["standard"], **_SECOND, image_training=AUTHORS_RECIPE | {"samples": 5}
+    ),
     "paper": replace(
-        SCALES["paper"],
-        paper=2,
-        backbone=TORCHVISION_RESNET18,
-        image_size=299,
-        fine_tunes=True,
-        image_training={
-            "optimiser": "sgd",
-            "learning_rate": 0.01,
-            "weight_decay": 4e-6,
-            "batch_size": 64,
-            "epochs": 100,
-            "patience": 15,
-            "monitor": "loss",  # with L_int
-        },
+        SCALES["paper"], **_SECOND, image_size=299, fine_tunes=True, image_training=AUTHORS_RECIPE
     ),
 }
 
 # The scorecard of both papers' models. Its thousands of runs are all on frozen features.
-_BOTH: dict[str, Any] = {"paper": "both", "backbone": RESNET18}
+_BOTH: dict[str, Any] = {"paper": "both", "backbone": TORCHVISION_RESNET18}
 _BRIEF = {"epochs": 60, "patience": 10, "samples": 5}
 SCALES_BOTH = {
     "quick": replace(
@@ -193,14 +193,14 @@ def is_smoke_run(scale: Scale, origin: str, model: str) -> bool:
     return origin not in GENERATORS or settings_for(scale, origin, model) != standard
 
 
-def settings_for(scale: Scale, origin: str, model: str) -> Settings:
+def settings_for(scale: Scale, origin: str, model: str, is_complete: bool = False) -> Settings:
     """A model's main configuration: the paper's values, our choices, then the scale's budget.
 
-    `origin` is the dataset's. Under the second paper's scales, a user's data is treated as CUB is,
-    and never gets a smoke run's budget.
+    `origin` is the dataset's. Under the second paper's scales, a user's data gets the settings
+    that were tuned on CUB, unless it is fine-tuned on, and never a smoke run's budget.
     """
-    if origin not in PUBLISHED:
-        return settings_for(SCALES_2["standard"] if scale.stand_ins else scale, "cub", model)
+    if origin not in PUBLISHED and not scale.fine_tunes:
+        return published_2(model).changed(**tuned_2(model), samples=5)
     budget = scale.synthetic_training if origin in GENERATORS else scale.image_training
     if scale.paper == "both":
         return _for_both(origin, model).changed(**scale.budgets.get(origin, budget))
@@ -208,7 +208,10 @@ def settings_for(scale: Scale, origin: str, model: str) -> Settings:
         # The most accurate epoch would be the least compressed, which would undo a large beta.
         budget = {"epochs": scale.beta_sweep_epochs, "monitor": "last"}
     if scale.paper == 2 and origin not in GENERATORS:
-        return published_2(model).changed(**{**_choices_2(scale, model), **budget})
+        network = {"backbone": scale.backbone, "image_size": scale.image_size}
+        weight = COMPLETE_CONCEPT_WEIGHT if is_complete else 1
+        own = budget | network if scale.fine_tunes else budget
+        return published_2(model).changed(**own, concept_weight=weight)
     tuned_on = "nih" if origin == "chexpert" else origin
     chosen = json.loads(CHOSEN_FILE.read_text()).get(tuned_on, {}).get(model, {})
     return PUBLISHED[origin].changed(**{**chosen, **budget})
@@ -225,12 +228,24 @@ def _for_both(origin: str, model: str) -> Settings:
     return PUBLISHED[origin].changed(dropout=0.2, standardise=False, head="linear")
 
 
-def _choices_2(scale: Scale, model: str) -> dict[str, Any]:
-    if scale.fine_tunes:
-        return {"backbone": scale.backbone, "image_size": scale.image_size}
+def tuned_2(model: str) -> dict[str, Any]:
+    """Our settings for frozen features, as changes to the author's recipe."""
     chosen = json.loads(CHOSEN_FILE_2.read_text())
     # A model that starts from another takes its rate, and so is built from that very model.
-    return {**chosen["all models"], **chosen["models"].get(lineage(model)[0], {})}
+    return TUNED_RECIPE | chosen["all models"] | chosen["models"].get(lineage(model)[0], {})
+
+
+def recipe_name(scale: Scale, origin: str) -> str:
+    """What claims.csv calls the settings that `settings_for` gives."""
+    if scale.paper == "both":
+        return "the scorecard's search"
+    if origin in GENERATORS:
+        return "CEM's synthetic set-up"
+    if origin not in PUBLISHED or scale.stand_ins:
+        return "not a paper's"
+    if scale.paper == 1:
+        return "the paper's, tuned where it is silent"
+    return "the author's, " + ("fine-tuned" if scale.fine_tunes else "on frozen features")
 
 
 def xray_dataset(source: str | None, scale: Scale) -> str:
@@ -260,13 +275,20 @@ def read(name: str, scale: Scale, max_rows: int | None = None) -> ConceptData:
 
 
 def as_features(
-    data: ConceptData, scale: Scale, weights: str | Path | None, device: torch.device
+    data: ConceptData,
+    scale: Scale,
+    weights: str | Path | None,
+    device: torch.device,
+    last_block: bool = False,
 ) -> ConceptData:
     if scale.fine_tunes or not any(isinstance(split.x, Raw) for split in data.splits.values()):
         return data
     if data.backbone:  # a user's table has named its own
-        return frozen(data, device)
+        return frozen(data, device, last_block)
     size = scale.mnist_size if data.origin == "mnist" else scale.image_size
     if scale.paper != 1 and not scale.stand_ins:  # a departure from both papers
-        data = replace(data, description=f"{data.title}, frozen ResNet-18")
-    return extract(data, scale.backbone, size, views=scale.views, weights=weights, device=device)
+        part = "ResNet-18's last block fine-tuned" if last_block else "frozen ResNet-18"
+        data = replace(data, description=f"{data.title}, {part}")
+    return extract(
+        data, scale.backbone, size, weights=weights, device=device, last_block=last_block
+    )

@@ -30,8 +30,9 @@ def run_key(recipe: str, data: str, settings: Settings, seed: int, device: torch
         values |= {name: getattr(own.filled(settings), name) for name in own.options}
     parts = [(own.bottleneck, own.stages, own.head, own.model) for own in recipes]
     code = cache.code_key(*TRAINING_CODE, "data/images.py")
-    packages = ("torch", "numpy", *(("timm", "torchvision") if settings.backbone else ()))
-    built_with = [cache.versions()[name] for name in packages], settings.backbone and precision()
+    fine_tunes = bool(settings.backbone) or settings.last_block
+    packages = ("torch", "numpy", *(("timm", "torchvision") if fine_tunes else ()))
+    built_with = [cache.versions()[name] for name in packages], fine_tunes and precision()
     run = recipe, sorted(values.items()), int(seed), device.type
     return cache.key_of(run, data, parts, code, built_with)
 

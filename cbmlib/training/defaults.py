@@ -14,6 +14,7 @@ TRIED: dict[str, list[dict[str, Any]]] = {
     "images": [changes | {"standardise": False} for changes in _FROZEN],
     "texts": _FROZEN,
     "fine-tuning": [{"learning_rate": 1e-4, "batch_size": 32, "epochs": 30, "patience": 5}],
+    "last block": [{"learning_rate": 1e-3, "batch_size": 64, "epochs": 30, "patience": 5}],
 }
 STEPS, MAX_EPOCHS = 5000, 1000  # that a stage may take on few rows
 
@@ -23,6 +24,8 @@ def candidates(data: ConceptData, given: dict[str, Any]) -> list[Settings]:
     backbone, kind = data.backbone, "features"
     if given.get("backbone"):
         kind, given = "fine-tuning", {"image_size": data.image_size or 224} | given
+    elif given.get("last_block"):
+        kind = "last block"
     elif backbone:
         kind = "texts" if backbone.reads_text else "images"
     return list(dict.fromkeys(OWN_DATA.changed(**tried | given) for tried in TRIED[kind]))
@@ -36,7 +39,8 @@ def completed(settings: Settings | None, data: ConceptData) -> Settings:
         return candidates(data, {})[0]
     if settings.backbone and "image_size" not in settings.given and data.backbone:
         return settings.changed(image_size=data.image_size or 224)  # as its table was read
-    if "epochs" in settings.given or settings.backbone or settings.monitor == "last":
+    fine_tunes = settings.backbone or settings.last_block
+    if "epochs" in settings.given or fine_tunes or settings.monitor == "last":
         return settings
     needed = STEPS // math.ceil(len(data["train"]) / settings.batch_size)
     epochs = max(settings.epochs, min(needed, MAX_EPOCHS))

@@ -10,7 +10,6 @@ from cbmlib.models import Code, ConceptModel, Stage
 from cbmlib.models.base import Batch
 from cbmlib.models.foreign import Model, class_logits, plain
 from cbmlib.models.information import fused_cs_qmi, gram
-from cbmlib.models.recipes import randint
 
 
 def task_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -64,7 +63,7 @@ def randint_mask(concepts: Tensor, chance: float = 0.25, by_row: bool = True) ->
         The true concepts. A blank one, NaN, is never drawn.
     chance : float
     by_row : bool
-        False makes one draw for the whole batch, as cbmlib's own trainer does.
+        False makes one draw for the whole batch, as CEM does.
 
     Returns
     -------
@@ -143,12 +142,14 @@ def task_logits(
     Each concept follows the draw for its entry in `leaders` (k,), such as its category's first.
     """
     settings = model.spec.settings
-    draw_mask = randint if settings.use_randint and stage.correctable else stage.corrections
     if stage.true_concepts:
         return model.decode(code, concepts)
-    if not (model.training and draw_mask):
+    if model.training and settings.use_randint and stage.correctable:
+        mask = randint_mask(code.logits, settings.randint)  # `decode` passes over any blank
+    elif model.training and stage.corrections:
+        mask = stage.corrections(code, settings)
+    else:
         return model.decode(code)
-    mask = draw_mask(code, settings)
     if leaders is not None:
         mask = mask.expand(*mask.shape[:-1], len(leaders))[..., leaders]
     return model.decode(code, concepts, mask)

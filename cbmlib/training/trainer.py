@@ -3,7 +3,8 @@
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from cbmlib.backbones import output_width, pretrained, settled
+from cbmlib.backbones import LastBlock, output_width, pretrained, settled
 from cbmlib.data import ConceptData, Images
 from cbmlib.data.base import Backbone, Raw, blocks, random_share
 from cbmlib.device import choose_device, provenance, random_state, seeded, set_random_state
@@ -50,7 +51,8 @@ def train(
     data : ConceptData
         Features; or images or texts from `from_table`, which go through its frozen backbone. If
         the settings name a `backbone`, that network is fine-tuned on the images instead, and an
-        interrupted call continues from a checkpoint in the cache.
+        interrupted call continues from a checkpoint in the cache. With the setting `last_block`,
+        only the last block of the data's own backbone is fine-tuned.
     settings : Settings, optional
         On your own data, the default is the first that `cbmlib train` tries.
     seed : int
@@ -75,7 +77,7 @@ def train(
             f"Only a Study knows {model!r}. Give {plain!r} and the setting lint_weight."
         )
     names, target, settings = lineage(model), choose_device(device), completed(settings, data)
-    data = data if settings.backbone else frozen(data, device)
+    data = data if settings.backbone else frozen(data, device, settings.last_block)
     check_inputs(data, settings, weights)
     rows = data_key(data, weights) if settings.backbone else None
     network, checkpoints = None, []
@@ -137,15 +139,16 @@ def train_from(
                 stage.when and not stage.when(model.spec.settings)
             ):
                 continue
-            rows = _rows_for(stage, splits, data, recipe)
             if stage.fit or stage.count:
-                _fit(model, stage, rows)
-            else:
+                _fit(model, stage, _rows_for(stage, splits, data, recipe))
+                continue
+            with _past_a_frozen_block(model, stage, splits) as inputs:
+                rows = _rows_for(stage, inputs, data, recipe)
                 groups = data.all_groups if stage.by_group else model.spec.categories
                 descent = Descent(model, stage, rows, _leaders(groups, model))
                 if saved.get("stage") == number:
                     descent.load_state_dict(saved)
-                while descent.epoch(splits["val"], on_step):
+                while descent.epoch(inputs["val"], on_step):
                     if checkpoint.is_due():
                         checkpoint.save(descent.state_dict() | {"stage": number})
                 model.load_state_dict(descent.progress.best_weights)
@@ -177,7 +180,7 @@ class Descent:
         parameters = self.learners.requires_grad_().parameters()
         rate, decay = stage.learning_rate or settings.learning_rate, settings.weight_decay
         self.optimiser: torch.optim.Optimizer = (
-            torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay)
+            torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay, fused=True)
             if settings.optimiser == "sgd"
             else torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
         )
@@ -244,7 +247,7 @@ def validate(
 
     It is the error rate and then the loss to break ties, or the reverse if the settings monitor
     the loss. The error adds those of the task and of the concepts, where the stage trains them.
-    It leaves L_int out, so that one rule picks the epoch with and without it.
+    The loss includes any L_int, and the error is measured without interventions.
     """
     model.eval()
     losses, errors = rows.c.new_zeros(()), rows.c.new_zeros(())
@@ -278,6 +281,25 @@ def _fit(model: ConceptModel, stage: Stage, rows: Rows) -> None:
         stage.count(model.requires_grad_(False), rows.c, rows.y)
 
 
+@contextmanager
+def _past_a_frozen_block(
+    model: ConceptModel, stage: Stage, splits: dict[str, Rows]
+) -> Iterator[dict[str, Rows]]:
+    """A last block that the stage does not train is run once, and left out meanwhile."""
+    block = model.backbone
+    if "encoder" in stage.learns or not isinstance(block, LastBlock):
+        yield splits
+        return
+    with torch.no_grad():
+        pooled = {
+            name: replace(rows, x=torch.cat([block.eval()(batch.x) for batch in rows.in_order()]))
+            for name, rows in splits.items()
+        }
+    model.backbone = nn.Identity()
+    yield pooled
+    model.backbone = block
+
+
 def _rows_for(stage: Stage, splits: dict[str, Rows], data: ConceptData, recipe: str) -> Rows:
     rows = splits["val" if stage.rows == "val" else "train"]
     if stage.rows in ("probe", "non-probe"):
@@ -296,6 +318,16 @@ def _leaders(groups: dict[str, list[int]], model: ConceptModel) -> Tensor | None
 
 def check_inputs(data: ConceptData, settings: Settings, weights: str | Path | None) -> None:
     images = [isinstance(data[split].x, Images) for split in ("train", "val")]
+    if settings.backbone and settings.last_block:
+        raise CbmlibError(
+            "The setting backbone fine-tunes a whole network, and last_block only the end of the "
+            "data's own. Leave one out."
+        )
+    if settings.last_block != bool(data.backbone and data.backbone.is_cut):
+        raise CbmlibError(
+            "The setting last_block goes with a table of images, or with the activations from "
+            "cbmlib.features.extract(..., last_block=True). Give both, or neither."
+        )
     if settings.backbone and not all(images):
         raise CbmlibError(
             f"The setting backbone fine-tunes on images, but {data.name} holds features. "
@@ -325,6 +357,12 @@ def _new_model(
         width = output_width(network, settings.image_size)
         model = build(Spec(recipe, width, *names, settings, categories, backbone))
         model.backbone = network
+        return model
+    if data.backbone and data.backbone.is_cut:
+        network = pretrained(data.backbone.name, data.backbone.file)
+        block = LastBlock(network, data.backbone.size or 0)
+        model = build(Spec(recipe, block.width, *names, settings, categories, data.backbone))
+        model.backbone = block
         return model
     x = data["train"].features
     model = build(Spec(recipe, x.shape[1], *names, settings, categories, data.backbone))

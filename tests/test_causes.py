@@ -1,0 +1,83 @@
+"""Experiments on verdicts, where the cause of a failure is known."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from cbmlib.data import keep_groups
+from cbmlib.measures import Sample
+from cbmlib.models import Settings
+from cbmlib.report import causes, paper2
+from cbmlib.report.claims import Claim, Quantity, above, below
+from cbmlib.runs import scales
+from cbmlib.runs.results import Results, variant
+from cbmlib.study import Factor, Study
+
+
+def claim_that(dataset, model, bound, kind=above):
+    accuracy = Quantity(dataset, variant(model), "task_accuracy")
+    return Claim("Table 0", f"{model} at {bound}", None, accuracy, (kind(accuracy, bound),))
+
+
+@pytest.mark.parametrize(
+    ("kind", "before", "after", "cause"),
+    [
+        (above, 0.4, {"a": 0.55}, "unknown"),  # the bound is 80%, so halfway is 60%
+        (above, 0.4, {"a": 0.55, "b": 0.65}, "b"),
+        (above, 0.4, {"a": 0.75, "b": 0.65}, "a"),
+        (above, 0.4, {"a": 0.1}, "unknown"),
+        (above, 0.4, {"a": [0.3, 0.7, 1]}, "unknown"),  # its mean is past halfway, by luck
+        (above, 0.4, {causes.TUNED: 0.9}, "unknown"),
+        (below, 1.0, {"a": 0.95, "b": 0.85}, "b"),
+    ],
+)
+def test_a_cause_closes_over_half_of_the_gap(kind, before, after, cause):
+    claim, results, trials = claim_that("d", "cem", 80, kind), Results([0, 1, 2]), causes.Trials()
+    for dataset, by_seed in {"d": before, **after}.items():
+        results[dataset, "cem", "task_accuracy"] = Sample(np.ones((3, 10)) * np.c_[by_seed])
+    for name in after:
+        trials.add(claim, name, causes.changed(claim.rules[0], lambda q: q.model, name), results)
+    assert trials.columns(claim, "not reproduced")["cause"] == cause
+
+
+def test_a_factor_changes_every_trained_term_and_no_baseline():
+    own, rival, majority = (
+        Quantity("d", variant(model), "task_accuracy") for model in ("cem", "hard-cbm", "majority")
+    )
+    factor = Factor("slow", {"learning_rate": 0.5}, only=["cem"])
+    rule = causes.changed(above(own - (rival - majority), 1), lambda q: factor.applied(q.model))
+    (inner,) = rule.quantity.minus
+    assert rule.quantity.model.setting == inner.model.setting == "learning_rate=0.5"
+    assert inner.minus == (majority,) and rule.low == 1
+    assert factor.covers(above(own - majority, 0)) and not factor.covers(above(own - rival, 0))
+
+
+@pytest.mark.slow
+def test_a_study_names_the_planted_cause(easy, tmp_path):
+    """Without the first concept, an Independent CBM cannot be right more than half the time."""
+    settings = Settings(epochs=60, patience=60, learning_rate=0.05)
+    study = Study("90_causes", seeds=3, jobs=1, out=tmp_path, settings=settings)
+    fewer = keep_groups(easy, 1, seed=0)
+    study.run(fewer, ["independent-cbm"])
+    failed, held = (claim_that(fewer.name, "independent-cbm", bound) for bound in (90, 5))
+    factors = [Factor("dropout", {"dropout": 0.1}), Factor("every concept", data=lambda: easy)]
+    assert study.explain([failed, held], factors)["Moves it"].tolist() == ["", "yes"]
+    study.conclude([failed, held])
+
+    claims, trials = (pd.read_csv(tmp_path / f"results/{n}.csv") for n in ("claims", "90_factors"))
+    assert claims["cause"].fillna("").tolist() == ["every concept", ""]
+    assert claims["recipe"].tolist() == ["not a paper's"] * 2
+    assert trials["verdict"].tolist() == ["not reproduced", "reproduced"]
+
+
+@pytest.mark.parametrize("scale", ["standard", "paper"])
+def test_the_second_papers_models_get_its_authors_recipe(scale):
+    for model in paper2.ALL_MODELS:
+        fewer, complete = (
+            scales.settings_for(scales.SCALES_2[scale], "cub", model, is_complete)
+            for is_complete in (False, True)
+        )
+        assert (fewer.optimiser, fewer.learning_rate, fewer.batch_size) == ("sgd", 0.01, 64)
+        assert (fewer.monitor, fewer.patience, fewer.dropout) == ("loss", 15, 0)
+        assert (fewer.concept_weight, complete.concept_weight) == (1, 5)
+        assert complete.changed(**scales.tuned_2(model)).optimiser == "adamw"
