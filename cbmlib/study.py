@@ -260,7 +260,9 @@ class Study(Outputs):
                 dataset = data.name
             after = {c: causes.changed(rule, model, dataset) for c, rule in covered.items()}
             after = {claim: rule for claim, rule in after.items() if rule != rules[claim]}
-            self._measure(after.values(), run, factor.seeds)
+            # A model that the factor leaves alone must keep the seeds behind its verdict.
+            is_shared = causes.models_in(after.values()) & causes.models_in(rules.values())
+            self._measure(after.values(), run, None if is_shared else factor.seeds)
             for claim, rule in after.items():
                 self._trials.add(claim, factor.name, rule, self.results)
         return WholeTable(self._trials.readable(failed, [factor.name for factor in factors]))
@@ -292,12 +294,10 @@ class Study(Outputs):
     def recheck(self, claims: Sequence[Claim], run: Runner | None = None) -> pd.DataFrame:
         """Judge the second paper's claims again, with our tuned settings in place of its recipe.
 
-        L_int's weights are chosen afresh. `run` is as for `explain`.
+        `run` is as for `explain`, and here too a model keeps its weight of L_int.
         """
-
-        def tuned(own: Quantity) -> Variant:
-            return variant(own.model, **scales.tuned_2(own.model.recipe))
-
+        factor = Factor(causes.TUNED, lambda model: variant(model, **scales.tuned_2(model.recipe)))
+        tuned = partial(self._under, factor)
         judged = [] if self.scale.fine_tunes else [c for c in claims if not self._withheld(c)]
         again = {
             claim: replace(claim, rules=tuple(causes.changed(rule, tuned) for rule in claim.rules))

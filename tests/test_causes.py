@@ -70,6 +70,36 @@ def test_a_study_names_the_planted_cause(easy, tmp_path):
     assert trials["verdict"].tolist() == ["not reproduced", "reproduced"]
 
 
+@pytest.fixture
+def short_study(tmp_path):
+    return Study("90_causes", seeds=3, jobs=1, out=tmp_path, settings=Settings(epochs=1))
+
+
+@pytest.mark.slow
+def test_an_experiment_with_fewer_seeds_leaves_a_verdicts_own_alone(short_study, easy):
+    results = short_study.run(easy, ["cem", "hard-cbm"])
+    own, rival = (Quantity(easy.name, variant(m), "task_accuracy") for m in ("cem", "hard-cbm"))
+    claim = Claim("Table 0", "an impossible lead", None, own, (above(own - rival, 200),))
+
+    def cem_alone(model):
+        return variant(model, dropout=0.1) if model == own.model else model
+
+    factors = [Factor("one", cem_alone, seeds=2), Factor("both", {"dropout": 0.2}, seeds=2)]
+    short_study.explain([claim], factors)
+    assert len(rival.measure(results).values) == 3
+    assert len(results[easy.name, variant("cem", dropout=0.2), "task_accuracy"].values) == 2
+
+
+@pytest.mark.slow
+def test_a_recheck_trains_with_the_tuned_settings(short_study, easy, tmp_path):
+    claim = claim_that(easy.name, "joint-cbm", 75)
+    short_study.run(easy, ["joint-cbm"])
+    short_study.recheck([claim])
+    short_study.conclude([claim])
+    (row,) = pd.read_csv(tmp_path / "results/claims.csv").itertuples()
+    assert (row.verdict, row.tuned_verdict) == ("not reproduced", "reproduced")
+
+
 @pytest.mark.parametrize("scale", ["standard", "paper"])
 def test_the_second_papers_models_get_its_authors_recipe(scale):
     for model in paper2.ALL_MODELS:

@@ -1,6 +1,6 @@
 """Experiments on a verdict: the same claim with one factor changed, and which factor is a cause."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ class Factor:
     only : list of str or Variant, optional
         A claim that compares any other model is passed over.
     seeds : int, optional
-        Use only the first few, for a costly experiment.
+        Use only the first few, for a costly experiment that changes every model in it.
 
     Examples
     --------
@@ -47,7 +47,7 @@ class Factor:
         return self.settings(own) if callable(self.settings) else variant(own, **self.settings)
 
     def covers(self, rule: Rule) -> bool:
-        models = {part.model for part in trained(rule.quantity)}
+        models = {model for _, model in models_in([rule])}
         return self.only is None or models <= set(map(variant, self.only))
 
 
@@ -57,6 +57,11 @@ def trained(quantity: Quantity) -> Iterator[Quantity]:
         yield quantity
     for other in quantity.minus:
         yield from trained(other)
+
+
+def models_in(rules: Iterable[Rule]) -> set[tuple[str, Variant]]:
+    """Each trained model that they compare, after its dataset."""
+    return {(term.dataset, term.model) for rule in rules for term in trained(rule.quantity)}
 
 
 def changed(rule: Rule, model: Callable[[Quantity], Variant], dataset: str | None = None) -> Rule:
