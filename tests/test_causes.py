@@ -92,7 +92,7 @@ def test_an_experiment_with_fewer_seeds_leaves_a_verdicts_own_alone(short_study,
 
 @pytest.mark.slow
 def test_a_recheck_trains_with_the_tuned_settings(short_study, easy, tmp_path):
-    claim = claim_that(easy.name, "joint-cbm", 75)
+    claim = claim_that(easy.name, "joint-cbm", 45)
     short_study.run(easy, ["joint-cbm"])
     short_study.recheck([claim])
     short_study.conclude([claim])
