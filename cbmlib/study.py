@@ -252,6 +252,7 @@ class Study(Outputs):
         """
         failed = [claim for claim in claims if self._verdict(claim) == "not reproduced"]
         rules = {claim: claim.deciding_rule(self.results) for claim in failed}
+        judged = set(causes.models_in(rules.values()))
         for factor in factors:
             covered = {claim: rule for claim, rule in rules.items() if factor.covers(rule)}
             model, dataset = partial(self._under, factor), None
@@ -261,7 +262,7 @@ class Study(Outputs):
             after = {c: causes.changed(rule, model, dataset) for c, rule in covered.items()}
             after = {claim: rule for claim, rule in after.items() if rule != rules[claim]}
             # A model that the factor leaves alone must keep the seeds behind its verdict.
-            is_shared = causes.models_in(after.values()) & causes.models_in(rules.values())
+            is_shared = not judged.isdisjoint(causes.models_in(after.values()))
             self._measure(after.values(), run, None if is_shared else factor.seeds)
             for claim, rule in after.items():
                 self._trials.add(claim, factor.name, rule, self.results)
@@ -354,10 +355,10 @@ class Study(Outputs):
         return changed if changed != model or factor.data else term.model
 
     def _measure(self, rules: Iterable[Rule], run: Runner | None, seeds: int | None = None) -> None:
-        terms = [term for rule in rules for term in causes.trained(rule.quantity)]
-        for name in dict.fromkeys(term.dataset for term in terms):
-            models = dict.fromkeys(term.model for term in terms if term.dataset == name)
-            (run or self.run)(self._datasets[name], list(models), seeds=seeds)
+        compared = causes.models_in(rules)
+        for name in dict.fromkeys(dataset for dataset, _ in compared):
+            models = [model for dataset, model in compared if dataset == name]
+            (run or self.run)(self._datasets[name], models, seeds=seeds)
 
     def _add_baselines(self, data: ConceptData) -> None:
         self._enter(data)

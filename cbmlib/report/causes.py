@@ -59,9 +59,10 @@ def trained(quantity: Quantity) -> Iterator[Quantity]:
         yield from trained(other)
 
 
-def models_in(rules: Iterable[Rule]) -> set[tuple[str, Variant]]:
-    """Each trained model that they compare, after its dataset."""
-    return {(term.dataset, term.model) for rule in rules for term in trained(rule.quantity)}
+def models_in(rules: Iterable[Rule]) -> list[tuple[str, Variant]]:
+    """Each dataset and trained model that they compare, once and in order."""
+    terms = [term for rule in rules for term in trained(rule.quantity)]
+    return list(dict.fromkeys((term.dataset, term.model) for term in terms))
 
 
 def changed(rule: Rule, model: Callable[[Quantity], Variant], dataset: str | None = None) -> Rule:
