@@ -4,7 +4,6 @@ On images, our data or backbone differs from the paper's in ways it does not let
 number there is judged by the comparison it supports and not by its digits.
 """
 
-from cbmlib.report.causes import Factor
 from cbmlib.report.claims import Claim, Quantity, above, below, within
 from cbmlib.runs.results import Variant, variant
 from cbmlib.scoring import METRIC_NAMES
@@ -150,24 +149,6 @@ def table_8() -> list[Claim]:
                 Claim("Table 8", _name(quantity), published, quantity, (*rules,), headline)
             )
     return claims
-
-
-def factors() -> list[Factor]:
-    """One change each, for the claims on images that were not reproduced."""
-
-    def passed_through(model: Variant) -> Variant:
-        return variant(model, straight_through=True) if model.recipe == BL.recipe else model
-
-    def compressed(model: Variant) -> Variant:
-        """A bottleneck that Table 8 switches off stays off."""
-        betas = {"beta_cib": 8, "beta_lib": 8} | dict(model.changes)
-        return variant(model, **betas) if model.recipe == BL.recipe else model
-
-    return [
-        Factor("straight-through gradients", passed_through),
-        Factor("a beta of 8", compressed),
-        Factor("a concept weight of 25", {"concept_weight": 25}),
-    ]
 
 
 def _with_beta(beta: float) -> Variant:
