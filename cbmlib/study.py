@@ -25,7 +25,7 @@ from cbmlib.report.outputs import Outputs, WholeTable
 from cbmlib.runs import evaluate, scales
 from cbmlib.runs.grid import Grid, Plan
 from cbmlib.runs.results import VALIDATION_AREA, Results, Variant, as_text, variant
-from cbmlib.runs.workers import Workers
+from cbmlib.runs.workers import RunsFailed, Workers
 from cbmlib.scoring import trivial_accuracies
 from cbmlib.training.checkpoints import rows_key
 from cbmlib.training.defaults import completed
@@ -241,7 +241,8 @@ class Study(Outputs):
     ) -> pd.DataFrame:
         """Measure each claim that was not reproduced again, with one factor changed at a time.
 
-        `conclude` then names the cause. A model keeps the weight of L_int that it had.
+        `conclude` then names the cause. A model keeps the weight of L_int that it had. An
+        experiment whose training fails, as by diverging, gets a warning and the verdict "not run".
 
         Parameters
         ----------
@@ -263,9 +264,14 @@ class Study(Outputs):
             after = {claim: rule for claim, rule in after.items() if rule != rules[claim]}
             # A model that the factor leaves alone must keep the seeds behind its verdict.
             is_shared = not judged.isdisjoint(causes.models_in(after.values()))
-            self._measure(after.values(), run, None if is_shared else factor.seeds)
             for claim, rule in after.items():
-                self._trials.add(claim, factor.name, rule, self.results)
+                try:
+                    self._measure([rule], run, None if is_shared else factor.seeds)
+                except RunsFailed as error:
+                    warnings.warn(f"With {factor.name}: {error}", stacklevel=2)
+                    self._trials.add_failure(claim, factor.name, self.results)
+                else:
+                    self._trials.add(claim, factor.name, rule, self.results)
         return WholeTable(self._trials.readable(failed, [factor.name for factor in factors]))
 
     def backbone_factors(self, images: ConceptData, only: Models) -> list[Factor]:

@@ -91,6 +91,22 @@ def test_an_experiment_with_fewer_seeds_leaves_a_verdicts_own_alone(short_study,
 
 
 @pytest.mark.slow
+def test_a_factor_that_diverges_costs_no_verdict_and_no_other_experiment(
+    short_study, easy, tmp_path
+):
+    short_study.run(easy, ["cem"])
+    claim = claim_that(easy.name, "cem", 200)
+    wild = Factor("a wild rate", {"optimiser": "sgd", "learning_rate": 1e30})
+    with pytest.warns(UserWarning, match="(?s)With a wild rate.*diverged"):
+        shown = short_study.explain([claim], [wild, Factor("dropout", {"dropout": 0.1})])
+    assert shown["Verdict now"].tolist() == ["not run", "not reproduced"]
+    assert shown["Now [95%]"].iloc[0] == "failed"
+    short_study.conclude([claim])
+    (row,) = pd.read_csv(tmp_path / "results/claims.csv").itertuples()
+    assert (row.verdict, row.cause) == ("not reproduced", "unknown")
+
+
+@pytest.mark.slow
 def test_a_recheck_trains_with_the_tuned_settings(short_study, easy, tmp_path):
     claim = claim_that(easy.name, "joint-cbm", 45)
     short_study.run(easy, ["joint-cbm"])

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import nan
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from cbmlib.data import ConceptData
-from cbmlib.report.claims import Claim, Quantity, Rule, estimate
+from cbmlib.report.claims import NOT_RUN, Claim, Quantity, Rule, estimate
 from cbmlib.runs.results import TRIVIAL, Results, Variant, variant
 
 TUNED, UNKNOWN = "tuned settings", "unknown"
@@ -82,13 +83,13 @@ class Trial(NamedTuple):
     claim: str
     factor: str
     before: float
-    value: float
-    low: float
-    high: float
-    verdict: str
-    moves: bool  # the claim had failed, and the whole interval is over halfway to the rule's bound
-    shortfall: float  # of the value, from the rule
-    seeds: int
+    value: float = nan
+    low: float = nan
+    high: float = nan
+    verdict: str = NOT_RUN
+    moves: bool = False  # the claim had failed, and the whole interval is over halfway to the bound
+    shortfall: float = nan  # of the value, from the rule
+    seeds: int = 0
 
 
 class Trials:
@@ -121,6 +122,12 @@ class Trials:
             seeds=len(rule.quantity.measure(results).values),
         )
 
+    def add_failure(self, claim: Claim, factor: str, results: Results) -> None:
+        """The models could not be trained with this factor."""
+        before, *_ = estimate(claim.deciding_rule(results).quantity, results)
+        key = claim.where, claim.text, factor
+        self._made[key] = Trial(*key, before)
+
     def columns(self, claim: Claim, verdict: str) -> dict[str, str]:
         """Its `tuned_verdict`, and as its `cause` the moving factor with the least shortfall."""
         trials, found = {own.factor: own for own in self._of([claim])}, {}
@@ -138,7 +145,7 @@ class Trials:
         rows = [
             [
                 *(own.where, own.claim, own.factor, f"{own.before:z.2f}"),
-                f"{own.value:z.2f} [{own.low:z.2f}, {own.high:z.2f}]",
+                f"{own.value:z.2f} [{own.low:z.2f}, {own.high:z.2f}]" if own.seeds else "failed",
                 *(own.verdict, "yes" * own.moves),
             ]
             for own in self._of(claims)

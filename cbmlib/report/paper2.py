@@ -201,16 +201,12 @@ def factors() -> list[Factor]:
         """A PCBM has no such loss."""
         return lambda model: model if "pcbm" in model.recipe else variant(model, **changes)
 
-    def heavier(model: Variant) -> Variant:
-        """With SGD, a CEM diverges at this weight."""
-        return model if "cem" in model.recipe else concept_loss(concept_weight=25)(model)
-
     changes: dict[str, Any] = {
         "AdamW in place of SGD": {"optimiser": "adamw", "learning_rate": 0.001},
         "standardised features": {"standardise": True},
         "no rarity weights": concept_loss(**UNWEIGHTED),
         "a concept weight of 0.1": concept_loss(concept_weight=0.1),
-        "a concept weight of 25": heavier,
+        "a concept weight of 25": concept_loss(concept_weight=25),
     }
     return [Factor(name, change, seeds=3) for name, change in changes.items()]
 

@@ -40,6 +40,10 @@ MAX_DEFAULT_JOBS = 8  # each process takes some 500 MB
 _ONE_AT_A_TIME = threading.Lock()  # a Dask worker's threads would share PyTorch's generator
 
 
+class RunsFailed(CbmlibError):
+    """Some tasks failed, and the others are finished."""
+
+
 class Task(NamedTuple):
     name: str
     call: Callable[..., Any]  # takes the dataset, if there is one
@@ -226,7 +230,7 @@ def _report_failures(outcomes: list[tuple[str, Outcome]], where: str) -> None:
     failed = [(name, outcome) for name, outcome in outcomes if outcome.error]
     if failed:
         lines = "".join(f"\n  {name}: {outcome.error}" for name, outcome in failed)
-        error = CbmlibError(
+        error = RunsFailed(
             f"{len(failed)} of {len(outcomes)} runs failed{where}, so this grid is not reported. "
             f"Finished runs are cached.{lines}"
         )
