@@ -7,6 +7,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import timm
@@ -16,6 +17,7 @@ from packaging.utils import canonicalize_name
 from safetensors.torch import save_file
 
 import cbmlib
+from benchmarks.gpu import __main__ as check
 from benchmarks.gpu import pack
 
 pytestmark = pytest.mark.slow
@@ -88,12 +90,12 @@ def parts(tmp_path, monkeypatch):
 
 def test_the_gpu_check_passes_its_rehearsal_and_resumes(bare, parts, tmp_path):
     command = "-m", "benchmarks.gpu", "--rehearse", "--pack", parts
-    first = bare(*command)
+    first = bare(*command, "--jobs", 2)
     assert first.returncode == 0, first.stdout + first.stderr
     text = (tmp_path / "gpu" / "rehearsal.csv").read_text()
     table = pd.read_csv(tmp_path / "gpu" / "rehearsal.csv").set_index(["case", "metric"])
     assert set(table["scale"]) == {"capped paper"} and set(table["device"]) == {"cpu"}
-    assert table["estimate"]["CUDA tests", "passed"] == 1
+    assert table["estimate"]["CUDA tests", "passed"] == 1 and " passed" in first.stdout
     assert table["estimate"]["DataLoader", "rate_ratio"] > 0
     assert table["note"]["notebook 01", "passed"].startswith("not run")
     assert table["seeds"]["hybrid-cbm+lint", "top5_overlap"] == 3
@@ -105,6 +107,25 @@ def test_the_gpu_check_passes_its_rehearsal_and_resumes(bare, parts, tmp_path):
     assert bare(*command).returncode == 0 and len(stored) == 21 + 2
     assert stored == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("scores/*")}
     assert (tmp_path / "gpu" / "rehearsal.csv").read_text() == text
+
+
+def test_a_failed_step_or_run_of_the_gpu_check_stops_no_other(parts, tmp_path, monkeypatch, cache):
+    def scores(experiment, model, lint_weight, seed):
+        if model == "hybrid-cbm":
+            raise cbmlib.CbmlibError("It diverged.")
+        return {"task_accuracy": np.ones((1, 4)), "head": np.eye(6)}
+
+    monkeypatch.setattr(check.fine_tuned.Experiment, "scores", scores)
+    monkeypatch.setattr(check, "rates", lambda *_: 1 / 0)
+    monkeypatch.setattr(check, "find_spec", lambda _: None)
+    monkeypatch.setattr(sys, "argv", ["gpu-check", "--rehearse", "--pack", str(parts)])
+    monkeypatch.setenv("CBMLIB_OUT", str(tmp_path))
+    monkeypatch.setenv("CBMLIB_REHEARSAL", "")
+    with pytest.raises(cbmlib.CbmlibError, match="These failed: rates; hybrid-cbm, seed 0;"):
+        check.main()
+    table = pd.read_csv(tmp_path / "gpu" / "rehearsal.csv").set_index(["case", "metric"])
+    assert table["note"]["rates", "passed"] == "ZeroDivisionError"
+    assert table["seeds"]["logit-cbm", "task_accuracy"] == 3
 
 
 def test_a_part_that_did_not_arrive_whole_is_named(parts):

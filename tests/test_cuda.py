@@ -1,5 +1,10 @@
-"""What only a GPU can show. tests/test_contract.py compares every recipe with the CPU too."""
+"""What only a GPU can show. tests/test_contract.py compares every recipe with the CPU too.
 
+The rehearsal of `make gpu-check` puts the CPU in the card's place, to show that these can run.
+"""
+
+import os
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 
@@ -22,20 +27,36 @@ from cbmlib.training import train
 from cbmlib.training.batches import rows_of
 from cbmlib.training.trainer import Descent
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs cuda")
+IS_REHEARSAL = bool(os.environ.get("CBMLIB_REHEARSAL"))
+pytestmark = pytest.mark.skipif(
+    not (IS_REHEARSAL or torch.cuda.is_available()), reason="needs cuda"
+)
 SETTINGS = Settings(epochs=3, learning_rate=0.02, embedding_size=4, samples=3, lint_weight=1)
-CUDA = torch.device("cuda")
+CUDA = torch.device("cpu" if IS_REHEARSAL else "cuda")
+
+
+@contextmanager
+def never_waiting():
+    set_mode = (lambda _: None) if IS_REHEARSAL else torch.cuda.set_sync_debug_mode
+    set_mode("error")
+    try:
+        yield
+    finally:
+        set_mode("default")
+
+
+def descents(model):
+    """The stages in which this model took gradient steps."""
+    stages = (s for s in RECIPES[model.spec.recipe].stages if not (s.fit or s.count))
+    return [stage for stage in stages if not stage.when or stage.when(model.spec.settings)]
 
 
 def assert_no_wait(model, stage, batch):
     descent = Descent(model.train(), stage, batch)
     descent.step(batch)  # the first may set libraries up
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         loss = descent.step(batch)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.is_cuda and loss.isfinite()
+    assert loss.device.type == CUDA.type and loss.isfinite()
 
 
 @pytest.fixture
@@ -56,8 +77,8 @@ def pictures(easy, tmp_path):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_no_step_waits_for_the_gpu(name, easy):
-    model = train(name, easy, SETTINGS.changed(dropout=0.1), device="cuda")
-    for stage in (s for s in RECIPES[name].stages if not (s.fit or s.count)):
+    model = train(name, easy, SETTINGS.changed(dropout=0.1), device=CUDA)
+    for stage in descents(model):
         assert_no_wait(model, stage, batch_of(easy["test"], CUDA))
 
 
@@ -65,7 +86,7 @@ def test_no_step_waits_for_the_gpu(name, easy):
 def test_losses_and_curves_agree_with_the_cpu(name, easy):
     here = train(name, easy, SETTINGS, device="cpu")
     there = deepcopy(here).to(CUDA)
-    for stage in (s for s in RECIPES[name].stages if not (s.fit or s.count)):
+    for stage in descents(here):
         losses = [loss_on(m, stage, easy["test"]).item() for m in (here, there)]
         assert losses[0] == pytest.approx(losses[1], rel=1e-2, abs=1e-4)  # cuDNN takes TF32
     areas = [intervention_curve(m, easy, Expert(error_rate=0.2)).area.mean for m in (here, there)]
@@ -74,7 +95,7 @@ def test_losses_and_curves_agree_with_the_cpu(name, easy):
 
 def test_the_information_terms_agree_with_the_cpu():
     x, inputs, found = torch.randn(20, 64, 4), torch.randn(64, 9), []
-    for device in ("cpu", "cuda"):
+    for device in ("cpu", CUDA):
         own = x.to(device).detach().requires_grad_()
         values = fused_cs_qmi(own, gram(inputs.to(device), 0.5), 0.5)
         found.append([values.cpu(), torch.autograd.grad(values.sum(), own)[0].cpu()])
@@ -83,7 +104,7 @@ def test_the_information_terms_agree_with_the_cpu():
 
 def test_features_agree_with_the_cpu(pictures, cache, monkeypatch):
     data, weights = pictures
-    there = extract(data, "test_resnet", 32, weights=weights, device="cuda")["test"].x
+    there = extract(data, "test_resnet", 32, weights=weights, device=CUDA)["test"].x
     monkeypatch.setenv("CBMLIB_PRECISION", "float32")
     monkeypatch.setenv("CBMLIB_CACHE", str(cache / "other"))
     here = extract(data, "test_resnet", 32, weights=weights, device="cpu")["test"].x
@@ -94,12 +115,9 @@ def test_images_stay_on_the_card_and_are_cropped_there_without_a_wait(pictures):
     rows = rows_of(pictures[0]["train"], Backbone("pixels", size=32), CUDA)
     batches = rows.for_training(torch.randperm(len(rows.y)), 4, 4)
     next(batches)  # the first copies the order over
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         batch = next(batches)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert rows.x.is_cuda and rows.x.dtype == torch.uint8 and batch.x.is_cuda
+    assert rows.x.device.type == batch.x.device.type == CUDA.type and rows.x.dtype == torch.uint8
     given = rows.x[:8], random_boxes(8, CUDA), torch.arange(8, device=CUDA) < 4
     assert torch.allclose(cropped(*given).cpu(), cropped(*(own.cpu() for own in given)), atol=0.1)
 
@@ -108,9 +126,9 @@ def test_fine_tuning_uses_bfloat16_and_does_not_wait(pictures, cache, monkeypatc
     monkeypatch.setenv("CBMLIB_PRECISION", "bfloat16")
     data, weights = pictures
     settings = SETTINGS.changed(backbone="test_resnet", image_size=32, optimiser="sgd")
-    model, types = train("cem", data, settings, device="cuda", weights=weights), []
+    model, types = train("cem", data, settings, device=CUDA, weights=weights), []
     model.backbone.layer1[0].conv1.register_forward_hook(lambda *a: types.append(a[2].dtype))
     x = torch.zeros(8, 32, 32, 3, dtype=torch.uint8, device=CUDA)
     batch = Batch(x, torch.ones(8, 3, device=CUDA), torch.ones(8, dtype=torch.long, device=CUDA))
     assert_no_wait(model, RECIPES["cem"].stages[0], batch)
-    assert set(types) == {torch.bfloat16}
+    assert set(types) == {torch.float32 if IS_REHEARSAL else torch.bfloat16}

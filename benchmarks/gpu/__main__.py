@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -41,6 +42,7 @@ def main() -> None:
         raise CbmlibError("PyTorch finds no GPU. To rehearse on the CPU, give ARGS=--rehearse.")
     device, out = choose_device("cpu" if options.rehearse else "cuda"), output_folder("gpu")
     os.environ.setdefault("CBMLIB_CACHE", str(out / "cache"))
+    os.environ["CBMLIB_REHEARSAL"] = "1" * options.rehearse  # for tests/test_cuda.py
     table = out / "rehearsal.csv" if options.rehearse else ROOT / "results" / "gpu.csv"
 
     root = pack.unpacked(options.pack)
@@ -76,13 +78,18 @@ def main() -> None:
 
     runs: dict[str, dict[int, fine_tuned.Scores]] = defaultdict(dict)
     pool = Parallel(options.jobs or (1 if caps else 4), return_as="generator", batch_size=1)
-    for model, seed, scores in pool(delayed(experiment.scores)(*run) for run in fine_tuned.RUNS):
-        runs[model][seed] = scores
+    outcomes = pool(delayed(_attempt)(experiment.scores, *run) for run in fine_tuned.RUNS)
+    for (model, _, seed), scores in zip(fine_tuned.RUNS, outcomes, strict=True):
+        case = f"{model}, seed {seed}"
+        if isinstance(scores, str):
+            checks += _failed(case, scores)
+        else:
+            runs[model][seed] = scores
+            print(f"{case}: accuracy {scores['task_accuracy'].mean():.1%}", flush=True)
         write([*checks, *fine_tuned.summary(data, runs)])
-        print(f"{model}, seed {seed}: accuracy {scores['task_accuracy'].mean():.1%}", flush=True)
     print(f"Wrote {table}")
     if failed := [row["case"] for row in checks if row["estimate"] == 0]:
-        raise CbmlibError(f"These failed: {', '.join(failed)}. Their output is above.")
+        raise CbmlibError(f"These failed: {'; '.join(failed)}. Their output is above.")
 
 
 def _once(name: str, step: Callable[[], Rows], about: dict[str, Any]) -> Rows:
@@ -91,10 +98,24 @@ def _once(name: str, step: Callable[[], Rows], about: dict[str, Any]) -> Rows:
     if entry := cache.read(path):
         return entry.record["rows"]
     print(f"{name} ...", flush=True)
-    rows = step()
+    if isinstance(rows := _attempt(step), str):
+        return _failed(name, rows)
     if all(row["estimate"] for row in rows):
         cache.write(path, {}, {"rows": rows})
     return rows
+
+
+def _attempt(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Its value, or else the name of its error. One failure must not cost the card's minutes."""
+    try:
+        return call(*arguments)
+    except Exception as error:
+        traceback.print_exc()
+        return type(error).__name__
+
+
+def _failed(case: str, error: str) -> Rows:
+    return [{"case": case, "metric": "passed", "estimate": 0, "note": error}]
 
 
 def _passes(case: str, module: str, arguments: list[Any]) -> Rows:

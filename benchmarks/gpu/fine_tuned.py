@@ -13,6 +13,7 @@ from cbmlib.data import ConceptData
 from cbmlib.device import provenance
 from cbmlib.interventions import intervention_curve
 from cbmlib.measures import Sample, top_overlap
+from cbmlib.models import load, save
 from cbmlib.runs.scales import SCALES_2, settings_for
 from cbmlib.scoring import accuracies, trivial_accuracies, trivial_metric
 from cbmlib.training import train
@@ -41,22 +42,28 @@ class Experiment:
     def settings(self, recipe: str) -> Any:
         return settings_for(SCALES_2["paper"], "cub", recipe).changed(**self.caps)
 
-    def scores(self, model: str, lint_weight: float, seed: int) -> tuple[str, int, Scores]:
+    def scores(self, model: str, lint_weight: float, seed: int) -> Scores:
         """From the cache, or else trained, which goes on from any checkpoint."""
         recipe, data = model.removesuffix("+lint"), self.data
         settings = self.settings(recipe).changed(lint_weight=lint_weight)
         key = run_key(recipe, self.data_key, settings, seed, self.device), rows_key([data["test"]])
         path = cache.entry_path("scores", f"fine-tuned-{cache.key_of(key)}")
         if entry := cache.read(path):
-            return model, seed, entry.arrays
-        network = train(recipe, data, settings, seed=seed, device=self.device, weights=self.weights)
+            return entry.arrays
+        # The checkpoint goes when training ends, so the model is kept until it has its scores.
+        if not (file := cache.entry_path("models", path.stem)).exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            options: dict[str, Any] = {"seed": seed, "device": self.device, "weights": self.weights}
+            save(train(recipe, data, settings, **options), file)
+        network = load(file, self.device)
         samples = accuracies(network, data, "test", with_concepts=True)
         samples["intervention_auc"] = intervention_curve(network, data).area
         head: Any = network.head
         found = {metric: samples[metric].values for metric in METRICS if metric in samples}
         found["head"] = head.weight.numpy(force=True)
         cache.write(path, found, provenance(self.device, seed))
-        return model, seed, found
+        file.unlink()
+        return found
 
 
 def summary(data: ConceptData, runs: dict[str, dict[int, Scores]]) -> Iterator[dict[str, Any]]:

@@ -15,7 +15,7 @@ from cbmlib.environment import data_folder
 from cbmlib.errors import CbmlibError
 
 FOLDER = Path(__file__).parents[2] / "gpu-pack"
-PART_BYTES = 50 * 2**20
+PART_BYTES = 32 * 2**20  # so that one part and the checkout stay under 64 MiB
 LIST, WEIGHTS = "parts.json", "resnet18.safetensors"
 MEMBERS = ("CUB_200_2011", "attributes.txt", "class_attr_data_10", "CUB_processed")
 
