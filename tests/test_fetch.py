@@ -113,8 +113,9 @@ def test_cebab_is_fetched_from_a_mirror_only_with_the_right_hash(cli, server, ro
     assert cli(*command)[0] == 0 and len(load("cebab")["test"]) == 60
 
 
-def test_a_failed_download_takes_the_file_by_hand_where_it_says(cli, server, root):
-    server.fault = "gone"
+@pytest.mark.parametrize("fault", ["gone", "cut", "cut, length unknown", "page"])
+def test_a_failed_download_takes_the_file_by_hand_where_it_says(cli, server, root, fault):
+    server.fault = fault
     place = re.search("put it into (.*), and", cli("data", "fetch", "cebab")[0])[1]
     Path(place, "CEBaB-v1.1.zip").write_bytes(server.files["CEBaB-v1.1.zip"])
     assert cli("data", "fetch", "cebab")[0] == 0 and load("cebab")

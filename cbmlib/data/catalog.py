@@ -174,16 +174,20 @@ def _retrieve(url: str, source: Download, staging: Path) -> Path:
     name = Path(url).name
     checksum = source.checksums[name]
 
+    def failure(message: str) -> CbmlibError:
+        by_hand = f"Or get the file by hand, put it into {staging}, and run the command again."
+        return CbmlibError(f"{message} {by_hand}")
+
     def download(url: str, target: str, _: object) -> None:
         pooch.HTTPDownloader(progressbar=True, chunk_size=1 << 16, timeout=60)(url, target, None)
         with Path(target).open("rb") as start:
             if start.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
-                raise CbmlibError(
+                raise failure(
                     f"{url} gave a web page in place of the archive. A proxy or a login may be in "
                     "the way: open the address in a browser, or give a --mirror."
                 )
         if pooch.file_hash(target, source.algorithm) != checksum:
-            raise CbmlibError(
+            raise failure(
                 f"The checksum of {url} is wrong: the transfer was cut short or the file has "
                 "changed. Try again, or give a --mirror."
             )
@@ -193,12 +197,11 @@ def _retrieve(url: str, source: Download, staging: Path) -> Path:
         known = f"{source.algorithm}:{checksum}"
         return Path(pooch.retrieve(url, known, name, staging, downloader=download))
     except requests.exceptions.ChunkedEncodingError as error:
-        raise CbmlibError(f"The transfer of {url} was cut short. Try again.") from error
+        raise failure(f"The transfer of {url} was cut short. Try again.") from error
     except requests.RequestException as error:
         cause = type(error).__name__ if error.response is None else error.response.status_code
-        raise CbmlibError(
-            f"Cannot download {url} ({cause}). Check the network, or give a --mirror. Or get the "
-            f"file by hand, put it into {staging}, and run the command again."
+        raise failure(
+            f"Cannot download {url} ({cause}). Check the network, or give a --mirror."
         ) from error
 
 
