@@ -202,7 +202,7 @@ def factors() -> list[Factor]:
         return lambda model: model if "pcbm" in model.recipe else variant(model, **changes)
 
     changes: dict[str, Any] = {
-        "AdamW in place of SGD": {"optimiser": "adamw", "learning_rate": 0.001},
+        "AdamW at 0.001 in place of SGD": {"optimiser": "adamw", "learning_rate": 0.001},
         "standardised features": {"standardise": True},
         "no rarity weights": concept_loss(**UNWEIGHTED),
         "a concept weight of 0.1": concept_loss(concept_weight=0.1),
