@@ -4,6 +4,9 @@ On images, our data or backbone differs from the paper's in ways it does not let
 number there is judged by the comparison it supports and not by its digits.
 """
 
+from typing import Any
+
+from cbmlib.report.causes import Factor
 from cbmlib.report.claims import Claim, Quantity, above, below, within
 from cbmlib.runs.results import Variant, variant
 from cbmlib.scoring import METRIC_NAMES
@@ -149,6 +152,25 @@ def table_8() -> list[Claim]:
                 Claim("Table 8", _name(quantity), published, quantity, (*rules,), headline)
             )
     return claims
+
+
+def factors() -> list[Factor]:
+    """One change each, for the claims on images that were not reproduced."""
+
+    def passed_through(model: Variant) -> Variant:
+        return variant(model, straight_through=True) if model.recipe == BL.recipe else model
+
+    def compressed(model: Variant) -> Variant:
+        """A bottleneck that Table 8 switches off stays off."""
+        betas = {"beta_cib": 8, "beta_lib": 8} | dict(model.changes)
+        return variant(model, **betas) if model.recipe == BL.recipe else model
+
+    changes: dict[str, Any] = {
+        "straight-through gradients": passed_through,
+        "a beta of 8": compressed,
+        "a concept weight of 25": {"concept_weight": 25},
+    }
+    return [Factor(name, change, seeds=3) for name, change in changes.items()]
 
 
 def _with_beta(beta: float) -> Variant:
