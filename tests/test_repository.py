@@ -224,9 +224,11 @@ def test_the_docs_repeat_the_estimators_trials():
     assert set(trials["scale"]) == {"standard"}
     for rows, column in (
         ("experiment == 'leak-free'", "found"),
+        ("experiment == 'hard' and family == 'parity'", "found"),
         ("experiment == 'faint' and family == 'centres'", "found"),
         ("experiment == 'fresh' and family == 'centres'", "close"),
         ("experiment == 'fresh' and family == 'mirrored'", "close"),
+        ("experiment == 'sweeps' and family == 'spread'", "close"),
     ):
         shown = trials.query(f"{rows} and estimator in ('nested', 'predictor')")
         shares = shown.groupby("estimator")[column].agg(estimators.share)
@@ -241,10 +243,16 @@ def test_the_docs_repeat_the_audits_rates():
         ("case == 'no leak' and family != 'parity'", "found"),
         ("case == 'no leak'", "none"),
         ("case == '0.1 nats'", "none"),
+        ("case == '0.1 nats'", "found"),
+        ("family == 'by-two'", "found"),
         ("leakage == 0.06", "found"),
-        ("leakage == 0.15", "found"),
+        ("leakage == 0.15 and concepts == 25", "found"),
+        ("leakage == 0.15 and concepts == 50", "found"),
     ):
         assert f"| {estimators.share(trials.query(rows)['finding'] == finding)} |" in page
+    without = trials.query("case == 'no leak'")
+    assert f"`inconclusive` | {estimators.share(without['low'] > 0)} |" in page
+    assert set(without.query("low > 0")["finding"]) == {"inconclusive"}
 
 
 @pytest.mark.slow
