@@ -133,6 +133,11 @@ def test_every_figure_and_number_of_the_second_paper_has_a_verdict(claims):
     assert set(judged["published"].dropna()) == {80.79, 93.65, 93.9, 73.31, 47.61, 4.31, 4.45, 2.01}
 
 
+def test_every_verdict_names_its_recipe_and_every_failure_its_cause(claims):
+    assert claims.loc[claims["verdict"] != "not run", "recipe"].notna().all()
+    assert claims.loc[claims["verdict"] == "not reproduced", "cause"].notna().all()
+
+
 def test_each_weight_of_l_int_won_on_validation_data(metrics):
     trials = metrics[metrics["metric"] == "validation_intervention_auc"]
     chosen = metrics[metrics["metric"] == "lint_weight"].drop_duplicates(["notebook", "model"])

@@ -1,10 +1,11 @@
 """This project's targets for BenignCEM, and the second paper's claim about localization."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pandas as pd
 
 from cbmlib.data import ConceptData
+from cbmlib.report.causes import Factor
 from cbmlib.report.claims import NOT_RUN, Claim, Quantity, above, judge, within
 from cbmlib.runs.results import Results, Variant, variant
 
@@ -111,6 +112,22 @@ def localization(results: Results, data: ConceptData, models: Sequence[Variant])
             rules = (within(gap, LOCALIZATION_MARGIN, 0),)
             claims.append(Claim("Definition 5.1", text, None, gap, rules, headline=True, paper=2))
     return claims
+
+
+def localization_factors() -> list[Factor]:
+    """One change each, for the models that are not localized at the largest weight of L_int."""
+
+    def swapped(old: str, new: str) -> Callable[[Variant], Variant]:
+        return lambda own: variant(new, **dict(own.changes)) if old in own.recipe else own
+
+    def as_heavy(model: Variant) -> Variant:
+        return variant(model, concept_weight=dict(model.changes)["lint_weight"])
+
+    return [
+        Factor("no side units", swapped("hybrid-cbm", "joint-cbm")),
+        Factor("rounded concepts", swapped("joint-cbm", "hard-cbm")),
+        Factor("a concept weight as large as L_int's", as_heavy),
+    ]
 
 
 def _of(model: str | Variant, metric: str, dataset: str = INCOMPLETE) -> Quantity:
