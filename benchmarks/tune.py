@@ -27,7 +27,7 @@ from cbmlib.runs.results import VALIDATION_AREA, Variant, variant
 from cbmlib.runs.workers import Workers
 from cbmlib.scoring import trivial_accuracies
 from cbmlib.training.batches import rows_of
-from cbmlib.training.trainer import validate
+from cbmlib.training.descent import validate
 from cbmlib.tuning import search, tune
 
 RESULTS = Path(__file__).parent.parent / "results"

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cbmlib.data.base import Backbone
+from cbmlib.data.backbone import Backbone
 from cbmlib.data.images import Images, whole
 from cbmlib.errors import CbmlibError
 
@@ -30,6 +30,15 @@ _UNREADABLE = (OSError, EOFError, RuntimeError, TypeError, SafetensorError, pick
 
 def untrained(name: str) -> nn.Module:
     return _create(name, num_classes=0)
+
+
+def held_network(backbone: Backbone | None, is_fine_tuned: bool) -> nn.Module:
+    """Return the part of a backbone that a model holds and trains, with random weights."""
+    if backbone and is_fine_tuned:
+        return untrained(backbone.name)
+    if backbone and backbone.is_cut:
+        return LastBlock(untrained(backbone.name), backbone.size or 0)
+    return nn.Identity()
 
 
 def pretrained(name: str, weights: str | Path | None) -> nn.Module:

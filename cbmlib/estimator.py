@@ -14,9 +14,10 @@ from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from cbmlib.data import ConceptData, Split
-from cbmlib.data.base import linked, repeats_of
+from cbmlib.data.copies import linked, repeats_of
 from cbmlib.data.layout import Layout
-from cbmlib.data.own_table import dealt, warn_of
+from cbmlib.data.own_table import warn_of
+from cbmlib.data.splitting import dealt
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.measures.arrays import as_array, require_one_order
 from cbmlib.models import Prediction, predict

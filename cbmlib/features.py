@@ -24,8 +24,8 @@ from cbmlib.backbones import (
     settled,
 )
 from cbmlib.data import ConceptData, Images, Split, Texts
-from cbmlib.data.base import Backbone, Raw
-from cbmlib.data.own_table import TEXT_BACKBONE
+from cbmlib.data.backbone import TEXT_BACKBONE, Backbone
+from cbmlib.data.base import Raw
 from cbmlib.device import (
     choose_device,
     mixed_precision,

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 import cbmlib
 from cbmlib import models
-from cbmlib.data.own_table import SHARES, dealt
+from cbmlib.data.splitting import SHARES, dealt
 from cbmlib.models.inference import reasons
 from cbmlib.training import train
 

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 from cbmlib.backbones import cropped, random_boxes
 from cbmlib.data import Images
-from cbmlib.data.base import Backbone
+from cbmlib.data.backbone import Backbone
 from cbmlib.features import extract
 from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.models import RECIPES, Settings
@@ -25,7 +25,7 @@ from cbmlib.models.base import Batch
 from cbmlib.models.information import fused_cs_qmi, gram
 from cbmlib.training import train
 from cbmlib.training.batches import rows_of
-from cbmlib.training.trainer import Descent
+from cbmlib.training.descent import Descent
 
 IS_REHEARSAL = bool(os.environ.get("CBMLIB_REHEARSAL"))
 pytestmark = pytest.mark.skipif(

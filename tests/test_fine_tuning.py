@@ -15,12 +15,12 @@ from torchvision.transforms import functional as transforms
 from cbmlib import CbmlibError
 from cbmlib.backbones import cropped, random_boxes, random_views
 from cbmlib.data import ConceptData, Images, Split
-from cbmlib.data.base import Backbone
+from cbmlib.data.backbone import Backbone
 from cbmlib.device import seeded
 from cbmlib.features import extract
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import RECIPES, Settings, load, predict, save
-from cbmlib.training import checkpoints, train, trainer
+from cbmlib.training import checkpoints, descent, train
 from cbmlib.training.batches import rows_of
 from cbmlib.training.checkpoints import data_key
 
@@ -81,7 +81,7 @@ def test_fine_tuning_resumes_exactly(
     optimiser, stopped_after, colours, weights, cache, monkeypatch
 ):
     settings = SETTINGS.changed(epochs=4, dropout=0.2, optimiser=optimiser, monitor="loss")
-    epochs, validate, stop = [], trainer.validate, [None]
+    epochs, validate, stop = [], descent.validate, [None]
 
     def counted(*arguments):
         if len(epochs) == stop[0]:
@@ -96,7 +96,7 @@ def test_fine_tuning_resumes_exactly(
             "sequential-cbm", colours, settings, weights=weights, device="cpu"
         ).state_dict()
 
-    monkeypatch.setattr(trainer, "validate", counted)
+    monkeypatch.setattr(descent, "validate", counted)
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN", 0)
     whole, scores = fine_tuned(), epochs.copy()
     with pytest.raises(KeyboardInterrupt):

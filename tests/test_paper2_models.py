@@ -16,8 +16,8 @@ from cbmlib.models import RECIPES, Settings, Stage, predict
 from cbmlib.models.pcbm import linear_svms
 from cbmlib.training import train
 from cbmlib.training.batches import rows_of
+from cbmlib.training.descent import validate
 from cbmlib.training.losses import rarity_weights, task_logits
-from cbmlib.training.trainer import validate
 
 BRIEF = Settings(epochs=3, learning_rate=0.02)
 

@@ -9,7 +9,7 @@ from cbmlib.data import Split
 from cbmlib.device import choose_device
 from cbmlib.models import RECIPES, Settings, Stage, predict
 from cbmlib.runs import grid
-from cbmlib.training import train, trainer
+from cbmlib.training import descent, train, trainer
 from cbmlib.training.batches import Rows, rows_of
 from cbmlib.training.checkpoints import data_key
 
@@ -45,8 +45,8 @@ def test_beyond_cbm_probes_on_rows_its_black_box_never_saw(easy, monkeypatch):
 
 
 def test_the_best_validation_epoch_is_kept(easy, monkeypatch):
-    scores, validate = [], trainer.validate
-    monkeypatch.setattr(trainer, "validate", lambda *a: scores.append(validate(*a)) or scores[-1])
+    scores, validate = [], descent.validate
+    monkeypatch.setattr(descent, "validate", lambda *a: scores.append(validate(*a)) or scores[-1])
     misleading = replace(easy["val"], y=3 - easy["val"].y)  # so that training makes it worse
     data = replace(easy, splits={**easy.splits, "val": misleading})
     model = train("cem", data, Settings(monitor="loss", patience=3, learning_rate=0.01))
@@ -56,19 +56,19 @@ def test_the_best_validation_epoch_is_kept(easy, monkeypatch):
 
 
 def test_max_steps_caps_each_stage(easy, monkeypatch):
-    steps, step = [], trainer.Descent.step
-    monkeypatch.setattr(trainer.Descent, "step", lambda *a: steps.append(1) or step(*a))
+    steps, step = [], descent.Descent.step
+    monkeypatch.setattr(descent.Descent, "step", lambda *a: steps.append(1) or step(*a))
     train("hard-cbm", easy, Settings(max_steps=6))
     assert sum(steps) == 12
 
 
 def test_sgd_lowers_its_rate_on_a_plateau_and_adamw_does_not(easy, monkeypatch):
-    monkeypatch.setattr(trainer.Descent, "step", lambda *_: torch.ones(()))
+    monkeypatch.setattr(descent.Descent, "step", lambda *_: torch.ones(()))
     model, rows = train("joint-cbm", easy, BRIEF, device="cpu"), rows_of(easy["val"], None, "cpu")
     for name, expected in (("sgd", [1e-3] * 11 + [1e-4]), ("adamw", [1e-3] * 12)):
         model.spec = replace(model.spec, settings=Settings(optimiser=name))
-        descent = trainer.Descent(model, Stage(), rows)
-        rates = [descent.epoch(rows) and descent.optimiser.param_groups[0]["lr"] for _ in expected]
+        stage = descent.Descent(model, Stage(), rows)
+        rates = [stage.epoch(rows) and stage.optimiser.param_groups[0]["lr"] for _ in expected]
         assert rates == pytest.approx(expected)
 
 

@@ -17,7 +17,7 @@ from cbmlib.models import Settings, Stage
 from cbmlib.models.base import Batch
 from cbmlib.training import train
 from cbmlib.training.batches import rows_of
-from cbmlib.training.trainer import Descent
+from cbmlib.training.descent import Descent
 
 TARGETS = {"constant batch": 0.8, "DataLoader": 2.0}  # the least that our rate is of theirs
 

@@ -14,7 +14,7 @@ from cbmlib.models.base import Batch, Spec
 from cbmlib.models.information import cs_qmi, gram
 from cbmlib.models.recipes import build
 from cbmlib.training.batches import Rows
-from cbmlib.training.trainer import Descent
+from cbmlib.training.descent import Descent
 
 from .timing import Row, compared, in_turn
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cbmlib.data.base import linked
+from cbmlib.data.copies import linked
 from cbmlib.errors import CbmlibError
 from cbmlib.measures import arrays, evidence
 from cbmlib.measures.benign import Truth

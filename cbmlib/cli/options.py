@@ -41,6 +41,14 @@ READING = {
     "group": _option(
         str, "COLUMN", "Rows that share this, such as a patient, stay together.", COLUMNS
     ),
+    "no_group": Annotated[
+        bool,
+        Option(
+            "--no-group",
+            help="Confirm that the rows are independent, where a column looks like a group.",
+            rich_help_panel=COLUMNS,
+        ),
+    ],
     "join": _option(Path, "TABLE", "A second table, with more columns for the same rows.", FILES),
     "on": _option(str, "COLUMN[=OTHER]", "Matches its rows, if that is not plain.", FILES),
     "class_concepts": _option(

@@ -1,71 +1,19 @@
 """The one shape that every dataset takes, and the ways to draw part of one."""
 
-import hashlib
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 
-from cbmlib.data.images import Images, Range
+from cbmlib.data.backbone import Backbone
+from cbmlib.data.copies import linked, repeats_of
+from cbmlib.data.images import Images
+from cbmlib.data.texts import Texts
 from cbmlib.errors import CbmlibError, require_whole
 
 CUB_INCOMPLETE = ("cub", 7, 42)  # the dataset, its groups and the seed of their draw
-COARSE = 20, 64  # at most, the values of a column and the different rows of a coarse table
-
-
-class Texts:
-    """Texts as the `x` of a `Split`.
-
-    Examples
-    --------
-    >>> len(Texts(["Sweet and firm.", "Sour."]))
-    2
-    """
-
-    def __init__(self, items: Iterable[str]) -> None:
-        self.items = np.array([items] if isinstance(items, str) else list(items), object)
-        if not all(isinstance(item, str) for item in self.items):
-            raise CbmlibError("Texts must be one string for each row. Drop or fill the others.")
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __getitem__(self, rows: np.ndarray | slice) -> "Texts":
-        return Texts(self.items[rows])
-
-    def fingerprints(self) -> list[bytes]:
-        """One for each text, whatever its letter case and spacing."""
-        return [" ".join(text.casefold().split()).encode(errors="replace") for text in self.items]
-
-    def digest(self) -> str:
-        return hashlib.sha256(ascii(list(self.items)).encode()).hexdigest()
 
 
 Raw = Images | Texts
-
-
-@dataclass(frozen=True)
-class Backbone:
-    """The pretrained network that reads a dataset's images or texts. A saved model records it."""
-
-    name: str  # of timm, or of Hugging Face
-    reads_text: bool = False
-    size: int | None = None  # of an image, in pixels. None is the network's own.
-    pixel_range: Range | None = None  # of deep images
-    own_inputs: bool = True  # or else ImageNet's statistics and bilinear resizing, as in old models
-    weights: str | None = None  # the SHA-256 of a file that replaced the download
-    file: Path | None = None  # where that is now, which is never saved
-    is_cut: bool = False  # it stops before its last block, which the model holds and trains
-
-    def with_file(self, file: str | Path | None) -> "Backbone":
-        if file is None:
-            return self
-        if not isinstance(file, str | Path):
-            raise CbmlibError(f"weights must be a file's path, not a {type(file).__name__}.")
-        if not (path := Path(file).expanduser().resolve()).is_file():
-            raise CbmlibError(f"There is no file {file}. Give the weights as a state dict's path.")
-        return replace(self, weights=hashlib.sha256(path.read_bytes()).hexdigest(), file=path)
 
 
 @dataclass(frozen=True)
@@ -344,33 +292,6 @@ def blocks(x: np.ndarray) -> list[np.ndarray]:
 
 def all_finite(x: np.ndarray) -> bool:
     return all(np.isfinite(block).all() for block in blocks(x))
-
-
-def repeats_of(x: np.ndarray | Raw) -> np.ndarray:
-    """A number for each row, which equal inputs share.
-
-    In a table of a few coarse columns, different examples are bound to look the same. Those rows
-    are no repeats, and holding them out together would leave a model nothing to learn from.
-    """
-    keys = x.fingerprints() if isinstance(x, Raw) else (hash((row + 0.0).tobytes()) for row in x)
-    first: dict[object, int] = {}
-    found = np.array([first.setdefault(key, row) for row, key in enumerate(keys)], int)
-    if len(first) < len(x) and isinstance(x, np.ndarray):
-        counts = [len(np.unique(column)) for column in x.reshape(len(x), -1).T]
-        is_coarse = max(counts, default=0) <= COARSE[0] and len(first) <= COARSE[1]
-        if is_coarse and np.log(counts).sum() <= np.log(len(x)):
-            return np.arange(len(x))
-    return found
-
-
-def linked(units: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The `units`, merged wherever two have a row with the same entry in `others`."""
-    from scipy.sparse import coo_array, csgraph  # slow to import
-
-    own = np.unique(units, return_inverse=True)[1]
-    _, first, other = np.unique(others, return_index=True, return_inverse=True)
-    links = coo_array((np.ones(len(own)), (own, own[first][other])), shape=(len(own), len(own)))
-    return csgraph.connected_components(links, directed=False)[1][own]
 
 
 def random_share(units: np.ndarray, fraction: float, seed: int = 0) -> np.ndarray:

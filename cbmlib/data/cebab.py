@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from cbmlib.data.base import Backbone, ConceptData, Split, Texts
+from cbmlib.data.backbone import Backbone
+from cbmlib.data.base import ConceptData, Split
+from cbmlib.data.texts import Texts
 from cbmlib.errors import CbmlibError
 
 ARCHIVE = "CEBaB-v1.1.zip"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cbmlib.data.base import repeats_of
+from cbmlib.data.copies import repeats_of
 from cbmlib.measures.arrays import pattern_ids
 from cbmlib.measures.learners import (
     Folds,

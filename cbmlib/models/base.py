@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cbmlib.backbones import LastBlock, normalised, untrained
-from cbmlib.data.base import Backbone
+from cbmlib.backbones import held_network, normalised
+from cbmlib.data.backbone import Backbone
 from cbmlib.device import mixed_precision
 from cbmlib.models.settings import Settings
 
@@ -188,10 +188,7 @@ class ConceptModel(nn.Module):
         self.provenance: dict[str, Any] = {}  # its training's seed, device and package versions
         self.register_buffer("centre", torch.zeros(spec.inputs))
         self.register_buffer("spread", torch.ones(spec.inputs))
-        name = spec.settings.backbone
-        self.backbone = untrained(name) if name else nn.Identity()
-        if spec.backbone and spec.backbone.is_cut:
-            self.backbone = LastBlock(untrained(spec.backbone.name), spec.backbone.size or 0)
+        self.backbone = held_network(spec.backbone, is_fine_tuned=bool(spec.settings.backbone))
         self.encoder = new_encoder(spec)
         self.bottleneck = bottleneck
         self.head = head

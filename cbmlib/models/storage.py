@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as to_bytes
 
-from cbmlib.data.base import Backbone
+from cbmlib.data.backbone import Backbone, old_backbone
 from cbmlib.device import choose_device
 from cbmlib.environment import atomic_path
 from cbmlib.errors import CbmlibError
@@ -19,7 +19,6 @@ from cbmlib.models.settings import SHARED, Settings
 
 # Earlier versions lack some settings, which take their defaults, and a backbone and a checksum.
 FORMAT_VERSION = 4
-OLD_PIXEL_RANGE = 0.0, 65535.0  # by which they read deep pixels
 
 
 def save(model: ConceptModel, path: str | Path) -> None:
@@ -43,7 +42,7 @@ def save(model: ConceptModel, path: str | Path) -> None:
 
 def packed(model: ConceptModel) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     spec = vars(model.spec) | {"settings": model.spec.settings.as_dict()}
-    spec["backbone"] = model.spec.backbone and asdict(replace(model.spec.backbone, file=None))
+    spec["backbone"] = model.spec.backbone and model.spec.backbone.as_record()
     header = {"format_version": str(FORMAT_VERSION), "cbmlib_spec": json.dumps(spec)}
     return {name: t.cpu().contiguous() for name, t in model.state_dict().items()}, header
 
@@ -62,11 +61,6 @@ def stored_checksum(path: Path) -> str | None:
         return file.metadata().get("checksum")
 
 
-def old_backbone(name: str, size: int, weights: str | None = None) -> Backbone:
-    """As models before version 4 used it."""
-    return Backbone(name, False, size, OLD_PIXEL_RANGE, own_inputs=False, weights=weights)
-
-
 def unpacked(weights: dict[str, torch.Tensor], header: dict[str, str]) -> ConceptModel:
     stored = json.loads(header["cbmlib_spec"])
     if stored["recipe"] not in RECIPES:
@@ -79,8 +73,7 @@ def unpacked(weights: dict[str, torch.Tensor], header: dict[str, str]) -> Concep
     options = tuple(item for item in stored["settings"].items() if item[0] not in SHARED)
     settings, backbone = Settings(options=options, **shared), None
     if record := stored.get("backbone"):
-        pixel_range = record["pixel_range"] and tuple(record["pixel_range"])
-        backbone = Backbone(**record | {"pixel_range": pixel_range, "file": None})
+        backbone = Backbone.from_record(record)
     elif settings.backbone:
         backbone = old_backbone(settings.backbone, settings.image_size)
     with torch.random.fork_rng([]):

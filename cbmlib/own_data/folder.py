@@ -7,10 +7,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from cbmlib.data.backbone import old_backbone
 from cbmlib.data.layout import Layout
 from cbmlib.errors import CbmlibError
 from cbmlib.models import ConceptModel, load, save
-from cbmlib.models.storage import old_backbone, stored_checksum, with_weights
+from cbmlib.models.storage import stored_checksum, with_weights
 from cbmlib.own_data import ANCHOR, LAYOUT, METRICS, MODEL
 from cbmlib.tables.columns import Column
 

@@ -24,14 +24,16 @@ from cbmlib.models.storage import packed, unpacked
 from cbmlib.runs.evaluate import Measure, table_name
 from cbmlib.runs.results import Variant
 from cbmlib.runs.workers import MAX_DEFAULT_JOBS, Task, Workers
+from cbmlib.training.building import check_inputs
 from cbmlib.training.checkpoints import Checkpoint, data_key, rows_key, run_key
-from cbmlib.training.trainer import check_inputs, train_from
+from cbmlib.training.trainer import train_from
 
 SCORING_CODE = (
     "measures/*.py",
     "auditing/*.py",
     "interventions/*.py",
     "scoring.py",
+    "data/copies.py",
     "runs/evaluate.py",
     "runs/edits.py",
 )

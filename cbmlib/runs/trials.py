@@ -24,6 +24,7 @@ CODE = (
     "models/information.py",
     "data/known_leakage.py",
     "data/base.py",
+    "data/copies.py",
     "runs/trials.py",
 )
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cbmlib.backbones import random_views, resized
 from cbmlib.data import Images, Split
-from cbmlib.data.base import Backbone
+from cbmlib.data.backbone import Backbone
 from cbmlib.environment import cache_folder, progress, require_writable_cache
 from cbmlib.models.base import Batch
 from cbmlib.models.inference import IMAGE_BATCH

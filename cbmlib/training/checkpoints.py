@@ -29,7 +29,7 @@ def run_key(recipe: str, data: str, settings: Settings, seed: int, device: torch
     for own in recipes:
         values |= {name: getattr(own.filled(settings), name) for name in own.options}
     parts = [(own.bottleneck, own.stages, own.head, own.model) for own in recipes]
-    code = cache.code_key(*TRAINING_CODE, "data/images.py")
+    code = cache.code_key(*TRAINING_CODE, "data/images.py", "data/backbone.py")
     fine_tunes = bool(settings.backbone) or settings.last_block
     packages = ("torch", "numpy", *(("timm", "torchvision") if fine_tunes else ()))
     built_with = [cache.versions()[name] for name in packages], fine_tunes and precision()
