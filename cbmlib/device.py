@@ -1,7 +1,10 @@
 """Where tensors live, and the global state under which they are computed."""
 
+import re
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,26 +12,71 @@ from threadpoolctl import threadpool_limits
 
 from cbmlib.cache import versions
 from cbmlib.environment import precision
-from cbmlib.errors import CbmlibError
+from cbmlib.errors import CbmlibError, Note
+
+OTHER_BUILDS = "Install a build of PyTorch that suits it, from pytorch.org/get-started."
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
-    """Resolve "auto" to CUDA, MPS or the CPU, in that order, and check any other name."""
-    present = {
-        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
-        "mps": int(torch.backends.mps.is_available()),
-        "cpu": 1,
-    }
-    if name == "auto":
-        return torch.device(next(kind for kind, count in present.items() if count))
+    """Resolve "auto" to a CUDA card that works, or else to the CPU, and check any other name.
+
+    Apple's MPS is taken only by name, since cbmlib has never been run there.
+    """
     kind, _, index = str(name).partition(":")
-    if kind not in present or (index and not index.isdigit()):
+    if name == "auto":
+        obstacle = _cuda_obstacle()
+        if obstacle and torch.cuda.device_count():
+            warnings.warn(f"The CPU is used. {obstacle}", Note, stacklevel=1)
+        return torch.device("cpu" if obstacle else "cuda")
+    counts = {
+        "cpu": lambda: 1,
+        "cuda": lambda: torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        "mps": torch.backends.mps.is_available,
+    }
+    if kind not in counts or (index and not index.isdigit()):
         raise CbmlibError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
-    if int(index or 0) >= present[kind]:
-        raise CbmlibError(
-            f"PyTorch finds no device {str(name)!r} on this machine. Use auto or cpu."
-        )
+    if int(index or 0) >= counts[kind]():
+        cause = _cuda_obstacle() if kind == "cuda" else None
+        raise CbmlibError(f"{cause or f'PyTorch finds no device {str(name)!r}.'} Use auto or cpu.")
     return torch.device(name)
+
+
+def describe_choice(name: str | torch.device = "auto") -> str:
+    """Return a line that says which device `choose_device` takes, and why."""
+    with warnings.catch_warnings(action="ignore", category=Note):
+        device = choose_device(name)
+    line = f"Running on {provenance(device)['device']}."
+    if name != "auto" or device.type == "cuda":
+        return line
+    if torch.backends.mps.is_available():
+        return f"{line} Apple's GPU is untested, and is used only with the device mps."
+    return f"{line} {_cuda_obstacle()}"
+
+
+def _cuda_obstacle() -> str | None:
+    """Return a sentence on why no CUDA card can be used, or None if one can."""
+    build = f"PyTorch {torch.__version__}"
+    if not torch.backends.cuda.is_built():
+        return f"{build} was built without CUDA."
+    if not torch.cuda.is_available():
+        if not torch.cuda.device_count():  # this asks the driver, and works with an old one
+            return "PyTorch finds no NVIDIA card."
+        return (
+            f"{build} cannot start the card, whose driver may be older than CUDA "
+            f"{torch.version.cuda}. {OTHER_BUILDS}"
+        )
+    major, minor = torch.cuda.get_device_capability()
+    supported = re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    if supported and 10 * major + minor < min(map(int, supported)):
+        return f"The card's architecture, sm_{major}{minor}, is too old for {build}. {OTHER_BUILDS}"
+    return None
+
+
+@cache
+@torch.inference_mode(False)
+def index_on(device: torch.device, *columns: int) -> torch.Tensor:
+    """Return the columns as an index on the device. A list would be copied there at every use."""
+    return torch.tensor(columns, device=device)
 
 
 def provenance(device: torch.device, seed: int | None = None) -> dict[str, Any]:
@@ -58,11 +106,20 @@ def mixed_precision(device: torch.device, wanted: bool = True) -> AbstractContex
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed the CPU's and the device's generators, and hand the caller's back afterwards."""
+    """Seed the CPU's and the device's generators, and let cuDNN take only repeatable algorithms.
+
+    The caller's generators and choices come back afterwards.
+    """
     accelerators = [] if device.type == "cpu" else [device.index or 0]
+    cudnn = torch.backends.cudnn
+    callers_choices = cudnn.deterministic, cudnn.benchmark
     with torch.random.fork_rng(accelerators, device_type=device.type):
         (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
-        yield
+        cudnn.deterministic, cudnn.benchmark = True, False
+        try:
+            yield
+        finally:
+            cudnn.deterministic, cudnn.benchmark = callers_choices
 
 
 def random_state(device: torch.device) -> list[torch.Tensor]:

@@ -75,11 +75,25 @@ def pictures(easy, tmp_path):
     return replace(easy, splits=splits), tmp_path / "w.safetensors"
 
 
+@pytest.fixture(scope="module")
+def with_category(easy):
+    """`easy`, with its class as a category of four states in place of the first two concepts."""
+    splits = {
+        name: replace(split, c=np.column_stack([np.eye(4)[split.y], split.c[:, 2]]))
+        for name, split in easy.splits.items()
+    }
+    names = [*(f"kind={state}" for state in "pqrs"), "c"]
+    return replace(easy, splits=splits, concept_names=names, groups={"kind": [0, 1, 2, 3]})
+
+
+@pytest.mark.parametrize("dataset", ["easy", "with_category"])
 @pytest.mark.parametrize("name", RECIPES)
-def test_no_step_waits_for_the_gpu(name, easy):
-    model = train(name, easy, SETTINGS.changed(dropout=0.1), device=CUDA)
+def test_no_step_waits_for_the_gpu(name, dataset, request):
+    data = request.getfixturevalue(dataset)
+    model = train(name, data, SETTINGS.changed(dropout=0.1), device=CUDA)
+    assert bool(model.spec.categories) == (dataset == "with_category")
     for stage in descents(model):
-        assert_no_wait(model, stage, batch_of(easy["test"], CUDA))
+        assert_no_wait(model, stage, batch_of(data["test"], CUDA))
 
 
 @pytest.mark.parametrize("name", [name for name in RECIPES if name != "beyond-cbm"])
@@ -132,3 +146,12 @@ def test_fine_tuning_uses_bfloat16_and_does_not_wait(pictures, cache, monkeypatc
     batch = Batch(x, torch.ones(8, 3, device=CUDA), torch.ones(8, dtype=torch.long, device=CUDA))
     assert_no_wait(model, RECIPES["cem"].stages[0], batch)
     assert set(types) == {torch.float32 if IS_REHEARSAL else torch.bfloat16}
+
+
+def test_fine_tuning_twice_gives_the_same_weights(pictures, cache):
+    data, weights = pictures
+    settings = SETTINGS.changed(backbone="test_resnet", image_size=32, optimiser="sgd")
+    first, second = (
+        train("cem", data, settings, device=CUDA, weights=weights).state_dict() for _ in range(2)
+    )
+    assert [name for name in first if not torch.equal(first[name], second[name])] == []

@@ -13,6 +13,7 @@ from torchvision import transforms
 
 from benchmarks.speed.timing import Row, compared, in_turn
 from cbmlib.data import ConceptData, Images, Split
+from cbmlib.device import seeded
 from cbmlib.models import Settings, Stage
 from cbmlib.models.base import Batch
 from cbmlib.training import train
@@ -73,8 +74,9 @@ def rates(
         "DataLoader": lambda: loader,
     }
     epochs = {name: epoch(source) for name, source in sources.items()}
-    in_turn(epochs, 1)  # the first sets up cuDNN and the workers
-    seconds = in_turn(epochs, rounds)
+    with seeded(0, device):  # so that cuDNN is set as in training
+        in_turn(epochs, 1)  # the first sets up cuDNN and the workers
+        seconds = in_turn(epochs, rounds)
     note = f"{steps} steps of {size} images at {settings.image_size} px; {workers} loader workers"
     return [
         compared(name, seconds["ours"], seconds[name], "s", target, note)

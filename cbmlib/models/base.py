@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cbmlib.backbones import held_network, normalised
 from cbmlib.data.backbone import Backbone
-from cbmlib.device import mixed_precision
+from cbmlib.device import index_on, mixed_precision
 from cbmlib.models.settings import Settings
 
 
@@ -146,21 +146,23 @@ class Bottleneck(nn.Module):
 
     def competing(self, logits: Tensor) -> Tensor:
         """Logits (rows, k) whose sigmoids are a softmax over each category's states."""
-        for states in self.categories:
-            own = logits[:, states]
-            itself = torch.eye(len(states), dtype=torch.bool, device=own.device)
-            others = own[:, None].masked_fill(itself, -torch.inf).logsumexp(2)
-            logits = logits.clone()
-            logits[:, states] = own - others
+        for columns in self.categories:
+            states = index_on(logits.device, *columns)
+            scores = logits[:, states]
+            itself = torch.eye(len(states), dtype=torch.bool, device=logits.device)
+            others = scores[:, None].masked_fill(itself, -torch.inf).logsumexp(2)
+            logits = logits.index_copy(1, states, scores - others)
         return logits
 
     def decided(self, logits: Tensor) -> Tensor:
         """Logits (rows, k) that are 0 or more for each category's likeliest state alone."""
-        for states in self.categories:
-            own = logits[:, states]
-            best = own.argmax(1, keepdim=True) == torch.arange(len(states), device=own.device)
-            logits = logits.clone()
-            logits[:, states] = torch.where(best, own.clamp(min=0), own.clamp(max=-1e-6))
+        for columns in self.categories:
+            states = index_on(logits.device, *columns)
+            scores = logits[:, states]
+            places = torch.arange(len(states), device=logits.device)
+            is_best = scores.argmax(1, keepdim=True) == places
+            signed = torch.where(is_best, scores.clamp(min=0), scores.clamp(max=-1e-6))
+            logits = logits.index_copy(1, states, signed)
         return logits
 
 
