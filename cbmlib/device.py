@@ -36,8 +36,9 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     if kind not in counts or (index and not index.isdigit()):
         raise CbmlibError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
     if int(index or 0) >= counts[kind]():
-        cause = _cuda_obstacle() if kind == "cuda" else None
-        raise CbmlibError(f"{cause or f'PyTorch finds no device {str(name)!r}.'} Use auto or cpu.")
+        obstacle = _cuda_obstacle() if kind == "cuda" else None
+        advice = f"{obstacle} Otherwise use auto or cpu." if obstacle else "Use auto or cpu."
+        raise CbmlibError(f"PyTorch finds no device {str(name)!r} on this machine. {advice}")
     return torch.device(name)
 
 
@@ -60,7 +61,7 @@ def _cuda_obstacle() -> str | None:
         return f"{build} was built without CUDA."
     if not torch.cuda.is_available():
         if not torch.cuda.device_count():  # this asks the driver, and works with an old one
-            return "PyTorch finds no NVIDIA card."
+            return "There is no NVIDIA card, or it has no driver."
         return (
             f"{build} cannot start the card, whose driver may be older than CUDA "
             f"{torch.version.cuda}. {OTHER_BUILDS}"
