@@ -18,8 +18,8 @@ from cbmlib import CbmlibError
 from cbmlib.tables import read_table
 from cbmlib.tables.cells import read_classes, read_numbers
 from cbmlib.tables.columns import concept_columns
+from cbmlib.tables.encodings import NOT_UTF8
 from cbmlib.tables.files import LIMITS, as_csv, read_arrays, read_text
-from cbmlib.tables.table import NOT_UTF8
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 LABELS = ["café", "Größe; groß", 'the "best", really', "two\nlines", "None", "007", "=1+1"]
@@ -141,9 +141,53 @@ def test_the_encoding_of_a_short_file_is_never_guessed(text, tmp_path):
     assert read_text(tmp_path / "a") == (text, [NOT_UTF8])
 
 
-def test_bytes_that_windows_1252_lacks_stay_distinct_and_get_the_note(tmp_path):
-    (tmp_path / "a").write_bytes(b"\x81\x8d")
-    assert read_text(tmp_path / "a") == ("\x81\x8d", [NOT_UTF8])
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [
+        ("здоров,болен", "cp1251"),
+        ("да,нет", "koi8-r"),
+        ("ζωή,ψήφω", "cp1253"),
+        ("כן,לא", "cp1255"),
+        ("نعم,لا", "cp1256"),
+        ("mały,duży,średni", "cp1250"),
+        ("健康,病気", "shift_jis"),
+        ("はい,いいえ", "euc-jp"),
+        ("男,女", "gbk"),
+        ("正常,異常", "big5"),
+        ("정상,이상", "euc-kr"),
+        ("café,thé", "mac-roman"),
+        ("grün,weiß", "cp850"),
+    ],
+)
+def test_another_script_stops_until_its_encoding_is_named(words, encoding, tmp_path):
+    (tmp_path / "a").write_bytes(words.encode(encoding))
+    with pytest.raises(CbmlibError, match="--encoding"):
+        read_text(tmp_path / "a")
+    assert read_text(tmp_path / "a", encoding=encoding) == (words, [])
+    (tmp_path / "a").write_bytes(words.encode())
+    assert read_text(tmp_path / "a", encoding=encoding) == (words, [])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "informação,não,é",
+        "ÉTÉ,à côté,«ça»,œuf",
+        "hyvä,pää,jäätelö",
+        "¿Sí?,niño,1º",
+        "µg/m³,°C,££££",
+    ],
+)
+def test_western_text_needs_no_option(words, tmp_path):
+    (tmp_path / "a").write_bytes(words.encode("cp1252"))
+    assert read_text(tmp_path / "a") == (words, [NOT_UTF8])
+
+
+def test_a_wrong_encoding_is_refused_and_utf_16_needs_no_mark():
+    for encoding, message in (("ascii", "neither UTF-8 nor ascii"), ("rot13", "Unknown encoding")):
+        with pytest.raises(CbmlibError, match=message):
+            read(CLEAN.replace("a,1", "é,1").encode("cp1252"), encoding=encoding)
+    assert read(CLEAN.encode("utf-16-le"), encoding="utf-16-le") == read(CLEAN)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +233,7 @@ SHEET = [["label", "ripe", "z_1"], ["a", 1, 2]]
         (CLEAN.replace("a,1", '"a,1'), "Line 2"),
         (CLEAN + "Total,1,-1.25", "Line 5 .*totals"),
         (CLEAN.replace("a,1", '"a,1').replace("b,,", 'b",,'), "Line 2 .*swallow the next 2 rows"),
-        (CLEAN.replace("label", "класс").encode("cp1251"), "Unknown column .* save it as UTF-8"),
+        (CLEAN.replace("label", "класс").encode("cp1251"), "not UTF-8.*--encoding"),
         (CLEAN + 'a,1,"2', "Line 5 .*quote"),
         (CLEAN.replace("ripe", "rip"), "Unknown column 'ripe'. Did you mean 'rip'"),
         (CLEAN.replace("z_1", "ripe"), "two columns"),

@@ -58,6 +58,10 @@ READING = {
     "uncertain": _option(str, "no|yes|unknown", "What -1 means among yes and no.", FILES),
     "sheet": _option(str, None, "Of an xlsx file, if several fit.", FILES),
     "decimal": _option(str, None, "The decimal mark, . or , if the table leaves it open.", FILES),
+    "encoding": _option(str, None, "Of text files that are not UTF-8, such as cp1251.", FILES),
+    "letter_case": _option(
+        str, "keep|ignore", "Whether AA and aa are two values, where both are common.", FILES
+    ),
     "image_root": _option(Path, "DIR", "Where the images lie. Default: by the table.", BACKBONE),
     "backbone": _option(
         str, None, "A frozen network. Default: ResNet-18, or all-MiniLM-L6-v2 for text.", BACKBONE

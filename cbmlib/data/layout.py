@@ -28,6 +28,8 @@ class Layout:
     image: str | None = None
     text: str | None = None
     marks: dict[str, str] = field(default_factory=dict)  # as in `Table`
+    encoding: str | None = None  # of files that are not UTF-8, as the user named it
+    names_classes: bool = True  # as in `read_table`
 
     @property
     def concept_names(self) -> list[str]:
@@ -51,7 +53,10 @@ class Layout:
         wanted = [as_pattern([own.name]) for own in self.features] or [
             self.image or self.text or ""
         ]
-        return read_sources(sources, wanted, **options, images=self.image)
+        options["encoding"] = options.get("encoding") or self.encoding
+        return read_sources(
+            sources, wanted, **options, images=self.image, names_classes=self.names_classes
+        )
 
     def inputs(self, table: Table, image_root: str | Path | None = None) -> np.ndarray | Raw:
         """The images, the texts, or else the numbers and then the categories."""

@@ -62,6 +62,8 @@ def from_table(
     weights: str | Path | None = None,
     sheet: str | None = None,
     decimal: str | None = None,
+    encoding: str | None = None,
+    letter_case: str | None = None,
     seed: int = 0,
 ) -> TableData:
     """Read a dataset as `cbmlib train` does. Each option, such as --image-root, is a parameter.
@@ -92,6 +94,10 @@ def from_table(
         The frozen network for images (of timm) or texts (of Hugging Face), and a state dict for it.
     sheet, decimal : str, optional
         A workbook's sheet, and the decimal mark, where the file leaves them open.
+    encoding : str, optional
+        That of text files which are not UTF-8, such as "cp1251". It holds for new rows too.
+    letter_case : {"keep", "ignore"}, optional
+        Whether AA and aa are two values or one, where a column has both often.
     seed : int
         Fixes the split.
 
@@ -131,9 +137,11 @@ def from_table(
         join=join,
         on=on,
         images=(image or "image") if is_listing else None,
+        encoding=encoding,
+        letter_case=letter_case,
     )
     if class_concepts is not None:
-        rows, listed = with_class_concepts(rows, label, class_concepts)
+        rows, listed = with_class_concepts(rows, label, class_concepts, encoding)
         concepts = concepts or as_pattern(listed)
     if features is None and text is None and image is None:
         image = _image_column(rows)
@@ -150,6 +158,7 @@ def from_table(
         [feature_column(rows, name) for name in roles["features"]],
         next(iter(roles["image"]), None),
         next(iter(roles["text"]), None),
+        encoding=encoding,
     )
     data = _dataset(rows, layout, labels, roles, no_group, image_root, seed)
     warn_of(data.notes)

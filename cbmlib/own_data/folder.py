@@ -14,8 +14,11 @@ from cbmlib.models import ConceptModel, load, save
 from cbmlib.models.storage import stored_checksum, with_weights
 from cbmlib.own_data import ANCHOR, LAYOUT, METRICS, MODEL
 from cbmlib.tables.columns import Column
+from cbmlib.tables.encodings import WESTERN
 
-FORMAT_VERSION = 2  # version 1 had no checksum, and named the backbone, as the model now does
+# Version 1 had no checksum, and named the backbone, as the model now does. Up to version 2, all
+# text but Unicode was Windows-1252, Parquet's classes were numbers, and no states were hidden.
+FORMAT_VERSION = 3
 
 
 def save_folder(folder: Path, model: ConceptModel, layout: Layout) -> str:
@@ -66,6 +69,8 @@ def load_folder(folder: Path, device: str, weights: Path | None) -> tuple[Concep
         else:
             layout = Layout(**{k: v for k, v in stored.items() if k != "format_version"} | columns)
             belong = checksum == _checksum(stored, folder)
+        if stored["format_version"] <= 2:
+            layout = replace(layout, encoding=WESTERN, names_classes=False)
     except CbmlibError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:

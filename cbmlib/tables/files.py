@@ -14,7 +14,9 @@ import pandas as pd
 from numpy.lib import format as npy
 
 from cbmlib.errors import CbmlibError
-from cbmlib.tables.table import NOT_UTF8, plain
+from cbmlib.tables.encodings import decoded
+from cbmlib.tables.foreign import refuse_foreign_table
+from cbmlib.tables.table import plain
 
 LIMITS = {
     "rows": 1_100_000,  # a full spreadsheet
@@ -22,8 +24,7 @@ LIMITS = {
     "cells": 500_000_000,
     "bytes unpacked": 4_000_000_000,
 }
-# Tried in this order after a byte-order mark. Latin-1 takes any bytes, so nothing is ever guessed.
-ENCODINGS = ("utf-8", "windows-1252", "latin-1")
+SIGNATURE = 2**16  # bytes that tell a file's format. Long comments may open an ARFF file.
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")  # with their full-width forms
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
@@ -43,7 +44,7 @@ def first_bytes(path: Path) -> bytes:
         raise CbmlibError(f"There is no file {path}.")
     require_within(path, size=path.stat().st_size)
     with path.open("rb") as file:
-        if start := file.read(8):
+        if start := file.read(SIGNATURE):
             return start
     raise CbmlibError(f"{path} is empty. Save it again.")
 
@@ -60,10 +61,10 @@ def parsing(path: Path, kind: str) -> Iterator[None]:
         ) from error
 
 
-def read_text(path: Path, limit_rows: bool = True) -> tuple[str, list[str]]:
-    """The text of a file, gzipped or not, and a note if it is not Unicode."""
-    from bs4 import UnicodeDammit  # slow to import
-
+def read_text(
+    path: Path, limit_rows: bool = True, encoding: str | None = None
+) -> tuple[str, list[str]]:
+    """Return the text of a file, gzipped or not, and a note if its encoding was assumed."""
     opener = gzip.open if first_bytes(path).startswith(b"\x1f\x8b") else open
     with parsing(path, "text"), opener(path, "rb") as file:
         size = lines = 0
@@ -71,8 +72,9 @@ def read_text(path: Path, limit_rows: bool = True) -> tuple[str, list[str]]:
             size, lines = size + len(block), lines + block.count(b"\n")
             require_within(path, rows=lines * limit_rows, size=size)
         file.seek(0)
-        decoded = UnicodeDammit(file.read(), user_encodings=ENCODINGS)
-    return decoded.unicode_markup or "", [NOT_UTF8] * (decoded.original_encoding in ENCODINGS[1:])
+        content = file.read()
+    refuse_foreign_table(path, content[:SIGNATURE])
+    return decoded(content, path, encoding)
 
 
 def read_arrays(

@@ -18,6 +18,7 @@ import pandas as pd
 
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.tables.files import first_bytes, parsing, read_text, require_within
+from cbmlib.tables.foreign import refuse_foreign_table
 from cbmlib.tables.table import TEXT, Header, Table, plain
 
 FRAME = Path("the data frame")  # what messages call one
@@ -32,14 +33,22 @@ Row = tuple[int, list[str]]  # its line, counted from 1, and its cells
 
 
 def read_table(
-    path: Path, wanted: Sequence[str], sheet: str | None = None, decimal: str | None = None
+    path: Path,
+    wanted: Sequence[str],
+    sheet: str | None = None,
+    decimal: str | None = None,
+    *,
+    encoding: str | None = None,
+    names_classes: bool = True,
 ) -> Table:
-    """The header is the row that best matches the names or patterns `wanted`."""
+    """Read one file. Its header is the row that best matches the names or patterns `wanted`.
+
+    Without `names_classes`, Parquet gives its class numbers, and not the names stored for them.
+    """
     if decimal is not None:
         require_known("decimal mark", decimal, (".", ","))
     start = first_bytes(path)
-    if start.startswith(b"\xd0\xcf"):
-        raise CbmlibError(f"{path} is an old or a locked Excel file. Save it as plain xlsx or CSV.")
+    refuse_foreign_table(path, start)
     if start.startswith(b"PK\x03\x04"):
         with parsing(path, "an xlsx file"), warnings.catch_warnings(action="ignore"):  # on styles
             return Table.of(path, *_from_workbook(path, wanted, sheet), decimal=decimal)
@@ -47,9 +56,9 @@ def read_table(
         raise CbmlibError(f"{path} is not an xlsx file, so it has no sheets. Leave --sheet out.")
     if start.startswith(b"PAR1"):
         with parsing(path, "a Parquet file"):
-            return Table.of(path, *_typed().from_parquet(path), decimal=decimal)
+            return Table.of(path, *_typed().from_parquet(path, names_classes), decimal=decimal)
 
-    text, notes = read_text(path)
+    text, notes = read_text(path, encoding=encoding)
     if "\0" in text:
         raise CbmlibError(f"{path} is not CSV, TSV, JSON Lines, xlsx or Parquet. Save it as CSV.")
     if _JSON.match(text):
@@ -82,6 +91,16 @@ def from_frame(frame: pd.DataFrame, decimal: str | None = None) -> Table:
     return Table.of(
         FRAME, *_typed().from_values(columns, range(1, len(frame) + 1)), decimal=decimal
     )
+
+
+def from_other_frame(frame: Any, decimal: str | None, names_classes: bool) -> Table:
+    """Read a table of Polars, PyArrow or another library that offers an Arrow stream."""
+    if not hasattr(frame, "__arrow_c_stream__") or getattr(frame, "ndim", 2) != 2:
+        raise CbmlibError(
+            f"A table is a path, or a data frame of pandas, Polars or PyArrow, and not a "
+            f"{type(frame).__name__}. Make one of it, or save it as Parquet."
+        )
+    return Table.of(FRAME, *_typed().from_arrow_table(frame, names_classes), decimal=decimal)
 
 
 def _typed() -> ModuleType:

@@ -13,7 +13,7 @@ import pandas as pd
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.tables.cells import key_of, number_of
 from cbmlib.tables.files import parsing, read_text, require_within
-from cbmlib.tables.formats import from_frame, read_table
+from cbmlib.tables.formats import from_frame, from_other_frame, read_table
 from cbmlib.tables.paths import SUFFIX, image_files, names_images, stem
 from cbmlib.tables.table import (
     SPLIT_OF_FILE,
@@ -46,6 +46,9 @@ def read_sources(
     join: Source | None = None,
     on: str | None = None,
     images: str | None = None,
+    encoding: str | None = None,
+    letter_case: str | None = None,
+    names_classes: bool = True,
 ) -> Table:
     """The rows of all `sources`, with the columns of `join` beside them.
 
@@ -56,12 +59,16 @@ def read_sources(
         if isinstance(source, pd.DataFrame):
             return from_frame(source, decimal)
         if not isinstance(source, str | Path):
-            raise CbmlibError(f"A table is a path or a data frame, not {type(source).__name__}.")
+            return from_other_frame(source, decimal, names_classes)
         path = Path(source).expanduser()
         if images and (path.is_dir() or SUFFIX.search(path.name)):
             return _listing(path, images)
-        return read_table(path, wanted, sheet, decimal)
+        return read_table(
+            path, wanted, sheet, decimal, encoding=encoding, names_classes=names_classes
+        )
 
+    if letter_case is not None:
+        require_known("--letter-case", letter_case, ("keep", "ignore"))
     if isinstance(sources, Mapping):
         splits = [SPLITS[require_known("split", name, SPLITS)] for name in sources]
         table = _stacked([*map(read, sources.values())], splits)
@@ -71,6 +78,7 @@ def read_sources(
         table = _stacked(tables, _splits_named([own.path for own in tables]))
     if join is None and on is not None:
         raise CbmlibError("--on needs a second table. Give it as --join.")
+    table = replace(table, letter_case=letter_case)
     return table if join is None else _joined(table, read(join), on)
 
 
@@ -227,9 +235,12 @@ def _beside(table: Table, other: Table, partners: np.ndarray, key: str) -> Table
     return replace(table, header=Header(names), cells=cells, joined=table.joined | joined)
 
 
-def with_class_concepts(table: Table, label: str, source: Source) -> tuple[Table, list[str]]:
+def with_class_concepts(
+    table: Table, label: str, source: Source, encoding: str | None
+) -> tuple[Table, list[str]]:
     """Each row gets its class's row of a class-by-concept matrix. Also returns the concepts."""
-    matrix = from_frame(source) if isinstance(source, pd.DataFrame) else _matrix(Path(source))
+    is_file = isinstance(source, str | Path)
+    matrix = _matrix(Path(source), encoding) if is_file else read_sources(source, [])
 
     def loose(cells: pd.Series) -> pd.Series:
         """CUB numbers its folders, and AwA writes + for a space."""
@@ -245,28 +256,30 @@ def with_class_concepts(table: Table, label: str, source: Source) -> tuple[Table
     return _beside(table, matrix, np.asarray(partners), ""), concepts
 
 
-def _matrix(path: Path) -> Table:
+def _matrix(path: Path, encoding: str | None) -> Table:
     """A table whose first column names the classes; or bare numbers, with names in files beside."""
     path = path.expanduser()
-    text = "" if path.suffix.lower() in (".xlsx", ".parquet") else read_text(path)[0]
+    is_text = path.suffix.lower() not in (".xlsx", ".parquet")
+    text = read_text(path, encoding=encoding)[0] if is_text else ""
     if not re.fullmatch(r"[\d\s,.eE+-]+", text):
-        return read_table(path, ["*"])
+        return read_table(path, ["*"], encoding=encoding)
     with parsing(path, "a matrix"):
         values = np.loadtxt(io.StringIO(text.replace(",", " ")), ndmin=2)
     if 1 < values.max() <= 100 and (values % 1).any():  # percentages, as CUB and AwA give them
         values = values.clip(min=0) / 100
-    classes, concepts = map(_names_beside, (path, path), NAME_FILES, values.shape)
+    classes = _names_beside(path, "class", values.shape[0], encoding)
+    concepts = _names_beside(path, "concept", values.shape[1], encoding)
     cells = pd.DataFrame(values, range(1, len(values) + 1), range(1, len(concepts) + 1))
     cells.insert(0, 0, pd.array(classes, TEXT))
     return Table.of(path, Header(["", *concepts]), cells)
 
 
-def _names_beside(matrix: Path, kind: str, count: int) -> list[str]:
+def _names_beside(matrix: Path, kind: str, count: int, encoding: str | None) -> list[str]:
     """One on each line, after any running number."""
     folders = matrix.resolve().parents[:2]  # CUB keeps its matrix one folder down
     files = [folder / f"{name}.txt" for folder in folders for name in NAME_FILES[kind]]
     for file in filter(Path.is_file, files):
-        lines = filter(str.strip, read_text(file)[0].splitlines())
+        lines = filter(str.strip, read_text(file, encoding=encoding)[0].splitlines())
         if len(names := [re.sub(r"^\s*\d+\s+(?=\S)", "", line).strip() for line in lines]) == count:
             return names
     raise CbmlibError(

@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 
 from cbmlib.errors import CbmlibError, require_known
+from cbmlib.tables.encodings import NOT_UTF8
 
 TEXT = "string[pyarrow]"
 TOTALS = ("total", "totals", "grand total", "sum", "mean", "average", "summe", "gesamt")
-NOT_UTF8 = "The file was read as Windows-1252. If its names look garbled, save it as UTF-8."
 THE_REST = "*"
 NO_PLAIN_VALUE = "<no plain value>"  # stands for a cell of nested lists or the like
 SINGLE_ROLES = ("label", "image", "text", "split", "group")  # each is one column
@@ -101,6 +101,7 @@ class Table:
     header: Header
     cells: pd.DataFrame  # by (file, line) and position: stripped text, floats or images' bytes
     decimal: str | None = None  # the user's word on what 1,234 and 1.234 mean
+    letter_case: str | None = None  # the user's word on whether AA and aa are two values
     points_are_usual: bool = True  # not so between semicolons
     notes: list[str] = field(default_factory=list)  # how anything surprising was read
     # For the mark in a number such as 1.234, the decimal mark by which it is read.

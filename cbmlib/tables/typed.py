@@ -1,5 +1,6 @@
 """Columns that have types of their own, as in Parquet, JSON and data frames, as plain cells."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from cbmlib.tables.table import NO_PLAIN_VALUE, TEXT, Header
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
-def from_parquet(path: Path) -> tuple[Header, pd.DataFrame]:
+def from_parquet(path: Path, names_classes: bool) -> tuple[Header, pd.DataFrame]:
     with parquet.ParquetFile(path) as file:
         about = file.metadata
         groups = [about.row_group(index) for index in range(about.num_row_groups)]
@@ -23,8 +24,38 @@ def from_parquet(path: Path) -> tuple[Header, pd.DataFrame]:
         width = values // max(about.num_rows, 1)
         require_within(path, about.num_rows, width, sum(g.total_byte_size for g in groups))
         stored = file.read()
-    columns = list(zip(stored.column_names, stored.columns, strict=True))
-    return _from_arrow(columns, range(1, len(stored) + 1))
+    return from_arrow_table(stored, names_classes)
+
+
+def from_arrow_table(source: Any, names_classes: bool) -> tuple[Header, pd.DataFrame]:
+    """Convert anything that offers an Arrow stream, such as a frame of Polars.
+
+    Hugging Face's datasets store a class as a number, and its name in the table's metadata.
+    """
+    table = pa.table(source)
+    metadata = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+    features = metadata.get("info", {}).get("features", {}) if names_classes else {}
+    columns = []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if "ClassLabel" in str(features.get(name)):
+            column = _as_arrow([_class_names(cell, features[name]) for cell in column.to_pylist()])
+        columns.append((name, column))
+    return _from_arrow(columns, range(1, len(table) + 1))
+
+
+def _class_names(cell: Any, feature: Any) -> Any:
+    """Return the cell with a name for each class number in it. A hidden class, -1, is a blank."""
+    if isinstance(feature, list):
+        feature = feature[0]
+    if feature.get("_type") in ("Sequence", "List", "LargeList"):
+        feature = feature["feature"]
+    if isinstance(cell, list):
+        return [_class_names(item, feature) for item in cell]
+    if isinstance(cell, dict):
+        return {key: _class_names(item, feature.get(key, {})) for key, item in cell.items()}
+    if feature.get("_type") == "ClassLabel" and isinstance(cell, int):
+        return feature["names"][cell] if cell >= 0 else None
+    return cell
 
 
 def from_values(

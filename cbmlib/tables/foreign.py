@@ -1,0 +1,85 @@
+"""Formats that cbmlib has no parser for, each with a line of Python that converts it."""
+
+import re
+from pathlib import Path
+
+from cbmlib.errors import CbmlibError
+
+_TO_CSV = ".to_csv('table.csv', index=False)"
+_TO_TIFF = "PIL.Image.fromarray({}.astype('float32')).save(path + '.tif')"
+
+# Each format's name, a pattern for the first bytes of its files, and its conversion.
+TABLES = {
+    "an ARFF file": (
+        rb"(?i)(\xef\xbb\xbf)?(\s|%[^\n]*\n)*@relation\s",
+        "pandas.DataFrame(scipy.io.arff.loadarff(path)[0])"
+        ".map(lambda cell: cell.decode() if type(cell) is bytes else cell)" + _TO_CSV,
+    ),
+    "an old or a locked Excel file": (rb"\xd0\xcf\x11\xe0", "pandas.read_excel(path)" + _TO_CSV),
+    "an OpenDocument spreadsheet": (
+        rb"PK.{28}mimetype.{0,64}opendocument",
+        "pandas.read_excel(path)" + _TO_CSV,
+    ),
+    "a Stata file": (rb"<stata_dta>|[q-s][\x01\x02]\x01\0", "pandas.read_stata(path)" + _TO_CSV),
+    "an SPSS file": (rb"\$FL[23]", "pandas.read_spss(path)" + _TO_CSV),
+    "a SAS file": (
+        rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}",
+        "pandas.read_sas(path, encoding='latin-1')" + _TO_CSV,
+    ),
+    "a Feather file": (rb"ARROW1\0|FEA1\0", "pandas.read_feather(path)" + _TO_CSV),
+    "an R data file": (rb"(RD[XA][23]\n)?X\n\0", "pyreadr.read_r(path).popitem()[1]" + _TO_CSV),
+    "an HDF5 file": (rb"\x89HDF", "pandas.read_hdf(path)" + _TO_CSV),
+    "a MATLAB file": (rb"MATLAB \d\.", "pandas.DataFrame(scipy.io.loadmat(path)[NAME])" + _TO_CSV),
+    "a NumPy array": (rb"\x93NUMPY", "pandas.DataFrame(numpy.load(path))" + _TO_CSV),
+    "an SQLite database": (
+        rb"SQLite format 3\0",
+        "pandas.read_sql('select * from NAME', sqlite3.connect(path))" + _TO_CSV,
+    ),
+    "packed with bzip2, xz or Zstandard": (
+        rb"BZh\d1AY|\xfd7zXZ|\(\xb5/\xfd",
+        "pandas.read_csv(path)" + _TO_CSV,
+    ),
+    "a pickle, and opening one runs its code": (
+        rb"\x80[\x02-\x05]",
+        "pandas.read_pickle(a_path_that_you_trust)" + _TO_CSV,
+    ),
+}
+# Likewise, with a pattern for the files' suffixes.
+IMAGES = {
+    "a DICOM file": ("dcm|dicom|ima", _TO_TIFF.format("pydicom.dcmread(path).pixel_array")),
+    "a NIfTI or Analyze volume": (
+        r"nii|nii\.gz|hdr|mgz",
+        _TO_TIFF.format("nibabel.load(path).get_fdata()[:, :, SLICE]"),
+    ),
+    "an NRRD or MetaImage volume": (
+        "nrrd|nhdr|mha|mhd",
+        _TO_TIFF.format("SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(path))[SLICE]"),
+    ),
+    "a NumPy array": ("npy", _TO_TIFF.format("numpy.load(path)")),
+    "a HEIF photograph": ("hei[cf]", "pillow_heif.open_heif(path).to_pillow().save(path + '.png')"),
+    "a PDF or SVG document": ("pdf|svg", "pymupdf.open(path)[0].get_pixmap().save(path + '.png')"),
+    "a video": (
+        "mp4|mov|avi|mkv|webm",
+        "next(av.open(path).decode(video=0)).to_image().save(path + '.png')",
+    ),
+}
+
+
+def refuse_foreign_table(path: Path, start: bytes) -> None:
+    """Raise if a file that begins with `start` is in one of the formats of `TABLES`."""
+    for kind, (signature, conversion) in TABLES.items():
+        if re.match(signature, start, re.DOTALL):
+            raise CbmlibError(
+                f"{path} is {kind}. cbmlib does not read that. Convert it in Python: {conversion}"
+            )
+
+
+def refuse_foreign_image(name: str, start: bytes = b"") -> None:
+    """Raise if the file `name`, which begins with `start`, is in one of the formats of `IMAGES`."""
+    suffixed = f"{name}.dcm" if start[128:132] == b"DICM" else name  # many have no suffix
+    for kind, (suffixes, conversion) in IMAGES.items():
+        if re.search(rf"\.({suffixes})$", suffixed, re.IGNORECASE):
+            raise CbmlibError(
+                f"{name} is {kind}. cbmlib does not read that. Convert each in Python, and name "
+                f"the new files in the table: {conversion}"
+            )
