@@ -27,7 +27,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from cbmlib import __version__
-from cbmlib.environment import atomic_path, cache_folder
+from cbmlib.environment import TEMPORARY_PREFIX, atomic_path, cache_folder
 
 FORMAT_VERSION = 1
 KINDS = {
@@ -39,7 +39,10 @@ KINDS = {
     "scratch": "datasets handed to workers",
 }
 WRITING = 600  # seconds for which an unfinished file may still have a writer
-ENTRY = re.compile(r"[0-9a-f]{24}(-\d+)?\.(safetensors|npy|json)$|[0-9a-f]{32}[/\\]data$")
+ENTRY_NAME = re.compile(r"([\w-]+-)?[0-9a-f]{24}\.safetensors")
+ARRAY_NAME = re.compile(r"[0-9a-f]{24}\.npy")
+UNFINISHED_NAME = re.compile(re.escape(TEMPORARY_PREFIX) + r"[0-9a-f]{32}\.\w+")
+ARRAY_SIGNATURE = b"a cbmlib cache entry"  # ends an npy file, where NumPy ignores it
 IN_MEMORY = 2**28  # bytes of one array, at most
 PACKAGES = ("torch", "torchvision", "timm", "numpy", "scipy", "scikit-learn", "xgboost")
 # A key names their functions and classes, and reads the code of all others.
@@ -242,10 +245,13 @@ def joined(chunks: Callable[[], Iterator[np.ndarray]], rows: int, path: Path) ->
         npy.write_array_header_1_0(file, header)
         for part in chunks():
             file.write(part.tobytes())
+        file.write(ARRAY_SIGNATURE)
     return np.load(path, mmap_mode="c")
 
 
 def _holds(path: Path, parts: Iterable[np.ndarray], shape: tuple[int, int]) -> bool:
+    if not _is_signed(path):
+        return False
     try:
         stored, start = np.load(path, mmap_mode="r"), 0
     except Exception:  # a damaged header is parsed as Python text, which fails in many ways
@@ -257,7 +263,14 @@ def _holds(path: Path, parts: Iterable[np.ndarray], shape: tuple[int, int]) -> b
     return stored.shape == shape
 
 
-# Scratch folders, listing and clearing. Files that cbmlib did not name are left alone.
+def _is_signed(array_file: Path) -> bool:
+    with array_file.open("rb") as file:
+        file.seek(max(0, array_file.stat().st_size - len(ARRAY_SIGNATURE)))
+        return file.read() == ARRAY_SIGNATURE
+
+
+# Scratch folders, listing and clearing. The cache folder may also hold a user's files, whose names
+# can be hashes too. So a file is ours only if its content, or "cbmlib" in its name, says so.
 
 
 @contextmanager
@@ -266,7 +279,7 @@ def scratch_folder() -> Iterator[Path]:
     root = cache_folder() / "scratch"
     root.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_scratch()
-    folder = root / uuid.uuid4().hex
+    folder = root / f"cbmlib-{uuid.uuid4().hex}"
     try:
         with FileLock(folder.with_suffix(".lock")):
             folder.mkdir(mode=0o700)  # it holds a pickle, which nobody else may replace
@@ -276,12 +289,16 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def sizes(kind: str) -> dict[Path, int]:
-    found = {}
-    for path in (cache_folder() / kind).rglob("*"):
-        if ENTRY.search(str(path)):
-            with suppress(FileNotFoundError):  # another process may be at work
-                found[path] = path.stat().st_size
-    return found
+    """Return the bytes of each file of this kind that cbmlib wrote."""
+    if kind == "scratch":
+        files = [file for folder in _scratch_folders() for file in folder.glob("*")]
+    else:
+        files = [file for file in (cache_folder() / kind).glob("*") if _is_our_file(file)]
+    bytes_by_file = {}
+    for file in files:
+        with suppress(FileNotFoundError):  # another process may be at work
+            bytes_by_file[file] = file.stat().st_size
+    return bytes_by_file
 
 
 def clear(kind: str) -> int:
@@ -292,14 +309,35 @@ def clear(kind: str) -> int:
     else:
         for path in before:
             with suppress(FileNotFoundError):
-                if not path.name.startswith(".") or time.time() - path.stat().st_mtime > WRITING:
+                is_recent = time.time() - path.stat().st_mtime < WRITING
+                if not (is_recent and UNFINISHED_NAME.fullmatch(path.name)):
                     path.unlink()
     return sum(size for path, size in before.items() if not path.exists())
 
 
+def _is_our_file(path: Path) -> bool:
+    """Whether cbmlib wrote this file here. A link to an entry, or a renamed copy, is the user's."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    if UNFINISHED_NAME.fullmatch(path.name):
+        return True
+    try:
+        if ENTRY_NAME.fullmatch(path.name):
+            with safe_open(path, "np") as entry:
+                return {"entry_version", "record", "checksum"} <= set(entry.metadata() or {})
+        return bool(ARRAY_NAME.fullmatch(path.name)) and _is_signed(path)
+    except (OSError, SafetensorError):
+        return False
+
+
+def _scratch_folders() -> list[Path]:
+    folders = (cache_folder() / "scratch").glob("cbmlib-" + "[0-9a-f]" * 32)
+    return [folder for folder in folders if not folder.is_symlink()]
+
+
 def _remove_abandoned_scratch() -> None:
     """A killed process leaves its folder, and frees its lock."""
-    for folder in (cache_folder() / "scratch").glob("[0-9a-f]" * 32):
+    for folder in _scratch_folders():
         with suppress(Timeout, OSError), FileLock(folder.with_suffix(".lock"), timeout=0):
             _remove_scratch(folder)
 

@@ -13,13 +13,24 @@ from typing import Any
 from cbmlib.errors import CbmlibError, require_known
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+TEMPORARY_PREFIX = ".cbmlib-"  # starts the name of each file and folder that cbmlib means to remove
 SCALE_NAMES = ("quick", "standard", "paper")
 
 
 def checkout() -> Path | None:
     """The cloned repository, if cbmlib runs from one."""
     root = Path(__file__).resolve().parent.parent
-    return root if (root / "notebooks").is_dir() and (root / "pyproject.toml").is_file() else None
+    return root if is_checkout(root) else None
+
+
+def is_checkout(folder: Path) -> bool:
+    """Whether the folder is a copy of cbmlib's repository."""
+    return all((folder / name).exists() for name in ("notebooks", "pyproject.toml", "cbmlib/cli"))
+
+
+def shipped_folder() -> Path:
+    """Return the clone, or else the installed package. Either holds notebooks/ and results/."""
+    return checkout() or Path(__file__).resolve().parent
 
 
 def data_folder() -> Path:
@@ -66,7 +77,7 @@ def lock_path(target: Path) -> Path:
 def atomic_path(target: Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `target` only if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
+    scratch = target.with_name(f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}{target.suffix}")
     try:
         yield scratch
         with scratch.open("rb+") as file:  # some disks say only now that they are full

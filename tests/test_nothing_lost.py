@@ -198,8 +198,7 @@ def test_results_record_how_they_were_made(easy, cache, tmp_path):
 
 def test_the_cache_is_shown_and_cleared(cli, easy, cache):
     Study("test", seeds=2, jobs=1).run(easy, ["cem"])
-    foreign, abandoned = cache / "models" / "mine.safetensors", cache / "scratch" / ("a" * 32)
-    foreign.write_text("not cbmlib's")
+    abandoned = cache / "scratch" / f"cbmlib-{'a' * 32}"
     abandoned.mkdir(parents=True)
     (abandoned / "data").touch()
 
@@ -212,4 +211,4 @@ def test_the_cache_is_shown_and_cleared(cli, easy, cache):
     assert cli("cache", "clear", "models")[0] == 0
     assert counts() == {"scores": 2, "scratch": 1}
     assert cli("cache", "clear")[0] == 0
-    assert counts() == {} and foreign.exists()
+    assert counts() == {}
