@@ -1,5 +1,6 @@
 """Copying a finished standard run over the repository's notebooks, figures, tables and docs."""
 
+import hashlib
 import re
 import shutil
 from collections.abc import Sequence
@@ -8,11 +9,16 @@ from pathlib import Path
 import nbformat
 import pandas as pd
 
+from cbmlib import git
 from cbmlib.environment import atomic_path
 from cbmlib.errors import CbmlibError
+from cbmlib.notebook_edits import STAMP
 from cbmlib.report import summary, tables
 from cbmlib.report.claims import VERDICTS
 
+PAGES = ("README.md", "docs/results.md")
+MARKED_BLOCK = rb"<!-- ([\w-]+) -->\n.*?<!-- /\1 -->"
+RECORD = ".published"  # in a run's folder: what cbmlib put into the clone, and so may replace again
 UNPUBLISHED = "keep-local"  # tags a cell whose outputs may not be shared, such as CUB's photographs
 PAPERS = {1: "StaticCEM and Benign Leakage", 2: "In Defense of Information Leakage"}
 TABLES = {"scorecard": "11_headline", "what-ifs": "12_headline"}  # by their markers in the docs
@@ -23,8 +29,66 @@ ORDER_IN_PAPERS = [
 ]
 
 
+def require_publishable(notebooks: Sequence[Path], out: Path, root: Path) -> None:
+    """Stop, before a run, if publishing it would replace uncommitted work."""
+    if at_risk := _uncommitted_work(notebooks, out, root):
+        raise CbmlibError(
+            f"A standard run would replace uncommitted work in {at_risk}. Commit it or move it "
+            f"away. Or add --out {out}, and the run leaves the clone as it is."
+        )
+
+
+def _uncommitted_work(notebooks: Sequence[Path], out: Path, root: Path) -> str:
+    """List the files that publishing would replace, and whose content only the user has."""
+    names = {*PAGES, *(f"results/{table}.csv" for table in tables.COLUMNS)}
+    for notebook in notebooks:
+        names.add(notebook.relative_to(root).as_posix())
+        names.update(_outputs_of(notebook, out))
+        # Before the first run, the committed files tell which ones it will write.
+        names.update(name for name in _outputs_of(notebook, root) if git.committed(root, name))
+    record = out / RECORD
+    published = record.read_text("utf-8").splitlines() if record.exists() else []
+
+    def is_at_risk(name: str) -> bool:
+        if not (root / name).exists():
+            return False
+        current = _fingerprint(name, (root / name).read_bytes())
+        return current not in (*published, _fingerprint(name, git.committed(root, name)))
+
+    return ", ".join(filter(is_at_risk, sorted(names)))
+
+
+def _outputs_of(notebook: Path, folder: Path) -> list[str]:
+    """Return the figures and result files in `folder` that bear the notebook's number."""
+    pattern = f"{notebook.stem.split('_')[0]}_*"
+    return [
+        f"{kind}/{file.name}"
+        for kind in ("figures", "results")
+        for file in (folder / kind).glob(pattern)
+    ]
+
+
+def _fingerprint(name: str, content: bytes) -> str:
+    """Return a line that identifies what publishing replaces: a whole file, or a page's tables."""
+    content = content.replace(b"\r\n", b"\n")  # git may convert line ends
+    if name in PAGES:
+        content = b"".join(block[0] for block in re.finditer(MARKED_BLOCK, content, re.DOTALL))
+    return f"{hashlib.sha256(content).hexdigest()} {name}"
+
+
 def publish(notebooks: Sequence[Path], out: Path, root: Path) -> list[Path]:
-    """Returns the notebooks that were published. It says why it leaves any other alone."""
+    """Return the notebooks that were published. It says why it leaves any other alone."""
+    if at_risk := _uncommitted_work(notebooks, out, root):
+        raise CbmlibError(
+            f"The run is finished and its results are in {out}, but publishing them would replace "
+            f"uncommitted work in {at_risk}. Commit it or move it away, and repeat the command: "
+            "finished runs are cached."
+        )
+
+    def record(name: str) -> None:
+        with (out / RECORD).open("a", encoding="utf-8") as file:
+            print(_fingerprint(name, (root / name).read_bytes()), file=file)
+
     results = {name: tables.read_table(out, name) for name in tables.COLUMNS}
     published = []
     for path in notebooks:
@@ -37,17 +101,20 @@ def publish(notebooks: Sequence[Path], out: Path, root: Path) -> list[Path]:
         else:
             with atomic_path(path) as scratch:
                 nbformat.write(executed, scratch)
+            record(path.relative_to(root).as_posix())
             for name, rows in own.items():
                 tables.update_table(root, name, path.stem, rows)
-            for folder in ("figures", "results"):
-                for file in (out / folder).glob(f"{path.stem.split('_')[0]}_*"):
-                    with atomic_path(root / folder / file.name) as scratch:
-                        shutil.copyfile(file, scratch)
+                record(f"results/{name}.csv")
+            for name in _outputs_of(path, out):
+                with atomic_path(root / name) as scratch:
+                    shutil.copyfile(out / name, scratch)
+                record(name)
             published.append(path)
     if published:
         for page, text in pages(root).items():
             with atomic_path(page) as scratch:
                 scratch.write_text(text, "utf-8", newline="\n")
+            record(page.relative_to(root).as_posix())
     return published
 
 
@@ -57,7 +124,7 @@ def pages(root: Path) -> dict[Path, str]:
     papers = {
         PAPERS.get(paper, f"Paper {paper}"): rows for paper, rows in measured.groupby("paper")
     }
-    readme, results = root / "README.md", root / "docs" / "results.md"
+    readme, results = (root / name for name in PAGES)
     blocks = [
         (readme, "verdicts", _markdown(_verdict_counts(papers))),
         (results, "claims", "\n".join(_claims(*paper) for paper in papers.items())),
@@ -89,7 +156,7 @@ def cleaned(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
         for cell in notebook.cells
         if "injected-parameters" not in cell.metadata.get("tags", [])
     ]
-    for key in ("papermill", "widgets"):
+    for key in ("papermill", "widgets", STAMP):
         notebook.metadata.pop(key, None)
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata["tags"]} if cell.metadata.get("tags") else {}

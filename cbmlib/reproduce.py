@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -25,7 +26,9 @@ from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 from tqdm import tqdm
 
+from cbmlib import notebook_edits
 from cbmlib.data.catalog import SOURCES
+from cbmlib.device import describe_choice
 from cbmlib.environment import atomic_path, data_folder, require_writable_cache
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.runs import scales
@@ -66,6 +69,9 @@ def run_notebooks(
         require_known("parameter", name, known)
     workers = Workers.chosen(jobs, scheduler)
     study = _check_ahead(sources, parameters, workers)
+    notebook_edits.require_replaceable(notebooks, out / "notebooks")
+    if not workers.scheduler:  # a cluster's workers choose for themselves
+        print(describe_choice(parameters["device"]), file=sys.stderr)
     # A quick grid is over before a pool of workers has started, so the notebooks share the cores.
     side_by_side = study.scale.stand_ins and study.device.type == "cpu" and not workers.scheduler
     lanes, variables = _plan(sources, workers, side_by_side)
@@ -75,7 +81,7 @@ def run_notebooks(
     for path in variables:
         own = {name: value for name, value in parameters.items() if name in declared[path]}
         notebook = parameterize_notebook(sources[path], own) if own else sources[path]
-        runs[path] = _Run(notebook, out / "notebooks" / path.name, progress)
+        runs[path] = _Run(notebook, path, out / "notebooks" / path.name, progress)
     with progress.bar, ThreadPoolExecutor(lanes) as pool:
         try:
             started = {path: pool.submit(run.finish, variables[path]) for path, run in runs.items()}
@@ -138,11 +144,14 @@ class _Progress:
 class _Run(NotebookClient):
     """One notebook's run. It reports each cell, its grids' progress and its warnings."""
 
-    def __init__(self, notebook: nbformat.NotebookNode, target: Path, progress: _Progress) -> None:
+    def __init__(
+        self, notebook: nbformat.NotebookNode, source: Path, target: Path, progress: _Progress
+    ) -> None:
         # An installed python3 kernel may be another environment's. With none, Jupyter takes ours.
         self._kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
         super().__init__(notebook, self._kernel, extra_arguments=["--log-level=CRITICAL"])
-        self._target, self._name, self._progress = target, target.stem, progress
+        self._source, self._target = source, target
+        self._name, self._progress = target.stem, progress
         self.on_cell_execute = self._before_cell
 
     def finish(self, variables: dict[str, str]) -> str:
@@ -162,11 +171,22 @@ class _Run(NotebookClient):
                 f"The kernel died in {self._name}, perhaps out of memory. Run the command again: "
                 "finished runs are cached."
             )
-        with atomic_path(self._target) as scratch:
-            nbformat.write(self.nb, scratch)
+        if (saved := self._save()) != self._target:
+            kept = f"{self._target} was edited during the run, so the run's notebook is {saved}."
+            failure = f"{failure}\n{kept}".strip()
         state = "FAILED after" if failure else "done in"
         self._progress.end(self._name, f"{state} {time.monotonic() - start:.0f} s")
         return failure
+
+    def _save(self) -> Path:
+        """Write the notebook to its target, or beside it if that was edited. Return where."""
+        path = self._target
+        if not notebook_edits.is_replaceable(path, self._source):
+            path = path.with_stem(f"{path.stem}-{uuid.uuid4().hex[:8]}")
+        notebook_edits.stamp(self.nb)
+        with atomic_path(path) as scratch:
+            nbformat.write(self.nb, scratch)
+        return path
 
     def interrupt(self) -> None:
         with suppress(RuntimeError):  # it has not started, or has ended

@@ -39,7 +39,11 @@ def wheel(project):
 def commit_all(folder):
     options = ["user.name=test", "user.email=test@example.org", "commit.gpgsign=false"]
     author = [word for option in options for word in ("-c", option)]
-    for command in (["init"], ["add", "."], [*author, "commit", "--message", "Test"]):
+    for command in (
+        ["init"],
+        ["add", "."],
+        [*author, "commit", "--allow-empty", "--message", "Test"],
+    ):
         run("git", *command, cwd=folder)
 
 

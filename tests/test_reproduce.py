@@ -13,11 +13,12 @@ import psutil
 import pytest
 from grids import entries, wait_until
 from nbformat.v4 import new_code_cell, new_notebook
-from test_install import commit_all
+from test_install import commit_all, run
 
 from cbmlib import CbmlibError
 from cbmlib.cache import scratch_folder
 from cbmlib.environment import output_folder, parse_seeds
+from cbmlib.notebook_edits import STAMP, is_replaceable
 from cbmlib.publish import publish
 from cbmlib.study import Study
 
@@ -73,7 +74,8 @@ def clone(tmp_path, monkeypatch):
     write_notebook(root / "notebooks" / "01_small.ipynb", SMALL_STUDY.format(python=sys.executable))
     (root / "README.md").write_text(marked("verdicts"))
     (root / "docs" / "results.md").write_text(marked("claims"))
-    monkeypatch.setattr("cbmlib.cli.reproduce.checkout", lambda: root)
+    for module in ("environment", "cli.reproduce"):
+        monkeypatch.setattr(f"cbmlib.{module}.checkout", lambda: root)
     monkeypatch.setenv("CBMLIB_OUT", str(tmp_path / "outputs"))
     other = tmp_path / "jupyter" / "kernels" / "python3" / "kernel.json"
     other.parent.mkdir(parents=True)
@@ -97,7 +99,8 @@ def contents(folder):
         (["--scale", "standard", "-p", "max_steps=3"], False),
     ],
 )
-def test_only_a_plain_standard_run_is_published(cli, monkeypatch, options, published):
+def test_only_a_plain_standard_run_is_published(cli, clone, monkeypatch, options, published):
+    commit_all(clone)
     calls = []
     monkeypatch.setattr("cbmlib.reproduce.run_notebooks", lambda *arguments: {})
     monkeypatch.setattr("cbmlib.publish.publish", lambda *arguments: calls.append(arguments))
@@ -108,11 +111,12 @@ def test_only_a_plain_standard_run_is_published(cli, monkeypatch, options, publi
 @pytest.mark.slow
 def test_publishing(cli, clone):
     write_notebook(clone / "notebooks" / "00_lesson.ipynb", "print('no metrics')")
+    commit_all(clone)
     assert cli("reproduce", "--scale", "standard", "--jobs", "1")[0] == 0
     assert "no metrics\\n" in (clone / "notebooks" / "00_lesson.ipynb").read_text()
     published = nbformat.read(clone / "notebooks" / "01_small.ipynb", as_version=4)
     assert [cell.execution_count for cell in published.cells] == [1, 2]
-    assert "papermill" not in str(published)
+    assert "papermill" not in str(published) and STAMP not in str(published)
     assert "stderr" not in str(published)
     assert published.metadata.kernelspec.name == "python3"
     assert {path.name for path in (clone / "figures").iterdir()} == {"01_blank.png", "01_blank.pdf"}
@@ -129,10 +133,138 @@ def test_publishing(cli, clone):
     for changed, old, new in ((notebook, "blank", "edited"), (metrics, "standard", "capped")):
         original = changed.read_text()
         changed.write_text(original.replace(old, new))
+        commit_all(clone)
         before = contents(clone)
         assert publish([notebook], out, clone) == []
         assert contents(clone) == before
         changed.write_text(original)
+
+
+DRAWING = """
+import pathlib, time
+figure = pathlib.Path(out, "figures", "02_plot.png")
+figure.parent.mkdir(parents=True, exist_ok=True)
+figure.write_text(str(time.time()))
+"""
+STANDARD = ("reproduce", "02", "--scale", "standard", "--jobs", "1")
+
+
+@pytest.fixture
+def drawn(clone):
+    """A committed clone, whose notebook 02 draws another figure in each run."""
+    write_notebook(clone / "notebooks" / "02_draws.ipynb", DRAWING)
+    (clone / "figures").mkdir()
+    (clone / "figures" / "02_plot.png").write_text("committed")
+    commit_all(clone)
+    return clone
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize("staged", [False, True])
+@pytest.mark.parametrize(
+    ("name", "old"),
+    [
+        ("figures/02_plot.png", "committed"),
+        ("notebooks/02_draws.ipynb", "time()"),
+        ("README.md", "stale"),
+        ("docs/results.md", "stale"),
+    ],
+)
+def test_uncommitted_work_stops_a_standard_run_before_it_starts(cli, drawn, name, old, staged):
+    edit(drawn / name, old, "mine")
+    if staged:
+        run("git", "add", name, cwd=drawn)
+    code, printed = cli(*STANDARD)
+    assert f"uncommitted work in {name}." in code and "started" not in printed.err
+    assert "mine" in (drawn / name).read_text()
+
+
+@pytest.mark.slow
+def test_a_clone_is_published_to_again_and_its_other_work_is_kept(cli, drawn):
+    edit(drawn / "README.md", "before", "my prose")
+    for name in ("02_mine.png", "01_other.png"):
+        (drawn / "figures" / name).write_text("mine")
+    figures = {"committed"}
+    for _ in range(2):  # the second run meets the first one's uncommitted output
+        assert cli(*STANDARD)[0] == 0
+        figures.add((drawn / "figures" / "02_plot.png").read_text())
+    assert len(figures) == 3 and (drawn / "figures" / "02_mine.png").read_text() == "mine"
+    assert (drawn / "README.md").read_text().startswith("my prose")
+
+    (drawn / "figures" / "02_plot.png").write_text("retouched")
+    assert "uncommitted work in figures/02_plot.png." in cli(*STANDARD)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["02_plot.png", "02_untracked.png"])
+def test_work_done_during_a_run_is_kept_and_so_are_the_results(cli, drawn, name):
+    mine = drawn / "figures" / name
+    meanwhile = f"pathlib.Path({str(mine)!r}).write_text('mine')"
+    source = DRAWING.replace("02_plot.png", name) + meanwhile
+    write_notebook(drawn / "notebooks" / "02_draws.ipynb", source)
+    commit_all(drawn)
+    code, _ = cli(*STANDARD)
+    assert f"uncommitted work in figures/{name}." in code and mine.read_text() == "mine"
+    assert (output_folder("standard") / "figures" / name).exists()
+
+
+@pytest.mark.slow
+def test_a_copy_without_git_is_not_published_to(cli, drawn):
+    shutil.rmtree(drawn / ".git")
+    before = contents(drawn)
+    assert cli(*STANDARD)[0] == 0 and contents(drawn) == before
+
+
+@pytest.mark.slow
+def test_only_an_unedited_notebook_is_replaced(cli, drawn, tmp_path):
+    copy, arguments = (
+        tmp_path / "notebooks" / "02_draws.ipynb",
+        ("reproduce", "02", "--out", tmp_path),
+    )
+    assert cli("notebooks", copy.parent)[0] == 0
+    assert "that it reads" in cli("reproduce", copy, "--out", tmp_path)[0]
+    for _ in ("the copy", "the run's own output"):
+        unedited = copy.read_text()
+        edit(copy, "time()", "time() + 1")
+        code, printed = cli(*arguments)
+        assert "was edited" in code and "started" not in printed.err
+        assert cli("notebooks", copy.parent)[0] == 0 and "time() + 1" in copy.read_text()
+        copy.write_text(unedited)
+        assert cli(*arguments)[0] == 0
+
+
+def test_an_earlier_releases_output_is_replaced_unless_it_was_edited(drawn, tmp_path):
+    source, output = drawn / "notebooks" / "02_draws.ipynb", tmp_path / "02_draws.ipynb"
+    notebook = nbformat.read(source, as_version=4)
+    notebook.cells.insert(1, new_code_cell("seeds = 3", metadata={"tags": ["injected-parameters"]}))
+    nbformat.write(notebook, output)
+    write_notebook(source, "'a later release'")
+    commit_all(drawn)
+    assert is_replaceable(output, source)
+    edit(output, "time()", "time() + 1")
+    assert not is_replaceable(output, source)
+
+
+@pytest.mark.slow
+def test_an_output_notebook_that_is_edited_during_the_run_is_kept(cli, clone, tmp_path):
+    output = tmp_path / "notebooks" / "02_long.ipynb"
+    output.parent.mkdir()
+    meanwhile = f"open({str(output)!r}, 'w').write('mine'); print(6 * 7)"
+    write_notebook(clone / "notebooks" / output.name, meanwhile)
+    code, _ = cli("reproduce", "02", "--out", tmp_path)
+    (beside,) = output.parent.glob("02_long-*.ipynb")
+    assert str(beside) in code and output.read_text() == "mine" and "42" in beside.read_text()
+
+
+def test_another_clone_is_no_output_folder(cli, tmp_path):
+    for name in ("notebooks", "cbmlib/cli"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "pyproject.toml").touch()
+    assert "overwrite the committed results" in cli("reproduce", "00", "--out", tmp_path)[0]
 
 
 @pytest.mark.slow
@@ -141,6 +273,7 @@ def test_a_failed_run_fails_the_command_and_costs_no_other_notebook(cli, clone):
     small.write_text(small.read_text().replace("epochs=1", "learning_rate=1e30"))
     write_notebook(clone / "notebooks" / "02_dies.ipynb", "import os; os._exit(1)")
     write_notebook(clone / "notebooks" / "03_next.ipynb", WITHOUT_TORCH.format(name="next"))
+    commit_all(clone)
     code, _ = cli("reproduce", "--scale", "standard", "--jobs", "1")
     assert "01_small failed" in code and "cem (learning_rate=1e+30) on xor, seed 4" in code
     assert "The kernel died in 02_dies" in code
@@ -253,9 +386,9 @@ def test_a_copied_or_damaged_notebook_is_refused(cli, clone):
         (["-p", "image_size=large"], "image_size must be"),
         (["--jobs", "0"], "jobs must be a whole number"),
         (["--jobs", "2", "--scheduler", "unused"], "not both"),
-        (["--device", "cuda:99"], "finds no device 'cuda:99'"),
-        (["--scale", "standard"], "cbmlib data fetch cub"),
-        (["--scale", "standard"], "01 09 10."),
+        (["--device", "cuda:99"], "auto or cpu"),
+        (["--scale", "standard", "--seeds", "5"], "cbmlib data fetch cub"),
+        (["--scale", "standard", "--seeds", "5"], "01 09 10."),
     ],
 )
 def test_a_mistake_fails_before_any_notebook_runs(cli, arguments, message):

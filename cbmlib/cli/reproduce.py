@@ -1,8 +1,5 @@
 """`cbmlib reproduce` and `cbmlib notebooks`."""
 
-import json
-import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from cbmlib import git
 from cbmlib.environment import (
     atomic_path,
     checkout,
@@ -18,8 +16,10 @@ from cbmlib.environment import (
     parse_scale,
     parse_seeds,
     precision,
+    shipped_folder,
 )
 from cbmlib.errors import CbmlibError, require_known
+from cbmlib.notebook_edits import differs_from_shipped
 
 
 def reproduce(
@@ -47,7 +47,8 @@ def reproduce(
     """Run notebooks, and sum up their verdicts.
 
     In a clone, a standard run without --seeds, --out or --parameter also rewrites its
-    notebooks, figures and result tables, and the tables in its README and docs.
+    notebooks, figures and result tables, and the tables in its README and docs. It stops if
+    that would replace uncommitted work.
     """
     scale = parse_scale(scale)
     folder = out.expanduser().resolve() if out else output_folder(scale)
@@ -64,13 +65,17 @@ def reproduce(
 
     parse_jobs(jobs)  # these two fail before the slow imports
     precision()
-    paths, root = find_notebooks(notebooks or []), checkout()
-    edited = [path for path in paths if _is_edited(path)]
+    paths = find_notebooks(notebooks or [])
+    edited = [path for path in paths if differs_from_shipped(path)]
+    is_plain = scale == "standard" and not (seeds or out or parameter)
+    clone = _clone_holding(paths) if is_plain else None
 
-    from cbmlib.publish import publish
+    from cbmlib.publish import publish, require_publishable
     from cbmlib.report.summary import closing_lines
     from cbmlib.reproduce import run_notebooks
 
+    if clone:
+        require_publishable(paths, folder, clone)
     try:
         failures = run_notebooks(paths, parameters, folder, jobs, scheduler)
     except KeyboardInterrupt:
@@ -79,10 +84,8 @@ def reproduce(
     finished = [path.stem for path in paths if path not in failures]
     shown = [path.stem for path in (paths if len(paths) <= 2 else edited) if path not in failures]
     ending = [f"Figures: {folder / 'figures'}, beside notebooks/ and results/"]
-    plain = scale == "standard" and not (seeds or out or parameter or failures)
-    own = root and all(path.parent == root / "notebooks" for path in paths)
-    if root and plain and own and publish(paths, folder, root):
-        ending.append(f"Updated the committed notebooks, figures, results and tables in {root}")
+    if clone and not failures and publish(paths, folder, clone):
+        ending.append(f"Updated the committed notebooks, figures, results and tables in {clone}")
     if finished:
         ending.append(f"Next: {_next_command(scale, bool(edited))}")
         print("", *closing_lines(folder, shipped_folder(), finished, shown, ending), sep="\n")
@@ -105,11 +108,6 @@ def copy(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if nee
         print(f"Already there, and left alone: {', '.join(kept)}. Remove one to get a new copy.")
 
 
-def shipped_folder() -> Path:
-    """The clone, or else the installed package. Either holds notebooks/ and results/."""
-    return checkout() or Path(__file__).resolve().parent.parent
-
-
 def find_notebooks(names: Sequence[str]) -> list[Path]:
     """Each name is a number, a file's stem or its path. No names means every notebook."""
     folder = shipped_folder() / "notebooks"
@@ -128,29 +126,19 @@ def find_notebooks(names: Sequence[str]) -> list[Path]:
     return list(chosen.values())
 
 
-def _is_edited(path: Path) -> bool:
-    """Whether its cells differ from the shipped notebook's, which in a clone is git's HEAD."""
-    folder, name = shipped_folder(), f"notebooks/{path.name}"
-    try:
-        if shutil.which("git") and (folder / ".git").exists():
-            show = ["git", "show", f"HEAD:{name}"]
-            original = subprocess.run(show, cwd=folder, capture_output=True).stdout
-        else:
-            original = (folder / name).read_bytes()
-        ours, theirs = (
-            ["".join(cell["source"]) for cell in json.loads(text)["cells"]]
-            for text in (path.read_bytes(), original)
-        )
-    except (OSError, ValueError, LookupError, TypeError):  # the user's own, or damaged
-        return True
-    return ours != theirs
+def _clone_holding(notebooks: Sequence[Path]) -> Path | None:
+    """Return the git clone that cbmlib runs from, if all these notebooks are its own."""
+    root = checkout()
+    if root and all(path.parent == root / "notebooks" for path in notebooks):
+        return root if git.has_history(root) else None
+    return None
 
 
 def _next_command(scale: str, edited: bool) -> str:
     if scale != "quick":
         return "`make lab` opens the notebooks." if checkout() else "`jupyter lab` opens them."
     if edited:
-        option = "SCALE=standard (with make) or --scale standard"
-        return f"the same command with {option}. `cbmlib data` lists the datasets."
+        options = "--scale standard --out my-run"
+        return f"the same command with {options}. `cbmlib data` lists the datasets."
     start = "`make lab`" if checkout() else "`cbmlib notebooks mine && jupyter lab mine`"
     return f"{start}. Start with notebook 00, or change a cell marked 'Try it' and run again."

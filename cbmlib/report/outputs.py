@@ -13,7 +13,7 @@ from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
 from cbmlib.data import ConceptData
-from cbmlib.environment import checkout
+from cbmlib.environment import is_checkout
 from cbmlib.errors import CbmlibError
 from cbmlib.report import figures, summary, tables
 from cbmlib.report.claims import NOT_RUN
@@ -23,7 +23,7 @@ class Outputs:
     """The part of a `Study` that shows and writes."""
 
     def __init__(self, notebook: str, out: Path, seeds: list[int], scale_label: str) -> None:
-        if out == checkout():
+        if is_checkout(out):
             raise CbmlibError("That would overwrite the committed results. Choose another `out`.")
         for name in tables.COLUMNS:  # fail now, and not after the training
             tables.read_table(out, name)
