@@ -191,7 +191,7 @@ def test_the_page_leads_with_the_verdict_and_shows_the_rows_that_the_leak_decide
     def model(texts, c, mask):
         return MODELS["benign"][0](numbers(texts), c, mask)
 
-    found = cbmlib.audit_model(model, data, representation=numbers)
+    found = cbmlib.audit_model(model, data, representation=numbers, examples=True)
     for example in found.examples:  # the hidden number has outvoted the concepts
         assert example.label == fruit.class_names[rows.y[example.row]] != example.from_concepts
         assert (rows.x[example.row, 2] > 0) == rows.y[example.row]

@@ -129,6 +129,7 @@ def audit_model(
     image_size: int | None = None,
     split: str = "test",
     by_concept: bool = True,
+    examples: bool = False,
     estimator: str = "nested",
     seed: int = 0,
 ) -> Audit:
@@ -146,6 +147,9 @@ def audit_model(
         The rows to audit. The model should not have been trained or chosen on them.
     by_concept : bool
         False skips the slow measures, which are made for each concept.
+    examples : bool
+        True copies the texts or images of up to eight rows that the leak decides into the HTML
+        page. Without it, the page only says which rows they are.
     estimator, seed
         As for `audit`.
 
@@ -209,7 +213,7 @@ def audit_model(
         subject=subject,
     )
     found = Auditor(case, estimator, seed).run()
-    if isinstance(raw, Raw):
+    if examples and isinstance(raw, Raw):
         found = found.showing(raw)
     trivial = trivial_accuracies(data["train"], rows)
     seen = [f"The model was fitted or chosen on the {split} rows. Audit others."]

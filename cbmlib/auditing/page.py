@@ -78,7 +78,7 @@ class Audit(Findings):
     inputs: dict[int, dict[str, str]] = field(default_factory=dict)  # of the examples, by row
 
     def showing(self, x: Raw) -> Audit:
-        """With the examples' images or texts, for the page."""
+        """Return a copy whose page holds the examples' own images or texts."""
         return replace(self, inputs={own.row: _shown(x, own.row) for own in self.examples})
 
     def placed(self, places: pd.DataFrame) -> Audit:
@@ -103,7 +103,8 @@ class Audit(Findings):
 
     def save_html(self, path: str | Path, title: str = "Leakage audit") -> None:
         """Write one file with the tables and their plots, which loads nothing else."""
-        write_page(Path(path), title, self)
+        with atomic_path(Path(path)) as scratch:
+            scratch.write_bytes(render_page(title, self))
 
     def __repr__(self) -> str:
         first, last = (
@@ -137,14 +138,13 @@ class Section:
         return f"{self.title}\n{tabulate(rows, self.header, disable_numparse=True)}"
 
 
-def write_page(
-    path: Path,
+def render_page(
     title: str,
     audit: Audit | None,
     notes: Sequence[str] = (),
     first: Sequence[Section] = (),
-) -> None:
-    """The verdict leads, then where the leak is. The sections `first` come next, and notes last.
+) -> bytes:
+    """Return the page: the verdict, where the leak is, the sections `first`, the rest, and notes.
 
     Users' names are escaped, and plots are inert images.
     """
@@ -164,8 +164,7 @@ def write_page(
         plots={own.title: _image(own.plot) for own in (*leading, *sections) if own.plot},
         version=__version__,
     )
-    with atomic_path(path) as scratch:
-        scratch.write_text(text, "utf-8", errors="replace")
+    return text.encode("utf-8", errors="replace")
 
 
 def _shares(audit: Audit) -> dict[str, float]:

@@ -11,7 +11,8 @@ from typer import Argument, Option
 
 import cbmlib
 from cbmlib.cli import options
-from cbmlib.cli.output import require_free
+from cbmlib.cli.inputs import named_paths
+from cbmlib.cli.output import OutputFile
 from cbmlib.errors import CbmlibError
 
 
@@ -53,8 +54,8 @@ def audit(
     **reading: Any,
 ) -> None:
     """Measure the leakage of any model, on rows that it was not trained on."""
-    if html:
-        require_free(html, overwrite, [file])
+    page = OutputFile(html, overwrite, [file, *named_paths(reading)]) if html else None
+    from cbmlib.auditing.page import render_page
     from cbmlib.measures.arrays import column_names
     from cbmlib.tables.files import read_arrays
 
@@ -77,8 +78,8 @@ def audit(
     found = cbmlib.audit(**inputs, estimator=estimator, seed=seed)
     found = replace(found, notes=[*notes, *found.notes])
     found = found if places is None else found.placed(places)
-    if html:
-        found.save_html(html, f"Leakage audit of {file.name}")
+    if page:
+        page.write(render_page(f"Leakage audit of {file.name}", found))
     report = f"\n\nReport: {html}" if html else ""
     print(json.dumps(found.to_dict()) if as_json else f"{found}{report}")
 

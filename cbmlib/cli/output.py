@@ -1,69 +1,147 @@
 """Where a command may write. It is checked before the work starts, so that none is lost."""
 
 import os
+import re
 import shutil
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from cbmlib.cli.inputs import InputGuard
+from cbmlib.environment import TEMPORARY_PREFIX, atomic_path
 from cbmlib.errors import CbmlibError
 
-OURS = ".cbmlib-"  # starts the names of our own passing files
-LOCK, WRITING, MOVING = (OURS + name for name in ("lock", "writing", "moving"))
+LOCK, WRITING, MOVING = (TEMPORARY_PREFIX + name for name in ("lock", "writing", "moving"))
+# What tells each kind of file in an output folder from a user's file of the same name.
+SIGNATURES = {
+    ".json": rb'\A\{\s*"format_version": \d+,\s*"(cbmlib|label)"',
+    ".csv": rb"\A((file,)?line,split|model,metric,.*,format_version)\r?\n",
+    ".safetensors": rb'"cbmlib_spec"',
+    ".html": rb"<footer>Made with cbmlib",
+}
+SIGNED_BYTES = 10**8  # a signature lies within this many bytes of a file's start
 
 
-def require_free(
-    path: Path, overwrite: bool, sources: Sequence[Path], names: Sequence[str] = ()
-) -> None:
-    """`path` is a file, or the folder for the files `names`. No input is ever replaced."""
-    if path.exists():
-        if not (path.is_dir() if names else path.is_file()):
-            raise CbmlibError(f"{path} is not a {'folder' if names else 'file'}. Name another.")
-        for target in [path / name for name in names] or [path]:
-            if target.exists() and any(own.exists() and target.samefile(own) for own in sources):
-                raise CbmlibError(f"{target} is the input. Name another place.")
-        if not overwrite and (_is_taken(path) if names else path.stat().st_size):
+class OutputFile:
+    """A file that a command will write. Make it before the command reads anything.
+
+    `inputs` are the paths that the user named, where a folder stands for all the files in it.
+    """
+
+    def __init__(self, path: Path, overwrite: bool, inputs: Sequence[Path | None]) -> None:
+        if path.exists() and not path.is_file():
+            raise CbmlibError(f"{path} is not a file. Name another.")
+        self.path, self._guard = path, InputGuard([path], inputs)
+        for folder in filter(None, inputs):
+            if path.exists() and path.resolve().is_relative_to(folder.resolve()):
+                raise CbmlibError(f"{path} is in the input folder {folder}. Name another place.")
+        if not overwrite and path.exists() and path.stat().st_size:
             raise CbmlibError(f"{path} exists. Name another, or add --overwrite.")
-    above = next(parent for parent in path.resolve().parents if parent.exists())
-    above = path if path.is_dir() else above
-    if not above.is_dir() or not os.access(above, os.W_OK):
-        raise CbmlibError(f"Cannot write under {above}. Name another place.")
+        _require_writable(path)
+
+    def write(self, content: bytes) -> None:
+        """Write the file, unless it has turned out to be one that the command read."""
+        self._guard.require_unread()
+        with atomic_path(self.path) as scratch:
+            scratch.write_bytes(content)
+
+
+def require_free(path: Path, overwrite: bool, sources: Sequence[Path]) -> None:
+    OutputFile(path, overwrite, sources)
+
+
+class OutputFolder:
+    """A folder in which a command will write the files `names`. Its other files are left alone."""
+
+    def __init__(
+        self, path: Path, overwrite: bool, inputs: Sequence[Path | None], names: Sequence[str]
+    ) -> None:
+        if path.exists() and not path.is_dir():
+            raise CbmlibError(f"{path} is not a folder. Name another.")
+        self.path, self._overwrite, self._names = path, overwrite, names
+        self._guard = InputGuard([path / name for name in names], inputs)
+        self._require_free()
+        _require_writable(path)
+
+    def require_unread(self) -> None:
+        """Stop if the command has read a file that it would replace. Call it before long work."""
+        self._guard.require_unread()
+
+    @contextmanager
+    def claimed(self) -> Iterator[Path]:
+        """Keep other runs out, and yield a place whose files move here if all goes well."""
+        from filelock import FileLock, Timeout  # slow to import
+
+        folder = self.path
+        new_folders = [place for place in (folder, *folder.parents) if not place.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(folder / LOCK, timeout=0))
+            except Timeout:
+                raise CbmlibError(f"Another run is writing to {folder}. Name another.") from None
+            try:
+                self._require_free()  # that run may just have ended
+                shutil.rmtree(folder / WRITING, ignore_errors=True)
+                (folder / WRITING).mkdir()
+                yield folder / WRITING
+                self._move_into_place()
+            finally:
+                shutil.rmtree(folder / WRITING, ignore_errors=True)
+                stack.close()
+                with suppress(OSError):
+                    (folder / LOCK).unlink(missing_ok=True)
+                    for place in new_folders:
+                        place.rmdir()  # only if it is still empty
+
+    def _move_into_place(self) -> None:
+        folder = self.path
+        try:
+            self.require_unread()
+            self._require_only_our_files()  # the user may have saved one during the run
+        except CbmlibError as error:
+            rescued = folder / f"run-{uuid.uuid4().hex[:8]}"
+            (folder / WRITING).rename(rescued)
+            raise CbmlibError(f"{error} This run is saved in {rescued}.") from None
+        (folder / MOVING).touch()
+        for name in self._names:
+            (folder / WRITING / name).replace(folder / name)
+        (folder / MOVING).unlink()
+
+    def _require_free(self) -> None:
+        self._require_only_our_files()
+        if not self._overwrite and self.path.exists() and _is_taken(self.path):
+            raise CbmlibError(f"{self.path} exists. Name another, or add --overwrite.")
+
+    def _require_only_our_files(self) -> None:
+        for target in (self.path / name for name in self._names):
+            with self._guard.paused():
+                is_ours = not target.exists() or _is_written_by_cbmlib(target)
+            if not is_ours:
+                raise CbmlibError(
+                    f"{target} would be replaced, but cbmlib did not write it. Move it away, or "
+                    "name another folder."
+                )
+
+
+def _is_written_by_cbmlib(path: Path) -> bool:
+    """Whether the file has cbmlib's signature. An empty one counts too, as it holds nothing."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(SIGNED_BYTES)
+    return not start or bool(re.search(SIGNATURES[path.suffix], start))
 
 
 def _is_taken(folder: Path) -> bool:
-    """Not by what a killed run left."""
-    found = [path.name for path in folder.iterdir()]
-    return MOVING not in found and any(not name.startswith(OURS) for name in found)
+    """Whether the folder holds anything but what a killed run left."""
+    names = [path.name for path in folder.iterdir()]
+    return MOVING not in names and any(not name.startswith(TEMPORARY_PREFIX) for name in names)
 
 
-@contextmanager
-def claimed(
-    folder: Path, overwrite: bool, sources: Sequence[Path], names: Sequence[str]
-) -> Iterator[Path]:
-    """Keep other runs out of `folder`. Yields a place whose files move there if all goes well."""
-    from filelock import FileLock, Timeout  # slow to import
-
-    require_free(folder, overwrite, sources, names)
-    made = [place for place in (folder, *folder.parents) if not place.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(folder / LOCK, timeout=0))
-        except Timeout:
-            raise CbmlibError(f"Another run is writing to {folder}. Name another.") from None
-        try:
-            require_free(folder, overwrite, sources, names)  # that run may just have ended
-            shutil.rmtree(folder / WRITING, ignore_errors=True)
-            (folder / WRITING).mkdir()
-            yield folder / WRITING
-            (folder / MOVING).touch()
-            for name in names:
-                (folder / WRITING / name).replace(folder / name)
-            (folder / MOVING).unlink()
-        finally:
-            shutil.rmtree(folder / WRITING, ignore_errors=True)
-            stack.close()
-            with suppress(OSError):
-                (folder / LOCK).unlink(missing_ok=True)
-                for place in made:
-                    place.rmdir()  # only if it is still empty
+def _require_writable(path: Path) -> None:
+    nearest = next(parent for parent in path.resolve().parents if parent.exists())
+    folder = path if path.is_dir() else nearest
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise CbmlibError(f"Cannot write under {folder}. Name another place.")

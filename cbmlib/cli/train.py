@@ -11,7 +11,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from cbmlib.cli import options
-from cbmlib.cli.output import claimed
+from cbmlib.cli.inputs import named_paths
+from cbmlib.cli.output import OutputFolder
 from cbmlib.environment import parse_seeds
 from cbmlib.errors import CbmlibError, Note
 from cbmlib.own_data import COMPARISON_FILES, COMPARISON_PAGE, PAGE, RUN_FILES
@@ -26,6 +27,10 @@ def train(
     out: options.Out,
     setting: options.Setting = None,
     by_concept: Annotated[bool, Option(help="Audit each concept too, which is slow.")] = True,
+    examples: Annotated[
+        bool,
+        Option("--examples", help="Copy the texts or images of a few leaky rows into the report."),
+    ] = False,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     as_json: options.Json = False,
@@ -33,8 +38,10 @@ def train(
     **reading: Any,
 ) -> None:
     """Train a concept model on a table, and save it with its scores and its audit."""
-    with claimed(out, overwrite, tables, RUN_FILES) as folder:
+    output = OutputFolder(out, overwrite, [*tables, *named_paths(reading)], RUN_FILES)
+    with output.claimed() as folder:
         data, settings = _prepared(tables, [model], setting or [], seed, device, reading)
+        output.require_unread()
         from cbmlib.own_data.run import Run
         from cbmlib.tuning import tune
 
@@ -42,7 +49,7 @@ def train(
         with _noting(data.notes):
             (best,) = tune(model, data, [seed], device, **settings)
         print("Scoring and auditing the test rows.", file=sys.stderr)
-        run = Run.of(best, data, by_concept, seed)
+        run = Run.of(best, data, seed, by_concept=by_concept, examples=examples)
         run.save(folder)
     saved = f"Saved in {out}. The report is {PAGE}."
     print(json.dumps(run.to_dict()) if as_json else f"{run.to_text()}\n\n{saved}")
@@ -67,8 +74,10 @@ def compare(
     if not names:
         raise CbmlibError("--models names no model. Give some, such as cem,independent-cbm.")
     training_seeds = parse_seeds(seeds)
-    with claimed(out, overwrite, tables, COMPARISON_FILES) as folder:
+    output = OutputFolder(out, overwrite, [*tables, *named_paths(reading)], COMPARISON_FILES)
+    with output.claimed() as folder:
         data, settings = _prepared(tables, names, setting or [], seed, device, reading)
+        output.require_unread()
         from cbmlib.features import frozen
         from cbmlib.own_data.comparison import Comparison
 
@@ -102,10 +111,10 @@ def _prepared(
     """The checked dataset, and the user's settings."""
     print("Reading the table.", file=sys.stderr)
     from cbmlib.data import from_table
-    from cbmlib.device import choose_device
+    from cbmlib.device import describe_choice
     from cbmlib.tuning import parse_settings, recipe_of
 
-    choose_device(device)
+    print(describe_choice(device), file=sys.stderr)
     settings, _ = parse_settings(assignments), [*map(recipe_of, models)]
     with warnings.catch_warnings(action="ignore", category=Note):  # the data keeps them
         return from_table(tables, seed=seed, **reading), settings

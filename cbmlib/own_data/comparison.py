@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cbmlib.auditing import Audit, Estimate, audit, plots
-from cbmlib.auditing.page import Section, write_page
+from cbmlib.auditing.page import Section, render_page
 from cbmlib.data.own_table import TableData
 from cbmlib.environment import progress
 from cbmlib.errors import CbmlibError
@@ -104,7 +104,8 @@ class Comparison:
     def save(self, folder: Path) -> None:
         (folder / COMPARISON_TABLE).write_bytes(as_csv(self.table()).encode())
         title = f"{len(self.curves)} models on {self.data.name}"
-        write_page(folder / COMPARISON_PAGE, title, None, self.notes, self._sections())
+        page = render_page(title, None, self.notes, self._sections())
+        (folder / COMPARISON_PAGE).write_bytes(page)
 
     def to_text(self) -> str:
         sections = self._sections()

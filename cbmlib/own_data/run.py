@@ -12,7 +12,7 @@ import pandas as pd
 
 from cbmlib import __version__
 from cbmlib.auditing import Audit, Estimate, audit_model
-from cbmlib.auditing.page import Section, write_page
+from cbmlib.auditing.page import Section, render_page
 from cbmlib.data import ConceptData
 from cbmlib.data.own_table import TableData
 from cbmlib.errors import CbmlibError
@@ -50,13 +50,15 @@ class Run:
     checksum: str | None = None  # of the folder, once it is saved
 
     @classmethod
-    def of(cls, model: ConceptModel, data: TableData, by_concept: bool, seed: int) -> "Run":
-        """With the audit of the test rows, if they allow one."""
+    def of(
+        cls, model: ConceptModel, data: TableData, seed: int, *, by_concept: bool, examples: bool
+    ) -> "Run":
+        """Audit the model on the test rows, if they allow it, and return the run."""
         notes, audit = notes_on(data), None
         if not RECIPES[model.spec.recipe].learns_concepts:
             notes.append("This model learns no concepts. Its first units stand in for them.")
         try:
-            audit = audit_model(model, data, by_concept=by_concept, seed=seed)
+            audit = audit_model(model, data, by_concept=by_concept, examples=examples, seed=seed)
             audit = audit.placed(data.lines[data.lines["split"] == "test"])
         except CbmlibError as error:  # too few test rows must not cost the model
             notes.append(f"Leakage was not measured on the test rows: {error}")
@@ -91,7 +93,7 @@ class Run:
             "seed": self.seed,
             "device": self.model.provenance["device"],
             "versions": self.model.provenance["versions"],
-            "settings": self.model.spec.settings.as_dict(),
+            "settings": _settings_used(self.model),
             "notes": self.notes,
             "audit": self.audit.to_dict() if self.audit else None,
             "checksum": self.checksum,
@@ -111,7 +113,7 @@ class Run:
         (folder / METRICS).write_text(json.dumps(self.to_dict(), indent=1) + "\n")
         (folder / SPLITS).write_bytes(as_csv(self.data.lines).encode())
         title = f"{RECIPES[self.model.spec.recipe].title} on {self.data.name}"
-        write_page(folder / PAGE, title, self.audit, self.notes, self._sections())
+        (folder / PAGE).write_bytes(render_page(title, self.audit, self.notes, self._sections()))
 
     def _sections(self) -> list[Section]:
         rows = []
@@ -136,6 +138,19 @@ class Run:
             ],
         )
         return [Section("Scores", reading, ["", "The model", *BASELINES.values()], rows), concepts]
+
+
+def _settings_used(model: ConceptModel) -> dict[str, Any]:
+    """Return the settings, with the backbone and the image size that really read the inputs.
+
+    In `Settings`, those two describe only a network that is fine-tuned whole.
+    """
+    settings, backbone = model.spec.settings, model.spec.backbone
+    return settings.as_dict() | {
+        "backbone": backbone.name if backbone else None,
+        "image_size": backbone.size if backbone else None,
+        "fine_tuned": bool(settings.backbone),
+    }
 
 
 def sizes_of(data: ConceptData) -> str:
