@@ -14,6 +14,7 @@ from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from cbmlib.data import ConceptData, Split
+from cbmlib.data.arrays import unwrapped
 from cbmlib.data.copies import linked, repeats_of
 from cbmlib.data.layout import Layout
 from cbmlib.data.own_table import warn_of
@@ -44,6 +45,8 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
         Any other settings, by name.
     blank, uncertain : {"no", "yes", "unknown"}, optional
         What a blank and a -1 mean among the concepts.
+    letter_case : {"keep", "ignore"}, optional
+        Whether AA and aa are two states or one, where a concept has both often.
     random_state : int, optional
     device : str
 
@@ -64,7 +67,7 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
     (['wait'], ['eat'])
     """
 
-    __metadata_request__fit = {"concepts": True}  # noqa: RUF012, as scikit-learn reads it
+    __metadata_request__fit = {"concepts": True, "groups": True}  # noqa: RUF012
 
     def __init__(
         self,
@@ -79,6 +82,7 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
         settings: Mapping[str, Any] | None = None,
         blank: str | None = None,
         uncertain: str | None = None,
+        letter_case: str | None = None,
         random_state: int | None = 0,
         device: str = "auto",
     ) -> None:
@@ -92,8 +96,14 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
         self.settings = settings
         self.blank = blank
         self.uncertain = uncertain
+        self.letter_case = letter_case
         self.random_state = random_state
         self.device = device
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
     def fit(self, X: Any, y: Any, concepts: Any = None, groups: Any = None) -> "ConceptClassifier":
         """Train on `X` (rows, features), `y` (rows,) and the true `concepts` (rows, k).
@@ -102,6 +112,7 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
         scores, categories or blanks. Rows that share a value in `groups` (rows,) stay together.
         """
         require_one_order(X, y, concepts, groups)
+        X, y, concepts, groups = map(unwrapped, (X, y, concepts, groups))
         if y is not None and np.asarray(y).shape[1:] > (1,):
             raise CbmlibError("Multi-label targets are out of scope. Give y as one class a row.")
         x, y = validate_data(self, X, y, dtype=np.float32, ensure_min_samples=3)
@@ -118,7 +129,7 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
             )
             concepts = pd.get_dummies(labels, prefix="class")
         check_consistent_length(x, concepts, groups)
-        table = _as_table(concepts)
+        table = replace(_as_table(concepts), letter_case=self.letter_case)
         names = [name for name in table.header.names if name]
         columns = concept_columns(table, names, meanings_of(self.blank, self.uncertain))
         self._layout = Layout("y", columns, [])
@@ -159,11 +170,15 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
     def _predicted(self, X: Any, interventions: Any) -> Prediction:
         check_is_fitted(self, "model_")
         require_one_order(X, interventions)
+        X, interventions = unwrapped(X), unwrapped(interventions)
         x, columns = validate_data(self, X, dtype=np.float32, reset=False), self._layout.concepts
         if interventions is None or (isinstance(interventions, Mapping) and not interventions):
             return predict(self.model_, x)
         if isinstance(interventions, Mapping):
-            values = {name: np.asarray(own, object)[()] for name, own in interventions.items()}
+            values = {
+                name: np.asarray(unwrapped(value), object)[()]
+                for name, value in interventions.items()
+            }
             interventions = pd.DataFrame(values, range(len(x)))
         check_consistent_length(x, interventions)
         table = _as_table(interventions, [column.name for column in columns])

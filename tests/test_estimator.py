@@ -2,17 +2,22 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import sklearn
-from sklearn.model_selection import GridSearchCV, cross_val_score
+import torch
+from scipy.sparse import csr_matrix
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from cbmlib import CbmlibError, ConceptClassifier
+from cbmlib import CbmlibError, ConceptClassifier, audit
 from cbmlib.data import ConceptData, Split
+from cbmlib.measures.arrays import numbers
 from cbmlib.models import Settings, predict
 from cbmlib.training import train
+from cbmlib.tuning import tune
 
 pytestmark = pytest.mark.slow
 BRIEF = {"hidden": (), "learning_rate": 0.1, "epochs": 12}
@@ -63,6 +68,51 @@ def test_pipelines_and_searches_pass_the_concepts_on(fruit):
         search = GridSearchCV(pipeline, grid, cv=2, error_score="raise").fit(x, y, concepts=c)
     assert search.best_params_ == {"conceptclassifier__learning_rate": 0.1}
     assert len(search.best_estimator_[-1].concept_names_) == 4
+
+
+def test_routed_groups_reach_both_the_folds_and_the_fit(fruit, monkeypatch):
+    x, y, c = fruit
+    trees, datasets = np.arange(300) // 10, []
+
+    def recording(model, data, *arguments, **settings):
+        datasets.append(data)
+        return tune(model, data, *arguments, **settings)
+
+    monkeypatch.setattr("cbmlib.estimator.tune", recording)
+    with sklearn.config_context(enable_metadata_routing=True):
+        params = {"concepts": c, "groups": trees}
+        classifier = ConceptClassifier(**BRIEF)
+        cross_validate(classifier, x, y, cv=GroupKFold(2), params=params, error_score="raise")
+    for data in datasets:
+        training, validating = set(data["train"].patients), set(data["val"].patients)
+        assert training.isdisjoint(validating) and len(training | validating) == 15
+    assert len(datasets) == 2
+
+
+CONTAINERS = {
+    "sparse": csr_matrix,
+    "with a gradient": lambda array: torch.tensor(array, requires_grad=True),
+    "bfloat16": lambda array: torch.tensor(array).bfloat16(),
+    "a sparse tensor": lambda array: torch.tensor(array).to_sparse(),
+    "arrow": lambda array: pa.table({"ripe": array[:, 0], "soft": array[:, 1]}),
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_other_libraries_arrays_give_numpys_answers(container):
+    wrap = CONTAINERS[container]
+    x = np.random.default_rng(0).integers(-99, 99, (80, 2)) / 64  # exact in bfloat16
+    c, y = (x > 0) * 1.0, (x[:, 0] > 0) * 1
+    rows = Split(wrap(x), wrap(c), torch.tensor(y))
+    assert np.array_equal(rows.x, x) and np.array_equal(rows.c, c)
+    wrapped = ConceptClassifier(**BRIEF).fit(wrap(x), y, concepts=wrap(c))
+    expected = ConceptClassifier(**BRIEF).fit(x, y, concepts=c).predict_proba(x, c)
+    assert np.allclose(wrapped.predict_proba(wrap(x), wrap(c)), expected, atol=1e-5)
+    if container == "arrow":
+        assert wrapped.concept_names_ == ["ripe", "soft"]
+        assert audit(wrap(c), y, wrap(x), aligned={"ripe": ["ripe"]}).finding != "found"
+    else:
+        assert np.array_equal(numbers("representation", wrap(x), len(x)), x)
 
 
 @pytest.mark.parametrize("settings", [None, Settings(embedding_size=4)])

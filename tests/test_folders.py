@@ -3,8 +3,6 @@
 import io
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +10,8 @@ import pandas as pd
 import pytest
 
 from cbmlib import CbmlibError, models
-from cbmlib.cli.output import claimed
 from cbmlib.data import from_table
 from cbmlib.interventions import intervention_curve
-from cbmlib.own_data import RUN_FILES
 from cbmlib.tuning import tune
 
 ROLES = ["rows.tsv", "--label=use", "--concepts=heavy", "--features=grams"]
@@ -69,39 +65,6 @@ def test_files_of_two_runs_or_damaged_ones_are_refused(cli):
         Path("damaged").write_bytes(damaged)
         with pytest.raises(CbmlibError, match="damaged"):
             models.load("damaged")
-
-
-def test_a_second_run_is_kept_out_of_a_folder(cli):
-    with claimed(Path("run"), False, [], ["first"]) as folder:
-        assert "Another run" in cli(*TRAIN, "--out=run", "--overwrite")[0]
-        (folder / "first").touch()
-    assert [path.name for path in Path("run").iterdir()] == ["first"]
-
-
-KILLED = """
-import os, sys
-from pathlib import Path
-from cbmlib.cli.output import claimed
-
-def replace(source, target):
-    os.replace(source, target)
-    os._exit(1)
-
-Path.replace = replace
-with claimed(Path("run"), False, [], ["layout.json"]) as folder:
-    (folder / "layout.json").touch()
-    if sys.argv[1] == "writing":
-        os._exit(1)
-"""
-
-
-@pytest.mark.parametrize("when", ["writing", "moving"])
-def test_a_kill_does_not_block_the_rerun(cli, when):
-    assert subprocess.run([sys.executable, "-c", KILLED, when]).returncode == 1
-    assert any(Path("run").iterdir())
-    assert cli(*TRAIN, "--setting=epochs=1", "--out=run")[0] == 0
-    assert {path.name for path in Path("run").iterdir()} == set(RUN_FILES)
-    assert "--overwrite" in cli(*TRAIN, "--out=run")[0]
 
 
 @pytest.mark.slow

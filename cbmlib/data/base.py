@@ -1,9 +1,11 @@
 """The one shape that every dataset takes, and the ways to draw part of one."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from cbmlib.data.arrays import unwrapped
 from cbmlib.data.backbone import Backbone
 from cbmlib.data.copies import linked, repeats_of
 from cbmlib.data.images import Images
@@ -44,8 +46,8 @@ class Split:
     patients: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        x = self.x if isinstance(self.x, Raw) else np.asarray(self.x, dtype=np.float32)
-        c, y = np.asarray(self.c), np.asarray(self.y)
+        x = self.x if isinstance(self.x, Raw) else _as_features(self.x)
+        c, y = np.asarray(unwrapped(self.c)), np.asarray(unwrapped(self.y))
         if y.ndim == 2 and y.shape[1] > 1:
             raise CbmlibError("Multi-label targets are out of scope. Give y as one class a row.")
         if y.dtype.kind == "f" and (y % 1 > 0).any():
@@ -56,8 +58,8 @@ class Split:
             )
         lengths = {"x": len(x), "c": len(c), "y": len(y)}
         if self.patients is not None:
+            object.__setattr__(self, "patients", np.asarray(unwrapped(self.patients)))
             lengths["patients"] = len(self.patients)
-            object.__setattr__(self, "patients", np.asarray(self.patients))
         if len(set(lengths.values())) > 1:
             raise CbmlibError(f"The arrays must have one row per example, but have {lengths} rows.")
         if isinstance(x, np.ndarray) and not all_finite(x):
@@ -283,6 +285,17 @@ def keep_groups(data: ConceptData, count: int, seed: int = 42) -> ConceptData:
         description=f"{data.title}, {draw}",
         shift_name="",  # so that its rows do not replace those of the complete data's shift
     )
+
+
+def _as_features(x: Any) -> np.ndarray:
+    x = unwrapped(x)
+    try:
+        return np.asarray(x, dtype=np.float32)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CbmlibError(
+            f"x must be one array of numbers, Images or Texts ({error}). Stack its rows, or read "
+            "a table with from_table."
+        ) from error
 
 
 def blocks(x: np.ndarray) -> list[np.ndarray]:

@@ -10,14 +10,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
 from cbmlib.environment import progress
 from cbmlib.errors import CbmlibError
+from cbmlib.tables.foreign import refuse_foreign_image
 
 BILINEAR = Image.Resampling.BILINEAR
 CHANNELS = ((), (1,), (2,), (3,), (4,))
 MEASURED = 256  # images, for the range of a collection's deep pixels
+DECODING_ERRORS = (
+    EOFError,
+    OSError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+    Image.DecompressionBombError,
+)
+SUBFILE_TYPE, PREVIEW_OR_MASK = 254, 0b101  # a tag of TIFF, and two of its bits
 Range = tuple[float, float]  # the values of black and of white
 
 
@@ -57,19 +67,24 @@ class Images:
         """The files, or none for images in memory."""
         return [item for item in self._items if isinstance(item, Path)]
 
-    def open(self, row: int, pixel_range: Range | None = None) -> Image.Image:
-        """One image in RGB: upright, and on white where it is transparent.
+    def open(
+        self, row: int, pixel_range: Range | None = None, first_frame_on_white: bool = False
+    ) -> Image.Image:
+        """Return one image in RGB: upright, and on a plain background where it is transparent.
 
-        Pixels of more than 8 bits are scaled by `pixel_range`, or else by this collection's.
+        Pixels of more than 8 bits are scaled by `pixel_range`, or else by this collection's. A file
+        of several frames is refused. With `first_frame_on_white`, it gives its first, and every
+        background is white: the models of earlier releases were trained so.
         """
-        image = self._read(row)
+        image = self._read(row, first_frame_on_white)
         if isinstance(image, np.ndarray):
             black, white = pixel_range or self.pixel_range or _range_of([_extremes(image)])
             levels = (np.nan_to_num(image, nan=black) - black) * 255 / (white - black)
             image = Image.fromarray((levels + 1e-3).clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:  # hidden pixels may hold any colour
-            white_page = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white_page, image.convert("RGBA"))
+            image = image.convert("RGBA")
+            colour = "white" if first_frame_on_white else _background(image)
+            image = Image.alpha_composite(Image.new("RGBA", image.size, colour), image)
         return image.convert("RGB")
 
     @cached_property
@@ -106,15 +121,27 @@ class Images:
             found = pool.map(fingerprint, range(len(self)))
             return list(progress(found, "checking images", total=len(self)))
 
-    def _read(self, row: int) -> Image.Image | np.ndarray:
+    def _read(self, row: int, allow_frames: bool = False) -> Image.Image | np.ndarray:
         """An array of floats if its pixels are deep."""
         item = self._items[row]
         if isinstance(item, np.ndarray):
             return Image.fromarray(item)
+        name, content = (str(item) if isinstance(item, Path) else "An image in the table"), b""
         try:
-            return _decoded(item.read_bytes() if isinstance(item, Path) else item)
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            content = item.read_bytes() if isinstance(item, Path) else item
+            frames = 1 if allow_frames else _count_frames(content)
+            image = _decoded(content)
+        except DECODING_ERRORS as error:
+            if content:
+                refuse_foreign_image(name, content)
             raise _unreadable(item, error) from error
+        if frames > 1:
+            raise CbmlibError(
+                f"{name} has {frames} pages or frames, and a model reads one image for each row. "
+                "Save the one that you mean, and name the new files in the table: "
+                "image = PIL.Image.open(path); image.seek(PAGE); image.save(path + '.tif')"
+            )
+        return image
 
 
 def existing_images(paths: Sequence[Path], listed_in: Path) -> Images:
@@ -134,6 +161,36 @@ def _unreadable(item: Path | bytes, error: Exception) -> CbmlibError:
     return CbmlibError(
         f"{which} corrupt ({type(error).__name__}). Restore it from where you got it."
     )
+
+
+def _count_frames(content: bytes) -> int:
+    """Count a file's pictures. Previews, masks and layers belong to the main one."""
+    image: Any = Image.open(io.BytesIO(content))
+    if image.format in ("MPO", "PSD"):  # a camera's JPEG with a preview, and Photoshop's layers
+        return 1
+    if image.format == "TIFF":
+        pages: Any = ImageSequence.Iterator(image)
+        return sum(not page.tag_v2.get(SUBFILE_TYPE, 0) & PREVIEW_OR_MASK for page in pages)
+    return getattr(image, "n_frames", 1)
+
+
+def _background(image: Image.Image) -> str:
+    """Choose black, which adds no light to a scan, unless the image is a drawing in dark ink.
+
+    A drawing's shape is in its transparency: it has thin strokes, or else one flat colour.
+    """
+    grey, opacity = np.moveaxis(np.asarray(image.convert("LA")), 2, 0)
+    if not opacity.any():
+        return "white"
+    is_solid = opacity > opacity.max() / 2
+    shades = grey[is_solid]
+    if shades.mean() >= 128:
+        return "black"
+    extent = is_solid.any(0).sum() * is_solid.any(1).sum()
+    has_strokes = len(shades) < extent / 2
+    # A flat grey that fills most of the frame is a dim scan, and still shows on black.
+    is_silhouette = shades.std() < 2 and (shades.mean() < 8 or is_solid.mean() < 0.5)
+    return "white" if has_strokes or is_silhouette else "black"
 
 
 def _decoded(content: bytes) -> Image.Image | np.ndarray:
@@ -175,12 +232,17 @@ def _range_of(extremes: list[Range]) -> Range:
 
 
 def whole(
-    images: Images, size: int, resampling: int = BILINEAR, pixel_range: Range | None = None
+    images: Images,
+    size: int,
+    resampling: int = BILINEAR,
+    pixel_range: Range | None = None,
+    first_frame_on_white: bool = False,
 ) -> np.ndarray:
     """Each image resized without cropping, as uint8 of shape (rows, size, size, 3)."""
 
     def pixels(row: int) -> np.ndarray:
-        return np.asarray(images.open(row, pixel_range).resize((size, size), resampling))
+        image = images.open(row, pixel_range, first_frame_on_white)
+        return np.asarray(image.resize((size, size), resampling))
 
     with ThreadPoolExecutor() as pool:  # Pillow decodes and resizes outside the GIL
         return np.stack([*pool.map(pixels, range(len(images)))])

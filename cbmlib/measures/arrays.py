@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
+from cbmlib.data.arrays import unwrapped
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.cells import MAX_STATES
 
@@ -16,11 +16,7 @@ MISSING = ["", "nan", "<NA>"]  # what NaN turns into among text
 
 def as_array(name: str, values: Any, rows: int | None = None) -> np.ndarray:
     """With `rows`, the array must have that many, and some column."""
-    if isinstance(inner := getattr(values, "tensor", None), Tensor):  # as pytorch-concepts has it
-        values = inner
-    if isinstance(values, Tensor):
-        values = values.detach().cpu()
-        values = values.double() if values.is_floating_point() else values  # NumPy has no bfloat16
+    values = unwrapped(values)
     try:
         array = np.atleast_1d(np.asarray(values))
     except (TypeError, ValueError, RuntimeError) as error:
@@ -103,6 +99,7 @@ def require_one_order(*inputs: Any) -> None:
 
 def column_names(values: Any, prefix: str, count: int) -> list[str]:
     """A data frame's own, or else `prefix` and a number from 0."""
+    values = unwrapped(values)
     if isinstance(values, pd.DataFrame):
         return [str(name) for name in values.columns]
     if isinstance(values, pd.Series) and values.name is not None:

@@ -2,32 +2,42 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import pandas as pd
 
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.files import LIMITS
+from cbmlib.tables.foreign import refuse_foreign_image
 from cbmlib.tables.table import holds_images, require_cells
 
 SUFFIX = re.compile(r"\.(jpe?g|png|tiff?|bmp|gif|webp|p[bgpn]m|jp2)$", re.IGNORECASE)
+SERVED = re.compile(r"(https?|s3|gs|file)://[^][]*$|/data/")
+UPLOADED = re.compile(r"^(.*/)?[0-9a-f]{8}-")  # Label Studio's folders, and its prefix to the name
 Parts = tuple[str, ...]
 
 
+def _files_below(folder: Path) -> Iterator[Path]:
+    """Yield the paths from that folder on. Hidden files and folders are skipped."""
+    for place, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        for name in names:
+            if not name.startswith("."):
+                yield Path(place, name).relative_to(folder)
+
+
 def image_files(folder: Path) -> list[Path]:
-    """All that lie below it, from that folder on. Hidden files and folders are skipped."""
-
-    def walk() -> Iterator[Path]:
-        for place, folders, names in os.walk(folder, followlinks=True):
-            folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-            for name in names:
-                if SUFFIX.search(name) and not name.startswith("."):
-                    yield Path(place, name).relative_to(folder)
-
-    return sorted(islice(walk(), 2 * LIMITS["rows"]))
+    """List the images below a folder. If it has only images that cannot be read, say so."""
+    files = sorted(islice(_files_below(folder), 4 * LIMITS["rows"]))
+    images = [file for file in files if SUFFIX.search(file.name)]
+    if files and not images:
+        commonest = Counter(file.suffix for file in files).most_common(1)[0][0]
+        refuse_foreign_image(str(folder / next(f for f in files if f.suffix == commonest)))
+    return images
 
 
 def names_images(cells: pd.Series) -> bool:
@@ -64,19 +74,36 @@ def find_images(cells: pd.Series, root: Path | None) -> list[Path]:
             folder / file for file, count in shared.items() if 0 < count == max(shared.values())
         ]
 
-    found = [candidates(folders[file], cell) for file, cell in zip(files, cells, strict=True)]
-    where, fix = folders[files[0]].resolve(), "Name the images' folder with --image-root."
-    require_cells([bool(own) for own in found], cells, f"an image file below {where}", fix)
-    rivals = next((f", and not {own[0]} or {own[1]}" for own in found if len(own) > 1), "")
-    require_cells([len(own) == 1 for own in found], cells, f"one image file{rivals}", fix)
+    matches = [
+        candidates(folders[file], cell) or candidates(folders[file], _before_upload(cell))
+        for file, cell in zip(files, cells, strict=True)
+    ]
+    fix = "Check --image-root." if root else "Name the images' folder with --image-root."
+    rule = f"an image file below {folders[files[0]].resolve()}"
+    require_cells([bool(paths) for paths in matches], cells, rule, fix)
+    rivals = next((f", and not {paths[0]} or {paths[1]}" for paths in matches if paths[1:]), "")
+    require_cells([len(paths) == 1 for paths in matches], cells, f"one image file{rivals}", fix)
+    images = [paths[0] for paths in matches]
     # With their folders dropped, a/1.jpg and b/1.jpg would both lead to 1.jpg.
-    first: dict[Path, str] = {}
+    first_cells: dict[Path, str] = {}
     alike = [
-        _ends_alike(_parts(first.setdefault(own[0], cell))[:-1], _parts(cell)[:-1])
-        for own, cell in zip(found, cells, strict=True)
+        _same_image(first_cells.setdefault(image, cell), cell)
+        for image, cell in zip(images, cells, strict=True)
     ]
     require_cells(alike, cells, "a file of its own, and not that of an earlier line", fix)
-    return [own[0] for own in found]
+    return images
+
+
+def _before_upload(cell: str) -> str:
+    """Return the path that an address stands for, without what a labelling tool added to it."""
+    if SERVED.match(cell):
+        address = urlsplit(cell)
+        cell = parse_qs(address.query).get("d", [unquote(address.path)])[0]
+    return UPLOADED.sub("", cell)
+
+
+def _same_image(cell: str, other: str) -> bool:
+    return stem(cell) == stem(other) and _ends_alike(_parts(cell)[:-1], _parts(other)[:-1])
 
 
 def _parts(path: str) -> Parts:
