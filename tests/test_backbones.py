@@ -188,7 +188,7 @@ def test_text_features_are_each_texts_mean_token_and_are_cached(encoder, cache, 
     for text, ours in zip(texts, found, strict=True):
         tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=512)
         assert np.allclose(ours, network(**tokens)[0][0].mean(0).detach(), atol=1e-5)
-    monkeypatch.setattr("cbmlib.features._TextExtractor._compute", None)
+    monkeypatch.setattr("cbmlib.features.texts.TextEncoder.features", None)
     assert np.array_equal(extract(dataset(Texts(texts)), encoder)["test"].x, found)
 
 

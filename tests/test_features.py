@@ -11,8 +11,10 @@ from PIL import Image
 from safetensors.torch import save_file
 from torchvision.transforms import functional
 
-from cbmlib import CbmlibError, features
+from cbmlib import CbmlibError, cache, features
+from cbmlib.backbones import resized
 from cbmlib.data import Images, Split, load
+from cbmlib.features.images import ImageEncoder
 from cbmlib.training.batches import rows_of
 
 pytestmark = pytest.mark.slow
@@ -32,10 +34,13 @@ def extract(tmp_path, monkeypatch):
     monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("CBMLIB_PRECISION", "float32")
     write_cub(tmp_path / "data", pickles=True)
-    computed, compute = [], features._Extractor._compute
-    monkeypatch.setattr(
-        features._Extractor, "_compute", lambda own, x: computed.append(len(x)) or compute(own, x)
-    )
+    computed, compute = [], ImageEncoder.features
+
+    def counted(encoder, images, *others):
+        computed.append(len(images))
+        return compute(encoder, images, *others)
+
+    monkeypatch.setattr(ImageEncoder, "features", counted)
 
     def run(root="data", seed=0, size=32):
         weights = tmp_path / "weights.safetensors"
@@ -75,6 +80,15 @@ def test_the_key_covers_images_weights_and_preprocessing(extract, tmp_path):
     assert not np.array_equal(edited[0], first[0])
 
 
+def test_the_key_covers_the_kind_of_device_and_torchs_version(extract, monkeypatch):
+    extract()
+    monkeypatch.setitem(cache.versions(), "torch", "another")
+    assert extract()[1] == 24
+    monkeypatch.setattr("cbmlib.features.extraction.choose_device", lambda _: torch.device("mps"))
+    monkeypatch.setattr(ImageEncoder, "_in_batches", lambda _, x: [np.zeros((len(x), 1), "f")])
+    assert extract()[1] == 24
+
+
 def test_a_damaged_entry_is_recomputed(extract, tmp_path):
     first, _ = extract()
     for entry in (tmp_path / "cache").rglob("*.safetensors"):
@@ -84,16 +98,16 @@ def test_a_damaged_entry_is_recomputed(extract, tmp_path):
 
 
 def test_an_interrupted_extraction_resumes(extract, monkeypatch):
-    monkeypatch.setattr(features, "CHUNK", 4)
-    reads = Mock(wraps=features.resized, side_effect=[DEFAULT, DEFAULT, KeyboardInterrupt])
+    monkeypatch.setattr("cbmlib.features.caching.CHUNK", 4)
+    reads = Mock(wraps=resized, side_effect=[DEFAULT, DEFAULT, KeyboardInterrupt])
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr("cbmlib.features.resized", reads)
+        patched.setattr("cbmlib.features.images.resized", reads)
         extract()
     assert extract()[1] == 24 - 2 * 4
 
 
 def test_large_features_are_mapped_and_never_copied_for_training(extract, tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "CHUNK", 5)
+    monkeypatch.setattr("cbmlib.features.caching.CHUNK", 5)
     in_memory, _ = extract()
     monkeypatch.setattr("cbmlib.cache.IN_MEMORY", in_memory.nbytes - 1)
     x, _ = extract()

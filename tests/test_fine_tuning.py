@@ -184,12 +184,12 @@ def test_other_architectures(colours, tmp_path):
         settings = SETTINGS.changed(backbone=backbone, image_size=32, max_steps=1)
         return train("cem", colours, settings, weights=tmp_path / "w.safetensors", device="cpu")
 
-    model, x = fine_tuned("resnetblur18"), colours["val"].x  # it has buffers that are not stored
-    save(model, tmp_path / "model")
-    loaded = load(tmp_path / "model", "cpu")
-    assert np.array_equal(predict(loaded, x).logits, predict(model, x).logits)
-    with pytest.raises(CbmlibError, match="cannot read images of 32 pixels"):
-        fine_tuned("vit_tiny_patch16_224")
+    # The first has buffers that are not stored, and the second was made for 160 pixels.
+    for backbone in ("resnetblur18", "test_vit"):
+        model, x = fine_tuned(backbone), colours["val"].x
+        save(model, tmp_path / "model")
+        loaded = load(tmp_path / "model", "cpu")
+        assert np.array_equal(predict(loaded, x).logits, predict(model, x).logits)
 
 
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(colours, weights):

@@ -200,7 +200,8 @@ class Grid:
         """With features in place of a table's images or texts, unless they are fine-tuned on."""
         if any(settings.backbone for settings in grid):
             return data
-        return frozen(data, last_block=any(settings.last_block for settings in grid))
+        local_device, _ = self.workers.devices(self.device)
+        return frozen(data, local_device, any(settings.last_block for settings in grid))
 
     def _runs(
         self, data: ConceptData, grid: dict[Variant, Settings], seeds: list[int]

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from cbmlib.backbones import LastBlock, output_width, pretrained, settled
+from cbmlib.backbones import LastBlock, output_width, pretrained_network, settled
 from cbmlib.data import ConceptData, Images
 from cbmlib.data.backbone import Backbone
 from cbmlib.data.base import Raw
@@ -51,14 +51,14 @@ def new_model(
     names = list(data.concept_names), list(data.class_names)
     categories = data.competing
     if settings.backbone and isinstance(images := data["train"].x, Images):
-        network = pretrained(settings.backbone, weights)
         backbone = settled(Backbone(settings.backbone, size=settings.image_size), images)
-        width = output_width(network, settings.image_size)
+        network = pretrained_network(backbone.with_file(weights))
+        width = output_width(network, backbone.size or 0)
         model = build(Spec(recipe, width, *names, settings, categories, backbone))
         model.backbone = network
         return model
     if data.backbone and data.backbone.is_cut:
-        network = pretrained(data.backbone.name, data.backbone.file)
+        network = pretrained_network(data.backbone)
         block = LastBlock(network, data.backbone.size or 0)
         model = build(Spec(recipe, block.width, *names, settings, categories, data.backbone))
         model.backbone = block

@@ -5,7 +5,6 @@ import time
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,13 @@ import torch
 
 from cbmlib import cache
 from cbmlib.data import ConceptData, Split
+from cbmlib.data.backbone import Backbone
 from cbmlib.data.base import Raw
 from cbmlib.environment import precision
 from cbmlib.models import RECIPES, Settings
 from cbmlib.models.recipes import lineage
 
-TRAINING_CODE = ("models/*.py", "training/*.py", "backbones.py", "device.py", "data/base.py")
+TRAINING_CODE = ("models/*.py", "training/*.py", "backbones/*.py", "device.py", "data/base.py")
 SECONDS_BETWEEN = 60  # checkpoints, at least: each is several times the network's size
 
 
@@ -34,7 +34,14 @@ def run_key(recipe: str, data: str, settings: Settings, seed: int, device: torch
     packages = ("torch", "numpy", *(("timm", "torchvision") if fine_tunes else ()))
     built_with = [cache.versions()[name] for name in packages], fine_tunes and precision()
     run = recipe, sorted(values.items()), int(seed), device.type
-    return cache.key_of(run, data, parts, code, built_with)
+    return cache.key_of(run, data, parts, code, built_with, _folder_stamps(settings.backbone))
+
+
+def _folder_stamps(backbone: str | None) -> list[tuple[str, int]]:
+    """Return the paths and times of the files in a backbone's folder, if its name is a folder's."""
+    if not backbone or not (folder := Backbone(backbone).located().folder):
+        return []
+    return [(str(file), file.stat().st_mtime_ns) for file in sorted(Path(folder).glob("*.*"))]
 
 
 def data_key(data: ConceptData, weights: str | Path | None = None) -> str:
@@ -42,7 +49,7 @@ def data_key(data: ConceptData, weights: str | Path | None = None) -> str:
     start = weights and np.fromfile(Path(weights).expanduser(), np.uint8)
     names = list(data.concept_names), list(data.class_names)
     groups = [np.asarray(group).tolist() for group in data.groups.values()]
-    kind = bool(data.origin), data.categories, data.backbone and replace(data.backbone, file=None)
+    kind = bool(data.origin), data.categories, data.backbone and data.backbone.portable()
     return cache.key_of(names, groups, kind, rows_key([data["train"], data["val"]]), start)
 
 

@@ -1,0 +1,149 @@
+"""The networks that timm builds: those in its own list, and those on the hub or in a folder."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from cbmlib.data.backbone import Backbone, hub_name
+from cbmlib.errors import CbmlibError
+
+INPUT_KEYS = ("mean", "std", "interpolation", "input_size", "fixed_input_size")
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # as timm saves them
+_UNREADABLE = (OSError, EOFError, RuntimeError, TypeError, SafetensorError, pickle.UnpicklingError)
+
+
+@dataclass(frozen=True)
+class TimmBlueprint:
+    """All that timm needs to build a network, but for its weights."""
+
+    architecture: str
+    arguments: dict[str, Any]
+    inputs: dict[str, Any]
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "TimmBlueprint":
+        """Read the config.json that timm saves beside a network's weights."""
+        inputs = _inputs_in(config.get("pretrained_cfg", config))
+        return cls(config["architecture"], config.get("model_args") or {}, inputs)
+
+    def untrained(self, size: int) -> nn.Module:
+        """Build the network for images of `size` pixels, with random weights."""
+        return self._built(size)
+
+    def pretrained(self, backbone: Backbone, size: int) -> nn.Module:
+        """Build the network for images of `size` pixels, with the backbone's weights."""
+        network = self._at_its_own_size(backbone)
+        if not self._needs_rebuilding(size):
+            return network
+        # timm resamples the position embeddings of any weights that it loads.
+        weights = {"state_dict": network.state_dict()}
+        return self._built(size, pretrained=True, pretrained_cfg_overlay=weights).eval()
+
+    def patch_size(self) -> int:
+        """Return the side of the patches that the network cuts an image into, or else 1."""
+        if not self.inputs.get("fixed_input_size"):
+            return 1
+        with torch.random.fork_rng([]):
+            network = self._built(self.inputs["input_size"][-1])
+        patch = getattr(getattr(network, "patch_embed", None), "patch_size", 1)
+        return patch if isinstance(patch, int) else patch[-1]
+
+    def _at_its_own_size(self, backbone: Backbone) -> nn.Module:
+        if backbone.file:
+            return pretrained(self.architecture, backbone.file, **self.arguments)
+        if backbone.folder:
+            files = [Path(backbone.source()) / name for name in WEIGHT_FILES]
+            file = next(filter(Path.is_file, files), files[0])
+            return pretrained(self.architecture, file, **self.arguments)
+        is_listed = backbone.blueprint is None
+        return pretrained(self.architecture if is_listed else f"hf-hub:{backbone.source()}", None)
+
+    def _needs_rebuilding(self, size: int) -> bool:
+        """Say whether the network is made for one size of image, as a ViT is, and not for this."""
+        is_fixed = self.inputs.get("fixed_input_size", False)
+        return is_fixed and list(self.inputs["input_size"][-2:]) != [size, size]
+
+    def _built(self, size: int, **options: Any) -> nn.Module:
+        import timm  # slow to import, and the quick scale never needs it
+
+        if not timm.is_model(self.architecture):
+            raise CbmlibError(f"This timm has no network {self.architecture!r}. Upgrade timm.")
+        if self._needs_rebuilding(size):
+            options["img_size"] = size
+        try:
+            options = self.arguments | options | {"num_classes": 0}
+            return timm.create_model(self.architecture, **options)
+        except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+            raise CbmlibError(
+                f"{self.architecture} cannot be built for images of {size} pixels ({error}). "
+                "Change image_size."
+            ) from error
+
+
+def listed_name(name: str) -> str | None:
+    """Return timm's own name for the network, if it is in timm's list."""
+    import timm
+
+    if timm.is_model(name):
+        return name
+    short_name = hub_name(name).removeprefix("timm/")
+    return short_name if short_name != name and short_name in timm.list_pretrained() else None
+
+
+def registered(name: str) -> TimmBlueprint:
+    """Return the blueprint of a network in timm's own list."""
+    import timm
+
+    if not (architecture := listed_name(name)):
+        raise CbmlibError(f"This timm has no network {name!r}. Check the name, or upgrade timm.")
+    try:
+        config = timm.get_pretrained_cfg(architecture)
+    except RuntimeError as error:
+        raise CbmlibError(f"Unknown backbone {name!r}. Check its tag.") from error
+    return TimmBlueprint(architecture, {}, _inputs_in(vars(config)) if config else {})
+
+
+def _inputs_in(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: config[key] for key in INPUT_KEYS if key in config}
+
+
+def pretrained(name: str, weights: str | Path | None, **arguments: Any) -> nn.Module:
+    """Return timm's network at its own size. Its weights are downloaded, or read from a file."""
+    import timm
+
+    try:
+        options = arguments | {"num_classes": 0, "pretrained": weights is None}
+        network = timm.create_model(name, **options)
+    except Exception as error:  # the hub's client has many ways to fail
+        raise CbmlibError(
+            f"Cannot get the pretrained weights of {name} ({type(error).__name__}). "
+            "Check the name and the network, or give a local file as `weights`."
+        ) from error
+    if weights is None:
+        return network.eval()
+
+    path = Path(weights).expanduser()
+    try:
+        is_safetensors = path.suffix == ".safetensors"
+        state = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+        missing, left_over = network.load_state_dict(state, strict=False)
+    except _UNREADABLE as error:
+        raise CbmlibError(f"{path} does not hold plain weights for {name}.") from error
+    if missing:
+        raise CbmlibError(f"{path} lacks {missing[0]}. Give a state dict of {name}.")
+    # Only the classifier may be left over. A deeper network has all that a shallower one has.
+    if left_over:
+        with torch.random.fork_rng([]):
+            with_classifier = timm.create_model(name, **arguments | {"num_classes": 2})
+        if foreign := sorted(set(left_over) - set(with_classifier.state_dict())):
+            raise CbmlibError(
+                f"{path} has {foreign[0]}, which {name} lacks, so it is another network's. "
+                "Name that network as the backbone."
+            )
+    return network.eval()

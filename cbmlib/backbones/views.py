@@ -1,0 +1,37 @@
+"""Random crops and mirror images of a batch, for training."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+CROP_TRIES = 10
+
+
+def random_views(pixels: Tensor) -> Tensor:
+    """torchvision's RandomResizedCrop and RandomHorizontalFlip, for a batch on any device.
+
+    torchvision's own take one crop for a whole batch. `pixels` are (rows, size, size, 3).
+    """
+    mirrored = torch.rand(len(pixels), device=pixels.device) < 0.5
+    return cropped(pixels, random_boxes(len(pixels), pixels.device), mirrored)
+
+
+def random_boxes(rows: int, device: torch.device) -> Tensor:
+    """Left, top, width and height as shares (rows, 4): 8% to all of the area, at most 4 to 3."""
+    area, shape = torch.rand(2, rows, CROP_TRIES, 1, device=device)
+    ratio = (4 / 3) ** (shape - 0.5)
+    tries = (0.08 + 0.92 * area).sqrt() * torch.cat([ratio, 1 / ratio], 2)
+    first_to_fit = (tries <= 1).all(2).int().argmax(1)
+    sides = tries.take_along_dim(first_to_fit[:, None, None], 1)[:, 0].clamp(max=1)
+    return torch.cat([torch.rand_like(sides) * (1 - sides), sides], 1)
+
+
+def cropped(pixels: Tensor, boxes: Tensor, mirrored: Tensor) -> Tensor:
+    """Each box, enlarged to the whole image. The values are floats from 0 to 255."""
+    (left, top, width, height), size = boxes.T[..., None], pixels.shape[1]
+    steps = (torch.arange(size, device=pixels.device) + 0.5) / size  # the pixels' centres
+    across, down = left + width * steps.where(~mirrored[:, None], 1 - steps), top + height * steps
+    grid = torch.stack(torch.broadcast_tensors(2 * across[:, None] - 1, 2 * down[..., None] - 1), 3)
+    images = pixels.permute(0, 3, 1, 2).float()
+    views = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    return views.permute(0, 2, 3, 1).contiguous()
