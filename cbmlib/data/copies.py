@@ -1,39 +1,56 @@
 """Rows whose inputs are copies of one another, and so belong in one split."""
 
+from collections.abc import Hashable, Iterable
+
 import numpy as np
 
+from cbmlib.data.coincidences import recur_by_chance
 from cbmlib.data.images import Images
 from cbmlib.data.texts import Texts
+from cbmlib.data.thumbnails import Thumbnails
 
-COARSE = 20, 64  # at most, the values of a column and the different rows of a coarse table
 
+def repeats_of(x: np.ndarray | Images | Thumbnails | Texts) -> np.ndarray:
+    """Return a number for each row, which copies of one input share.
 
-def repeats_of(x: np.ndarray | Images | Texts) -> np.ndarray:
-    """A number for each row, which equal inputs share.
-
-    In a table of a few coarse columns, different examples are bound to look the same. Those rows
-    are no repeats, and holding them out together would leave a model nothing to learn from.
+    An image's copy may be resized or recompressed. Rows of features that are equal by chance are
+    no copies: holding them out together would leave a model little to learn from.
     """
-    keys = (
-        x.fingerprints()
-        if isinstance(x, Images | Texts)
-        else (hash((row + 0.0).tobytes()) for row in x)
-    )
-    first: dict[object, int] = {}
-    found = np.array([first.setdefault(key, row) for row, key in enumerate(keys)], int)
-    if len(first) < len(x) and isinstance(x, np.ndarray):
-        counts = [len(np.unique(column)) for column in x.reshape(len(x), -1).T]
-        is_coarse = max(counts, default=0) <= COARSE[0] and len(first) <= COARSE[1]
-        if is_coarse and np.log(counts).sum() <= np.log(len(x)):
-            return np.arange(len(x))
-    return found
+    if isinstance(x, Texts):
+        return _first_equal(x.fingerprints())
+    if isinstance(x, Images):
+        x = Thumbnails.of(x)
+    if isinstance(x, Thumbnails):
+        return _merged(x.originals, x.near_copies())
+
+    first = equal_rows(x)
+    distinct, pattern, counts = np.unique(first, return_inverse=True, return_counts=True)
+    if len(distinct) == len(x):
+        return first
+    by_chance = recur_by_chance(x[distinct].reshape(len(distinct), -1), counts)
+    return np.where(by_chance[pattern], np.arange(len(x)), first)
+
+
+def equal_rows(x: np.ndarray) -> np.ndarray:
+    """Return, for each row, the first row that equals it."""
+    return _first_equal(hash((row + 0.0).tobytes()) for row in x)  # adding 0 turns -0.0 into 0.0
+
+
+def _first_equal(keys: Iterable[Hashable]) -> np.ndarray:
+    first: dict[Hashable, int] = {}
+    return np.array([first.setdefault(key, row) for row, key in enumerate(keys)], int)
 
 
 def linked(units: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The `units`, merged wherever two have a row with the same entry in `others`."""
+    """Return the `units`, merged wherever two have a row with the same entry in `others`."""
+    _, first, other = np.unique(others, return_index=True, return_inverse=True)
+    return _merged(units, np.column_stack([np.arange(len(units)), first[other]]))
+
+
+def _merged(units: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Return the `units`, merged wherever one of the `pairs` of rows joins two of them."""
     from scipy.sparse import coo_array, csgraph  # slow to import
 
-    own = np.unique(units, return_inverse=True)[1]
-    _, first, other = np.unique(others, return_index=True, return_inverse=True)
-    links = coo_array((np.ones(len(own)), (own, own[first][other])), shape=(len(own), len(own)))
-    return csgraph.connected_components(links, directed=False)[1][own]
+    unit = np.unique(units, return_inverse=True)[1]
+    links = coo_array((np.ones(len(pairs)), tuple(unit[pairs].T)), shape=(len(unit), len(unit)))
+    return csgraph.connected_components(links, directed=False)[1][unit]

@@ -29,8 +29,19 @@ class Texts:
         return Texts(self.items[rows])
 
     def fingerprints(self) -> list[bytes]:
-        """One for each text, whatever its letter case and spacing."""
+        """Return a key for each text, which letter case and spacing do not change."""
         return [" ".join(text.casefold().split()).encode(errors="replace") for text in self.items]
+
+    def word_vectors(self, size: int) -> np.ndarray:
+        """Return vectors of shape (rows, size), which are close where texts share rare words."""
+        from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer  # slow
+
+        # Chinese and Japanese set no spaces, so each of their characters counts as a word.
+        words = HashingVectorizer(
+            token_pattern=r"[\u3040-\u9fff]|\w+", n_features=2**16, alternate_sign=False, norm=None
+        )
+        weighted = TfidfTransformer(sublinear_tf=True).fit_transform(words.transform(self.items))
+        return weighted @ np.random.default_rng(0).normal(size=(weighted.shape[1], size))
 
     def digest(self) -> str:
         return hashlib.sha256(ascii(list(self.items)).encode()).hexdigest()

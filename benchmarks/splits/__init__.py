@@ -1,0 +1,1 @@
+"""How well the splits keep copies and groups together, and nothing else."""

@@ -1,0 +1,96 @@
+"""Rows of features that are equal by chance, as rows of a few coarse grades often are."""
+
+import numpy as np
+import pandas as pd
+
+FEW_VALUES = 20  # a column with no more values is coarse
+FEW_WHOLE_NUMBERS = 120  # and so is one of whole numbers within this span, such as ages
+CROWDED = 0.1  # the share of the combinations around a row from which it may well recur by chance
+FEW_PATTERNS = 30  # fewer different rows may all be equally frequent by chance
+
+
+def recur_by_chance(patterns: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return a mask of the patterns that different examples are likely to share.
+
+    `patterns` are a table's different rows, and `counts` says how often each occurs.
+
+    Chance that hits one combination of values twice also hits the combinations around it, which
+    differ in one column. A copy of a rich row has no such company. This holds however much the
+    columns depend on one another, and copying rows does not change it.
+    """
+    if len(patterns) == 1:
+        return np.ones(1, bool)
+    is_fine = any(_is_fine(column) for column in patterns.T)
+    if is_fine or _is_copied_throughout(counts):
+        return np.zeros(len(patterns), bool)
+    crowding = _crowding(_without_total(_variables(patterns)))
+    is_crowded, is_repeated = crowding >= CROWDED, counts > 1
+    # By chance, a pattern recurs about half as often as a combination next to it occurs.
+    are_few = is_repeated.sum() <= 2 * crowding.sum()
+    are_mostly_crowded = is_crowded[is_repeated].mean() > 0.5  # the others are the crowd's edge
+    return is_crowded | are_few | are_mostly_crowded
+
+
+def _is_fine(column: np.ndarray) -> bool:
+    """Say whether a column is measured so finely that it alone tells most patterns apart."""
+    values = pd.unique(column)
+    known = values[~np.isnan(values)]
+    if len(known) <= max(FEW_VALUES, len(column) / 2):
+        return False
+    return bool((known % 1).any() or np.ptp(known) > FEW_WHOLE_NUMBERS)
+
+
+def _is_copied_throughout(counts: np.ndarray) -> bool:
+    """Say whether most patterns occur equally often, and more than once. Chance is not so even."""
+    patterns_by_count = np.bincount(counts)
+    return len(counts) >= FEW_PATTERNS and patterns_by_count[2:].max() > 0.6 * len(counts)
+
+
+def _variables(patterns: np.ndarray) -> list[np.ndarray]:
+    """Return each column that varies, as codes from 0. A category's 0/1 columns become one."""
+    variables: list[np.ndarray] = []
+    follows_indicator = False
+    for column in patterns.T:
+        values, codes = np.unique(column, return_inverse=True)
+        if len(values) == 1:
+            continue
+        is_indicator = len(values) == 2
+        if is_indicator and follows_indicator and not variables[-1][codes == 1].any():
+            variables[-1][codes == 1] = variables[-1].max() + 1
+        else:
+            variables.append(codes)
+        follows_indicator = is_indicator
+    return variables
+
+
+def _without_total(variables: list[np.ndarray]) -> list[np.ndarray]:
+    """Drop the variable with the most values if the others fix it, as grades fix their total.
+
+    With it, no two patterns could differ in one variable only.
+    """
+    if len(variables) < 3:
+        return variables
+    others = sorted(variables, key=np.max)[:-1]
+    return (
+        others if pd.Index(sum(map(_hashed, range(len(others)), others))).is_unique else variables
+    )
+
+
+def _crowding(variables: list[np.ndarray]) -> np.ndarray:
+    """Return the share of the combinations one variable away from each pattern that occur too.
+
+    A combination with a rarer value counts for less, since it is less to be expected.
+    """
+    whole = sum(map(_hashed, range(len(variables)), variables))
+    present, possible = 0.0, 0.0
+    for position, codes in enumerate(variables):
+        rest = pd.factorize(whole - _hashed(position, codes))[0]
+        present += np.bincount(rest)[rest] - 1
+        frequency = np.bincount(codes)[codes] / len(codes)
+        possible += (1 - frequency) / frequency
+    return np.divide(present, possible)
+
+
+def _hashed(position: int, codes: np.ndarray) -> np.ndarray:
+    """Return a random 64-bit number for each code. Their sum over the variables names a pattern."""
+    return np.random.default_rng(position).integers(2**64, size=codes.max() + 1, dtype="u8")[codes]

@@ -1,0 +1,213 @@
+"""Unused columns whose rows belong together, as a patient's do.
+
+Rows that share a value of a column are called mates here. If mates have nearly the same inputs and
+lie in different splits, a model can recall a test row's label from training.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from cbmlib.data.texts import Texts
+from cbmlib.data.thumbnails import Thumbnails, main_components
+from cbmlib.tables.cells import BLANKS
+
+MAX_ROWS, MAX_CELLS, MAX_PAIRS = 200_000, 20_000_000, 600  # larger tables are sampled
+MANY_VALUES = 20  # a column with fewer repeated values holds kinds, such as sexes or sites
+SMALL_GROUP = 20  # rows
+CLOSE = 0.2  # at most this share of other pairs is as close as a typical pair of mates
+FAR_CLOSER = 0.6  # the distance between mates, as a share of that between other rows
+# Ten patients' rows look just like ten sites' rows. Only the column's name tells them apart.
+INDIVIDUALS = re.compile(
+    r"(patient|participant|speaker|donor)([ _.-]?(id|no|nr|number|code))?"
+    r"|(subject|person|animal)[ _.-]?(id|no|nr|number)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Closeness:
+    """How the distances between mates compare with those between other rows."""
+
+    ranks: np.ndarray  # for each pair of mates, the share of other pairs that are as close
+    ratio: float  # of the two median distances
+    independent_pairs: float
+
+    @property
+    def is_beyond_chance(self) -> bool:
+        """Whether a rank-sum test passes at four standard errors, as thousands may be made."""
+        return bool(self.ranks.mean() <= 0.5 - 4 / np.sqrt(6 * self.independent_pairs))
+
+    @property
+    def is_clear(self) -> bool:
+        return self.is_beyond_chance and bool(np.median(self.ranks) <= CLOSE)
+
+
+class GroupSearch:
+    """The rows of one table, on which each unused column is tried as a group.
+
+    Parameters
+    ----------
+    x, y : the rows' inputs and classes
+    kept_together : list of arrays of shape (rows,)
+        Rows that share a number in any of these arrays already lie in one split.
+    """
+
+    def __init__(
+        self, x: np.ndarray | Thumbnails | Texts, y: np.ndarray, kept_together: list[np.ndarray]
+    ) -> None:
+        self.rows = np.sort(np.random.default_rng(0).permutation(len(y))[:MAX_ROWS])
+        self.x = x
+        self.y = y[self.rows]
+        self.kept_together = np.column_stack(kept_together)[self.rows]
+
+    def group_among(self, columns: Iterable[pd.Series]) -> str | None:
+        """Return the name of the column that is best to group by, if any looks like a group."""
+        groups = []
+        for cells in columns:
+            values = _values_in_order(cells.iloc[self.rows])
+            if closeness := self._as_group(cells, values):
+                # Of columns that are about equally close, the coarsest holds the others together.
+                groups.append((round(closeness.ranks.mean(), 1), values.max(), str(cells.name)))
+        return min(groups)[-1] if groups else None
+
+    def _as_group(self, cells: pd.Series, values: np.ndarray) -> Closeness | None:
+        """Return how close the column's mates are, or None if the column is no group."""
+        names_individuals = bool(INDIVIDUALS.fullmatch(str(cells.name)))
+        repeated = int((np.bincount(values[values >= 0]) > 1).sum())
+        if repeated < (4 if names_individuals else MANY_VALUES):
+            return None
+
+        # Inputs may change smoothly with an age or a date. Then rows with neighbouring values are
+        # about as close as mates, so those are the rows that mates have to beat.
+        closeness = self._closeness(values)
+        if closeness is None or not closeness.is_beyond_chance:
+            return None
+        if names_individuals:
+            return closeness
+        if not closeness.is_clear:
+            return None
+        reordered = self._closeness(self._ordered_by_inputs(values))  # for dates in words, say
+        if reordered is None or not reordered.is_clear:
+            return None
+
+        # Sites and finer classes can be close too, but they show at most one of these signs.
+        size = cells.value_counts().loc[lambda counts: counts > 1].median()
+        is_small = size <= min(SMALL_GROUP, repeated / 5)
+        signs = [closeness.ratio <= FAR_CLOSER, is_small, self._mates_tell_the_label(values)]
+        return closeness if sum(signs) >= 2 else None
+
+    @cached_property
+    def vectors(self) -> np.ndarray:
+        """The inputs as numbers with a variance of 1, of shape (rows, features). A blank is NaN."""
+        features = _as_features(self.x, self.rows)
+        ranks = pd.DataFrame(features).rank().astype(np.float32)  # so that outliers do not count
+        ranks = ranks.loc[:, ranks.std() > 0]
+        return np.ascontiguousarray((ranks - ranks.mean()) / ranks.std(), np.float32)
+
+    def _closeness(self, values: np.ndarray) -> Closeness | None:
+        """Compare mates with rows of neighbouring values. None means that too few mates part."""
+        rows, mates, others = self._triples(values)
+        # A patient may show in only a few features. Half of the groups say in which, and the
+        # other half are measured, so that a feature that fits by chance gains nothing.
+        in_first_half = np.unique(values[rows], return_inverse=True)[1] % 2 == 0
+        if in_first_half.all():
+            return None
+        to_mates = np.square(self.vectors[rows] - self.vectors[mates])  # (pairs, features)
+        to_others = np.square(self.vectors[rows] - self.vectors[others])
+        ranks, ratios = [], []
+        for half in (in_first_half, ~in_first_half):
+            weights = _weights(to_mates[~half], to_others[~half])
+            if not weights.any():
+                return None
+            near = _distances(to_mates[half], weights)
+            far = np.sort(_distances(to_others[half], weights))
+            ranks.append(np.searchsorted(far, near, side="right") / len(far))
+            ratios.append(np.median(near) / max(np.median(far), 1e-9))
+        independent_pairs = min(len(rows), len({*rows, *mates}) / 2)
+        return Closeness(np.concatenate(ranks), float(np.mean(ratios)), independent_pairs)
+
+    def _triples(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Draw rows, a mate of each that may lie in another split, and a row of a next value.
+
+        Each repeated value is drawn equally often, so one such as "unknown" counts for little.
+        """
+        rng = np.random.default_rng(0)
+        by_value = np.argsort(values, kind="stable")[(values < 0).sum() :]
+        sizes = np.bincount(values[by_value])
+        starts = np.cumsum(sizes) - sizes
+
+        def a_row_of(drawn_values: np.ndarray) -> np.ndarray:
+            return by_value[starts[drawn_values] + rng.integers(sizes[drawn_values])]
+
+        drawn = rng.choice(np.flatnonzero(sizes > 1), 10 * MAX_PAIRS)
+        rows, mates = a_row_of(drawn), a_row_of(drawn)
+        others = a_row_of((drawn + rng.choice([-1, 1], len(drawn))) % len(sizes))
+        may_part = (self.kept_together[rows] != self.kept_together[mates]).all(1)
+        chosen = np.flatnonzero(may_part)[:MAX_PAIRS]
+        return rows[chosen], mates[chosen], others[chosen]
+
+    def _ordered_by_inputs(self, values: np.ndarray) -> np.ndarray:
+        """Number the values anew, along the direction in which their mean inputs differ most."""
+        from sklearn.utils.extmath import randomized_svd  # slow to import
+
+        is_known = values >= 0
+        means = pd.DataFrame(self.vectors[is_known]).groupby(values[is_known]).mean().fillna(0)
+        places = randomized_svd((means - means.mean()).to_numpy(), 1, random_state=0)[0][:, 0]
+        return np.where(is_known, places.argsort().argsort()[values], -1)
+
+    def _mates_tell_the_label(self, values: np.ndarray) -> bool:
+        """Say whether a mate has a row's label far more often than the nearest other row has."""
+        from sklearn.metrics import pairwise_distances  # slow to import
+
+        rows, mates, _ = self._triples(values)
+        others = np.arange(0, len(values), 1 + len(values) // 5000)
+        distances = pairwise_distances(*(np.nan_to_num(self.vectors[at]) for at in (rows, others)))
+        distances[values[rows, None] == values[others]] = np.inf
+        nearest = others[distances.argmin(1)]
+        mates_error = np.mean(self.y[rows] != self.y[mates])
+        others_error = np.mean(self.y[rows] != self.y[nearest])
+        chance_error = 1 - np.square(np.bincount(self.y) / len(self.y)).sum()
+        return bool(others_error > max(2 * mates_error, chance_error / 4))
+
+
+def _values_in_order(cells: pd.Series) -> np.ndarray:
+    """Number the cells' values from 0, numbers by size and words by alphabet. A blank is -1."""
+    codes, values = pd.factorize(cells, sort=True)
+    if cells.dtype.kind == "f" or not len(values):
+        return codes
+    numbers = pd.to_numeric(values.to_numpy(object), errors="coerce")
+    order = np.argsort(numbers, kind="stable")
+    order = order[~values.str.lower().isin(BLANKS)[order]]
+    places = np.full(len(values) + 1, -1)  # the last is for the code -1
+    places[order] = np.arange(len(order))
+    return places[codes]
+
+
+def _as_features(x: np.ndarray | Thumbnails | Texts, rows: np.ndarray) -> np.ndarray:
+    """Return vectors for the `rows`, which are close where the inputs are. No network is needed."""
+    if isinstance(x, Thumbnails):
+        return main_components(x.pixels[rows], 100)
+    if isinstance(x, Texts):
+        return x[rows].word_vectors(100)
+    columns = np.random.default_rng(0).permutation(x.shape[1])[: MAX_CELLS // len(rows)]
+    return x[np.ix_(rows, columns)]
+
+
+def _weights(to_mates: np.ndarray, to_others: np.ndarray) -> np.ndarray:
+    """Weigh each feature by how much smaller its squared differences are between mates."""
+    within, between = (np.ma.masked_invalid(squares).mean(0) for squares in (to_mates, to_others))
+    gain = np.ma.filled((between - within) / (within + 0.1), 0)
+    # Two random rows differ by 2. A rounded copy of a feature gains a tiny part of that.
+    return np.where(np.ma.filled(between - within, 0) > 0.1, gain**2, 0)
+
+
+def _distances(squares: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return each pair's weighted distance, over the features that neither row has blank."""
+    known = ~np.isnan(squares) @ weights
+    total = np.nan_to_num(squares) @ weights
+    return np.sqrt(np.divide(total, known, out=np.full(len(total), 2.0), where=known > 0))
