@@ -216,6 +216,10 @@ COARSE = {
     "categories": lambda rng: one_hot(grades(rng, columns=5)),
     "rare symptoms": lambda rng: (rng.random((1000, 15)) < 0.08).astype(float),
     "one age": lambda rng: rng.integers(18, 90, (1000, 1)).astype(float),
+    "one rounded measurement": lambda rng: rng.normal(size=(1000, 1)).round(1),
+    "one grade in two units": lambda rng: grades(rng, columns=1) * [1, 2.5],
+    "a full design, three times": lambda rng: np.indices((4, 4, 4, 3)).reshape(4, -1).T[:, :3],
+    "no variation": lambda rng: np.ones((100, 3)),
     "one flag": lambda rng: rng.integers(2, size=(1000, 1)).astype(float),
 }
 RICH = {

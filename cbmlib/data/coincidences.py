@@ -1,10 +1,12 @@
 """Rows of features that are equal by chance, as rows of a few coarse grades often are."""
 
+import math
+
 import numpy as np
 import pandas as pd
 
 FEW_VALUES = 20  # a column with no more values is coarse
-FEW_WHOLE_NUMBERS = 120  # and so is one of whole numbers within this span, such as ages
+FEW_STEPS = 1000  # and so is one that takes most values of a scale this short, as ages do
 CROWDED = 0.1  # the share of the combinations around a row from which it may well recur by chance
 FEW_PATTERNS = 30  # fewer different rows may all be equally frequent by chance
 
@@ -18,12 +20,17 @@ def recur_by_chance(patterns: np.ndarray, counts: np.ndarray) -> np.ndarray:
     differ in one column. A copy of a rich row has no such company. This holds however much the
     columns depend on one another, and copying rows does not change it.
     """
-    if len(patterns) == 1:
-        return np.ones(1, bool)
-    is_fine = any(_is_fine(column) for column in patterns.T)
-    if is_fine or _is_copied_throughout(counts):
-        return np.zeros(len(patterns), bool)
-    crowding = _crowding(_without_total(_variables(patterns)))
+    none, every = np.zeros(len(patterns), bool), np.ones(len(patterns), bool)
+    if any(_is_fine(column) for column in patterns.T):
+        return none
+    variables = _without_total(_variables(patterns))
+    combinations = math.prod(int(codes.max()) + 1 for codes in variables)
+    if len(patterns) < combinations and _is_copied_throughout(counts):
+        return none
+    if combinations <= counts.sum():  # the rows are then bound to recur
+        return every
+
+    crowding = _crowding(variables)
     is_crowded, is_repeated = crowding >= CROWDED, counts > 1
     # By chance, a pattern recurs about half as often as a combination next to it occurs.
     are_few = is_repeated.sum() <= 2 * crowding.sum()
@@ -37,13 +44,14 @@ def _is_fine(column: np.ndarray) -> bool:
     known = values[~np.isnan(values)]
     if len(known) <= max(FEW_VALUES, len(column) / 2):
         return False
-    return bool((known % 1).any() or np.ptp(known) > FEW_WHOLE_NUMBERS)
+    steps = np.ptp(known) / np.diff(np.sort(known)).min()
+    return bool(steps > min(FEW_STEPS, 3 * len(known)))
 
 
 def _is_copied_throughout(counts: np.ndarray) -> bool:
     """Say whether most patterns occur equally often, and more than once. Chance is not so even."""
-    patterns_by_count = np.bincount(counts)
-    return len(counts) >= FEW_PATTERNS and patterns_by_count[2:].max() > 0.6 * len(counts)
+    equally_frequent = np.bincount(counts)[2:].max()
+    return len(counts) >= FEW_PATTERNS and equally_frequent > 0.6 * len(counts)
 
 
 def _variables(patterns: np.ndarray) -> list[np.ndarray]:
