@@ -24,10 +24,10 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def fruit():
-    """f0 is each row's number, by which it is found again."""
+    """f0 is different in every row, which is found again by it."""
     row = np.arange(ROWS)
     flags = {"ripe": row % 2, "soft": row // 2 % 2}
-    return pd.DataFrame({"use": np.array([*"abc"])[row % 3], **flags, "f0": row, "f1": row / 8})
+    return pd.DataFrame({"use": np.array([*"abc"])[row % 3], **flags, "f0": 4 * row, "f1": row / 8})
 
 
 def together(data):
@@ -54,9 +54,9 @@ def picture(shade):
 
 
 def write_pictures(paths):
-    for shade, path in enumerate(map(Path, paths)):
+    for row, path in enumerate(map(Path, paths)):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(picture(shade))
+        path.write_bytes(picture(4 * row))
 
 
 def spaced(rows, header):
@@ -97,7 +97,7 @@ def test_a_data_frame_and_lists_of_names_do_too():
     rows = fruit().rename(columns={"ripe": 'ripe, "very"', "f0": 0}).astype({"use": "category"})
     data = from_table(rows, "use", ['ripe, "very"', "soft"], features=[0, "f1"])
     assert_is_fruit(data)
-    assert np.array_equal(data.inputs(rows.iloc[:2, ::-1]), [[0, 0], [1, 0.125]])
+    assert np.array_equal(data.inputs(rows.iloc[:2, ::-1]), [[0, 0], [4, 0.125]])
 
 
 def test_a_decimal_comma_in_every_row_is_not_taken_for_row_names():
@@ -173,6 +173,7 @@ def test_a_folder_for_each_class_with_a_matrix(named):
         Path("set/predicates.txt").write_text("red\ngreen\n")
     data = from_table("set", class_concepts="set/m.txt")
     shades, c, y = together(data)
+    shades //= 4
     assert data.concept_names == ["red", "green"] and sorted(shades) == list(range(ROWS))
     assert list(y) == [classes[shade % 3] for shade in shades]
     assert c.tolist() == [[[1, 0], [0, 1], [1, 1]][shade % 3] for shade in shades]
@@ -182,7 +183,7 @@ def test_a_folder_for_each_class_with_a_matrix(named):
 
 
 def test_images_inside_parquet():
-    images = [{"bytes": picture(row), "path": "a.png"} for row in range(ROWS)]
+    images = [{"bytes": picture(4 * row), "path": "a.png"} for row in range(ROWS)]
     fruit().assign(photo=images).to_parquet("rows.parquet")
     assert_is_fruit(from_table("rows.parquet", "use", "ripe,soft", image="photo"))
 
@@ -261,6 +262,13 @@ def test_what_a_blank_and_an_uncertain_value_mean_is_the_users_to_say():
         ["[]", "['Edema']", "['Mass']", "['Mass' 'Edema']"],
         ["none", "Edema", "Mass", 'c("Edema", "Mass")'],
         [[], ["Edema"], ["Mass"], ["Edema", "Mass"]],
+        ["", "Edema", "Mass", "Edema & Mass"],
+        ["", "Edema", "Mass", "Mass+Edema"],
+        ["", "Edema", "Mass", "Edema and Mass"],
+        ["", "Edema", "Mass", "Edema\r\nMass"],
+        ["", "Edema", "Mass", '{"choices": ["Edema", "M\\u0061ss"]}'],
+        [None, "Edema", "Mass", {"choices": ["Edema", "Mass"]}],
+        ["{}", '{"Edema": true}', '{"Edema": false, "Mass": true}', '{"Edema":true,"Mass":true}'],
     ],
 )
 def test_a_list_of_findings_is_several_concepts(cells):
@@ -318,9 +326,9 @@ def test_a_blank_feature_or_an_unseen_category_costs_no_row():
     with pytest.warns(Note, match="2 under 'f1'"):
         data = from_table(rows, **ROLES)
     x, middle = together(data)[0], rows["f1"][data.lines["split"] == "train"].median()
-    assert x[3].tolist() == [3, middle, 1, 0] and x[2, 2:].tolist() == [0, 0]
+    assert x[3].tolist() == [12, middle, 1, 0] and x[2, 2:].tolist() == [0, 0]
     with pytest.warns(Note, match="'east'"):
-        assert data.inputs(rows[4:5].assign(f2="east")).tolist() == [[4, middle, 0, 0]]
+        assert data.inputs(rows[4:5].assign(f2="east")).tolist() == [[16, middle, 0, 0]]
 
 
 @pytest.mark.parametrize(

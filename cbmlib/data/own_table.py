@@ -15,7 +15,8 @@ from cbmlib.data.splitting import SHARES, split_rows
 from cbmlib.errors import CbmlibError, Note, require_whole
 from cbmlib.tables import Table, read_sources
 from cbmlib.tables.cells import ordered
-from cbmlib.tables.columns import concept_columns, feature_column, labelled, meanings_of
+from cbmlib.tables.columns import concept_columns, feature_column, meanings_of
+from cbmlib.tables.labels import labelled
 from cbmlib.tables.paths import names_images
 from cbmlib.tables.sources import Source, Sources, with_class_concepts
 from cbmlib.tables.table import as_pattern
@@ -213,6 +214,7 @@ def _dataset(
     )
     x = layout.features_with_blanks(table) if layout.features else layout.inputs(table, image_root)
     names, units = split_rows(table, x, y, roles, no_group, seed)
+    _note_untested_classes(labels, names, table.notes)
     if isinstance(x, np.ndarray):
         forced = dict.fromkeys(".,", table.decimal) if table.decimal else {}
         layout = replace(layout.fitted(x[names == "train"]), marks=table.marks | forced)
@@ -229,3 +231,14 @@ def _dataset(
         lines=table.places.assign(split=names),
         notes=table.notes,
     )
+
+
+def _note_untested_classes(labels: pd.Series, splits: np.ndarray, notes: list[str]) -> None:
+    untested = set(labels[splits == "train"]) - set(labels[splits == "test"])
+    if untested:
+        is_validated = untested & set(labels[splits == "val"])
+        where = "training and validation" if is_validated else "training"
+        notes.append(
+            f"The classes {sorted(untested)[:10]} are only in {where}, so no score covers them. "
+            "If such a class means that the label is unknown, remove its rows."
+        )

@@ -1,65 +1,120 @@
 """Cells as what they mean: states and numbers, however each was spelt."""
 
+import math
 import re
 import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from cbmlib.errors import CbmlibError
+from cbmlib.errors import CbmlibError, require_known
+from cbmlib.tables.identifiers import holds_names
 from cbmlib.tables.table import NO_PLAIN_VALUE, Table, first_of, require_cells
 
 # As spreadsheets, pandas, R and SQL write an empty cell.
 BLANKS = ("", "na", "nan", "n/a", "#n/a", "#nv", "<na>", "null", "?")
+# Among numbers, or among yes and no, these are blanks too. Among other words they are states.
+NO_VALUE = frozenset(
+    [
+        *("-", "--", "---", ".", "..", "...", "??", "\N{EN DASH}", "\N{EM DASH}"),
+        *("n.a", "n/k", "k.a", "unk", "unknown", "missing", "undefined", "unavailable"),
+        *("no data", "no answer", "no value", "don't know", "do not know", "unsure", "refused"),
+        *(f"not {word}" for word in ("applicable", "assessed", "available", "done", "evaluated")),
+        *(f"not {word}" for word in ("given", "known", "measured", "recorded", "reported")),
+        *(f"not {word}" for word in ("specified", "stated", "sure", "tested")),
+    ]
+)
 YES_NO = {"1": 1.0, "yes": 1.0, "true": 1.0, "0": 0.0, "no": 0.0, "false": 0.0}
 INITIALS = ({"y": 1.0, "n": 0.0}, {"t": 1.0, "f": 0.0})  # only if the column holds nothing else
+TICKS = dict.fromkeys(("x", "present", "positive", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"), 1.0)
+WORDS = YES_NO | INITIALS[0] | INITIALS[1] | TICKS
+UNCERTAIN = "-1"  # as CheXpert writes it. CelebA writes no so.
+LETTER_CASES = ("keep", "ignore")
 MAX_STATES = 100
+FEW_STATES = 12  # more may be people's names, in a form that is not recognised
 GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 FLAGS = {"true": 1.0, "false": 0.0}
 OTHER = {".": ",", ",": "."}
+Meanings = dict[str, float | None]  # of a blank, and of -1. None is unknown.
+
+
+def spelling_of(cell: str) -> str:
+    """Return the cell without stray spaces or a full stop."""
+    text = " ".join(unicodedata.normalize("NFKC", cell).split())
+    return re.sub(r"(?<=[^\W\d])\.$", "", text).replace("\N{MINUS SIGN}", "-")
 
 
 def key_of(cell: str) -> str:
-    """What is left without letter case, stray spaces, a full stop or a whole number's decimals.
-
-    It is "" for a blank.
-    """
-    key = " ".join(unicodedata.normalize("NFKC", cell).split()).casefold()
-    key = re.sub(r"(?<=[^\W\d])\.$", "", key).replace("\N{MINUS SIGN}", "-")
+    """Return its spelling without letter case or a whole number's decimals, or "" for a blank."""
+    key = spelling_of(cell).casefold()
     number = number_of(key) if "." in key or "," in key else None
     if number is not None and number.is_integer():
         return str(int(number))
     return "" if key in BLANKS else key
 
 
+def says_no_value(cell: str) -> bool:
+    """Say whether a cell is words such as "not available", or [Not_Available]."""
+    return key_of(cell.replace("_", " ").strip("[]() ")) in NO_VALUE
+
+
 def read_states(table: Table, name: str) -> pd.Series:
-    """Each cell as the commonest spelling of its state, or "" if it is blank."""
-    cells, spelling, states = table.text(name), {"": ""}, {}
+    """Return each cell as the commonest spelling of its state, or "" if it is blank.
+
+    A rare Red among red is a slip. Where both are common, as AA and aa may be, the user decides.
+    """
+    cells = table.text(name)
     require_cells(cells != NO_PLAIN_VALUE, cells, "a word or a number")
-    commonest: dict[str, str] = {}
-    merged = []
-    for cell in cells.value_counts().index:
-        key = key_of(cell)
-        states[cell] = spelling.setdefault(key, key if number_of(key) is not None else cell)
-        if commonest.setdefault(key, cell) != cell and key not in ("", *YES_NO):
-            merged.append(f"{cell!r} and {commonest[key]!r}")
-    if merged:
-        table.notes.append(f"Under {cells.name!r}, {merged[0]} were read as one value.")
+    variants: dict[str, Counter[str]] = defaultdict(Counter)
+    for cell, count in cells.value_counts().items():
+        variants[key_of(cell)][cell] = count
+    states, merged = {}, []
+    for key, counts in variants.items():
+        is_word = key not in ("", *YES_NO) and number_of(key) is None
+        keeps_case = is_word and len(counts) > 1 and _keeps_case(table, cells, counts)
+        commonest: dict[str, str] = {}
+        for cell in counts:
+            first = commonest.setdefault(spelling_of(cell) if keeps_case else key, cell)
+            states[cell] = first if key and number_of(key) is None else key
+            if first != cell and key not in ("", *YES_NO):
+                merged.append(f"{cell!r} and {first!r}")
+    if merged:  # notes are saved with a model, so they quote nothing that may be a name
+        may_be_names = len(variants) > FEW_STATES or holds_names(cells)
+        example = "spellings that differ in case or spacing" if may_be_names else merged[0]
+        table.notes.append(f"Under {cells.name!r}, {example} were read as one value.")
     return cells.map(states).astype(object)
 
 
+def _keeps_case(table: Table, cells: pd.Series, counts: Counter[str]) -> bool:
+    """Say whether the spellings of one word, with these `counts`, are different states."""
+    if table.letter_case is not None:
+        return require_known("--letter-case", table.letter_case, LETTER_CASES) == "keep"
+    spellings = Counter(map(spelling_of, counts.elements()))
+    slips = max(2, min(math.sqrt(counts.total()), counts.total() / 5))
+    common = [spelling for spelling, count in spellings.items() if count > slips]
+    if len(common) > 1:
+        raise CbmlibError(
+            f"The column {cells.name!r} has {' and '.join(map(repr, common[:3]))}, and each is "
+            "common. Give --letter-case keep if they are different values, or else "
+            "--letter-case ignore."
+        )
+    return False
+
+
 def read_classes(table: Table, name: str, role: str) -> pd.Series:
-    """States that may not be blank."""
-    states = read_states(table, name)
+    """Return states that may not be blank, such as groups. Letter case never parts them."""
+    states = read_states(replace(table, letter_case="ignore"), name)
     require_cells(states != "", table.text(name), f"{role} (NA and the like count as blank)")
     return states
 
 
 def ordered(states: pd.Series) -> list[str]:
-    """The distinct states but the blank: numbers by size, then words."""
+    """Return the distinct states but the blank: numbers by size, then words."""
     distinct = {state: number_of(state) for state in set(states) - {""}}
-    return sorted(distinct, key=lambda s: (distinct[s] is None, distinct[s] or 0, key_of(s)))
+    return sorted(distinct, key=lambda s: (distinct[s] is None, distinct[s] or 0, key_of(s), s))
 
 
 def require_few(table: Table, name: str, states: int) -> None:
@@ -101,8 +156,11 @@ def read_numbers(table: Table, names: Sequence[str], blanks: bool = False) -> np
             if (unsure := valid["."] & valid[","] & (read["."] != read[","])).any():
                 doubtful[index] = cells[unsure], unsure, marks
         if not (fine := np.isfinite(values[:, index])).all():
-            is_blank = table.text(name).str.lower().isin(BLANKS).to_numpy()
-            require_cells(fine | (is_blank & blanks), cells, "a finite number")
+            others = table.text(name)[~fine].unique()
+            empty = [cell for cell in others if not key_of(cell) or says_no_value(cell)]
+            is_blank = table.text(name).isin(empty).to_numpy()
+            fix = "Write numbers there, or leave them empty if they are unknown." if blanks else ""
+            require_cells(fine | (is_blank & blanks), cells, "a finite number", fix)
     chosen: dict[str, str] = {}
     for index, (cells, unsure, marks) in doubtful.items():
         decimal = _decimal_mark(table, cells, marks, shown)

@@ -1,37 +1,40 @@
-"""A table's label, concepts and features: how each column is coded, and its cells as numbers."""
+"""A table's concepts and features: how each column is coded, and its cells as numbers."""
 
-import re
+import hashlib
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.cells import (
+    FEW_STATES,
     INITIALS,
+    UNCERTAIN,
+    WORDS,
     YES_NO,
+    Meanings,
     key_of,
     number_of,
     ordered,
-    read_numbers,
     read_states,
     require_few,
+    says_no_value,
+    spelling_of,
 )
+from cbmlib.tables.findings import findings_in, separator_of
+from cbmlib.tables.identifiers import holds_names
+from cbmlib.tables.labels import labelled  # noqa: F401
 from cbmlib.tables.table import Table, require_cells
 
 MAX_CONCEPTS = 2000
 STRAY_SHARE = 0.02  # in a column of yes and no, a rarer word is a slip and not a third state
-MANY_NUMBERS = 12  # as classes, or as a feature's values
-UNCERTAIN = "-1"  # as CheXpert writes it. CelebA writes no so.
-TICKS = dict.fromkeys(("x", "present", "positive", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"), 1.0)
-WORDS = YES_NO | INITIALS[0] | INITIALS[1] | TICKS
-NO_FINDING = ("none", "no finding", "no findings", "nothing")
 # With 5% and $5, which are then refused.
 NUMERIC = r"[^\w<>]*(inf|infinity|[0-9][0-9\W]*(e\W?[0-9]+)?)"
 CODED = "[0-9]+ ?(-|\N{EN DASH}|to) ?[0-9]+|[<>]=? ?[0-9]+|[0-9]+[+a-z]"
-LISTED = re.compile(r"\[(.*)\]|c\((.*)\)")  # as Python, NumPy and R print a list
-Meanings = dict[str, float | None]  # of a blank, and of -1. None is unknown.
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Column:
     fill: float = 0.0  # stands in for a blank number, after the offset
     separator: str = ""
     meanings: Meanings = field(default_factory=dict)
+    salt: str = ""  # if there is one, the states are digests of the values, which stay unreadable
 
     @property
     def parts(self) -> list[str]:
@@ -55,21 +59,49 @@ class Column:
 
     @property
     def choices(self) -> str:
+        if self.salt:
+            return "one of the values that the training table had"
         if self.states:
             return f"{'some' if self.separator else 'one'} of {self.states}"
         return "yes or no, true or false, or a number from 0 to 1"
 
     def encoded(self, cell: str) -> list[float] | None:
         """A value for each part, with NaN for unknown. None if the cell is none of the choices."""
-        key, keys = key_of(cell), list(map(key_of, self.states))
+        key = key_of(cell)
         if key in self.meanings or not key:
             meaning = self.meanings.get(key)
             return [np.nan if meaning is None else meaning] * len(self.parts)
         if not self.states:
+            if says_no_value(cell):
+                return [np.nan]
             value = WORDS.get(key, number_of(key))
             return [value] if value is not None and 0 <= value <= 1 else None
-        listed = {*map(key_of, _findings(cell, self.separator))} if self.separator else {key}
-        return [float(own in listed) for own in keys] if listed <= set(keys) else None
+        values = findings_in(cell, self.separator) if self.separator else [cell]
+        positions = {self._position(value) for value in values}
+        if None in positions:
+            return None
+        return [float(position in positions) for position in range(len(self.states))]
+
+    def hidden(self) -> "Column":
+        """Return the column with digests for its states. It still tells every value apart."""
+        salt = hashlib.sha256(ascii(self.states).encode()).hexdigest()[:16]
+        digests = [_digest(salt, form) for form in self._positions]
+        return replace(self, states=sorted(digests), salt=salt)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        """Map each state's key to its position, or its spelling if two states share that key."""
+        keys = Counter(map(key_of, self.states))
+        return {
+            key_of(state) if keys[key_of(state)] == 1 else spelling_of(state): position
+            for position, state in enumerate(self.states)
+        }
+
+    def _position(self, value: str) -> int | None:
+        forms = [spelling_of(value), key_of(value)]
+        if self.salt:
+            forms = [_digest(self.salt, form) for form in forms]
+        return next((self._positions[form] for form in forms if form in self._positions), None)
 
     def read(self, table: Table) -> np.ndarray:
         """A concept's values (rows, parts)."""
@@ -105,6 +137,10 @@ class Column:
         return values[positions], np.array([own is not None for own in found])[positions]
 
 
+def _digest(salt: str, text: str) -> str:
+    return "#" + hashlib.sha256(ascii([salt, text]).encode()).hexdigest()[:10]
+
+
 def meanings_of(blank: str | None, uncertain: str | None) -> Meanings:
     """What the user says that a blank and a -1 mean."""
     given = {"": ("--blank", blank), UNCERTAIN: ("--uncertain", uncertain)}
@@ -117,75 +153,11 @@ def meanings_of(blank: str | None, uncertain: str | None) -> Meanings:
     return meanings
 
 
-def labelled(
-    table: Table, name: str, meanings: Meanings, fewest: int = 0
-) -> tuple[Table, pd.Series]:
-    """The rows whose class is known, and their classes."""
-    if not table.header.named(name) and len(several := table.names(name)) > 1:
-        marks = read_numbers(table, several, blanks=True) == 1
-        if (marks.sum(1) != 1).any():
-            raise _multi_label(f"--label takes the {len(several)} columns {several[:5]}")
-        table = table.merging(several, name, np.array(several)[marks.argmax(1)])
-        table.notes.append(
-            f"Each row has a 1 in one of {len(several)} columns, which is its class."
-        )
-    labels, cells = read_states(table, name), table.text(name)
-    keys = {label: key_of(label) for label in set(labels)}
-    if set(keys.values()) <= {*WORDS, UNCERTAIN, ""}:
-        spelt = {0.0: "0", 1.0: "1"} | {WORDS[k]: own for own, k in keys.items() if k in WORDS}
-        meant = {key: "" if value is None else spelt[value] for key, value in meanings.items()}
-        labels = labels.map({label: meant.get(key, label) for label, key in keys.items()})
-    if meanings.get("", 0) is not None:
-        blank = (labels == "") & cells.map(key_of).eq("")
-        fix = "--blank no reads them as no, and --blank unknown leaves those rows out."
-        require_cells(~blank, cells, "a class (NA and the like count as blank)", fix)
-    if not (known := (labels != "").to_numpy()).all():
-        table.notes.append(f"{(~known).sum():,} rows were left out, since their class is unknown.")
-        table, labels = table.rows(np.flatnonzero(known)), labels[known]
-    if len(table) < fewest:
-        raise CbmlibError(f"{len(table)} rows are too few to train on. Give {fewest} or more.")
-    _require_classes(name, ordered(labels), len(labels))
-    numbers = [number_of(label) for label in set(labels)]
-    if set(numbers) == {-1, 0, 1}:
-        table.notes.append(f"{name!r} has three classes. If -1 means uncertain, give --uncertain.")
-    if len(numbers) >= MANY_NUMBERS and None not in numbers:
-        table.notes.append(
-            f"The {len(numbers)} numbers under {name!r} were read as classes, in no order. If they "
-            "are a measurement, group them: regression is out of scope."
-        )
-    if len(lone := labels.drop_duplicates(keep=False)):
-        table.notes.append(f"These classes have one row each, and may be slips: {list(lone[:5])}.")
-    return table, labels
-
-
-def _require_classes(name: str, classes: list[str], rows: int) -> None:
-    numbers = [number_of(label) for label in classes]
-    if len(classes) > 10 and None not in numbers and any(n and n % 1 for n in numbers):
-        raise CbmlibError(
-            f"The label {name!r} is a measurement, and regression is out of scope. "
-            "Group its values into classes."
-        )
-    if _separator(classes):
-        raise _multi_label(f"The label {name!r} lists several classes in one cell")
-    if len(classes) < 2:
-        raise CbmlibError(f"The label {name!r} holds a single class. Give two or more.")
-    if rows < 3 * len(classes):
-        raise CbmlibError(
-            f"{rows:,} rows are too few for the {len(classes):,} classes of {name!r}. Give 3 or "
-            "more rows a class. If it is a measurement, regression is out of scope."
-        )
-
-
-def _multi_label(cause: str) -> CbmlibError:
-    return CbmlibError(
-        f"{cause}, and multi-label targets are out of scope. Give one class for each row; the "
-        "others can be concepts."
-    )
-
-
 def concept_columns(table: Table, names: Sequence[str], meanings: Meanings) -> list[Column]:
     """Each column's coding, read off its cells where `meanings` leaves it open."""
     keys = {name: set(map(key_of, table.text(name).unique())) for name in names}
+    unknowns = {name: _words_for_unknown(keys[name]) for name in names}
+    keys = {name: keys[name] - set(unknowns[name]) for name in names}
     flags = [name for name in names if keys[name] <= {*WORDS, UNCERTAIN, ""}]
     with_blanks = [name for name in flags if "" in keys[name] and keys[name] != {""}]
     ticked = [name for name in with_blanks if {WORDS.get(k) for k in keys[name] - {""}} == {1}]
@@ -203,7 +175,12 @@ def concept_columns(table: Table, names: Sequence[str], meanings: Meanings) -> l
                     f"The concept {name!r} has blanks too, so its -1 may mean no or uncertain. "
                     "Say how to read it, with --uncertain no, yes or unknown."
                 )
-    columns = [_concept(table, name, keys[name], meanings, name in ticked) for name in names]
+    columns = []
+    for name in names:
+        if unknowns[name]:
+            table.notes.append(f"Under {name!r}, {unknowns[name]} count as unknown.")
+        column = _concept(table, name, keys[name], meanings, unknowns[name], name in ticked)
+        columns.append(column)
     parts = [part for column in columns for part in column.parts]
     if len(parts) > MAX_CONCEPTS:
         raise CbmlibError(f"There are over {MAX_CONCEPTS:,} concepts and categories. Choose fewer.")
@@ -212,7 +189,17 @@ def concept_columns(table: Table, names: Sequence[str], meanings: Meanings) -> l
     return columns
 
 
-def _concept(table: Table, name: str, keys: set[str], meanings: Meanings, ticked: bool) -> Column:
+def _words_for_unknown(keys: set[str]) -> list[str]:
+    """Return such keys as "not applicable", if the others are numbers, or yes and no."""
+    words = set(filter(says_no_value, keys))
+    others = keys - words - {""}
+    are_values = all(key in WORDS or number_of(key) is not None for key in others)
+    return sorted(words) if are_values and len(others) > 1 else []  # beside ticks, a dash means no
+
+
+def _concept(
+    table: Table, name: str, keys: set[str], meanings: Meanings, unknowns: list[str], ticked: bool
+) -> Column:
     cells, notes, filled = table.text(name), table.notes, keys - {""}
     if not filled:
         raise CbmlibError(f"The concept {name!r} is blank in every row. Leave it out.")
@@ -242,28 +229,34 @@ def _concept(table: Table, name: str, keys: set[str], meanings: Meanings, ticked
                 "Stretch them from 0 to 1."
             )
         return column
-    usual = cells.map(key_of).isin([*YES_NO, *meanings, ""])
+    usual = cells.map(key_of).isin([*YES_NO, *meanings, *unknowns, ""])
     strays = 1 if None not in numbers else max(1, STRAY_SHARE * len(cells))
     if {YES_NO.get(key) for key in filled} >= {0, 1} and (~usual).sum() <= strays:
         rule = "yes or no like the rest of its column, or blank"
         require_cells(usual, cells, rule + ", unless --uncertain reads it" * (UNCERTAIN in filled))
 
-    states = read_states(table, name)
-    if separator := _separator(ordered(states)):
-        return _findings_column(table, name, ordered(states), separator, meanings)
-    if len(filled) == 1 and "" in keys:
+    states = [state for state in ordered(read_states(table, name)) if key_of(state) not in unknowns]
+    are_names = holds_names(cells)
+    if not are_names and (separator := separator_of(states)):
+        return _findings_column(table, name, states, separator, meanings)
+    if len(states) == 1 and "" in keys:
         raise CbmlibError(f"The concept {name!r} has one value and blanks. Write it as 1 and 0.")
-    require_few(table, name, len(ordered(states)))
-    listed = ", ".join(map(repr, ordered(states)[:8])) + ", ..." * (len(filled) > 8)
-    hint = " If -1 means uncertain, give --uncertain." * (filled <= {"0", "1", UNCERTAIN})
-    notes.append(f"The concept {name!r} was read as {len(filled)} categories: {listed}.{hint}")
-    return Column(name, ordered(states))
+    require_few(table, name, len(states))
+    column = Column(name, states, meanings=dict.fromkeys(unknowns))
+    if are_names:
+        notes.append(f"The concept {name!r} holds people's names, so its states are codes.")
+        return column.hidden()
+    listed = ", ".join(map(repr, states[:8])) + (", ..." if len(states) > 8 else "")
+    notes.append(f"The concept {name!r} was read as {len(states)} categories: {listed}.")
+    if filled <= {"0", "1", UNCERTAIN}:
+        notes[-1] += " If -1 means uncertain, give --uncertain."
+    return column
 
 
 def _findings_column(
     table: Table, name: str, cells: list[str], separator: str, meanings: Meanings
 ) -> Column:
-    lists = [_findings(cell, separator) for cell in cells]
+    lists = [findings_in(cell, separator) for cell in cells]
     if {key_of(own) for listed in lists for own in listed} <= {*YES_NO, UNCERTAIN}:
         raise CbmlibError(
             f"The concept {name!r} lists several votes or values in one cell. Give their mean, or "
@@ -279,30 +272,6 @@ def _findings_column(
     return Column(name, states, separator=separator, meanings={"": blank})
 
 
-def _separator(cells: list[str]) -> str:
-    """What parts the findings, if the cells list any. A category's name may have a comma too."""
-    for separator in "|;,":
-        lists = [set(map(key_of, _findings(cell, separator))) for cell in cells]
-        together = set().union(*(own for own in lists if len(own) > 1))
-        alone = set().union(*(own for own in lists if len(own) == 1))
-        is_sure = separator == "|" or any(map(LISTED.fullmatch, cells))
-        recur = len(together & alone) > len(together) / 2 or len(together | alone) < 0.75 * len(
-            cells
-        )
-        if together and (is_sure or recur):
-            return separator
-    return ""
-
-
-def _findings(cell: str, separator: str) -> list[str]:
-    items = cell.split(separator)
-    if listed := LISTED.fullmatch(cell):
-        quoted = re.findall(r"""'([^']*)'|"([^"]*)\"""", inner := listed[1] or listed[2] or "")
-        items = [*map("".join, quoted)] or inner.split(",")
-    found = [item.strip(" '\"") for item in items]
-    return [item for item in found if key_of(item) not in ("", *NO_FINDING)]
-
-
 def feature_column(table: Table, name: str) -> Column:
     """A category if no cell is a number, so that a slip in a column of numbers is an error.
 
@@ -313,7 +282,7 @@ def feature_column(table: Table, name: str) -> Column:
     distinct = table.text(name).drop_duplicates()
     if distinct.str.fullmatch(NUMERIC, case=False).any():
         coded = distinct.str.fullmatch(CODED, case=False)
-        if len(distinct) > 2 * MANY_NUMBERS or coded.sum() < max(2, len(distinct) / 4):
+        if len(distinct) > 2 * FEW_STATES or coded.sum() < max(2, len(distinct) / 4):
             return Column(name, [])
     states = ordered(read_states(table, name))
     require_few(table, name, len(states))
@@ -321,4 +290,7 @@ def feature_column(table: Table, name: str) -> Column:
         table.notes.append(
             f"The feature {name!r} was read as {len(states)} categories, and not as numbers."
         )
-    return Column(name, states)
+    column = Column(name, states)
+    # Nothing shows a feature's states, so no list that may be of people need be kept.
+    may_be_names = len(states) > FEW_STATES or holds_names(table.text(name))
+    return column.hidden() if may_be_names else column

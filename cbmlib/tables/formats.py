@@ -17,9 +17,10 @@ from typing import Any
 import pandas as pd
 
 from cbmlib.errors import CbmlibError, require_known
+from cbmlib.tables.cells import number_of
 from cbmlib.tables.files import first_bytes, parsing, read_text, require_within
 from cbmlib.tables.foreign import refuse_foreign_table
-from cbmlib.tables.table import TEXT, Header, Table, plain
+from cbmlib.tables.table import ADD_HEADER, TEXT, Header, Table, is_number, plain
 
 FRAME = Path("the data frame")  # what messages call one
 HEADER_WITHIN = 30  # rows; a title may stand above the header
@@ -170,7 +171,25 @@ def _below_header(
             [*map(str.strip, cells[:width]), *[""] * (width - len(cells))] for _, cells in chunk
         ]
         chunks.append(pd.DataFrame(grid, [line for line, _ in chunk], dtype=TEXT))
+    if chunks and _is_example(names[:width], chunks[0][:1000]):
+        raise CbmlibError(
+            f"{path} has no header: line {header_line} is like the rows below it. Add a line of "
+            f"names. {ADD_HEADER}"
+        )
     return Header(names[:width]), pd.concat(chunks or [pd.DataFrame()])
+
+
+def _is_example(names: list[str], below: pd.DataFrame) -> bool:
+    """Say whether a would-be header holds only numbers, and words that its columns hold too.
+
+    Numbers that rise from left to right are names, such as years or pandas' 0, 1, 2.
+    """
+    others = below[(below != names).any(axis=1)]  # stacked files may repeat their header
+    words = {at: name for at, name in enumerate(names) if name and not is_number(name)}
+    if not all((others[at] == word).any() for at, word in words.items()):
+        return False
+    numbers = pd.Index([number_of(name) for name in names if is_number(name)])
+    return bool(words) or not (numbers.is_monotonic_increasing and numbers.is_unique)
 
 
 def _csv_rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.tables.cells import key_of, number_of
+from cbmlib.tables.cells import LETTER_CASES, key_of, number_of, spelling_of
 from cbmlib.tables.files import parsing, read_text, require_within
 from cbmlib.tables.formats import from_frame, from_other_frame, read_table
 from cbmlib.tables.paths import SUFFIX, image_files, names_images, stem
@@ -68,7 +68,7 @@ def read_sources(
         )
 
     if letter_case is not None:
-        require_known("--letter-case", letter_case, ("keep", "ignore"))
+        require_known("--letter-case", letter_case, LETTER_CASES)
     if isinstance(sources, Mapping):
         splits = [SPLITS[require_known("split", name, SPLITS)] for name in sources]
         table = _stacked([*map(read, sources.values())], splits)
@@ -163,6 +163,7 @@ def _joined(table: Table, other: Table, on: str | None) -> Table:
     left, right = table.name(left), other.name(right)
     partners = _partners(table.text(left), other.text(right))
     if partners is None:
+        _refuse_long_form(other, right)
         repeated = other.text(right).map(key_of).duplicated()
         require_cells(~repeated, other.text(right), "unlike every other line's", "Change --on.")
     assert partners is not None
@@ -177,10 +178,28 @@ def _joined(table: Table, other: Table, on: str | None) -> Table:
     return _beside(table.rows(np.flatnonzero(partners >= 0)), other, partners[partners >= 0], right)
 
 
+def _refuse_long_form(table: Table, key: str) -> None:
+    """Raise if each value of `key` has a row for each of several attributes."""
+    keys = table.text(key)
+    names = [name for name in table.header.names if name and name != key]
+    for name in sorted(names, key=lambda name: table.text(name).nunique()):
+        pairs = pd.DataFrame({"key": keys.array, "attribute": table.text(name).array})
+        if pairs["attribute"].nunique() <= len(table) / 2 and not pairs.duplicated().any():
+            values = next((other for other in names if other != name), None)
+            reshape = f"pandas.crosstab(rows[{key!r}], rows[{name!r}])"
+            if values is not None:
+                reshape = f"rows.pivot(index={key!r}, columns={name!r}, values={values!r})"
+            raise CbmlibError(
+                f"{table.path} is in long form, with a row for each {key!r} and {name!r}. Pivot it "
+                f"to one row for each {key!r}, in Python: rows = pandas.read_csv(path); "
+                f"{reshape}.to_csv('wide.csv')"
+            )
+
+
 def _partners(own: pd.Series, others: pd.Series) -> np.ndarray | None:
     """Each row's position among `others`, or -1. None if those cannot tell their rows apart."""
     found = None
-    for key in (key_of, lambda cell: stem(key_of(cell))):
+    for key in (key_of, spelling_of, lambda cell: stem(key_of(cell))):
         index = pd.Index([key(cell) or f"\0{row}" for row, cell in enumerate(others)])
         if index.is_unique:
             partners = index.get_indexer(own.map(key))
@@ -211,6 +230,9 @@ def _matching_columns(table: Table, other: Table) -> tuple[str, str]:
     if best is None or any(
         ((own >= 0) & (own != found[best])).mean() > 0.05 for own in found.values()
     ):
+        for name in filter(table.header.named, other.header.names):
+            if other.text(name).duplicated().mean() >= 0.5:
+                _refuse_long_form(other, name)
         raise CbmlibError(
             f"Cannot tell which columns match the rows of {table.path} to those of {other.path}. "
             "Name them with --on COLUMN, or --on COLUMN=OTHER."

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,15 @@ import pandas as pd
 
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.tables.encodings import NOT_UTF8
+from cbmlib.tables.identifiers import identifying
 
 TEXT = "string[pyarrow]"
 TOTALS = ("total", "totals", "grand total", "sum", "mean", "average", "summe", "gesamt")
+ADD_HEADER = (
+    "To name the columns c1, c2 and so on, in Python: "
+    "pandas.read_csv(path, header=None, sep=None, engine='python')"
+    ".rename(columns=lambda n: f'c{n + 1}').to_csv('table.csv', index=False)"
+)
 THE_REST = "*"
 NO_PLAIN_VALUE = "<no plain value>"  # stands for a cell of nested lists or the like
 SINGLE_ROLES = ("label", "image", "text", "split", "group")  # each is one column
@@ -29,6 +36,10 @@ WILDCARDS = frozenset("*?[")
 def plain(name: str) -> str:
     """Letter case, spaces and underscores do not tell two names apart."""
     return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").split()).casefold()
+
+
+def is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", text, re.IGNORECASE))
 
 
 def items_of(pattern: str) -> list[str]:
@@ -167,7 +178,8 @@ class Table:
     def roles(self, **given: str | None) -> dict[str, list[str]]:
         """Each role's columns, from one name or from a pattern. A role that is None gets none.
 
-        No wildcard takes a column that has a single role, and a bare * takes what is left.
+        No wildcard takes a column that has a single role, or one that identifies rows or people.
+        A bare * takes what is left.
         """
         roles: dict[str, list[str]] = {role: [] for role in given}
         patterns = {role: pattern for role, pattern in given.items() if pattern is not None}
@@ -175,12 +187,12 @@ class Table:
             if role in patterns:
                 roles[role] = [self.name(patterns.pop(role))]
         singles = {name for names in roles.values() for name in names}
-        for role in sorted(patterns, key=lambda role: patterns[role] == THE_REST):
+        takes_rest = {role: THE_REST in items_of(pattern) for role, pattern in patterns.items()}
+        for role in sorted(patterns, key=takes_rest.__getitem__):
             taken = {name for names in roles.values() for name in names}
-            roles[role] = self.names(
-                patterns[role], taken if patterns[role] == THE_REST else singles
-            )
-            if patterns[role] == THE_REST:  # an id among them would carry the rows' order
+            names = self.names(patterns[role], taken if takes_rest[role] else singles)
+            roles[role] = self._without_identifiers(names, role, patterns[role])
+            if takes_rest[role]:
                 self.notes.append(
                     f"--{role} '*' took {len(roles[role])} columns, first {roles[role][:8]}."
                 )
@@ -194,6 +206,20 @@ class Table:
                         f"--{other} and --{role} both take the column {name!r}. Narrow one of them."
                     )
         return roles
+
+    def _without_identifiers(self, names: list[str], role: str, pattern: str) -> list[str]:
+        """Leave out the row counters, ids and people's names that only a wildcard matched."""
+        items = [pattern, *items_of(pattern)]
+        named = {self.header.spelt(at) for item in items for at in self.header.named(item)}
+        kinds = {name: identifying(self[name]) for name in names if name not in named}
+        skipped = {name: kind for name, kind in kinds.items() if kind}
+        if skipped:
+            listed = ", ".join(f"{name!r} ({kind})" for name, kind in islice(skipped.items(), 10))
+            note = f"--{role} passed over {listed}. To use such a column, name it in full."
+            if len(skipped) == len(names):
+                raise CbmlibError(f"No column is left: {note}")
+            self.notes.append(note)
+        return [name for name in names if name not in skipped]
 
     def __getitem__(self, name: str) -> pd.Series:
         """One column, by file and line."""
@@ -213,7 +239,9 @@ class Table:
             try:
                 require_known("column", item, [*filter(None, every)])
             except CbmlibError as error:
-                hint = f" {NOT_UTF8}" * (NOT_UTF8 in self.notes)
+                hint = f" {NOT_UTF8}" if NOT_UTF8 in self.notes else ""
+                if sum(map(is_number, every)) > len(every) / 2:
+                    hint += f" If the file has no header, add one. {ADD_HEADER}"
                 raise CbmlibError(f"{self.path}: {error}{hint}") from None
         if len(set(names)) < len(names) or (len(names) > 1 and not several):
             raise CbmlibError(f"{self.path} has two columns of one name for {item!r}. Rename one.")

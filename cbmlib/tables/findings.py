@@ -1,0 +1,78 @@
+"""Cells that list several findings, such as Edema|Mass, told from the names of categories."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from cbmlib.tables.cells import key_of, number_of
+
+NO_FINDING = ("none", "no finding", "no findings", "nothing")
+LISTED = re.compile(r"\[(.*)\]|c\((.*)\)")  # as Python, NumPy and R print a list
+QUOTED = re.compile(r"""(\[|\{|c\()[\[{\s]*["'].*[\]})]""", re.DOTALL)  # a list of words, or JSON
+PUNCTUATION = ("|", ";", ",")
+CONJUNCTIONS = ("\n", "&", "+", " and ")
+JOINERS = ("/", "-", "_", " ")  # these are more often within one name, as in "well-defined"
+
+
+def separator_of(cells: Sequence[str]) -> str:
+    """Return what parts the findings in a concept's different `cells`, or "" for a category."""
+    if any(map(QUOTED.fullmatch, cells)):
+        return "|"
+    marks = (*PUNCTUATION, *CONJUNCTIONS, *JOINERS)
+    return next((mark for mark in marks if parts_findings(mark, cells)), "")
+
+
+def parts_findings(mark: str, cells: Sequence[str]) -> bool:
+    """Say whether `mark` parts findings. They recur in different cells, unlike parts of names."""
+    lists = [tuple(dict.fromkeys(map(key_of, findings_in(cell, mark)))) for cell in cells]
+    combinations = {findings for findings in lists if len(findings) > 1}
+    if not combinations:
+        return False
+    if mark == "|" or any(map(LISTED.fullmatch, cells)):
+        return True
+    combined = set().union(*combinations)
+    alone = {findings[0] for findings in lists if len(findings) == 1}
+    if mark not in PUNCTUATION and any(number_of(key) is not None for key in combined):
+        return False  # a range or a score, such as 1-2 or 3+4
+    occur_alone = len(combined & alone) > len(combined) / 2
+    if mark in JOINERS:  # a scale of low, low-medium, medium and so on has fewer steps between
+        has_three = max(map(len, combinations)) > 2 and combined <= alone
+        return occur_alone and (has_three or len(combinations) >= len(combined))
+    return occur_alone or len(combined | alone) < 0.75 * len(cells)
+
+
+def findings_in(cell: str, separator: str) -> list[str]:
+    """Return the findings that one cell lists."""
+    items = cell.split(separator)
+    if separator == "|" and (record := _parsed_record(cell)) is not None:
+        items = list(_chosen(record))
+    elif listed := LISTED.fullmatch(cell):
+        inner = listed[1] or listed[2] or ""
+        quoted = re.findall(r"""'([^']*)'|"([^"]*)\"""", inner)
+        items = [single or double for single, double in quoted] or inner.split(",")
+    stripped = [item.strip(" '\"\r") for item in items]
+    return [item for item in stripped if key_of(item) not in ("", *NO_FINDING)]
+
+
+def _parsed_record(cell: str) -> Any:
+    """Parse a cell such as {"choices": ["Dented"]}, as JSON or as Python prints it."""
+    if re.match(r"[\[\s]*\{", cell):
+        for parse in (json.loads, ast.literal_eval):  # neither runs code
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(cell)
+    return None
+
+
+def _chosen(record: Any) -> Iterator[str]:
+    """Yield the words in a record, and the keys that it marks as true."""
+    if isinstance(record, str):
+        yield record
+    elif isinstance(record, dict):
+        for key, value in record.items():
+            yield from _chosen(key if value is True else value)
+    elif isinstance(record, list | set):
+        for item in record:
+            yield from _chosen(item)

@@ -1,0 +1,161 @@
+"""Columns that say which row or person an example is, and so hold nothing to learn from.
+
+A model that reads one can score well on the test rows and fail on new ones, and would have to keep
+its values. A column is judged by its name and by its cells together.
+"""
+
+import re
+import unicodedata
+
+import numpy as np
+import pandas as pd
+
+FEW_ROWS = 20  # below this, anything can look like a counter
+FEW_CODES = 10  # fewer different ids, such as a site's, are a category
+MANY_NAMES = 20
+MOST = 0.8
+
+PEOPLE = (
+    "annotator|applicant|author|caregiver|client|clinician|contact|customer|doctor|donor|driver|"
+    "employee|father|grader|inspector|manager|member|mother|nurse|observer|operator|owner|"
+    "participant|passenger|pathologist|patient|person|physician|player|radiologist|rater|reader|"
+    "respondent|reviewer|student|surgeon|teacher|technician|user"
+)
+RECORDS = (
+    "account|accession|case|encounter|entry|exam|image|invoice|item|line|obs|order|pat|phone|"
+    "record|row|sample|serial|specimen|study|subj|subject|ticket|transaction"
+)
+# These are matched against a column's name, in lower case and with a space between its words.
+ID_HEADER = re.compile(
+    rf"(.* )?(id|[epu]id|[gu]uid|identifier|mrn|ssn|seqn|barcode)|id (code|no|number|{PEOPLE})"
+    rf"|(.* )?({PEOPLE}|{RECORDS})( ?(id|no|nr|nbr|num|number|code|key|index|#))+"
+    r"|index|idx|row|accession|serial|phone|patient|subject|participant|user"
+)
+NAME_HEADER = re.compile(
+    rf"(.* )?((first|last|full|given|family|middle|maiden|fore|sur|nick|vor|nach|{PEOPLE}) ?name"
+    r"|e ?mail( address)?|prenom|apellidos?|фамилия|姓名|氏名)"
+)
+PERSON_HEADER = re.compile(rf"names?|nom|nombre|nome|who|.* by|(.* )?({PEOPLE})")
+SAINTS = frozenset(["saint", "san", "santa", "sao", "st"])  # these give their names to places
+
+EMAIL = r".*[^\s@]@[^\s@]+\.[^\W\d]{2,}\W*"
+TITLE = r"(dr|mr|mrs|ms|miss|prof|herr|frau)\b\.? .*"
+# Such as P0042, a UUID or a file's name, and not 5kg, 1e5 or 2024-05-01T12:00.
+CODE = r"(?![-+\d.,]+(e[-+]?\d+|[^\d]{1,5})$|\d{4}-\d\d-\d\d)(?=.*\d)(?=.*[a-z])[\w./\\#-]+|0\d{2,}"
+PARTICLES = frozenset(["al", "bin", "da", "de", "del", "der", "di", "la", "le", "van", "von"])
+# Common in many languages, and seldom a word for anything else.
+GIVEN_NAMES = frozenset(
+    """
+    aaron abdul adam ahmed aisha alan alejandro alex alexander ali alice amanda amina amir amy ana
+    andrea andreas andrew angela anil ann anna anne anthony antonio arjun barbara ben benjamin betty
+    bob brian bruno camille carl carla carlos carmen carol catherine charles chen chloe chris
+    christine christopher claire clara claudia daniel dave david deborah diana diego dmitri donald
+    donna dorothy edward elena elizabeth ella emily emma eric erik eva eve fatima felix fernando
+    francesca francisco frank gabriel gary george giovanni giulia giuseppe greta hana hannah hans
+    hassan helen henry hiroshi hugo ian ibrahim igor ines ingrid irene isabel isabella ivan jack
+    jacob james jan jane jason javier jean jeffrey jennifer jessica joao joe john jonas jorge jose
+    joseph joshua juan julia julie karen karl kate katherine kenji kenneth kevin kim klaus kofi lars
+    laura lea lena leo liam linda lisa luca lucas lucia lucy luis lukas manuel marco margaret maria
+    marie mario mark marta martin mary matthew maya mehmet mei melissa mia michael michelle miguel
+    mike mohamed mohammed monica muhammad nadia nancy natalia nicholas nicole nina noah nora olga
+    oliver olivia omar oscar pablo patricia patrick paul paula pedro peter pierre piotr priya rachel
+    rahul raj ravi rebecca richard robert ruth ryan sam samuel sandra sara sarah sergei sharon simon
+    sofia sophia sophie stefan stephen steven susan sven thomas tim timothy tom victor wei william
+    yuki yusuf zoe
+    """.split()  # noqa: SIM905, as a list it would take a line for each
+)
+
+
+def identifying(cells: pd.Series) -> str | None:
+    """Say what a column holds if it identifies rows or people, such as "ids". Else return None."""
+    if cells.dtype == object or _starts_with_fractions(cells):
+        return None
+    texts = cells.dropna().astype("string[pyarrow]")
+    texts = texts[texts != ""]
+    distinct = _distinct(texts)
+    if len(distinct) < 3:
+        return None
+    numbers = pd.to_numeric(distinct, errors="coerce").dropna()
+    if (numbers % 1 != 0).any():
+        return None
+    if holds_names(texts):
+        return "people's names"
+    header = _words(str(cells.name))
+    are_words = _share(distinct, r"\D+") >= MOST and len(distinct) <= len(texts) / 10
+    if ID_HEADER.fullmatch(header) and len(distinct) >= FEW_CODES and not are_words:
+        return "ids"
+    if len(numbers) == len(distinct) >= FEW_ROWS and _counts_rows(pd.to_numeric(texts)):
+        return "a row counter"
+    if len(distinct) > max(len(texts) / 2, FEW_CODES) and _share(distinct, CODE) >= MOST:
+        return "ids"
+    return None
+
+
+def holds_names(cells: pd.Series) -> bool:
+    """Say whether a column of text holds people's names or e-mail addresses."""
+    distinct = _distinct(cells[cells != ""])[:1000]
+    header = _words(str(cells.name))
+    if _share(distinct, r".*[^\W\d]{2}.*") < 0.5 or len(distinct) < 3:
+        return False
+    if NAME_HEADER.fullmatch(header) or _share(distinct, f"{EMAIL}|{TITLE}") >= 0.5:
+        return True
+    given_names = distinct.map(_given_name).dropna()
+    if given_names.nunique() >= 3 and len(given_names) >= len(distinct) / 4:
+        return True
+    are_full_names = distinct.map(_is_full_name).mean() >= 0.95
+    if PERSON_HEADER.fullmatch(header):
+        if are_full_names:
+            return len(distinct) >= FEW_CODES / 2
+        are_proper = header == "name" or distinct.map(str.istitle).mean() >= MOST
+        return are_proper and len(distinct) >= FEW_CODES
+    # Places and breeds are written alike, but each of those has many rows.
+    return are_full_names and len(distinct) >= max(MANY_NAMES, len(cells) / 10)
+
+
+def _starts_with_fractions(cells: pd.Series) -> bool:
+    """Recognise most measurements quickly, since a table may have thousands."""
+    return any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*(e.*)?", str(cell)) for cell in cells.array[:5])
+
+
+def _counts_rows(column: pd.Series) -> bool:
+    """Say whether whole numbers were dealt out to the rows, and not measured."""
+    values = column.to_numpy(float)
+    files = column.index.get_level_values("file")
+    steps = np.diff(values)[files[1:] == files[:-1]]
+    if len(steps) and (steps == 1).mean() >= 0.99:  # it may start again where tables were stacked
+        return True
+    if not column.is_unique:
+        return False
+    span = np.ptp(values) + 1
+    is_sorted = (steps > 0).all() or (steps < 0).all()
+    # A table may be sorted by a measurement. But one that is this crowded would have ties.
+    expected_ties = len(values) ** 2 / (2 * span)
+    return len(values) >= 0.75 * span or (is_sorted and expected_ties >= 10)
+
+
+def _distinct(texts: pd.Series) -> pd.Series:
+    return pd.Series(texts.unique(), dtype=object)
+
+
+def _share(texts: pd.Series, pattern: str) -> float:
+    return np.mean([bool(re.fullmatch(pattern, text, re.IGNORECASE)) for text in texts[:1000]] or 0)
+
+
+def _words(text: str) -> str:
+    """Turn PatientID or Prénom into patient id or prenom."""
+    unaccented = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text))
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unaccented)
+    return " ".join(re.findall(r"[^\W_]+|#", parted.casefold()))
+
+
+def _given_name(text: str) -> str | None:
+    words = _words(text).split()
+    if len(words) > 5 or SAINTS.intersection(words):
+        return None
+    return next((word for word in words if word in GIVEN_NAMES), None)
+
+
+def _is_full_name(text: str) -> bool:
+    words = [word for word in re.split(r"[\s,.]+", text) if word and word not in PARTICLES]
+    are_capitalised = all(word[0].isupper() for word in words)
+    return 2 <= len(words) <= 4 and are_capitalised and not re.search(r"[\d|;&+/]", text)
