@@ -11,6 +11,7 @@ from pyarrow import parquet
 
 from cbmlib import CbmlibError
 from cbmlib.data import from_table
+from cbmlib.measures.arrays import ConceptStates
 
 pytestmark = pytest.mark.filterwarnings("ignore::cbmlib.errors.Note")
 ROWS = 96
@@ -42,6 +43,13 @@ def test_common_spellings_that_differ_in_case_are_the_users_to_judge(column):
         x, c, y = in_order(from_table(rows, **ROLES, letter_case=letter_case))
         read = {"use": np.array(y), "ripe": c.argmax(1), "f1": (x @ [0, *range(1, x.shape[1])])}
         assert list(pd.factorize(read[column])[0]) == states * (ROWS // 6)
+
+
+def test_the_measures_keep_common_spellings_apart_too():
+    concepts = table(gene=["AA", "Aa", "aa"], ripe=["yes", "Yes", "no"], colour=["red", "green"])
+    concepts.loc[0, "colour"] = "Red"
+    codes = ConceptStates.of(concepts[["gene", "ripe", "colour"]], ROWS).codes
+    assert list(codes.max(0) + 1) == [3, 2, 2]
 
 
 def test_a_rare_spelling_and_any_yes_or_no_still_merge():

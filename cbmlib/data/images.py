@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
-from cbmlib.environment import progress
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.foreign import refuse_foreign_image
 
@@ -109,17 +108,6 @@ class Images:
             except OSError as error:
                 raise _unreadable(item, error) from error
         return digest.hexdigest()
-
-    def fingerprints(self) -> list[bytes]:
-        """One for each image. Equal pixels give equal ones, whatever the files' names and types."""
-        pixel_range = self.pixel_range
-
-        def fingerprint(row: int) -> bytes:
-            return hashlib.sha256(self.open(row, pixel_range).tobytes()).digest()
-
-        with ThreadPoolExecutor() as pool:
-            found = pool.map(fingerprint, range(len(self)))
-            return list(progress(found, "checking images", total=len(self)))
 
     def _read(self, row: int, allow_frames: bool = False) -> Image.Image | np.ndarray:
         """An array of floats if its pixels are deep."""

@@ -33,9 +33,11 @@ class TableData(ConceptData):
     lines: pd.DataFrame = field(repr=False)  # each row's line and split
     notes: list[str] = field(repr=False)
 
-    def inputs(self, table: Sources, image_root: str | Path | None = None) -> np.ndarray | Raw:
+    def inputs(
+        self, table: Sources, image_root: str | Path | None = None, encoding: str | None = None
+    ) -> np.ndarray | Raw:
         """The `x` of new rows, for `models.predict`. They are read as this table was."""
-        rows = self.layout.new_rows(table)
+        rows = self.layout.new_rows(table, encoding=encoding)
         x = self.layout.inputs(rows, image_root)
         warn_of(rows.notes)
         return x

@@ -1,5 +1,6 @@
 """What users pass to a measure (arrays, tensors, data frames or lists), checked and coded."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import pandas as pd
 
 from cbmlib.data.arrays import unwrapped
 from cbmlib.errors import CbmlibError
-from cbmlib.tables.cells import MAX_STATES
+from cbmlib.tables.cells import MAX_STATES, YES_NO, common_spellings
 
 MISSING = ["", "nan", "<NA>"]  # what NaN turns into among text
 
@@ -152,8 +153,21 @@ def _cells(column: np.ndarray) -> pd.Series:
     cells = pd.Series(column.astype(str) if column.dtype.kind == "S" else column).infer_objects()
     if cells.dtype.kind in "OU":
         cells = cells.astype("string").str.strip()
-        cells = cells.mask(cells.isin(MISSING)).str.casefold()
+        cells = _without_slips(cells.mask(cells.isin(MISSING)))
     return cells
+
+
+def _without_slips(cells: pd.Series) -> pd.Series:
+    """Fold letter case, but for words such as AA and aa that are common in several spellings.
+
+    To merge two states would hide part of the concept, and that part would read as a leak.
+    """
+    variants: dict[str, Counter[str]] = defaultdict(Counter)
+    for cell, count in cells.value_counts().items():
+        variants[cell.casefold()][cell] = count
+    ambiguous = [word for word, counts in variants.items() if len(common_spellings(counts)) > 1]
+    folded = cells.str.casefold()
+    return folded.mask(folded.isin(set(ambiguous) - YES_NO.keys()), cells)
 
 
 def _scores(name: str, cells: pd.Series) -> np.ndarray | None:

@@ -92,9 +92,7 @@ def _keeps_case(table: Table, cells: pd.Series, counts: Counter[str]) -> bool:
     """Say whether the spellings of one word, with these `counts`, are different states."""
     if table.letter_case is not None:
         return require_known("--letter-case", table.letter_case, LETTER_CASES) == "keep"
-    spellings = Counter(map(spelling_of, counts.elements()))
-    slips = max(2, min(math.sqrt(counts.total()), counts.total() / 5))
-    common = [spelling for spelling, count in spellings.items() if count > slips]
+    common = common_spellings(counts)
     if len(common) > 1:
         raise CbmlibError(
             f"The column {cells.name!r} has {' and '.join(map(repr, common[:3]))}, and each is "
@@ -102,6 +100,15 @@ def _keeps_case(table: Table, cells: pd.Series, counts: Counter[str]) -> bool:
             "--letter-case ignore."
         )
     return False
+
+
+def common_spellings(counts: Counter[str]) -> list[str]:
+    """Return the spellings of one word that are too frequent to be slips."""
+    spellings: Counter[str] = Counter()
+    for cell, count in counts.items():
+        spellings[spelling_of(cell)] += count
+    slips = max(2, min(math.sqrt(counts.total()), counts.total() / 5))
+    return [spelling for spelling, count in spellings.items() if count > slips]
 
 
 def read_classes(table: Table, name: str, role: str) -> pd.Series:

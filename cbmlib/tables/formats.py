@@ -96,7 +96,7 @@ def from_frame(frame: pd.DataFrame, decimal: str | None = None) -> Table:
 
 def from_other_frame(frame: Any, decimal: str | None, names_classes: bool) -> Table:
     """Read a table of Polars, PyArrow or another library that offers an Arrow stream."""
-    if not hasattr(frame, "__arrow_c_stream__") or getattr(frame, "ndim", 2) != 2:
+    if not hasattr(frame, "__arrow_c_stream__") or not hasattr(frame, "schema"):
         raise CbmlibError(
             f"A table is a path, or a data frame of pandas, Polars or PyArrow, and not a "
             f"{type(frame).__name__}. Make one of it, or save it as Parquet."
@@ -173,8 +173,8 @@ def _below_header(
         chunks.append(pd.DataFrame(grid, [line for line, _ in chunk], dtype=TEXT))
     if chunks and _is_example(names[:width], chunks[0][:1000]):
         raise CbmlibError(
-            f"{path} has no header: line {header_line} is like the rows below it. Add a line of "
-            f"names. {ADD_HEADER}"
+            f"{path} has no header with the columns that you named. Line {header_line} fits them "
+            f"best, and is an example like those below it. {ADD_HEADER}"
         )
     return Header(names[:width]), pd.concat(chunks or [pd.DataFrame()])
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 FEW_ROWS = 20  # below this, anything can look like a counter
 FEW_CODES = 10  # fewer different ids, such as a site's, are a category
-MANY_NAMES = 20
+MANY_NAMES = 20, 50  # in a small table, and in a large one
 MOST = 0.8
 
 PEOPLE = (
@@ -108,8 +108,8 @@ def holds_names(cells: pd.Series) -> bool:
             return len(distinct) >= FEW_CODES / 2
         are_proper = header == "name" or distinct.map(str.istitle).mean() >= MOST
         return are_proper and len(distinct) >= FEW_CODES
-    # Places and breeds are written alike, but each of those has many rows.
-    return are_full_names and len(distinct) >= max(MANY_NAMES, len(cells) / 10)
+    # Places and breeds are written alike, but there are fewer of them, with more rows each.
+    return are_full_names and len(distinct) >= np.clip(len(cells) / 10, *MANY_NAMES)
 
 
 def _starts_with_fractions(cells: pd.Series) -> bool:
