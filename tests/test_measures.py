@@ -24,15 +24,14 @@ def noisy_copy(rng, bits, error):
 @pytest.mark.slow
 def test_the_predictor_finds_a_known_leak_and_no_other(rng):
     y, c = rng.random(20_000) < 0.5, rng.integers(2, size=(20_000, 2))
-    assert leakage(c, y, noisy_copy(rng, y, 0.1)).mean == pytest.approx(
-        np.log(2) - entropy(0.1), abs=0.04
-    )
+    leak = leakage(c, y, noisy_copy(rng, y, 0.1), estimator="predictor")
+    assert leak.mean == pytest.approx(np.log(2) - entropy(0.1), abs=0.04)
     c[:, 0] = noisy_copy(rng, y, 0.2)
     assert conditional_entropy(y, c) == pytest.approx(entropy(0.2), abs=0.01)
-    assert leakage(c, y, 3 * c + 1).mean == pytest.approx(0, abs=1e-3)
+    assert leakage(c, y, 3 * c + 1, estimator="predictor").mean == pytest.approx(0, abs=1e-3)
 
 
-@pytest.mark.parametrize("estimator", ["predictor", "matrix"])
+@pytest.mark.parametrize("estimator", ["nested", "predictor", "matrix"])
 @pytest.mark.slow
 def test_clm_is_blind_to_a_leak_in_the_rounded_concepts(rng, estimator):
     y, c = rng.integers(2, size=3000), rng.integers(2, size=(3000, 1))
@@ -42,6 +41,19 @@ def test_clm_is_blind_to_a_leak_in_the_rounded_concepts(rng, estimator):
     assert leak > 0.1
     assert clm(c, y, embedding, reported, estimator=estimator).mean == pytest.approx(0, abs=1e-3)
     assert clm(c, y, embedding, c, estimator=estimator).mean == pytest.approx(leak, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_by_default_a_function_of_the_concepts_is_no_leak(rng):
+    c = rng.integers(2, size=(1500, 16))
+    count = c.sum(1)
+    y = noisy_copy(rng, count > 8, 0.1)
+    assert leakage(c, y, count, estimator="predictor").mean > 0.05  # why it is not the default
+    absent, present = leakage(c, y, count), leakage(c, y, y)
+    for estimate in (absent, clm(c, y, count, concept_probabilities=c)):
+        assert estimate.mean == pytest.approx(0, abs=0.005) and estimate.interval[0] <= 0
+    low, high = (present - absent).interval
+    assert 0.2 < low < high < 0.5  # the label's noise is entropy(0.1) = 0.33 nats
 
 
 @pytest.mark.parametrize("share", [0.5, 0.25])
@@ -64,7 +76,8 @@ def test_permuting_within_concepts_removes_a_leak_and_nothing_else(rng):
 
 def test_a_negative_estimate_is_not_clipped(rng):
     c = rng.integers(2, size=(600, 1))
-    assert leakage(c, noisy_copy(rng, c[:, 0], 0.2), rng.normal(size=(600, 20))).mean < 0
+    y, noise = noisy_copy(rng, c[:, 0], 0.2), rng.normal(size=(600, 20))
+    assert leakage(c, y, noise, estimator="predictor").mean < 0
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -73,7 +86,8 @@ def test_xgboost_takes_gaps_text_and_a_class_of_one(seed):
     rng = np.random.default_rng(seed)
     y, c = np.append(rng.choice([3, 10, 200], 600), 77), rng.integers(2, size=(601, 2))
     for labels in (y, y.astype(str)):
-        assert leakage(c, labels, y, seed=seed).mean == pytest.approx(np.log(3), abs=0.1)
+        leak = leakage(c, labels, y, estimator="predictor", seed=seed)
+        assert leak.mean == pytest.approx(np.log(3), abs=0.1)
 
 
 @pytest.mark.parametrize(

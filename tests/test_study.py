@@ -31,7 +31,9 @@ def test_results_match_scoring_each_model_by_hand(tmp_path):
                 "concept_accuracy": np.mean(seen.concepts == rows.c),
                 "concept_auc": roc_auc_score(rows.c, seen.concept_probabilities),
                 "intervened_accuracy": np.mean(predict(network, rows.x, truth).labels == rows.y),
-                "clm_predictor": clm(rows.c, rows.y, seen.representation, seen.concepts).mean,
+                "clm_predictor": clm(
+                    rows.c, rows.y, seen.representation, seen.concepts, estimator="predictor"
+                ).mean,
             }
             for metric, value in expected.items():
                 assert table[*key, seed, metric] == pytest.approx(value, abs=0.005)
@@ -170,9 +172,10 @@ def test_leakage_keeps_patients_whole_and_names_its_estimator(tmp_path):
         study.measure_information(data, ["cem"])
         results = study.run(data, ["cem"], leakage=True)
         read = predict(study.models(data, "cem")[0], test.x).representation
-        assert leakage(test.c, test.y, read).mean > 0.3  # a classifier recognises the patients
+        ungrouped = leakage(test.c, test.y, read, estimator="predictor")
+        assert ungrouped.mean > 0.3  # a classifier recognises the patients
         ours = results["ward", "cem", "leakage"]
-        expected = leakage(test.c, test.y, read, groups=test.patients)
+        expected = leakage(test.c, test.y, read, estimator="predictor", groups=test.patients)
         assert ours.mean < 0.05 and ours.interval == pytest.approx(expected.interval)
         assert len(set(results["ward", "cem", "error_leakage"].patients)) == 150
 

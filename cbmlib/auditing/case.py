@@ -11,7 +11,7 @@ from cbmlib.data.copies import linked
 from cbmlib.errors import CbmlibError
 from cbmlib.measures import arrays, evidence
 from cbmlib.measures.benign import Truth
-from cbmlib.measures.learners import MIN_GROUPS, MIN_ROWS
+from cbmlib.measures.learners import MIN_GROUPS, MIN_ROWS, require_rows_for_classes
 
 MAX_ROWS_BY_CLASSES = 5 * 10**6  # the fits hold many tables of that size
 MAX_CLASSES = 2500
@@ -67,11 +67,7 @@ class Case:
     def usable(self, seed: int, notes: list[str]) -> tuple[np.ndarray, Truth]:
         """The rows to audit, and their truth, in which repeats of a row are one unit."""
         y = arrays.class_indices(self.labels)
-        if len(y) < 3 * len(set(y)):
-            raise CbmlibError(
-                f"{len(y)} rows are too few for {len(set(y))} classes. Give 3 or more rows a "
-                "class, and check that the labels are classes and not measurements."
-            )
+        require_rows_for_classes(y)
         states = arrays.ConceptStates.of(self.concepts, len(y))
         units = self.groups
         groups = np.arange(len(y)) if units is None else units

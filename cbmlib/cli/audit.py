@@ -16,7 +16,9 @@ from cbmlib.cli.output import OutputFile
 from cbmlib.errors import CbmlibError
 
 
-@options.reading("group", "join", "on", "blank", "uncertain", "sheet", "decimal")
+@options.reading(
+    "group", "join", "on", "blank", "uncertain", "letter_case", "sheet", "decimal", "encoding"
+)
 def audit(
     file: Annotated[
         Path, Argument(help="An npz file of concepts, labels and representation, or a table.")
@@ -65,7 +67,8 @@ def audit(
     if file.suffix.lower() != ".npz":
         inputs, notes, places = _from_table(file, named, reading)
     elif given := [name for name, value in for_tables.items() if value is not None]:
-        raise CbmlibError(f"--{given[0]} is for tables. An npz file names its own arrays.")
+        option = given[0].replace("_", "-")
+        raise CbmlibError(f"--{option} is for tables. An npz file names its own arrays.")
     else:
         needed = ("concepts", "labels", "representation")
         (inputs, notes), places = read_arrays(file, needed, ("groups", "features")), None

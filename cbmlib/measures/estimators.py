@@ -12,6 +12,7 @@ from cbmlib.data.base import places_in_class
 from cbmlib.device import small_fits
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.measures import arrays, nested
+from cbmlib.measures.learners import require_rows_for_classes
 from cbmlib.measures.sample import Sample
 from cbmlib.models.information import in_kernel_units, kernel
 
@@ -26,7 +27,7 @@ def leakage(
     labels: ArrayLike,
     representation: ArrayLike,
     *,
-    estimator: str = "predictor",
+    estimator: str = "nested",
     width: float = 0.5,
     groups: ArrayLike | None = None,
     seed: int = 0,
@@ -42,9 +43,10 @@ def leakage(
     representation : array (rows, ...)
         What the model's head reads.
     estimator : str
-        "nested" and "predictor" (Eq. 18 and Eq. 19) give nats; "predictor-converged" fits the
-        latter's temperature to the end. "matrix" (Eq. 17) gives a divergence: read it against
-        "matrix-permuted", its value with no leak.
+        "nested" is the audit's estimator. It gives nats, and needs 50 rows. The others are the
+        first paper's. "predictor" (Eq. 18 and Eq. 19) gives nats too, but can report a leak that
+        is not there, and "predictor-converged" fits its temperature to the end. "matrix" (Eq. 17)
+        gives a divergence: read it against "matrix-permuted", its value with no leak.
     width : float
         The matrix estimator's kernel width, as a share of the typical distance between rows.
     groups : array (rows,), optional
@@ -71,6 +73,7 @@ def leakage(
     if not np.array_equal(c, c.round()):
         raise CbmlibError("concepts must be the true, discrete values, not probabilities.")
     if estimator == "nested":
+        require_rows_for_classes(y)
         given = arrays.ConceptStates.of(c, len(y)).indicators()
         return nested.gain(nested.Condition(given, nested.Folds(y, units, seed)), r)
     if estimator.startswith("predictor"):
@@ -90,7 +93,7 @@ def clm(
     representation: ArrayLike,
     concept_probabilities: ArrayLike,
     *,
-    estimator: str = "predictor",
+    estimator: str = "nested",
     width: float = 0.5,
     seed: int = 0,
 ) -> Sample:

@@ -33,6 +33,15 @@ class Scores(NamedTuple):
         return (self.unseen + self.seen) / 2
 
 
+def require_rows_for_classes(labels: np.ndarray) -> None:
+    classes = len(set(labels))
+    if len(labels) < 3 * classes:
+        raise CbmlibError(
+            f"{len(labels)} rows are too few for {classes} classes. Give 3 or more rows a class, "
+            "and check that the labels are classes and not measurements."
+        )
+
+
 class Folds:
     """`labels` count from 0. Rows that share a value in `groups` share a fold."""
 
