@@ -10,8 +10,9 @@ from torch.nn import functional
 
 import cbmlib
 from cbmlib import CbmlibError
-from cbmlib.data import Images
+from cbmlib.data import ConceptData, Images, Split
 from cbmlib.interventions import Expert, intervention_curve
+from cbmlib.interventions.what_ifs import answers
 from cbmlib.models import Settings
 from cbmlib.models.information import cs_qmi, gram
 from cbmlib.training import train
@@ -65,13 +66,151 @@ def test_images_and_tensors_reach_the_model_and_one_logit_serves_two_classes(eas
     [
         (nn.Linear(5, 4), r"model\(x, concepts, mask\)"),
         (lambda x, c, mask: (x, c), "one tensor"),
-        (lambda x, c, mask: x, "5 logits"),
+        (lambda x, c, mask: x + c[:, :1], "5 logits"),
         (lambda x, c, mask: x[:, :4] * torch.nan, "NaN"),
+        (lambda x, c, mask: x[mask], "IndexError.*\n.*wrap it in a function"),
     ],
 )
 def test_a_model_of_another_form_is_told_the_right_one(model, message, easy):
     with pytest.raises(CbmlibError, match=message):
         intervention_curve(model, easy)
+
+
+@pytest.fixture(scope="module")
+def counting():
+    """Two concepts, which are the signs of the inputs, and a label that counts them."""
+    x = np.random.default_rng(0).normal(size=(257, 2))  # the last batch has one row
+    rows = Split(x, x > 0, (x > 0).sum(1))
+    return ConceptData("count", dict.fromkeys(["train", "val", "test"], rows), [*"ab"], [*"012"])
+
+
+def seen_concepts(x, concepts, mask):
+    return torch.where(mask, concepts, (8 * x).sigmoid())
+
+
+def count_logits(x, concepts, mask):
+    return -5 * (seen_concepts(x, concepts, mask).sum(1, keepdim=True) - torch.arange(3)) ** 2
+
+
+def chances_read(model, rows, classes):
+    """The probabilities that cbmlib reads off the model, with every concept flipped."""
+    return answers(model, rows, classes, 1 - rows.c[None]).reshape(len(rows), classes)
+
+
+def flipped(rows):
+    return torch.tensor(rows.x), torch.tensor(1 - rows.c), torch.ones(rows.c.shape, dtype=bool)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda logits: logits,
+        lambda logits: logits.softmax(1),
+        lambda logits: logits.log_softmax(1),
+        lambda logits: logits.half().softmax(1),
+        lambda logits: logits.bfloat16().softmax(1).float(),
+        lambda logits: logits.softmax(1).numpy(),
+        lambda logits: logits.exp() / logits.exp().sum(1, keepdim=True),
+    ],
+)
+def test_probabilities_are_read_as_their_logits_are(ending, counting):
+    rows = counting["test"]
+    chances = chances_read(lambda *given: ending(count_logits(*given)), rows, 3)
+    assert chances == pytest.approx(count_logits(*flipped(rows)).softmax(1).numpy(), abs=0.005)
+
+
+def test_a_sigmoid_for_each_class_is_read_as_shares(counting):
+    def model(*given):
+        return (count_logits(*given) + 2).sigmoid()
+
+    scores = model(*flipped(counting["test"])).numpy()
+    expected = scores / scores.sum(1, keepdims=True)
+    assert chances_read(model, counting["test"], 3) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 257])
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("ends_in_sigmoid", [False, True])
+def test_one_output_from_0_to_1_is_a_logit_if_a_linear_layer_gives_it(
+    ends_in_sigmoid, frozen, rows, counting
+):
+    head, split = nn.Linear(2, 1).requires_grad_(not frozen), counting["test"][:rows]
+    head.load_state_dict({"weight": torch.tensor([[0.3, 0.5]]), "bias": torch.tensor([0.1])})
+
+    def model(*given):
+        logit = head(seen_concepts(*given)).squeeze(1)
+        return logit.sigmoid() if ends_in_sigmoid else logit
+
+    expected = 1 / (1 + np.exp(-((1 - split.c) @ [0.3, 0.5] + 0.1)))
+    assert chances_read(model, split, 2)[:, 1] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        seen_concepts,  # two logits from 0 to 1, which do not sum to 1
+        lambda x, c, mask: (c[:, 0] - c[:, 1] + 0.5).numpy(),  # until a concept is set, too
+    ],
+)
+def test_small_logits_are_not_taken_for_probabilities(model, counting):
+    rows = counting["test"]
+    logits = torch.as_tensor(model(*flipped(rows)))
+    expected = logits.softmax(1)[:, 1] if logits.dim() == 2 else logits.sigmoid()
+    assert chances_read(model, rows, 2)[:, 1] == pytest.approx(expected.numpy(), abs=1e-5)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_l_int_and_its_gradient_are_the_same_for_probabilities(outputs, counting):
+    torch.manual_seed(0)
+    x, c, _ = flipped(counting["test"])
+    head, y = nn.Linear(2, outputs), c[:, 0].long()
+    head.load_state_dict({"weight": torch.rand(outputs, 2) / 3, "bias": torch.rand(outputs) / 3})
+    if outputs == 1:
+        ending = torch.sigmoid
+        expected = functional.binary_cross_entropy_with_logits(head(c)[:, 0], c[:, 0])
+    else:
+        ending = nn.Softmax(1)
+        expected = functional.cross_entropy(head(c), y)
+    (gradient,) = torch.autograd.grad(expected, head.weight)
+    for model in (lambda x, c, mask: head(c), lambda x, c, mask: ending(head(c))):
+        loss = intervention_loss(model, x, c, y)
+        torch.testing.assert_close(loss, expected)
+        torch.testing.assert_close(torch.autograd.grad(loss, head.weight)[0], gradient)
+
+    certain = intervention_loss(lambda x, c, mask: ending(1000 * head(c)), x, c, y)
+    assert certain.isfinite() and torch.autograd.grad(certain, head.weight)[0].isfinite().all()
+
+
+@pytest.mark.slow
+def test_a_model_that_ends_in_a_softmax_follows_its_concepts(counting):
+    def model(*given):
+        return count_logits(*given).softmax(1)
+
+    report = cbmlib.audit_model(model, counting, representation=torch.sigmoid, by_concept=False)
+    assert report.follows_concepts == "yes"
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_a_model_that_no_concept_moves_needs_confirming(noise, counting):
+    def takes_labels_third(x, c=None, y=None, mask=None):
+        mask = torch.zeros_like(c, dtype=bool) if mask is None else mask
+        return count_logits(x, c, mask) + noise * torch.randn(len(x), 3)
+
+    with pytest.raises(CbmlibError, match="reads_concepts=False"):
+        intervention_curve(takes_labels_third, counting)
+    with pytest.raises(CbmlibError, match="reads_concepts=False"):
+        cbmlib.audit_model(takes_labels_third, counting, representation=torch.sigmoid)
+    curve = intervention_curve(takes_labels_third, counting, reads_concepts=False)
+    assert curve.points[0].mean == pytest.approx(curve.points[-1].mean, abs=0.02)
+
+
+def test_one_concept_that_barely_moves_a_logit_is_enough(counting):
+    never_on = replace(counting["test"], c=np.zeros((257, 2)))
+
+    def model(x, concepts, mask):
+        return x[:, :1] * torch.arange(3) + 0.001 * concepts[:, 1:]
+
+    intervention_curve(model, replace(counting, splits=counting.splits | {"test": never_on}))
 
 
 def test_randints_mask_has_its_chance_and_spares_blanks():
@@ -108,6 +247,9 @@ def test_a_pytorch_concepts_model_trains_with_l_int_and_is_audited(easy):
         values = torch.where(mask, concepts, predicted(x).tensor.sigmoid())
         evidence = dict(zip(names, values.split(1, 1), strict=True))
         return theirs(query=["y"], input=x, evidence=evidence).logits
+
+    with pytest.raises(CbmlibError, match="wrap it in a function"):
+        intervention_curve(theirs, easy)
 
     x, c, y = (torch.tensor(getattr(easy["train"], part)) for part in "xcy")
     assert not isinstance(predicted(x), torch.Tensor)

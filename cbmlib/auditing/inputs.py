@@ -127,6 +127,7 @@ def audit_model(
     columns: Members | None = None,
     aligned: Members | None = None,
     image_size: int | None = None,
+    reads_concepts: bool = True,
     split: str = "test",
     by_concept: bool = True,
     examples: bool = False,
@@ -141,8 +142,10 @@ def audit_model(
     data : ConceptData
     representation : callable
         For your own model: from `x` to what its head reads, (rows, columns) or (rows, k, m).
-    columns, aligned, image_size : optional
-        For your own model: as for `audit`, and for `intervention_curve`.
+    columns, aligned : optional
+        For your own model: as for `audit`.
+    image_size, reads_concepts : optional
+        For your own model: as for `intervention_curve`.
     split : str
         The rows to audit. The model should not have been trained or chosen on them.
     by_concept : bool
@@ -181,7 +184,9 @@ def audit_model(
     raw = data[require_known("split", split, data.splits)].x
     if isinstance(model, ConceptModel) and not model.spec.settings.backbone:
         data = frozen(data, model.device, model.spec.settings.last_block)
-    curve = intervention_curve(model, data, split=split, seed=seed, image_size=image_size)
+    curve = intervention_curve(
+        model, data, split=split, seed=seed, image_size=image_size, reads_concepts=reads_concepts
+    )
     rows, image_size = data[split], image_size or data.image_size
     groups = {name: [data.concept_names[i] for i in own] for name, own in data.all_groups.items()}
     if isinstance(model, ConceptModel):

@@ -61,15 +61,16 @@ def intervention_curve(
     split: str = "test",
     seed: int = 0,
     image_size: int | None = None,
+    reads_concepts: bool = True,
 ) -> Curve:
     """The accuracy as an expert sets one concept group after another to its true value.
 
     Parameters
     ----------
     model : ConceptModel, or any callable
-        `model(x, concepts, mask)` gives class logits (rows, classes), with the `concepts`
-        (rows, k) set wherever the `mask` is. An `nn.Module` is put in evaluation mode meanwhile,
-        and gets tensors on its own device.
+        `model(x, concepts, mask)` gives class logits or probabilities (rows, classes), with the
+        `concepts` (rows, k) set wherever the `mask` is. An `nn.Module` is put in evaluation mode
+        meanwhile, and gets tensors on its own device.
     data : ConceptData
         The dataset that the model was trained on.
     expert : Expert, optional
@@ -80,6 +81,9 @@ def intervention_curve(
     image_size : int, optional
         Your own model gets `Images` as uint8 (rows, size, size, 3). The default is the size that
         `from_table` was given, or else 224.
+    reads_concepts : bool
+        If no concept moves your own model's output, the call may be wrong, which is an error. False
+        confirms that the model reads no concepts.
 
     Returns
     -------
@@ -104,6 +108,8 @@ def intervention_curve(
     expert, rows, columns = expert or Expert(), data[split], range(len(data.concept_names))
     require_fit(model, data, expert)
     image_size = image_size or data.image_size
+    if reads_concepts and not isinstance(model, ConceptModel):
+        foreign.require_concepts_read(model, rows, image_size)
     members = np.array([np.isin(columns, group) for group in data.all_groups.values()])
     repeats = expert.repeats if expert.order == "random" or expert.error_rate else 1
     # Separate streams, so that an erring expert takes the same orders as a perfect one.
@@ -180,8 +186,9 @@ def decoders(
         for rows, code in encoded(model, split.x):
             yield rows, partial(model.decode, code), code
     else:
+        as_probabilities = foreign.gives_probabilities(model, split, image_size)
         for rows, x in foreign.batches(split, image_size):
-            yield rows, partial(foreign.logits_of, model, classes, x), None
+            yield rows, partial(foreign.logits_of, model, classes, as_probabilities, x), None
 
 
 def _adds_up(model: ConceptModel, code: Code) -> bool:
