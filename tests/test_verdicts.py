@@ -154,7 +154,7 @@ MODELS = {
     [
         ("pure", "none", "no yes yes no", 1, "with a residual"),
         ("benign", "found", "yes yes yes yes", 1, "name more concepts"),
-        ("ignoring", "found", "yes no no no", 0, "Anchor them"),
+        ("ignoring", "found", "yes no no no", 0, "are anchored by default"),
         ("insufficient", "found", "no yes yes no", 1, "Name more"),
     ],
 )
@@ -166,7 +166,13 @@ def test_the_verdicts(name, finding, verdicts, agreement, advice, fruit, monkeyp
     def representation(x):
         return torch.column_stack([x, x[:, 2] > 1])[:, read]
 
-    found = cbmlib.audit_model(model, fruit, representation=representation, aligned={0: 0, 1: 1})
+    found = cbmlib.audit_model(
+        model,
+        fruit,
+        representation=representation,
+        aligned={0: 0, 1: 1},
+        reads_concepts=name != "ignoring",
+    )
     answers = found.sufficient, found.localized, found.follows_concepts, found.benign
     assert (found.finding, " ".join(answers)) == (finding, verdicts) and advice in found.advice
     assert found.what_if_agreement.estimate == pytest.approx(agreement, abs=0.15)

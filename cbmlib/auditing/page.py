@@ -31,7 +31,7 @@ THUMBNAIL, EXCERPT = 128, 400  # pixels, and letters
 QUESTIONS = {
     "sufficient": ("Sufficient", "Does the residual keep all that the concepts lack?"),
     "localized": ("Localized", "Is what a concept says only where an intervention overwrites it?"),
-    "follows_concepts": ("Follows its concepts", "Does its answer change when they do?"),
+    "follows_concepts": ("Follows its concepts", "Does its own answer change when they do?"),
     "benign": ("Benign", "Yes if sufficient and localized, and no if any answer is no."),
 }
 SCORES = {  # the name, and the value for concepts that do not leak
@@ -228,9 +228,10 @@ def _sections(audit: Audit) -> list[Section]:
         Section(
             "What-ifs",
             "Each row is given another row's concepts. The agreement is how much of the change "
-            "that those call for the model makes: 0 if it ignores them, and 1 if it follows them.",
+            "that those call for the model makes: 0 if it ignores them, and 1 if it follows them. "
+            "This tests the model's own answer, and not the anchored one.",
             ["Quantity", "Value"],
-            [["What-if agreement", f"{audit.what_if_agreement:z.2f}"]]
+            [["What-if agreement of its own answer", f"{audit.what_if_agreement:z.2f}"]]
             if audit.what_if_agreement
             else [],
         ),

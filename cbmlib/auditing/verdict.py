@@ -164,10 +164,10 @@ def _compared(low: float, high: float, bound: float) -> str:
 def _advice(found: Findings, verdicts: dict[str, str], remedy: str, parts: Parts) -> list[str]:
     advice, has_residual = [remedy] * bool(remedy), parts.residual is None or parts.residual.size
     if verdicts["follows_concepts"] == "no":
-        lint = "" if found.lint_weight else " L_int may help a little."
+        lint = "" if found.lint_weight else " L_int may help the model's own a little."
         advice.append(
-            "Do not trust this model's own answers to what-if questions. Anchor them, or try "
-            f"another model, such as chain-cbm.{lint}"
+            "Do not trust this model's own answers to what-if questions. Those of what_if and of "
+            f"predict --what-if are anchored by default, and so follow the concepts.{lint}"
         )
     if verdicts["sufficient"] == "no":
         other = ", or try another model with a residual, such as cem" * (not has_residual)

@@ -95,7 +95,8 @@ def _from_table(
 
     from cbmlib.tables import read_sources
     from cbmlib.tables.cells import read_classes, read_numbers
-    from cbmlib.tables.columns import concept_columns, labelled, meanings_of
+    from cbmlib.tables.columns import concept_columns, meanings_of
+    from cbmlib.tables.labels import labelled
 
     wanted = [named["label"], named["concepts"], named["representation"]]
     if None in wanted:

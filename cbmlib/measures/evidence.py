@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cbmlib.data.copies import repeats_of
+from cbmlib.data.copies import equal_rows, repeats_of
 from cbmlib.measures.arrays import pattern_ids
 from cbmlib.measures.learners import (
     Folds,
@@ -34,9 +34,10 @@ def copies(c: np.ndarray, y: np.ndarray, representation: np.ndarray) -> np.ndarr
     A hard model gives many examples one representation too. Their labels then differ at times, or
     else the concepts name the class.
     """
-    own, ids = np.arange(len(y)), repeats_of(representation)
-    if FEW_ROWS < len(set(ids)) < len(y):
-        ids = pattern_ids(np.column_stack([ids, c]))
+    own = np.arange(len(y))
+    if FEW_ROWS < len(set(equal_rows(representation))) < len(y):
+        # A few hard units are equal by chance more often than they are with their concepts.
+        ids = pattern_ids(repeats_of(np.column_stack([representation, c]))[:, None])
         first = np.unique(ids, return_index=True)[1][ids]
         differ = (y != y[first])[first != own]
         by_chance = 1 - np.square(np.bincount(y) / len(y)).sum()

@@ -1,11 +1,11 @@
 """What the commands make of a user's table: a trained folder, predictions, or a comparison."""
 
-RUN_FILES = LAYOUT, MODEL, ANCHOR, METRICS, SPLITS, PAGE = (
+RUN_FILES = LAYOUT, MODEL, METRICS, SPLITS, PAGE = (
     "layout.json",
     "model.safetensors",
-    "anchor.safetensors",
     "metrics.json",
     "splits.csv",
     "audit.html",
 )
+ANCHOR = "anchor.safetensors"  # only in the folders of earlier releases
 COMPARISON_FILES = COMPARISON_TABLE, COMPARISON_PAGE = "comparison.csv", "comparison.html"

@@ -16,12 +16,11 @@ from cbmlib.auditing.page import Section, render_page
 from cbmlib.data import ConceptData
 from cbmlib.data.own_table import TableData
 from cbmlib.errors import CbmlibError
-from cbmlib.interventions import fit_anchor
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, without_residual
 from cbmlib.models.residual import has_residual
 from cbmlib.own_data import METRICS, PAGE, SPLITS
-from cbmlib.own_data.folder import save_anchor, save_folder
+from cbmlib.own_data.folder import save_folder
 from cbmlib.scoring import (
     METRIC_NAMES,
     accuracies,
@@ -109,7 +108,6 @@ class Run:
 
     def save(self, folder: Path) -> None:
         self.checksum = save_folder(folder, self.model, self.data.layout)
-        save_anchor(folder, fit_anchor(self.data, self.seed, self.model.device))
         (folder / METRICS).write_text(json.dumps(self.to_dict(), indent=1) + "\n")
         (folder / SPLITS).write_bytes(as_csv(self.data.lines).encode())
         title = f"{RECIPES[self.model.spec.recipe].title} on {self.data.name}"

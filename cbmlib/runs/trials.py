@@ -25,6 +25,7 @@ CODE = (
     "data/known_leakage.py",
     "data/base.py",
     "data/copies.py",
+    "data/coincidences.py",
     "runs/trials.py",
 )
 
