@@ -183,6 +183,11 @@ def test_western_text_needs_no_option(words, tmp_path):
     assert read_text(tmp_path / "a") == (words, [NOT_UTF8])
 
 
+def test_control_characters_do_not_hide_utf_8(tmp_path):
+    (tmp_path / "a").write_bytes("\x1b[32mZürich".encode())
+    assert read_text(tmp_path / "a") == ("\x1b[32mZürich", [])
+
+
 def test_a_wrong_encoding_is_refused_and_utf_16_needs_no_mark():
     for encoding, message in (("ascii", "neither UTF-8 nor ascii"), ("rot13", "Unknown encoding")):
         with pytest.raises(CbmlibError, match=message):

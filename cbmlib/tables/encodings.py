@@ -38,8 +38,9 @@ def decoded(content: bytes, path: Path, encoding: str | None) -> tuple[str, list
     from bs4 import UnicodeDammit  # slow to import
 
     codec = WESTERN if encoding is None else _codec(encoding)
-    # UTF-16 without a mark, and ISO 2022, would pass for UTF-8.
-    order = [codec, "utf-8"] if b"\0" in content or b"\x1b" in content else ["utf-8", codec]
+    # UTF-16 without a mark, and the escapes of ISO 2022, would pass for UTF-8.
+    mimics_utf8 = b"\0" in content or (b"\x1b" in content and content.isascii())
+    order = [codec, "utf-8"] if encoding is not None and mimics_utf8 else ["utf-8", codec]
     # Latin-1 takes any bytes, so the library never guesses.
     result = UnicodeDammit(content, user_encodings=[*order, "latin-1"])
     text = result.unicode_markup or ""

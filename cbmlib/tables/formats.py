@@ -61,7 +61,10 @@ def read_table(
 
     text, notes = read_text(path, encoding=encoding)
     if "\0" in text:
-        raise CbmlibError(f"{path} is not CSV, TSV, JSON Lines, xlsx or Parquet. Save it as CSV.")
+        raise CbmlibError(
+            f"{path} has NUL characters, so it is not CSV, TSV, JSON Lines, xlsx or Parquet. "
+            "Save it as CSV, or if it is UTF-16 without a mark, give --encoding utf-16-le."
+        )
     if _JSON.match(text):
         return Table.of(path, *_from_json(text, path), decimal=decimal, notes=notes)
     rows: dict[str, Callable[[], Iterator[Row]]]
