@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from cbmlib import CbmlibError, models
 from cbmlib.data import from_table
@@ -39,6 +41,26 @@ def test_predict_reads_numbers_as_train_did(cli, told):
     printed = cli("predict", "run", "new.tsv")[1]
     assert set(pd.read_csv(io.StringIO(printed.out))["prediction"]) == {"sell"}
     assert "thousands" in printed.err
+
+
+def test_an_older_layout_reads_parquets_classes_as_the_numbers_it_was_trained_on(cli):
+    folder = Path(__file__).parent / "stored" / "folder-version-2-cp1251"
+    rows = pa.Table.from_pandas(pd.read_csv(folder / "rows.csv", encoding="cp1252"))
+    sizes = {"size": {"_type": "ClassLabel", "names": ["small", "middling", "large"]}}
+    metadata = {"huggingface": json.dumps({"info": {"features": sizes}})}
+    parquet.write_table(rows.replace_schema_metadata(metadata), "rows.parquet")
+    printed = cli("predict", folder, "rows.parquet", "--set=colour=red")[1].out
+    expected = pd.read_csv(folder / "predictions.csv")["probability"]
+    assert np.allclose(pd.read_csv(io.StringIO(printed))["probability"], expected, atol=1e-4)
+
+
+def test_new_rows_are_read_in_the_encoding_of_training_or_as_utf_8():
+    rows = pd.read_csv("rows.tsv", sep="\t").assign(site=["север", "юг"] * 50)
+    rows.to_csv("cyrillic.csv", encoding="cp1251")
+    rows.to_csv("unicode.csv")
+    data = from_table("cyrillic.csv", "use", "heavy", features="grams,site", encoding="cp1251")
+    for name in ("cyrillic.csv", "unicode.csv"):
+        assert data.inputs(name)[:2, 1:].tolist() == [[1, 0], [0, 1]]
 
 
 def test_files_of_two_runs_or_damaged_ones_are_refused(cli):

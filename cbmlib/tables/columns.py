@@ -27,7 +27,6 @@ from cbmlib.tables.cells import (
 )
 from cbmlib.tables.findings import findings_in, separator_of
 from cbmlib.tables.identifiers import holds_names
-from cbmlib.tables.labels import labelled  # noqa: F401
 from cbmlib.tables.table import Table, require_cells
 
 MAX_CONCEPTS = 2000
