@@ -1,12 +1,10 @@
 """Choose the settings that the papers leave open, on validation data alone (`make tune`).
 
 The trials go to results/tuning.csv and results/tuning_paper2.csv, and the winners to
-cbmlib/runs/chosen.json and chosen_paper2.json. results/tuning_backbones.csv compares the weights
-that could be the default for a user's images.
+cbmlib/runs/chosen.json and chosen_paper2.json.
 """
 
 import json
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,21 +12,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cbmlib.backbones import RESNET18, TORCHVISION_RESNET18
 from cbmlib.data import ConceptData
 from cbmlib.device import choose_device
 from cbmlib.measures import Sample
-from cbmlib.models import RECIPES, ConceptModel, Stage, predict
+from cbmlib.models import RECIPES, ConceptModel, Stage
 from cbmlib.report.paper2 import ALL_MODELS
 from cbmlib.runs import scales
 from cbmlib.runs.evaluate import Measure, validation_plan
 from cbmlib.runs.grid import Grid
 from cbmlib.runs.results import VALIDATION_AREA, Variant, variant
 from cbmlib.runs.workers import Workers
-from cbmlib.scoring import trivial_accuracies
 from cbmlib.training.batches import rows_of
 from cbmlib.training.descent import validate
-from cbmlib.tuning import search, tune
+from cbmlib.tuning import search
 
 RESULTS = Path(__file__).parent.parent / "results"
 MODELS = {  # slowest first
@@ -154,23 +150,6 @@ def second_paper() -> None:
     scales.CHOSEN_FILE_2.write_text(json.dumps(chosen, indent=2) + "\n")
 
 
-def users_backbone() -> None:
-    """A CEM's validation accuracy on each set of weights, with the search that a user gets."""
-    rows = []
-    for name in ("cub-incomplete", "mnist", "nih"):
-        scores = {}
-        for backbone in (RESNET18, TORCHVISION_RESNET18):
-            data = _features(name, replace(scales.SCALES_BOTH["standard"], backbone=backbone))
-            val, models = data["val"], tune("cem", data, seeds=3)
-            right = [predict(model, val.x).labels == val.y for model in models]
-            scores[backbone] = Sample(np.array(right), val.patients)
-        scores["difference"] = scores[TORCHVISION_RESNET18] - scores[RESNET18]
-        scores["majority"] = trivial_accuracies(data["train"], val)["majority"]["task_accuracy"]
-        rows += [(name, case, own.mean, *own.interval) for case, own in scores.items()]
-    table = pd.DataFrame(rows, columns=["dataset", "case", "validation_accuracy", "low", "high"])
-    table.assign(seeds=3).to_csv(RESULTS / "tuning_backbones.csv", index=False, float_format="%.4f")
-
-
 def _features(name: str, scale: scales.Scale) -> ConceptData:
     return scales.as_features(scales.read(name, scale), scale, None, choose_device())
 
@@ -182,4 +161,3 @@ def _grid() -> Grid:
 if __name__ == "__main__":
     first_paper()
     second_paper()
-    users_backbone()

@@ -185,7 +185,7 @@ def test_other_architectures(colours, tmp_path):
         return train("cem", colours, settings, weights=tmp_path / "w.safetensors", device="cpu")
 
     # The first has buffers that are not stored, and the second was made for 160 pixels.
-    for backbone in ("resnetblur18", "test_vit"):
+    for backbone in ("resnetblur18", "test_vit2"):
         model, x = fine_tuned(backbone), colours["val"].x
         save(model, tmp_path / "model")
         loaded = load(tmp_path / "model", "cpu")

@@ -32,7 +32,9 @@ def resized(images: Images, backbone: Backbone) -> np.ndarray:
     assert backbone.size
     name = expected_inputs(backbone)["interpolation"].upper()
     resampling = getattr(Image.Resampling, name, Image.Resampling.BILINEAR)
-    return whole(images, backbone.size, resampling, backbone.pixel_range)
+    return whole(
+        images, backbone.size, resampling, backbone.pixel_range, backbone.first_frame_on_white
+    )
 
 
 def normalised(pixels: Tensor, backbone: Backbone) -> Tensor:

@@ -104,4 +104,4 @@ def for_inference(network: nn.Module) -> nn.Module:
 
     with suppress(Exception):  # tracing fails, in many ways, on code that branches on its input
         network = fuse(network)
-    return network.to(memory_format=torch.channels_last)
+    return nn.utils.convert_conv2d_weight_memory_format(network, torch.channels_last)

@@ -47,10 +47,8 @@ class TimmBlueprint:
 
     def patch_size(self) -> int:
         """Return the side of the patches that the network cuts an image into, or else 1."""
-        if not self.inputs.get("fixed_input_size"):
-            return 1
         with torch.random.fork_rng([]):
-            network = self._built(self.inputs["input_size"][-1])
+            network = self._built(self.inputs.get("input_size", [224])[-1])
         patch = getattr(getattr(network, "patch_embed", None), "patch_size", 1)
         return patch if isinstance(patch, int) else patch[-1]
 
@@ -81,8 +79,8 @@ class TimmBlueprint:
             return timm.create_model(self.architecture, **options)
         except (AssertionError, RuntimeError, TypeError, ValueError) as error:
             raise CbmlibError(
-                f"{self.architecture} cannot be built for images of {size} pixels ({error}). "
-                "Change image_size."
+                f"timm cannot build {self.architecture} for images of {size} pixels. Change "
+                "image_size."
             ) from error
 
 

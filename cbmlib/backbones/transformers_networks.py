@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from cbmlib.data.backbone import Backbone
 from cbmlib.errors import CbmlibError
 
+IMAGE_KEYS = {"vision_config", "num_channels", "image_size"}  # an image encoder's config has one
 UNUSED = ("pooler.dense", "mask_token", "num_batches_tracked")  # so a checkpoint may lack them
 
 
@@ -55,7 +56,7 @@ class TransformersBlueprint:
     def from_config(cls, config: dict[str, Any], source: str) -> "TransformersBlueprint":
         """Take a network's config.json, and read how the network at `source` takes its images."""
         vision = config.get("vision_config") or config
-        if "vocab_size" in vision or config.get("is_encoder_decoder"):
+        if IMAGE_KEYS.isdisjoint(config) or config.get("is_encoder_decoder"):
             raise CbmlibError(
                 f"{source} is a {config['model_type']} model, and not an encoder of images. Name "
                 "one as the backbone, such as facebook/dinov2-small."

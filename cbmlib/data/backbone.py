@@ -27,6 +27,7 @@ class Backbone:
     weights: str | None = None  # the SHA-256 of a file that replaced the download
     file: Path | None = None  # where that is now, which is never saved
     is_cut: bool = False  # it stops before its last block, which the model holds and trains
+    first_frame_on_white: bool = False  # as older models read a stack, and a transparent image
     folder: str | None = None  # the absolute path of a folder that replaced the download
     blueprint: str | None = None  # JSON, from which to build an image network that timm lacks
     fingerprint: tuple[float, ...] | None = None  # of the frozen encoder that made the features
@@ -84,8 +85,9 @@ class Backbone:
             name: tuple(value) if isinstance(value, list) else value
             for name, value in record.items()
         }
-        if record["reads_text"] and "fingerprint" not in record:  # format version 4
-            fields["own_inputs"] = False
+        if "fingerprint" not in record:  # format version 4
+            fields["first_frame_on_white"] = True
+            fields["own_inputs"] = record["own_inputs"] and not record["reads_text"]
         return cls(**fields | {"file": None})
 
 
@@ -96,4 +98,11 @@ def hub_name(name: str) -> str:
 
 def old_backbone(name: str, size: int, weights: str | None = None) -> Backbone:
     """Return the backbone as models before format version 4 used it."""
-    return Backbone(name, False, size, OLD_PIXEL_RANGE, own_inputs=False, weights=weights)
+    return Backbone(
+        name,
+        size=size,
+        pixel_range=OLD_PIXEL_RANGE,
+        own_inputs=False,
+        weights=weights,
+        first_frame_on_white=True,
+    )

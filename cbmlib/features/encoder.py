@@ -31,7 +31,7 @@ class Encoder(ABC):
         with seeded(0, CPU), _plain_float32():  # the seed fixes any layer that a checkpoint lacks
             self.network = self.load()
             self.fingerprint = _fingerprint(self.fixed_features())
-        if backbone.fingerprint and not _agree(self.fingerprint, backbone.fingerprint):
+        if backbone.fingerprint and not agree(self.fingerprint, backbone.fingerprint):
             raise CbmlibError(
                 f"The frozen encoder {backbone.file or backbone.source()} is not the one that the "
                 "model was trained on: its weights or its configuration have changed. Give the "
@@ -74,6 +74,9 @@ def _fingerprint(features: np.ndarray) -> tuple[float, ...]:
     return tuple((features @ directions).ravel().tolist())
 
 
-def _agree(first: tuple[float, ...], second: tuple[float, ...]) -> bool:
+def agree(first: tuple[float, ...], second: tuple[float, ...]) -> bool:
+    """Say whether two fingerprints differ by no more than rounding."""
+    if len(first) != len(second):
+        return False
     distance = np.linalg.norm(np.subtract(first, second))
     return bool(distance <= TOLERANCE * np.linalg.norm(second))

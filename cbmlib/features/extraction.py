@@ -14,6 +14,7 @@ from cbmlib.data.base import Raw
 from cbmlib.device import choose_device, uses_bfloat16
 from cbmlib.errors import CbmlibError
 from cbmlib.features.caching import CachedFeatures
+from cbmlib.features.encoder import agree
 from cbmlib.features.images import ImageEncoder
 from cbmlib.features.texts import MeanOfTokens, SentenceEncoder
 
@@ -84,6 +85,38 @@ def frozen(
     if not data.backbone:
         return data
     return _extracted(data, replace(data.backbone, is_cut=last_block), device, 0, exact=True)
+
+
+def frozen_as_for(
+    data: ConceptData, backbone: Backbone | None, device: str | torch.device
+) -> ConceptData:
+    """Return the data as features for a trained model, whose frozen backbone is `backbone`.
+
+    Images or texts go through that backbone, and not through the one that the data names.
+    """
+    if backbone is None:
+        return frozen(data, device)
+    raw = {name: split.x for name, split in data.splits.items() if isinstance(split.x, Raw)}
+    if not raw and data.backbone and _are_known_to_differ(backbone, data.backbone, device):
+        raise CbmlibError(
+            f"These features are not those that the model was trained on, which {backbone.name} "
+            "made. Give the data with its images or texts, before features.extract."
+        )
+    extracted = {
+        name: replace(data[name], x=features_of(x, backbone, device)) for name, x in raw.items()
+    }
+    return replace(data, splits=data.splits | extracted, backbone=backbone)
+
+
+def _are_known_to_differ(of_model: Backbone, of_data: Backbone, device: str | torch.device) -> bool:
+    if not of_data.fingerprint:
+        return False
+    if of_model.fingerprint:
+        return not agree(of_model.fingerprint, of_data.fingerprint)
+    if of_model.reads_text:  # an older model, whose fingerprint covers only the first fixed text
+        fingerprint = _models_encoder(of_model, id(of_model), device).encoder.fingerprint
+        return not agree(fingerprint, of_data.fingerprint[: len(fingerprint)])
+    return False
 
 
 def features_of(x: Raw, backbone: Backbone, device: str | torch.device) -> np.ndarray:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from cbmlib.data import Texts
 from cbmlib.device import mixed_precision
@@ -37,7 +38,8 @@ class TextEncoder(Encoder):
         words.sort(key=lambda word: (zlib.crc32(word.encode()), word))  # a shuffle that lasts
         long_text = " ".join(islice(cycle(words), 600))  # it shows where texts are cut
         texts = [SENTENCE, " ".join(words[:8]), " ".join(words[8:32]), long_text]
-        return np.concatenate([self.vectors([text], CPU) for text in texts])
+        with _explaining_failures(self.backbone.source()):  # such as a model of speech
+            return np.concatenate([self.vectors([text], CPU) for text in texts])
 
     def identity(self) -> list[Any]:
         # No vector depends on a pooler, and a checkpoint without one gets it filled at random.
@@ -83,11 +85,8 @@ class SentenceEncoder(TextEncoder):
             )
         if getattr(self.tokenizer, "pad_token", "") is None:  # as in GPT-2
             self.tokenizer.pad_token = self.tokenizer.eos_token
-        for name, table in network.named_modules():
-            if name.endswith("position_embeddings") and getattr(table, "padding_idx", None):
-                # RoBERTa's positions start after that index, which the library does not count.
-                positions = table.num_embeddings - table.padding_idx - 1
-                network.max_seq_length = min(network.max_seq_length, positions)
+        for positions in _position_counts(network):  # a tokenizer's own limit may be missing
+            network.max_seq_length = min(network.max_seq_length, positions)
         return network.eval()
 
     def vectors(self, texts: list[str], device: torch.device) -> np.ndarray:
@@ -134,6 +133,15 @@ class MeanOfTokens(TextEncoder):
     def fixed_features(self) -> np.ndarray:
         """Read only the sentence: these models could read short texts where a long one failed."""
         return self.vectors([SENTENCE], CPU)
+
+
+def _position_counts(network: nn.Module) -> Iterator[int]:
+    """Yield how many tokens each table of a text's positions has room for."""
+    for name, table in network.named_modules():
+        is_for_text = "position_embedding" in name and "vision" not in name
+        if is_for_text and isinstance(table, nn.Embedding):
+            first = 0 if table.padding_idx is None else table.padding_idx + 1  # 2 in RoBERTa
+            yield table.num_embeddings - first
 
 
 @contextmanager

@@ -34,6 +34,7 @@ SCORING_CODE = (
     "interventions/*.py",
     "scoring.py",
     "data/copies.py",
+    "data/coincidences.py",
     "runs/evaluate.py",
     "runs/edits.py",
 )
