@@ -79,7 +79,7 @@ def test_parquets_class_names_are_used(tmp_path):
         assert np.array_equal(c[:3], [[1, 1, 0, 1], [0, 0, 0, 0], [np.nan, 0, 1, 0]], True)
 
 
-@pytest.mark.parametrize("mark", ["&", " + ", " and ", "/", "-", "_", " "])
+@pytest.mark.parametrize("mark", ["&", " + ", " and ", "/", "-", "_", " ", ":"])
 @pytest.mark.parametrize("in_any_order", [False, True])
 def test_findings_are_parted_whatever_joins_them(mark, in_any_order):
     lists = [signs for count in (1, 2, 3) for signs in permutations(SIGNS, count)]
@@ -88,6 +88,14 @@ def test_findings_are_parted_whatever_joins_them(mark, in_any_order):
     assert data.concept_names == SIGNS
     expected = [[sign in signs for sign in SIGNS] for signs in lists]
     assert np.array_equal(in_order(data)[1][: len(lists)], expected)
+
+
+def test_a_list_of_findings_may_be_unknown_and_has_one_separator():
+    rows = table(ripe=["dented", "waxy", "dented&waxy", "not assessed", "-"])
+    expected = [[1, 0], [0, 1], [1, 1], [np.nan] * 2, [0, 0]]
+    assert np.array_equal(in_order(from_table(rows, **ROLES))[1][:5], expected, equal_nan=True)
+    with pytest.raises(CbmlibError, match="both by ',' and by ' and '"):
+        from_table(table(ripe=[*SIGNS, "dented and waxy", "waxy, dented"]), **ROLES)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +112,7 @@ def test_findings_are_parted_whatever_joins_them(mark, in_any_order):
         ["available", "not available"],
         ["good", "bad", "unknown"],
         ["x", "-"],
+        ["(0, 10]", "(10, 20]", "(20, 30]"],
     ],
     ids="/".join,
 )
@@ -123,7 +132,7 @@ def test_words_for_a_blank_among_numbers_or_yes_and_no(word):
 
 
 def test_a_word_that_may_be_a_value_is_no_blank():
-    with pytest.raises(CbmlibError, match=r"'trace'.*leave them empty"):
+    with pytest.raises(CbmlibError, match=r"'trace'.*empty the unknown"):
         from_table(table(f1=[5, 7, "trace"]), **ROLES)
 
 

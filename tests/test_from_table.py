@@ -262,6 +262,8 @@ def test_what_a_blank_and_an_uncertain_value_mean_is_the_users_to_say():
         ["[]", "['Edema']", "['Mass']", "['Mass' 'Edema']"],
         ["none", "Edema", "Mass", 'c("Edema", "Mass")'],
         [[], ["Edema"], ["Mass"], ["Edema", "Mass"]],
+        ["{}", "{Edema}", "{Mass}", "{Edema,Mass}"],
+        ["()", "('Edema',)", "('Mass',)", "('Edema', 'Mass')"],
         ["", "Edema", "Mass", "Edema & Mass"],
         ["", "Edema", "Mass", "Mass+Edema"],
         ["", "Edema", "Mass", "Edema and Mass"],

@@ -166,7 +166,7 @@ def read_numbers(table: Table, names: Sequence[str], blanks: bool = False) -> np
             others = table.text(name)[~fine].unique()
             empty = [cell for cell in others if not key_of(cell) or says_no_value(cell)]
             is_blank = table.text(name).isin(empty).to_numpy()
-            fix = "Write numbers there, or leave them empty if they are unknown." if blanks else ""
+            fix = "Write numbers, empty the unknown cells, or leave the column out."
             require_cells(fine | (is_blank & blanks), cells, "a finite number", fix)
     chosen: dict[str, str] = {}
     for index, (cells, unsure, marks) in doubtful.items():

@@ -25,7 +25,7 @@ from cbmlib.tables.cells import (
     says_no_value,
     spelling_of,
 )
-from cbmlib.tables.findings import findings_in, separator_of
+from cbmlib.tables.findings import CONJUNCTIONS, PUNCTUATION, findings_in, separator_of
 from cbmlib.tables.identifiers import holds_names
 from cbmlib.tables.table import Table, require_cells
 
@@ -255,20 +255,28 @@ def _concept(
 def _findings_column(
     table: Table, name: str, cells: list[str], separator: str, meanings: Meanings
 ) -> Column:
-    lists = [findings_in(cell, separator) for cell in cells]
+    lists = [findings_in(cell, separator) for cell in cells if not says_no_value(cell)]
     if {key_of(own) for listed in lists for own in listed} <= {*YES_NO, UNCERTAIN}:
         raise CbmlibError(
             f"The concept {name!r} lists several votes or values in one cell. Give their mean, or "
             "a column for each."
         )
     states = ordered(pd.Series({key_of(own): own for listed in lists for own in listed}))
+    if (second := separator_of(states)) in (*PUNCTUATION, *CONJUNCTIONS) and separator != "|":
+        raise CbmlibError(
+            f"The concept {name!r} seems to join its findings both by {separator!r} and by "
+            f"{second!r}. Join them all by |."
+        )
     # Without a word for it, a blank is the only way to say that nothing was found.
     blank = meanings.get("", 0.0 if all(lists) else None)
     table.notes.append(
         f"The column {name!r} lists findings, and was read as {len(states)} concepts: "
         f"{', '.join(states[:20])}. A blank is {'unknown' if blank is None else 'no finding'}."
     )
-    return Column(name, states, separator=separator, meanings={"": blank})
+    # A word such as "unknown" says so, and a mere dash is another way to leave the cell empty.
+    empties = filter(says_no_value, map(key_of, cells))
+    meanings = {key: None if any(map(str.isalpha, key)) else blank for key in empties}
+    return Column(name, states, separator=separator, meanings=meanings | {"": blank})
 
 
 def feature_column(table: Table, name: str) -> Column:

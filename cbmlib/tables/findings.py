@@ -10,18 +10,20 @@ from typing import Any
 from cbmlib.tables.cells import key_of, number_of
 
 NO_FINDING = ("none", "no finding", "no findings", "nothing")
-LISTED = re.compile(r"\[(.*)\]|c\((.*)\)")  # as Python, NumPy and R print a list
-QUOTED = re.compile(r"""(\[|\{|c\()[\[{\s]*["'].*[\]})]""", re.DOTALL)  # a list of words, or JSON
+LISTED = re.compile(
+    r"""\[(.*)\]|c\((.*)\)|\(((?:["'].*)?)\)|\{([^:]*)\}"""
+)  # as programs print a list
+QUOTED = re.compile(r"""([\[{]|c?\()[\[{\s]*["'].*[\]})]""", re.DOTALL)  # a list of words, or JSON
 PUNCTUATION = ("|", ";", ",")
-CONJUNCTIONS = ("\n", "&", "+", " and ")
-JOINERS = ("/", "-", "_", " ")  # these are more often within one name, as in "well-defined"
+CONJUNCTIONS = ("\n", "&", "+", " and ", "\N{IDEOGRAPHIC COMMA}")
 
 
 def separator_of(cells: Sequence[str]) -> str:
     """Return what parts the findings in a concept's different `cells`, or "" for a category."""
     if any(map(QUOTED.fullmatch, cells)):
         return "|"
-    marks = (*PUNCTUATION, *CONJUNCTIONS, *JOINERS)
+    others = sorted(set(re.findall(r"[\W_]", "".join(cells))), reverse=True)  # a space comes last
+    marks = dict.fromkeys([*PUNCTUATION, *CONJUNCTIONS, *others])
     return next((mark for mark in marks if parts_findings(mark, cells)), "")
 
 
@@ -38,7 +40,9 @@ def parts_findings(mark: str, cells: Sequence[str]) -> bool:
     if mark not in PUNCTUATION and any(number_of(key) is not None for key in combined):
         return False  # a range or a score, such as 1-2 or 3+4
     occur_alone = len(combined & alone) > len(combined) / 2
-    if mark in JOINERS:  # a scale of low, low-medium, medium and so on has fewer steps between
+    if mark not in (*PUNCTUATION, *CONJUNCTIONS):
+        # Such a mark is more often within one name. A scale of low, low-medium, medium and so on
+        # has fewer combinations than words.
         has_three = max(map(len, combinations)) > 2 and combined <= alone
         return occur_alone and (has_three or len(combinations) >= len(combined))
     return occur_alone or len(combined | alone) < 0.75 * len(cells)
@@ -50,7 +54,7 @@ def findings_in(cell: str, separator: str) -> list[str]:
     if separator == "|" and (record := _parsed_record(cell)) is not None:
         items = list(_chosen(record))
     elif listed := LISTED.fullmatch(cell):
-        inner = listed[1] or listed[2] or ""
+        inner = "".join(listed.groups(""))
         quoted = re.findall(r"""'([^']*)'|"([^"]*)\"""", inner)
         items = [single or double for single, double in quoted] or inner.split(",")
     stripped = [item.strip(" '\"\r") for item in items]

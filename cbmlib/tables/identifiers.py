@@ -31,6 +31,8 @@ ID_HEADER = re.compile(
     rf"|(.* )?({PEOPLE}|{RECORDS})( ?(id|no|nr|nbr|num|number|code|key|index|#))+"
     r"|index|idx|row|accession|serial|phone|patient|subject|participant|user"
 )
+PERSON_ID_HEADER = re.compile(rf"({PEOPLE}|subject) ?id")
+POSSIBLE_ID_HEADER = re.compile(rf"id( .*|\d+)|.* id .*|{RECORDS}|{PEOPLE}|no|nr|key|code|ref|#")
 NAME_HEADER = re.compile(
     rf"(.* )?((first|last|full|given|family|middle|maiden|fore|sur|nick|vor|nach|{PEOPLE}) ?name"
     r"|e ?mail( address)?|prenom|apellidos?|фамилия|姓名|氏名)"
@@ -38,10 +40,14 @@ NAME_HEADER = re.compile(
 PERSON_HEADER = re.compile(rf"names?|nom|nombre|nome|who|.* by|(.* )?({PEOPLE})")
 SAINTS = frozenset(["saint", "san", "santa", "sao", "st"])  # these give their names to places
 
+FRACTION, WHOLE_NUMBER = r"[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?", r"-?[0-9]+(\.0+)?"
 EMAIL = r".*[^\s@]@[^\s@]+\.[^\W\d]{2,}\W*"
 TITLE = r"(dr|mr|mrs|ms|miss|prof|herr|frau)\b\.? .*"
 # Such as P0042, a UUID or a file's name, and not 5kg, 1e5 or 2024-05-01T12:00.
-CODE = r"(?![-+\d.,]+(e[-+]?\d+|[^\d]{1,5})$|\d{4}-\d\d-\d\d)(?=.*\d)(?=.*[a-z])[\w./\\#-]+|0\d{2,}"
+CODE = (
+    r"(?![-+\d.,]+(e[-+]?\d+|[^\d]{1,5})$|\d{4}-\d\d-\d\d)(?=.*\d)(?=.*[a-z])[\w./\\#-]+"
+    r"|0\d{2,}|[a-z]{4,}"
+)
 PARTICLES = frozenset(["al", "bin", "da", "de", "del", "der", "di", "la", "le", "van", "von"])
 # Common in many languages, and seldom a word for anything else.
 GIVEN_NAMES = frozenset(
@@ -72,30 +78,38 @@ def identifying(cells: pd.Series) -> str | None:
         return None
     texts = cells.dropna().astype("string[pyarrow]")
     texts = texts[texts != ""]
-    distinct = _distinct(texts)
-    if len(distinct) < 3:
-        return None
-    numbers = pd.to_numeric(distinct, errors="coerce").dropna()
-    if (numbers % 1 != 0).any():
+    distinct = texts.drop_duplicates()
+    if len(distinct) < 3 or distinct.str.fullmatch(FRACTION).any():
         return None
     if holds_names(texts):
         return "people's names"
-    header = _words(str(cells.name))
-    are_words = _share(distinct, r"\D+") >= MOST and len(distinct) <= len(texts) / 10
-    if ID_HEADER.fullmatch(header) and len(distinct) >= FEW_CODES and not are_words:
+    if _is_named_as_id(texts, distinct):
         return "ids"
-    if len(numbers) == len(distinct) >= FEW_ROWS and _counts_rows(pd.to_numeric(texts)):
+    whole_numbers = texts[texts.str.fullmatch(WHOLE_NUMBER)]
+    if len(whole_numbers) >= max(FEW_ROWS, MOST * len(texts)) and _counts_rows(whole_numbers):
         return "a row counter"
     if len(distinct) > max(len(texts) / 2, FEW_CODES) and _share(distinct, CODE) >= MOST:
         return "ids"
     return None
 
 
+def _is_named_as_id(texts: pd.Series, distinct: pd.Series) -> bool:
+    """Judge by the column's name. The less sure that is, the more values must differ."""
+    header = _words(str(texts.name))
+    if len(distinct) <= len(texts) / 10 and _share(distinct, r"\D+") >= MOST:
+        return False  # a category of words, such as a subject at school
+    if PERSON_ID_HEADER.fullmatch(header):
+        return True
+    if ID_HEADER.fullmatch(header):
+        return len(distinct) >= FEW_CODES
+    return bool(POSSIBLE_ID_HEADER.fullmatch(header)) and len(distinct) >= 0.95 * len(texts)
+
+
 def holds_names(cells: pd.Series) -> bool:
     """Say whether a column of text holds people's names or e-mail addresses."""
-    distinct = _distinct(cells[cells != ""])[:1000]
+    distinct = pd.Series(cells[cells != ""].unique()[:1000], dtype=object)
     header = _words(str(cells.name))
-    if _share(distinct, r".*[^\W\d]{2}.*") < 0.5 or len(distinct) < 3:
+    if _share(distinct[:20], r".*[^\W\d]{2}.*") < 0.5 or len(distinct) < 3:
         return False
     if NAME_HEADER.fullmatch(header) or _share(distinct, f"{EMAIL}|{TITLE}") >= 0.5:
         return True
@@ -114,31 +128,29 @@ def holds_names(cells: pd.Series) -> bool:
 
 def _starts_with_fractions(cells: pd.Series) -> bool:
     """Recognise most measurements quickly, since a table may have thousands."""
-    return any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*(e.*)?", str(cell)) for cell in cells.array[:5])
+    return any(re.fullmatch(FRACTION, str(cell)) for cell in cells.array[:5])
 
 
 def _counts_rows(column: pd.Series) -> bool:
     """Say whether whole numbers were dealt out to the rows, and not measured."""
-    values = column.to_numpy(float)
-    files = column.index.get_level_values("file")
+    values = column.astype("float64[pyarrow]").to_numpy(float)
+    files = column.index.codes[0]
     steps = np.diff(values)[files[1:] == files[:-1]]
     if len(steps) and (steps == 1).mean() >= 0.99:  # it may start again where tables were stacked
         return True
-    if not column.is_unique:
+    if len(np.unique(values)) < len(values):
         return False
     span = np.ptp(values) + 1
     is_sorted = (steps > 0).all() or (steps < 0).all()
     # A table may be sorted by a measurement. But one that is this crowded would have ties.
     expected_ties = len(values) ** 2 / (2 * span)
-    return len(values) >= 0.75 * span or (is_sorted and expected_ties >= 10)
-
-
-def _distinct(texts: pd.Series) -> pd.Series:
-    return pd.Series(texts.unique(), dtype=object)
+    is_long_number = values.min() > 100 * span
+    return len(values) >= 0.75 * span or (is_sorted and (expected_ties >= 10 or is_long_number))
 
 
 def _share(texts: pd.Series, pattern: str) -> float:
-    return np.mean([bool(re.fullmatch(pattern, text, re.IGNORECASE)) for text in texts[:1000]] or 0)
+    matches = [bool(re.fullmatch(pattern, text, re.IGNORECASE)) for text in texts.iloc[:1000]]
+    return sum(matches) / max(len(matches), 1)
 
 
 def _words(text: str) -> str:
