@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import timm
 import torch
 from PIL import Image
 from safetensors.numpy import save_file
@@ -207,3 +208,32 @@ def test_a_report_holds_records_only_when_examples_are_asked_for(kind):
 
     assert [record in text for text in written()] == [False, False]
     assert [record in text for text in written(examples=True)] == [True, False]
+
+
+@pytest.mark.slow
+def test_a_trained_folder_names_its_backbone_and_holds_images_only_on_request(cli):
+    torch.manual_seed(0)
+    weights = timm.create_model("resnet18", num_classes=0).state_dict()
+    save_file({name: tensor.numpy() for name, tensor in weights.items()}, "weights.safetensors")
+    rng = np.random.default_rng(0)
+    c, y = rng.integers(2, size=(2, 400))
+    files = [f"secret-{row}.png" for row in range(400)]
+    for file, red, blue in zip(files, y, c, strict=True):
+        pixels = rng.integers(100, size=(16, 16, 3)) + 150 * np.array([red, 0, blue])
+        Image.fromarray(pixels.astype(np.uint8)).save(file)
+    patients = [f"secret patient {row // 2}" for row in range(400)]
+    pd.DataFrame({"file": files, "c": c, "y": y, "patient": patients}).to_csv("rows.csv")
+    command = ["train", "rows.csv", *ROLES[:2], "--image=file", "--group=patient", "--model=cem"]
+    command += ["--backbone=resnet18", "--weights=weights.safetensors", "--image-size=32"]
+    command += ["--setting=epochs=10", "--no-by-concept", "--out=run", "--overwrite"]
+
+    assert cli(*command)[0] == 0
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    settings = metrics["settings"]
+    assert (settings["backbone"], settings["image_size"]) == ("resnet18", 32)
+    assert metrics["audit"]["found"] and not settings["fine_tuned"]
+    saved = b"".join(contents("run").values())
+    assert b"secret" not in saved and b"image/jpeg" not in saved
+
+    assert cli(*command, "--examples")[0] == 0
+    assert "image/jpeg" in Path("run/audit.html").read_text("utf-8")
