@@ -16,7 +16,7 @@ from cbmlib.auditing.page import Audit
 from cbmlib.data import ConceptData, Split
 from cbmlib.data.base import Raw
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.features import frozen
+from cbmlib.features import frozen_as_for
 from cbmlib.interventions import intervention_curve
 from cbmlib.interventions.what_ifs import answers
 from cbmlib.measures import arrays
@@ -183,7 +183,7 @@ def audit_model(
         raise CbmlibError("A cbmlib model knows its own columns. Leave columns and aligned out.")
     raw = data[require_known("split", split, data.splits)].x
     if isinstance(model, ConceptModel) and not model.spec.settings.backbone:
-        data = frozen(data, model.device, model.spec.settings.last_block)
+        data = frozen_as_for(data, model.spec.backbone, model.device)
     curve = intervention_curve(
         model, data, split=split, seed=seed, image_size=image_size, reads_concepts=reads_concepts
     )
