@@ -1,18 +1,22 @@
 """A notebook widget in which the reader intervenes on concepts and watches the prediction move."""
 
+from dataclasses import replace
+from functools import cached_property
 from html import escape
 
 import ipywidgets
 import numpy as np
 
-from cbmlib.data import ConceptData
+from cbmlib.data import ConceptData, Split
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.interventions.what_ifs import KEEP, what_if
-from cbmlib.models import RECIPES, ConceptModel, predict
+from cbmlib.interventions.what_ifs import UnjoinedAnchor, answers, chosen_anchor
+from cbmlib.models import ConceptModel, predict
+from cbmlib.models.anchor import Anchor
+from cbmlib.models.inference import intervention_table
 from cbmlib.models.settings import share
 
 CLASSES_SHOWN = 6
-CORRECT, ANCHORED = "correct a concept", "what if, anchored"
+CORRECT, WHAT_IF, OWN_ANSWER = "correct a concept", "what if", "what if, the model's own answer"
 
 
 class Corrector(ipywidgets.VBox):
@@ -25,10 +29,8 @@ class Corrector(ipywidgets.VBox):
         The model's own data, for its examples and their true concepts.
     split : str
         The split to take the examples from.
-    anchor : ConceptModel, optional
-        From `interventions.fit_anchor`. It adds the anchored what-if to the questions.
-    keep : float
-        As for `interventions.what_if`.
+    anchor, keep
+        As for `interventions.what_if`. A model that lacks an anchor gets one, fitted on `data`.
 
     Attributes
     ----------
@@ -53,8 +55,8 @@ class Corrector(ipywidgets.VBox):
         model: ConceptModel,
         data: ConceptData,
         split: str = "test",
-        anchor: ConceptModel | None = None,
-        keep: float = KEEP,
+        anchor: UnjoinedAnchor | None = None,
+        keep: float = 1.0,
     ) -> None:
         self._keep = share("keep", keep)
         require_known("split", split, data.splits)
@@ -64,8 +66,9 @@ class Corrector(ipywidgets.VBox):
             )
         self.model, self.examples, self.groups = model, data[split], data.variables
         self.row = ipywidgets.BoundedIntText(0, max=len(self.examples) - 1, description="Row")
-        self._anchors = {CORRECT: None, "what if": None} | ({ANCHORED: anchor} if anchor else {})
-        self.question = ipywidgets.Dropdown(options=list(self._anchors), description="Question")
+        self._data, self._unjoined_anchor = data, anchor
+        questions = [CORRECT, WHAT_IF, OWN_ANSWER]
+        self.question = ipywidgets.Dropdown(options=questions, description="Question")
         self.controls = {
             name: ipywidgets.Dropdown(options=["as predicted", *self._states(name)])
             for name in self.groups
@@ -93,6 +96,10 @@ class Corrector(ipywidgets.VBox):
         self.reset.on_click(lambda _: self._set_all(truth=False))
         self._update()
 
+    @cached_property
+    def _anchor(self) -> Anchor | None:
+        return chosen_anchor(self.model, "anchored", self._unjoined_anchor, self._data)
+
     def _states(self, name: str) -> list[str]:
         names = [self.model.spec.concept_names[column] for column in self.groups[name]]
         return [n.removeprefix(f"{name}=") for n in names] if len(names) > 1 else ["no", "yes"]
@@ -116,16 +123,8 @@ class Corrector(ipywidgets.VBox):
                 # A single concept has the states no and yes, and yes is the last.
                 on = np.eye(len(self._states(name)))[index - 1, -len(columns) :]
                 chosen.update(zip((names[column] for column in columns), on, strict=True))
-        before, after = (predict(self.model, example.x, given) for given in (None, chosen))
-        self.probabilities = after.probabilities[0]
-        if self.question.value != CORRECT:
-            # A model without concepts of its own can only start from the true ones.
-            learns = RECIPES[self.model.spec.recipe].learns_concepts
-            truth = None if learns else dict(zip(names, example.c.T, strict=True))
-            anchor = self._anchors[self.question.value]
-            (self.probabilities,) = what_if(
-                self.model, example.x, chosen, known=truth, anchor=anchor, keep=self._keep
-            )
+        before = predict(self.model, example.x)
+        title, self.probabilities = self._answer(example, chosen)
         for name, remark in self._remarks.items():
             states, known = self._states(name), self._chances(name, example.c[0])
             own = self._chances(name, before.concept_probabilities[0])
@@ -133,9 +132,20 @@ class Corrector(ipywidgets.VBox):
             remark.value = escape(
                 f"predicted {states[own.argmax()]} ({own.max():.0%}); truly {true}"
             )
-        self._bars.value = self._table(before.probabilities[0], int(example.y[0]))
+        self._bars.value = self._table(title, before.probabilities[0], int(example.y[0]))
 
-    def _table(self, before: np.ndarray, label: int) -> str:
+    def _answer(self, example: Split, chosen: dict[str, float]) -> tuple[str, np.ndarray]:
+        """Return a title that says which answer this is, and its class probabilities."""
+        if self.question.value == CORRECT:
+            return "The prediction", predict(self.model, example.x, chosen).probabilities[0]
+        spec, anchor = self.model.spec, self._anchor if self.question.value == WHAT_IF else None
+        nothing_known = replace(example, c=intervention_table(spec, 1, {}))
+        changes = intervention_table(spec, 1, chosen)[None]
+        chances = answers(self.model, nothing_known, spec.classes, changes, anchor, [self._keep])
+        title = "What if: the anchored answer" if anchor else "What if: the model's own answer"
+        return title, chances[0, 0, 0]
+
+    def _table(self, title: str, before: np.ndarray, label: int) -> str:
         after, lines = self.probabilities, []
         for index in sorted({*np.argsort(-np.maximum(before, after))[:CLASSES_SHOWN], label}):
             name = escape(self.model.spec.class_names[index]) + " (true)" * int(index == label)
@@ -145,4 +155,4 @@ class Corrector(ipywidgets.VBox):
                 f'<tr><td style="padding-right:1em">{name}</td><td style="width:21em">{bar}</td>'
                 f"<td>{after[index]:.0%}, from {before[index]:.0%}</td></tr>"
             )
-        return f"<b>The prediction</b><table>{''.join(lines)}</table>"
+        return f"<b>{title}</b><table>{''.join(lines)}</table>"

@@ -15,10 +15,7 @@ from layouts import write_nih
 from safetensors.torch import save_file
 
 import cbmlib
-from cbmlib import models
 from cbmlib.data.splitting import SHARES, dealt
-from cbmlib.models.inference import reasons
-from cbmlib.training import train
 
 ROLES = ["--label", "use", "--concepts", "ripe,colour"]
 MODEL = ["--model", "cem"]
@@ -173,23 +170,13 @@ def test_a_few_groups_that_mix_many_classes_still_fill_every_split():
         assert 0.1 <= (names == "test").mean() <= 0.3
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["small-hybrid-cbm", "probcbm"])
-def test_reasons_agree_with_switching_a_concept(recipe, easy):
-    model = train(recipe, easy, models.Settings(epochs=10, learning_rate=0.02, samples=2))
-    x = easy["test"].x[:1]
-    on, off = (models.predict(model, x, {"a": value}) for value in (1, 0))
-    best, second = np.argsort(-on.logits[0])[:2]
-    moved = on.logits - off.logits if recipe != "probcbm" else on.probabilities - off.probabilities
-    expected = moved[0, best] if recipe == "probcbm" else (moved[0, best] - moved[0, second]) / 2
-    assert reasons(model, x, {"a": 1}).concepts[0, 0] == pytest.approx(expected, abs=1e-4)
-
-
 @pytest.mark.parametrize("folder", sorted(STORED.parent.glob("folder-*")), ids=lambda f: f.name)
 def test_a_stored_folder_still_predicts(cli, folder):
     found = predictions(cli, folder, folder / "rows.csv", "--set", "colour=red")
     expected = pd.read_csv(folder / "predictions.csv")
-    pd.testing.assert_frame_equal(found[expected.columns], expected, atol=1e-4)
+    # The release that stored it listed reasons for and against together.
+    answers = expected.filter(regex="^(?!reason|state|contribution)")
+    pd.testing.assert_frame_equal(found[answers.columns], answers, atol=1e-4)
 
 
 def test_a_newer_or_damaged_layout_is_named(cli, tmp_path):
@@ -297,10 +284,9 @@ def test_the_scorecards_models_train_and_predict(cli, table, fast_audit, model):
         return
     assert scores["residual_off_balanced_accuracy"] > 0.9 and 0 < scores["residual_share"] < 1
     found = predictions(cli, "run", table)
-    named, own = (
-        found["contribution 1"] + found["contribution 2"],
-        found["contribution of the residual"],
-    )
+    found = found[found["doubt"].isna()]
+    named = found.filter(regex=r"contribution \d").sum(axis=1)
+    own = found["contribution of the residual"]
     assert np.allclose(found["residual share"], own.abs() / (own.abs() + named.abs()), atol=1e-3)
     second, best = np.sort(found.filter(like="class "), 1)[:, -2:].T
     total = named + own + found["contribution of the rest"]
@@ -328,19 +314,21 @@ def test_an_anchor_makes_a_black_box_follow_a_what_if(cli, table, fast_audit):
         "run",
     )
     asked = ["run", table, "--what-if", "ripe=yes", "--what-if", "colour=red"]
-    own, anchored = (
-        predictions(cli, *asked, *more) for more in ([], ["--anchored", "--use-concepts"])
-    )
+    anchored, own = (predictions(cli, *asked, *more) for more in ([], ["--own-answer"]))
     assert (own["what-if prediction"] == own["prediction"]).mean() > 0.9
-    assert (
-        (anchored["what-if prediction"] == "'=eat").mean()
-        > 0.9
-        > (own["prediction"] == "'=eat").mean()
-    )
+    assert (anchored["what-if prediction"] == "'=eat").mean() > 0.9
+    assert (own["prediction"] == "'=eat").mean() < 0.3
+    assert (*set(anchored["what-if answer"]), *set(own["what-if answer"])) == ("anchored", "own")
     assert np.allclose(anchored.filter(like="what-if class").sum(axis=1), 1, atol=1e-3)
-    assert "--use-concepts" in cli("predict", *asked, "--anchored")[0]
+    assert predictions(cli, *asked, "--anchored").equals(anchored)
     assert "needs a question" in cli("predict", "run", table, "--anchored")[0]
-    assert "Train again" in cli("predict", STORED, *asked[1:], "--anchored")[0]
+
+
+def test_an_older_folder_with_a_residual_stops_a_what_if_and_says_how_to_fit_an_anchor(cli):
+    folder = STORED.with_name("folder-version-2-anchor")
+    asked = [folder, folder / "rows.csv", "--what-if", "colour=red"]
+    assert re.search("Train again.*fit_anchor", cli("predict", *asked)[0])
+    assert set(predictions(cli, *asked, "--own-answer")["what-if answer"]) == {"own"}
 
 
 @pytest.mark.slow
@@ -353,7 +341,8 @@ def test_chain_cbm_updates_other_concepts_and_keeps_a_share(cli, table, fast_aud
     assert (predictions(cli, "run", table, "--set", "ripe=yes")["concept soft"] > 0.9).all()
 
     asked = ["run", table, "--what-if", "ripe=yes", "--what-if", "soft=yes"]
-    asked += ["--what-if", "colour=red", "--set", "colour=green", "--keep-residual"]
+    asked += ["--what-if", "colour=red", "--set", "colour=green", "--own-answer"]
+    asked += ["--keep-residual"]
     none, whole = (predictions(cli, *asked, share)["what-if probability"] for share in "01")
     assert none.nunique() == 1 < whole.nunique()  # with every concept set, only the residual varies
     assert "needs a question" in cli("predict", "run", table, "--keep-residual", "1")[0]

@@ -17,7 +17,6 @@ from cbmlib.models import RECIPES, Settings, settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RELEASED = list((ROOT / "tests" / "released").glob("*/*.txt"))
 REPRODUCTION = {"runs", "report", "study", "scorecard", "edit_study", "reproduce", "publish"}
 
 
@@ -34,20 +33,8 @@ def first_cells(text):
     return [line.split("|")[1] for line in text.splitlines() if line.startswith("| `")]
 
 
-def has_new_python(page):
-    """test_released.py runs the examples that are word for word a release's."""
-    return blocks(page, "python") not in [[], *(blocks(old, "python") for old in RELEASED)]
-
-
-def has_new_commands(page):
-    released = [words for old in RELEASED for words in commands(old)]
-    if page.parent.name == "data":  # it downloads
-        return False
-    return any(words not in released for words in commands(page))
-
-
 @pytest.mark.slow
-@each_page(list(filter(has_new_python, PAGES)))
+@each_page([page for page in PAGES if blocks(page, "python")])
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(settings, "_DECLARED", dict(settings._DECLARED))  # a page may add options
@@ -55,8 +42,9 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@each_page(list(filter(has_new_commands, PAGES)))
+@each_page([page for page in PAGES if commands(page) and page.parent.name != "data"])
 def test_the_commands_run(page, cli, cache, tmp_path, monkeypatch):
+    """The commands of data/README.md download, and are left out."""
     monkeypatch.chdir(tmp_path)
     run_commands(page, cli, tmp_path)
 

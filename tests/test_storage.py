@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from cbmlib import CbmlibError
+from cbmlib.interventions import what_if
 from cbmlib.models import RECIPES, load, predict
 from cbmlib.report.tables import read_table
 
@@ -27,6 +28,20 @@ def test_a_stored_model_gives_the_predictions_it_gave(path):
     plain, corrected = EXPECTED[path.parent]["logits"][path.stem]
     assert np.allclose(predict(model, x).logits, plain, atol=1e-3)
     assert np.allclose(predict(model, x, {"a": 0}).logits, corrected, atol=0.05)
+
+
+@pytest.mark.parametrize("name", ["cem", "black-box"])
+def test_a_stored_anchor_gives_the_what_ifs_it_gave(name):
+    folder = STORED.with_name("version-5")
+    answers = what_if(load(folder / f"{name}.safetensors", "cpu"), EXPECTED[folder]["x"], {"a": 0})
+    assert np.allclose(answers, EXPECTED[folder]["what_if"][name], atol=1e-3)
+
+
+def test_the_anchor_file_of_an_older_folder_still_opens_as_a_classifier_of_the_concepts():
+    anchor = load(STORED.with_name("folder-version-2-anchor") / "anchor.safetensors", "cpu")
+    unripe_and_red, ripe_and_red = [0, 0, 1], [1, 0, 1]
+    labels = predict(anchor, [unripe_and_red, ripe_and_red]).labels
+    assert [anchor.spec.class_names[label] for label in labels] == ["wait", "eat"]
 
 
 def test_every_recipe_has_a_stored_model():

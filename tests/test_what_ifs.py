@@ -1,21 +1,25 @@
 """What-ifs and their scores, on edits whose outcomes are known exactly."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from scipy.special import log_softmax, softmax
+from worlds import RULES, world
 
 from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Split
 from cbmlib.data.synthetic import reviews
 from cbmlib.interventions import fit_anchor, pairs_of, what_if, what_if_scores
 from cbmlib.measures import Sample
-from cbmlib.models import Settings, predict
+from cbmlib.models import RECIPES, Settings, load, predict, save, without_residual
+from cbmlib.models.anchor import moved
+from cbmlib.models.residual import reads_a_residual
 from cbmlib.report import what_ifs
 from cbmlib.runs.results import Results
 from cbmlib.training import train
+from cbmlib.training.anchoring import fit_rule
 from cbmlib.widgets import Corrector
 
 BRIEF = Settings(learning_rate=0.02, epochs=10, patterns=32)
@@ -45,7 +49,9 @@ def naming(number):
     ids=["following", "ignoring", "half", "contrary"],
 )
 def test_the_scores_of_constructed_models(count, accuracy, effect, signed, counts):
-    found = what_if_scores(lambda x, c, mask: naming(count(x, c)), counts)
+    found = what_if_scores(
+        lambda x, c, mask: naming(count(x, c)), counts, answer="own", reads_concepts=False
+    )
     assert [own.mean for own in found.values()] == pytest.approx([accuracy, effect, signed])
     assert all(len(set(own.patients)) == 60 for own in found.values())
 
@@ -67,24 +73,76 @@ def test_pairs_are_those_of_a_naive_search():
     assert expected and list(zip(*found, strict=True)) == expected
 
 
-@pytest.fixture(scope="module")
-def anchor(counts):
-    return fit_anchor(counts, device="cpu")
+QUESTIONS = [{"a": 1}, {"a": 0}, {"b": 1}, {"size": "large"}, {"a": 1, "c": 0}]
+LEARNING = Settings(
+    hidden=(32,), concept_weight=5, monitor="loss", learning_rate=0.005, epochs=15, batch_size=256
+)
+
+
+def mean_error(ask, made):
+    """Return the mean over the questions, rows and classes of the error in probability."""
+    return np.mean([np.abs(ask(changes) - made.truth(changes)).mean() for changes in QUESTIONS])
+
+
+def assert_right(ask, made):
+    unchanged = ask({})
+    assert mean_error(ask, made) < 0.06 and mean_error(lambda _: unchanged, made) > 0.09
+    assert (ask({"idle": 1}).argmax(1) != unchanged.argmax(1)).mean() < 0.03
 
 
 @pytest.mark.slow
-def test_the_anchored_answer_is_its_formula_and_serves_any_model(counts, anchor):
-    rows, weights = counts["test"][:8], torch.arange(12.0).view(3, 4).sin()
-    known = dict(zip("ab", rows.c.T, strict=True))
-    found = what_if(
-        lambda x, *_: x @ weights, rows.x, {"a": 1}, known=known, anchor=anchor, keep=0.4
-    )
-    own = log_softmax(rows.x @ weights.numpy(), 1)
-    before, after = (
-        np.log(predict(anchor, c).probabilities) for c in (rows.c, rows.c.clip([1, 0]))
-    )
-    expected = np.where(rows.c[:, :1] == 1, own, after + 0.4 * (own - before))  # no change at all
-    assert np.allclose(found, softmax(expected, 1), atol=1e-4)
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        *(("cem", rule) for rule in RULES),
+        *(("black-box", rule) for rule in ("xor", "classes")),
+        *(("chain-cbm", rule) for rule in ("parity", "category")),
+        ("hybrid-cbm", "and"),
+    ],
+)
+def test_what_ifs_are_right_by_default_where_the_truth_is_known(name, rule):
+    """The rows are many, since a what-if is no better than the model's own probabilities."""
+    made = world(rule, seed=1, rows=10_000)
+    settings = LEARNING.changed(learning_rate=0.002) if name == "black-box" else LEARNING
+    model, x = train(name, made.data, settings, device="cpu"), made.data["test"].x
+    assert_right(lambda changes: what_if(model, x, changes), made)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_your_own_model_is_as_right_with_fit_anchor(rule):
+    """The model is the world's true rule, and ignores interventions. Its input is a row number."""
+    made = world(rule, seed=2)
+    start, splits = 0, {}
+    for name, rows in made.data.splits.items():
+        splits[name] = replace(rows, x=np.arange(start, start + len(rows))[:, None])
+        start += len(rows)
+    numbered, logits = replace(made.data, splits=splits), torch.tensor(made.chances).log()
+    test = numbered["test"]
+    options = {
+        "known": dict(zip(numbered.concept_names, test.c.T, strict=True)),
+        "anchor": fit_anchor(numbered),
+    }
+
+    def oracle(x, concepts, mask):
+        return logits[x[:, 0].long()].float()
+
+    assert_right(lambda changes: what_if(oracle, test.x, changes, **options), made)
+
+
+def test_the_rule_takes_the_products_that_the_label_needs_and_no_others():
+    def products(rule):
+        return [row.nonzero().flatten().tolist() for row in fit_rule(world(rule).data).products]
+
+    assert (products("sum"), products("xor"), products("parity")) == ([], [[0, 1]], [[0, 1, 2]])
+
+
+def test_a_step_moves_probabilities_as_worked_by_hand():
+    start, end = torch.tensor([[0.8, 0.1, 0.1]]), torch.tensor([[0.2, 0.5, 0.3]])
+    assert torch.allclose(moved(start, start, end), end)
+    # Three quarters of 0.4 are lost, and go two to one to the others.
+    other = torch.tensor([[0.4, 0.6, 0.0]])
+    assert torch.allclose(moved(other, start, end), torch.tensor([[0.1, 0.8, 0.1]]))
+    assert torch.allclose(moved(other, start, start), other)
 
 
 @pytest.fixture(scope="module")
@@ -97,8 +155,8 @@ def trained():
 @pytest.mark.slow
 def test_chain_cbm_and_an_anchored_model_follow_edits_that_a_hybrid_ignores(trained):
     data = reviews()
-    hybrid, chain = (what_if_scores(model, data, keep=1) for model in trained.values())
-    anchored = what_if_scores(trained["hybrid-cbm"], data, anchor=fit_anchor(data))
+    hybrid, chain = (what_if_scores(model, data, answer="own") for model in trained.values())
+    anchored = what_if_scores(trained["hybrid-cbm"], data)
     assert hybrid["what_if_effect"].mean < 0.3
     for found in (chain, anchored):
         assert found["what_if_effect"].mean == pytest.approx(1, abs=0.3)
@@ -106,51 +164,106 @@ def test_chain_cbm_and_an_anchored_model_follow_edits_that_a_hybrid_ignores(trai
 
 
 @pytest.mark.slow
-def test_a_what_if_is_an_intervention_except_in_chain_cbm(trained):
+def test_the_own_answer_is_an_intervention_except_in_chain_cbm(trained):
     x, change = reviews()["test"].x, {"food": "bad"}
-    hybrid, chain = trained.values()
-    assert np.allclose(what_if(hybrid, x, change), predict(hybrid, x, change).probabilities)
-    assert np.allclose(what_if(chain, x, {}), predict(chain, x).probabilities, atol=1e-5)
-    assert not np.allclose(
-        what_if(chain, x, change), predict(chain, x, change).probabilities, atol=0.1
-    )
+    for name, model in trained.items():
+        gap = what_if(model, x, change, answer="own") - predict(model, x, change).probabilities
+        assert np.abs(gap).max() > 0.1 if name == "chain-cbm" else np.abs(gap).max() < 1e-5
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["hybrid-cbm", "chain-cbm"])
-@pytest.mark.parametrize("anchored", [False, True])
-def test_a_what_if_that_changes_nothing_is_the_corrected_prediction(name, anchored, trained):
+@pytest.mark.parametrize("answer", ["anchored", "own"])
+def test_changing_nothing_gives_the_prediction(name, answer, trained):
     data, model = reviews(), trained[name]
     x, soft = data["test"].x[:50], np.random.default_rng(0).dirichlet([1, 1, 1], 50)
+    unchanged = what_if(model, x, {}, answer=answer, keep=0.5)
+    assert np.allclose(unchanged, predict(model, x).probabilities, atol=1e-5)
     known = dict(zip(data.concept_names, soft.T, strict=False)) | {"service": "bad"}
-    found = what_if(model, x, known, known=known, anchor=fit_anchor(data) if anchored else None)
-    assert np.allclose(found, predict(model, x, known).probabilities, atol=1e-4)
+    corrected = what_if(model, x, known, known=known, answer=answer, keep=0.5)
+    assert np.allclose(corrected, predict(model, x, known).probabilities, atol=1e-4)
 
 
 @pytest.mark.slow
-def test_the_widget_asks_what_ifs(trained):
-    data, chain = reviews(), trained["chain-cbm"]
-    anchor, x = fit_anchor(data), data["test"].x[:1]
-    widget = Corrector(chain, data, anchor=anchor, keep=0.7)
+def test_rows_that_share_a_group_do_not_lower_the_share_that_is_kept(trained):
+    model, x, change = trained["hybrid-cbm"], reviews()["test"].x, {"food": "bad"}
+    by_default = what_if(model, x, change)
+    assert np.array_equal(by_default, what_if(model, x, change, keep=1))
+    assert np.abs(by_default - what_if(model, x, change, keep=0)).max() > 0.1
+
+
+@pytest.mark.slow
+def test_a_saved_model_carries_its_anchor_and_fit_anchor_gives_the_same(trained, tmp_path):
+    data, change = reviews(), {"food": "bad"}
+    box = train("black-box", data, BRIEF, device="cpu")
+    for model in (trained["chain-cbm"], box):
+        save(model, tmp_path / "model")
+        loaded, expected = load(tmp_path / "model", "cpu"), what_if(model, data["test"].x, change)
+        assert np.allclose(what_if(loaded, data["test"].x, change), expected, atol=1e-6)
+        loaded.anchor = None
+        refitted = what_if(loaded, data["test"].x, change, anchor=fit_anchor(data, device="cpu"))
+        assert np.allclose(refitted, expected, atol=1e-4)
+
+
+WITHOUT_RESIDUAL = {"static-cem", "pcbm", "probcbm", "hard-cbm", "joint-cbm", "logit-cbm"} | {
+    f"{order}-{kind}" for order in ("independent", "sequential") for kind in ("cbm", "logit-cbm")
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_an_older_file_stops_unless_it_has_no_residual(name):
+    path = min((Path(__file__).parent / "stored").glob(f"version-[1-4]/{name}.safetensors"))
+    model = load(path, "cpu")
+    x = np.ones((2, model.spec.inputs))
+    own = what_if(model, x, {"a": 0}, answer="own")
+    if name in WITHOUT_RESIDUAL:
+        assert np.allclose(what_if(model, x, {"a": 0}), own)
+    else:
+        with pytest.raises(CbmlibError, match=r"anchor=fit_anchor\(data\)"):
+            what_if(model, x, {"a": 0})
+
+
+@pytest.mark.slow
+def test_a_model_without_a_residual_gets_an_anchor_only_if_it_leaks(trained):
+    data = world("sum").data
+    pure = train("independent-cbm", data, LEARNING.changed(epochs=30), device="cpu")
+    leaky = train("logit-cbm", data, LEARNING.changed(concept_weight=0.5), device="cpu")
+    assert not reads_a_residual(leaky) and leaky.anchor and not pure.anchor
+    alone = without_residual(trained["chain-cbm"])
+    assert not alone.anchor and not reads_a_residual(alone)
+
+
+@pytest.mark.slow
+def test_the_widget_gives_each_answer_and_says_which(trained):
+    data, hybrid = reviews(), trained["hybrid-cbm"]
+    widget, x = Corrector(hybrid, data, keep=0.7), data["test"].x[:1]
     widget.controls["food"].value = "bad"
-    for question, given in (("what if", None), ("what if, anchored", anchor)):
+    for question, answer in zip(widget.question.options[1:], ("anchored", "own"), strict=True):
         widget.question.value = question
-        expected = what_if(chain, x, {"food": "bad"}, anchor=given, keep=0.7)[0]
+        expected = what_if(hybrid, x, {"food": "bad"}, answer=answer, keep=0.7)[0]
         assert np.allclose(widget.probabilities, expected)
+        assert f"{answer} answer" in widget.children[-1].value
 
 
 @pytest.mark.slow
-def test_bad_questions_name_their_fix(counts, anchor, trained, easy):
+def test_bad_questions_name_their_fix(counts, trained, easy):
     box, x = train("black-box", counts, Settings(max_steps=1)), counts["test"].x
+    anchor = fit_anchor(counts)
+
+    def own_model(x, concepts, mask):
+        return naming(concepts.sum(1))
+
     for call, words in (
-        (lambda: what_if(box, x, {"a": 1}, anchor=anchor), "`known`"),
         (lambda: what_if(box, x, {"a": 1}, anchor=box), "fit_anchor"),
         (lambda: what_if(box, x, {"a": 1}, keep=2), "keep must be"),
         (lambda: what_if(box, x, {"a": 1}, known=counts["test"].c), "by name"),
         (lambda: what_if(box, x, [1, 0]), "by name"),
         (lambda: what_if(box, x, {"z": 1}), "Unknown concept"),
-        (lambda: what_if(lambda x, c, mask: x, x, {"a": 1}), "needs an anchor"),
-        (lambda: what_if_scores(trained["chain-cbm"], reviews(), anchor=anchor), "other concepts"),
+        (lambda: what_if(box, x, {"a": 1}, answer="mine"), "Unknown answer"),
+        (lambda: what_if(box, x, {"a": 1}, answer="own", anchor=anchor), "takes no anchor"),
+        (lambda: what_if(own_model, x, {"a": 1}), "fit_anchor"),
+        (lambda: what_if(own_model, x, {"a": 1}, anchor=anchor), "`known`, which lacks 'a'"),
+        (lambda: what_if_scores(trained["chain-cbm"], reviews(), anchor=anchor), "not those of"),
         (lambda: what_if_scores(lambda x, c, mask: x[:, :4], easy), "no pairs"),
     ):
         with pytest.raises(CbmlibError, match=words):

@@ -47,10 +47,6 @@ class OutputFile:
             scratch.write_bytes(content)
 
 
-def require_free(path: Path, overwrite: bool, sources: Sequence[Path]) -> None:
-    OutputFile(path, overwrite, sources)
-
-
 class OutputFolder:
     """A folder in which a command will write the files `names`. Its other files are left alone."""
 

@@ -1,19 +1,18 @@
 """`cbmlib predict`: a trained folder and new rows in, a table of explained predictions out."""
 
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from cbmlib.cli import options
-from cbmlib.cli.output import require_free
-from cbmlib.environment import atomic_path
+from cbmlib.cli.output import OutputFile
 from cbmlib.errors import CbmlibError
+from cbmlib.own_data import RUN_FILES
 
 
-@options.reading("join", "on", "sheet", "decimal", "image_root", "weights")
+@options.reading("join", "on", "sheet", "decimal", "encoding", "image_root", "weights")
 def predict(
     folder: Annotated[Path, Argument(metavar="DIR", help="What `cbmlib train` wrote.")],
     tables: Annotated[
@@ -31,15 +30,21 @@ def predict(
         Option("--what-if", metavar="NAME=VALUE", help="Add the answer had a concept been so."),
     ] = None,
     anchored: Annotated[
-        bool, Option("--anchored", help="Anchor that answer, which makes any model follow it.")
-    ] = False,
+        bool | None,
+        Option(
+            "--anchored/--own-answer",
+            help="The anchored answer, which is the default, or the model's own, which most "
+            "models with a residual leave as it was.",
+            show_default=False,
+        ),
+    ] = None,
     keep_residual: Annotated[
         float | None,
         Option(
             min=0,
             max=1,
             metavar="SHARE",
-            help="How much of the residual outlasts it. Default: 0.25.",
+            help="How much of the residual outlasts a what-if. Default: all of it.",
         ),
     ] = None,
     keep: Annotated[
@@ -53,38 +58,56 @@ def predict(
     ] = True,
     **reading: Any,
 ) -> None:
-    """Write predictions, concept probabilities and the main contributions as CSV."""
-    if (anchored or keep_residual is not None) and not changes:
-        flag = "--anchored" if anchored else "--keep-residual"
-        raise CbmlibError(f"{flag} needs a question. Add --what-if NAME=VALUE.")
-    if out:
-        require_free(out, overwrite, tables)
+    """Write predictions, concept probabilities and the reasons for and against them as CSV."""
+    if not changes and (anchored is not None or keep_residual is not None):
+        raise CbmlibError(
+            "--anchored, --own-answer and --keep-residual each needs a question. Add --what-if "
+            "NAME=VALUE."
+        )
+    model_files = [folder / name for name in RUN_FILES]
+    inputs = [*tables, *model_files, reading["join"], reading["weights"]]
+    output = OutputFile(out, overwrite, inputs) if out else None
     from cbmlib import models
-    from cbmlib.interventions.what_ifs import KEEP, what_if
-    from cbmlib.own_data.folder import load_anchor, load_folder
-    from cbmlib.own_data.predictions import predictions
+    from cbmlib.device import describe_choice
+    from cbmlib.own_data.folder import load_folder
+    from cbmlib.own_data.predictions import Question, predictions
     from cbmlib.tables.files import as_csv
 
+    print(describe_choice(device), file=sys.stderr)
     model, layout = load_folder(folder, device, reading.pop("weights"))
     model = model if residual else models.without_residual(model)
+    answer = _answer_of(model, anchored is not False, folder) if changes else None
     image_root = reading.pop("image_root")
     rows = layout.new_rows(tables, **reading)
-    given = layout.interventions(rows, interventions or [], use_concepts)
-    asking = None
-    if changes:
-        values = layout.interventions(rows, changes, use_concepts=False).T
-        asked = dict(zip(layout.concept_names, values, strict=True))
-        anchor = load_anchor(folder, device) if anchored else None
-        kept = KEEP if keep_residual is None else keep_residual
-        asking = partial(what_if, changes=asked, anchor=anchor, keep=kept)
-    found = predictions(model, layout, rows, given, keep, image_root, asking)
+    corrections = layout.interventions(rows, interventions or [], use_concepts)
+    question = None
+    if changes and answer:
+        new_values = layout.interventions(rows, changes, use_concepts=False)
+        question = Question(new_values, answer, 1.0 if keep_residual is None else keep_residual)
+    results = predictions(model, layout, rows, corrections, keep, image_root, question)
 
     for note in rows.notes:
         print(note, file=sys.stderr)
-    text = as_csv(found)
-    if out is None:
+    text = as_csv(results)
+    if output is None:
         sys.stdout.buffer.write(text.encode())
         return
-    with atomic_path(out) as scratch:  # without a byte-order mark, Excel garbles all but ASCII
-        scratch.write_bytes(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
-    print(f"Wrote {len(found):,} predictions to {out}")
+    # Without a byte-order mark, Excel garbles all but ASCII.
+    output.write(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
+    print(f"Wrote {len(results):,} predictions to {out}")
+
+
+def _answer_of(model: Any, wants_anchored: bool, folder: Path) -> str:
+    """Return the name of the answer that a what-if will get."""
+    from cbmlib.models.residual import reads_a_residual
+
+    if wants_anchored and model.anchor:
+        return "anchored"
+    if wants_anchored and reads_a_residual(model):
+        raise CbmlibError(
+            f"The model in {folder} is from an earlier release and carries no anchor, so it may "
+            "ignore a what-if. Train again with `cbmlib train`, which fits one. In Python, "
+            "what_if(..., anchor=fit_anchor(data)) fits one for this very model. --own-answer "
+            "gives the answer without an anchor."
+        )
+    return "own"

@@ -1,28 +1,20 @@
-"""What-ifs: a model's answer had a concept been different, and its score against real edits.
+"""What-ifs: a model's answer had a concept been different, with all else as it is."""
 
-Any model's log probabilities l(x) can be anchored to a classifier p(y | c) of true concepts:
-
-    log p(y | c') + keep (l(x) - log p(y | c)),   for the row's own concepts c and the new ones c'
-"""
-
-import math
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from itertools import permutations
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
 from cbmlib.data import ConceptData, Split
-from cbmlib.errors import CbmlibError, Note, require_known
-from cbmlib.interventions.curves import Expert, decoders, require_fit
-from cbmlib.measures import Sample
+from cbmlib.device import choose_device
+from cbmlib.errors import CbmlibError, require_known
+from cbmlib.interventions.curves import Decode, Expert, decoders, require_fit
 from cbmlib.models import RECIPES, ConceptModel, Settings, foreign
-from cbmlib.models.base import Code, kept_share
+from cbmlib.models.anchor import Anchor, ConceptRule
+from cbmlib.models.base import Code, Spec
 from cbmlib.models.inference import (
     Corrections,
     Inputs,
@@ -31,13 +23,34 @@ from cbmlib.models.inference import (
     intervention_table,
     one_state,
 )
+from cbmlib.models.residual import reads_a_residual
 from cbmlib.models.settings import share
-from cbmlib.training import train
+from cbmlib.training.anchoring import MODEL_ROWS, at_most, fit_rule, fit_weights, joined_to
 
-KEEP = 0.25  # as CEBaB's validation pairs choose it
-ANCHOR_STEPS, ANCHOR_BATCH = 800, 256
-LARGEST_GROUP = 1000  # versions of one example; their pairs grow with the square
+ANSWERS = ("anchored", "own")
 Model = ConceptModel | foreign.Model
+
+
+@dataclass(frozen=True)
+class UnjoinedAnchor:
+    """What `fit_anchor` returns: a rule, and the rows on which it is joined to any model."""
+
+    rule: ConceptRule
+    data: ConceptData
+    seed: int
+
+    @torch.no_grad()
+    def joined_to(self, model: Model) -> Anchor:
+        """Return this model's anchor. Store it as `model.anchor` to have it saved too."""
+        require_fit(model, self.data, Expert())
+        if isinstance(model, ConceptModel):
+            return joined_to(model, self.rule, self.data, self.seed)
+        rows, logits = at_most(MODEL_ROWS, self.data["val"], self.seed), []
+        classes = len(self.data.class_names)
+        for batch, decode, _ in decoders(model, rows, classes, self.data.image_size):
+            concepts = torch.tensor(rows.c[batch])
+            logits.append(decode(concepts, torch.zeros_like(concepts, dtype=torch.bool)))
+        return fit_weights(self.rule, torch.cat(logits), rows)
 
 
 def what_if(
@@ -46,8 +59,9 @@ def what_if(
     changes: Corrections,
     *,
     known: Corrections | None = None,
-    anchor: ConceptModel | None = None,
-    keep: float = KEEP,
+    answer: str = "anchored",
+    anchor: UnjoinedAnchor | None = None,
+    keep: float = 1.0,
 ) -> np.ndarray:
     """The class probabilities that each row would have, had some of its concepts been different.
 
@@ -58,11 +72,17 @@ def what_if(
     changes : dict
         The concepts' new values, in the form of `predict`'s corrections.
     known : dict, optional
-        The rows' own true concepts, likewise. They first correct the model's predicted ones.
-    anchor : ConceptModel, optional
-        From `fit_anchor`. It gives the anchored answer in place of the model's own.
+        The rows' own true concepts, likewise. They first correct the model's predicted ones. Your
+        own model needs them, since cbmlib cannot see what it predicts of the concepts.
+    answer : {"anchored", "own"}
+        The anchored answer holds the model's residual fixed. The model's own answer only sets the
+        concepts, which most models with a residual ignore. A model that needs no anchor has one
+        answer under both names.
+    anchor : optional
+        From `fit_anchor`, for a model that does not carry its own.
     keep : float
-        The share of the residual that outlasts a change, in an anchored answer or ChainCBM's.
+        The share of the residual that outlasts a change. Lower it only if real edits of your
+        examples, scored by `what_if_scores` on the validation rows, call for that.
 
     Returns
     -------
@@ -70,156 +90,89 @@ def what_if(
 
     Examples
     --------
-    >>> from cbmlib import data
+    >>> from cbmlib import data, training
     >>> xor, row = data.load("xor"), [[0.9, 0.9]]  # both concepts are on, so its class is 0
-    >>> model = train("black-box", xor, Settings(max_steps=1))
-    >>> given = {"known": {"x1 > 0.5": 1, "x2 > 0.5": 1}, "anchor": fit_anchor(xor)}
-    >>> int(what_if(model, row, {"x1 > 0.5": 0}, **given).argmax())
+    >>> model = training.train("cem", xor, Settings(hidden=(32,), learning_rate=0.02, epochs=5))
+    >>> int(what_if(model, row, {"x1 > 0.5": 0}).argmax())
     1
     """
-    _require_usable(model, anchor, [keep])
+    keep = share("keep", keep)
     if not isinstance(changes, Mapping) or not isinstance(known, Mapping | None):
         raise CbmlibError(
             "Give changes and known by name, such as {'warm': 1}. From an array c of shape "
             "(rows, k), that is dict(zip(concept_names, c.T))."
         )
-    if not (named := model if isinstance(model, ConceptModel) else anchor):
-        raise CbmlibError("Your own model needs an anchor here. For its own answer, call it.")
-    if anchor and not known and not _knows_concepts(model):
-        raise CbmlibError(
-            "This model predicts no concepts, so an anchored what-if needs the rows' own. Give "
-            "them as `known`, or with --use-concepts."
-        )
-    inputs: Any = as_inputs(model, x) if isinstance(model, ConceptModel) else x
-    spec, rows = named.spec, len(inputs)
-    before, after = (intervention_table(spec, rows, own or {}) for own in (known, changes))
-    split = Split(inputs, before, np.zeros(rows, int))
-    return answers(model, split, spec.classes, after[None], anchor, [keep])[0, 0]
+    joined = chosen_anchor(model, answer, anchor)
+    inputs: Any
+    if isinstance(model, ConceptModel):
+        spec, inputs, image_size = model.spec, as_inputs(model, x), None
+    elif anchor:
+        spec, inputs, image_size = _names_of(anchor.data), x, anchor.data.image_size
+    else:
+        raise CbmlibError("For your own model's own answer, call it with the changed concepts.")
+    before = intervention_table(spec, len(inputs), known or {})
+    after = intervention_table(spec, len(inputs), changes)
+    if not isinstance(model, ConceptModel):
+        before, after = (_with_one_state(spec, table, before) for table in (before, after))
+        _require_known_concepts(spec, before, after)
+    rows = Split(inputs, before, np.zeros(len(inputs), int))
+    return answers(model, rows, spec.classes, after[None], joined, [keep], image_size)[0, 0]
 
 
 def fit_anchor(
     data: ConceptData, seed: int = 0, device: str | torch.device = "auto"
-) -> ConceptModel:
-    """A classifier p(y | c) of the true concepts alone, to which any model can be anchored.
+) -> UnjoinedAnchor:
+    """An anchor for the what-ifs of a model that carries none: your own, or one from an older file.
 
-    It is a black box whose inputs are the concepts, with 0.5 for a blank, and can be saved as one.
-
-    Examples
-    --------
-    >>> from cbmlib import data, models
-    >>> models.predict(fit_anchor(data.load("xor")), [[0, 1], [1, 1]]).labels.tolist()
-    [1, 0]
-    """
-    splits = {name: replace(rows, x=rows.states) for name, rows in data.splits.items()}
-    names = data.concept_names, data.class_names, data.groups
-    concepts = ConceptData(data.name, splits, *names, origin=data.origin)
-    epochs = math.ceil(ANCHOR_STEPS / math.ceil(len(data["train"]) / ANCHOR_BATCH))
-    settings = Settings(learning_rate=0.01, batch_size=ANCHOR_BATCH, monitor="loss")
-    settings = settings.changed(epochs=epochs, patience=min(30, math.ceil(epochs / 4)))
-    with warnings.catch_warnings(action="ignore", category=Note):  # concepts may say nothing
-        return train("black-box", concepts, settings, seed=seed, device=device)
-
-
-def pairs_of(data: ConceptData, split: str = "test") -> tuple[np.ndarray, np.ndarray]:
-    """The ordered pairs of rows that are versions of one example, with one concept changed.
-
-    Versions share their entry in `patients`. A category counts as one concept, and both rows must
-    have the same blanks.
-
-    Returns
-    -------
-    first, second : ndarrays of row numbers, of shape (pairs,)
-
-    Examples
-    --------
-    >>> rows = Split(np.eye(3), [[0, 0], [0, 1], [1, 1]], [0, 0, 1], patients=[7, 7, 7])
-    >>> data = ConceptData("edits", dict.fromkeys(["train", "val", "test"], rows), [*"ab"], [*"01"])
-    >>> np.transpose(pairs_of(data)).tolist()
-    [[0, 1], [1, 0], [1, 2], [2, 1]]
-    """
-    rows = data[require_known("split", split, data.splits)]
-    versions = pd.Series(rows.units).groupby(rows.units).indices.values()
-    if (most := max(map(len, versions))) > LARGEST_GROUP:
-        raise CbmlibError(
-            f"A group of {most:,} rows is too large to be one example's versions. Give each "
-            "example a group of its own."
-        )
-    candidates = [pair for own in versions for pair in permutations(own, 2)]
-    first, second = np.array(candidates, int).reshape(-1, 2).T
-    differs, blank = rows.states[first] != rows.states[second], np.isnan(rows.c)
-    changed = sum(differs[:, columns].any(1) for columns in data.variables.values())
-    kept = (changed == 1) & (blank[first] == blank[second]).all(1)
-    return first[kept], second[kept]
-
-
-def what_if_scores(
-    model: Model,
-    data: ConceptData,
-    *,
-    split: str = "test",
-    anchor: ConceptModel | None = None,
-    keep: float = KEEP,
-) -> dict[str, Sample]:
-    """Score what-ifs on `pairs_of(data)`: a model gets the first row and the second's concepts.
+    It learns p(y | c) from the true concepts, and `what_if` joins that to the model's residual on
+    the validation rows. So the model must not have been trained on those rows.
 
     Parameters
     ----------
-    model : ConceptModel, or any callable as for `intervention_curve`
     data : ConceptData
-    split : str
-    anchor, keep
-        As for `what_if`.
-
-    Returns
-    -------
-    dict of Sample, with each example's pairs as one unit
-        `what_if_accuracy` is how often the model names the second row's class. The others need
-        classes in a meaningful order, such as ratings. `what_if_effect` is the mean size of the
-        change in the expected class, over that of the true change, so any movement raises it.
-        `what_if_signed_effect` counts a change only by how far it goes the true way.
+    seed : int
+        Fixes which rows are drawn from a large dataset.
+    device : str
 
     Examples
     --------
-    >>> from cbmlib.data.synthetic import reviews
-    >>> ignoring = lambda x, concepts, mask: x[:, :5]
-    >>> what_if_scores(ignoring, reviews())["what_if_effect"].mean
-    0.0
+    >>> from cbmlib import data
+    >>> def own_model(x, concepts, mask):  # it ignores interventions
+    ...     return -40 * (x[:, 0] - 0.5) * (x[:, 1] - 0.5)
+    >>> known = {"x1 > 0.5": 1, "x2 > 0.5": 1}
+    >>> anchor = fit_anchor(data.load("xor"))
+    >>> int(what_if(own_model, [[0.9, 0.9]], {"x1 > 0.5": 0}, known=known, anchor=anchor).argmax())
+    1
     """
-    return scores_by_keep(model, data, split, anchor, [keep])[0]
+    if not isinstance(data, ConceptData):
+        raise CbmlibError("Give fit_anchor the whole ConceptData that the model was trained on.")
+    return UnjoinedAnchor(fit_rule(data, seed, choose_device(device)), data, seed)
 
 
-def scores_by_keep(
-    model: Model, data: ConceptData, split: str, anchor: ConceptModel | None, keeps: Sequence[float]
-) -> list[dict[str, Sample]]:
-    _require_usable(model, anchor, keeps)
-    for own in [model, anchor] if anchor else [model]:
-        require_fit(own, data, Expert())
-    first, second = pairs_of(data, split)
-    if not len(first):
+def chosen_anchor(
+    model: Model, answer: str, anchor: UnjoinedAnchor | None, data: ConceptData | None = None
+) -> Anchor | None:
+    """Return the anchor that gives this answer, or None if the model gives it by itself.
+
+    A missing anchor is fitted on `data`, where the caller has the model's data at hand.
+    """
+    if require_known("answer", answer, ANSWERS) == "own":
+        if anchor is not None:
+            raise CbmlibError("The model's own answer takes no anchor. Leave one of the two out.")
+        return None
+    if anchor is not None:
+        if not isinstance(anchor, UnjoinedAnchor):
+            raise CbmlibError("anchor must come from fit_anchor(data). Fit it again.")
+        return anchor.joined_to(model)
+    if isinstance(model, ConceptModel) and (model.anchor or not reads_a_residual(model)):
+        return model.anchor
+    if data is None:
         raise CbmlibError(
-            f"The {split} split has no pairs: rows of one group that differ in one concept. Give "
-            "each example's versions the same group. Without pairs, see an audit's agreement."
+            "This model carries no anchor, and without one it may ignore a what-if. Give "
+            "anchor=fit_anchor(data), from cbmlib.interventions, with the data that it was "
+            "trained on. For a cbmlib model's own answer, give answer='own'."
         )
-    rows, classes = data[split], len(data.class_names)
-    sets = np.stack([rows.c[first], rows.c[second]])
-    found = answers(model, rows[first], classes, sets, anchor, keeps, data.image_size)
-    true_change, units = rows.y[second] - rows.y[first], rows.units[first]
-
-    def share_of_change(made: np.ndarray) -> Sample:
-        """Each pair's value is the ratio plus its influence on it, as in `scoring`."""
-        sizes = np.abs(true_change)
-        ratio = made.sum() / max(sizes.sum(), 1)
-        return Sample(ratio + (made - ratio * sizes) / max(sizes.mean(), 1e-12), units)
-
-    def scored(before: np.ndarray, after: np.ndarray) -> dict[str, Sample]:
-        change = (after - before) @ np.arange(classes)
-        return {
-            "what_if_accuracy": Sample(after.argmax(1) == rows.y[second], units),
-            "what_if_effect": share_of_change(np.abs(change)),
-            "what_if_signed_effect": share_of_change(change * np.sign(true_change)),
-        }
-
-    return [scored(*own) for own in found]
+    return fit_anchor(data, device="cpu").joined_to(model)
 
 
 @torch.no_grad()
@@ -228,60 +181,95 @@ def answers(
     rows: Split,
     classes: int,
     changes: np.ndarray,
-    anchor: ConceptModel | None = None,
-    keeps: Sequence[float] = (KEEP,),
+    anchor: Anchor | None = None,
+    keeps: Sequence[float] = (1.0,),
     image_size: int | None = None,
 ) -> np.ndarray:
-    """Probabilities (keeps, sets, rows, classes) under each set of `changes` (sets, rows, k)."""
-    found = []
+    """Return probabilities (keeps, sets, rows, classes) for each set of `changes` (sets, rows, k).
+
+    They are the model's own answers, unless an anchor is given. `rows.c` holds what is known.
+    """
+    batches = []
     for batch, decode, code in decoders(model, rows, classes, image_size):
-        device = code.logits.device if code else "cpu"
-        known, *sets = torch.tensor(
-            np.vstack([rows.c[None, batch], changes[:, batch]]), device=device
-        )
-        if named := model if isinstance(model, ConceptModel) else anchor:
-            likelier = code.logits if code else known.nan_to_num(0.5)
-            known, *sets = (one_state(named.spec, own, likelier) for own in (known, *sets))
-        if anchor:
-            own = _own_concepts(model, code, known)
-            takes_corrections = _knows_concepts(model) or not isinstance(model, ConceptModel)
-            as_is = decode(known, ~known.isnan() & takes_corrections)
-            logits = [[_anchored(anchor, as_is, own, c, keep) for c in sets] for keep in keeps]
-        elif isinstance(model, ConceptModel) and code:
-            logits = [[model.what_if(code, known, c, keep) for c in sets] for keep in keeps]
+        tables = np.vstack([rows.c[None, batch], changes[:, batch]])
+        known, *sets = torch.tensor(tables, device=code.logits.device if code else "cpu")
+        if isinstance(model, ConceptModel) and code:
+            own = _read_concepts(model, code, anchor)
+            known, *sets = (one_state(model.spec, table, own) for table in (known, *sets))
         else:
-            merged = [known.where(c.isnan(), c) for c in sets]
-            logits = [[decode(c, ~c.isnan()) for c in merged]] * len(keeps)
-        found.append(torch.stack([torch.stack(own) for own in logits]).softmax(3).cpu())
-    return torch.cat(found, 2).float().numpy()
+            own = known
+        if anchor:
+            chances = _anchored_answers(model, decode, anchor, own, known, sets, keeps)
+        else:
+            chances = _own_answers(model, decode, code, known, sets, keeps)
+        batches.append(torch.stack(chances).unflatten(0, (len(keeps), len(sets))).cpu())
+    return torch.cat(batches, 2).float().numpy()
 
 
-def _anchored(
-    anchor: ConceptModel, logits: Tensor, own: Tensor, changes: Tensor, keep: float
-) -> Tensor:
-    changed = own.where(changes.isnan(), changes)
-    before, after = (anchor.eval()(c.to(anchor.device)).to(logits.device) for c in (own, changed))
-    return after + kept_share(own, changed, keep) * (logits - before)
+def _anchored_answers(
+    model: Model,
+    decode: Decode,
+    anchor: Anchor,
+    own: Tensor,
+    known: Tensor,
+    sets: list[Tensor],
+    keeps: Sequence[float],
+) -> list[Tensor]:
+    """Return the probabilities for each share and set. `own` has the concepts as they were read."""
+    takes_corrections = anchor.reader is None
+    logits = decode(known, ~known.isnan() & takes_corrections).float().cpu()
+    before = _overwritten(own, known).cpu()
+    before = _overwritten(anchor.rule.base_rates, before)  # your own model's may be blank
+    afters = [_overwritten(before, changes.cpu()) for changes in sets]
+    return [anchor.what_if(logits, before, after, keep) for keep in keeps for after in afters]
 
 
-def _own_concepts(model: Model, code: Code | None, known: Tensor) -> Tensor:
-    """What is not known is as the model predicts it, or else blank."""
-    if code and isinstance(model, ConceptModel) and _knows_concepts(model):
-        return known.where(~known.isnan(), concept_chances(model.spec, code))
-    return known.nan_to_num(0.5)
+def _own_answers(
+    model: Model,
+    decode: Decode,
+    code: Code | None,
+    known: Tensor,
+    sets: list[Tensor],
+    keeps: Sequence[float],
+) -> list[Tensor]:
+    """Return the model's own probabilities for each share and set."""
+    if isinstance(model, ConceptModel) and code:
+        logits = [model.what_if(code, known, changes, keep) for keep in keeps for changes in sets]
+    else:
+        merged = [_overwritten(known, changes) for changes in sets]
+        logits = [decode(concepts, ~concepts.isnan()) for concepts in merged] * len(keeps)
+    return [table.softmax(1) for table in logits]
 
 
-def _knows_concepts(model: Model) -> bool:
-    return isinstance(model, ConceptModel) and RECIPES[model.spec.recipe].learns_concepts
+def _read_concepts(model: ConceptModel, code: Code, anchor: Anchor | None) -> Tensor:
+    """Return the concepts' probabilities: the model's, or else those that its anchor reads."""
+    if anchor is None or RECIPES[model.spec.recipe].learns_concepts:
+        return concept_chances(model.spec, code)
+    head_input = model.head_input(code).mean(0)
+    return anchor.read_concepts(head_input.cpu()).to(head_input.device)
 
 
-def _require_usable(model: Model, anchor: object, keeps: Sequence[float]) -> None:
-    for keep in keeps:
-        share("keep", keep)
-    if anchor is None:
-        return
-    if not isinstance(anchor, ConceptModel) or anchor.spec.inputs != anchor.spec.concepts:
-        raise CbmlibError("anchor must be a classifier of the concepts. Give fit_anchor(data).")
-    specs = [own.spec for own in (model, anchor) if isinstance(own, ConceptModel)]
-    if len({(*own.concept_names, *own.class_names) for own in specs}) > 1:
-        raise CbmlibError("The anchor has other concepts or classes. Fit it on the model's data.")
+def _overwritten(concepts: Tensor, values: Tensor) -> Tensor:
+    """Return the concepts, with those of `values` in their place wherever they are not blank."""
+    return torch.where(values.isnan(), concepts, values)
+
+
+def _names_of(data: ConceptData) -> Spec:
+    """Return a spec with the data's concepts and classes, by which changes are read."""
+    return Spec("", 0, list(data.concept_names), list(data.class_names), Settings(), data.competing)
+
+
+def _with_one_state(spec: Spec, table: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Return the table with each partly given category completed, by the known state if it can."""
+    return one_state(spec, torch.tensor(table), torch.tensor(known).nan_to_num(0.5)).numpy()
+
+
+def _require_known_concepts(spec: Spec, before: np.ndarray, after: np.ndarray) -> None:
+    """Raise if a concept is changed whose present value is given for no row."""
+    is_missing = np.isnan(before).all(0) & ~np.isnan(after).all(0)
+    if is_missing.any():
+        raise CbmlibError(
+            "A what-if on your own model needs each row's present concepts, true or as your model "
+            f"predicts them. Give them as `known`, which lacks "
+            f"{spec.concept_names[is_missing.argmax()]!r}."
+        )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from cbmlib.backbones import held_network, normalised
 from cbmlib.data.backbone import Backbone
 from cbmlib.device import index_on, mixed_precision
+from cbmlib.models.anchor import Anchor
 from cbmlib.models.settings import Settings
 
 
@@ -188,6 +189,7 @@ class ConceptModel(nn.Module):
         super().__init__()
         self.spec = spec
         self.provenance: dict[str, Any] = {}  # its training's seed, device and package versions
+        self.anchor: Anchor | None = None  # for what-ifs; `train` fits it
         self.register_buffer("centre", torch.zeros(spec.inputs))
         self.register_buffer("spread", torch.ones(spec.inputs))
         self.backbone = held_network(spec.backbone, is_fine_tuned=bool(spec.settings.backbone))
@@ -230,12 +232,16 @@ class ConceptModel(nn.Module):
         return self.classify(self.head_input(code, concepts, mask))
 
     def what_if(self, code: Code, known: Tensor, changes: Tensor, keep: float) -> Tensor:
-        """Class logits, had the rows the concepts `changes` in place of their own, `known`.
+        """Its own class logits, had the rows the concepts `changes` in place of `known`.
 
         Both are (rows, k), with NaN where nothing is given. Most models cannot tell this from an
-        intervention, and ignore `keep`, which `kept_share` explains.
+        intervention, and ignore `keep`, which `anchor.kept_share` explains.
         """
         return self.decode(code, known.where(changes.isnan(), changes))
+
+    def concepts_after(self, code: Code, interventions: Tensor) -> Tensor | None:
+        """The concepts' probabilities (rows, k), if an intervention updates the others too."""
+        return None
 
     def classify(self, head_input: Tensor) -> Tensor:
         """The head's logits. Over several samples, they are the log of the mean probability."""
@@ -248,14 +254,6 @@ class ConceptModel(nn.Module):
         self, x: Tensor, concepts: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
         return self.decode(self.encode(x), concepts, mask)
-
-
-def kept_share(before: Tensor, after: Tensor, keep: float) -> Tensor:
-    """How much of each row's residual outlasts a what-if: from 1 with no change, down to `keep`.
-
-    Part of a residual is how strongly the changed concept showed, which the change would undo.
-    """
-    return 1 - (1 - keep) * (after - before).abs().amax(1, keepdim=True)
 
 
 def new_encoder(spec: Spec) -> nn.Module:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cbmlib.models.base import Batch, Bottleneck, Code, ConceptModel, Spec, kept_share
+from cbmlib.models.anchor import kept_share
+from cbmlib.models.base import Batch, Bottleneck, Code, ConceptModel, Spec
 from cbmlib.models.recipes import RECIPES, Recipe, Stage
 from cbmlib.models.settings import Option, count, flag, share
 
@@ -211,6 +212,9 @@ class ChainCBM(ConceptModel):
         beyond = joint - self.head.prior(c)
         u = beyond - beyond.mean(1, keepdim=True) - self.head.design(c) @ self.head.centres
         return torch.cat([c, self.head.keep * u], 1)[None]
+
+    def concepts_after(self, code: Code, interventions: Tensor) -> Tensor:
+        return self.conditioned(code, interventions)[1]
 
     def what_if(self, code: Code, known: Tensor, changes: Tensor, keep: float) -> Tensor:
         c, u = self.head_input(code, known)[0].tensor_split([self.head.k], 1)

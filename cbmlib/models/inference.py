@@ -14,6 +14,7 @@ from torch import Tensor
 
 from cbmlib.backbones import LastBlock, resized
 from cbmlib.data import Images, Texts
+from cbmlib.data.arrays import unwrapped
 from cbmlib.data.base import Raw, all_finite
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.features import features_of
@@ -105,7 +106,7 @@ def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
         ]
 
     categories = list(model.spec.categories.values())
-    logits, probabilities, chances, representation = _in_batches(model, x, corrections, step)
+    logits, probabilities, chances, representation = in_batches(model, x, corrections, step)
     return Prediction(logits, probabilities, chances, representation, categories)
 
 
@@ -138,10 +139,13 @@ def contributions(
             f"The logits of {model.spec.recipe} are not a sum over concepts. "
             "Use cbmlib.models.effects, which works for every model."
         )
-    return _in_batches(model, x, corrections, lambda *given: [_terms(model, *given)])[0]
+    return in_batches(model, x, corrections, lambda *given: [concept_terms(model, *given)])[0]
 
 
-def _terms(model: ConceptModel, code: Code, concepts: Tensor | None, mask: Tensor | None) -> Tensor:
+def concept_terms(
+    model: ConceptModel, code: Code, concepts: Tensor | None, mask: Tensor | None
+) -> Tensor:
+    """Return each concept's term in each class logit (rows, k, classes)."""
     head: Any = model.head
     k, m = model.spec.concepts, model.bottleneck.size
     terms = head.terms(model.head_input(code, concepts, mask).mean(0))
@@ -179,43 +183,7 @@ def effects(model: ConceptModel, x: Inputs) -> np.ndarray:
         concepts = range(model.spec.concepts)
         return [torch.stack([chances(code, i, 1) - chances(code, i, 0) for i in concepts], 1)]
 
-    return _in_batches(model, x, None, step)[0]
-
-
-@dataclass(frozen=True)
-class Reasons:
-    """Why a model gave its answer: one signed number for each concept."""
-
-    kind: str  # "contribution" or "effect"
-    concepts: np.ndarray  # (rows, k); above 0 speaks for the predicted class
-    rest: np.ndarray | None  # (rows,): what no intervention changes: side units and the bias
-
-
-def reasons(model: ConceptModel, x: Inputs, corrections: Corrections | None = None) -> Reasons:
-    """Each concept's part in the predicted class's lead over the runner-up, in logits.
-
-    It is counted from midway between on and off, or from no evidence, so that a concept's absence
-    is a reason too. Where the logits are no sum, it is the predicted class's probability with the
-    concept as it is read, minus with its opposite, and with the other concepts as predicted.
-    """
-
-    def midway(code: Code, *_: Tensor | None) -> list[Tensor]:
-        ends = (torch.full_like(code.logits, value) for value in (0, 1))
-        return [torch.stack([_terms(model, code, end, None) for end in ends]).mean(0)]
-
-    seen = predict(model, x := as_inputs(model, x), corrections)
-    if hasattr(model.head, "terms"):
-        terms = contributions(model, x, corrections)
-        if not getattr(model.head, "from_no_evidence", False):
-            terms = terms - _in_batches(model, x, None, midway)[0]
-        parts = seen.lead(terms)
-        return Reasons("contribution", parts, seen.lead(seen.logits) - parts.sum(1))
-    given = intervention_table(model.spec, len(x), corrections or {})
-    read = decided(np.where(np.isnan(given), seen.concept_probabilities, given), seen.categories)
-    signs = 2.0 * read - 1
-    for states in seen.categories:  # the state that is on speaks for its category
-        signs[:, states] = read[:, states]
-    return Reasons("effect", signs * effects(model, x)[np.arange(len(x)), :, seen.labels], None)
+    return in_batches(model, x, None, step)[0]
 
 
 def columns(
@@ -234,7 +202,7 @@ def columns(
         residual = side if code.residual is None else torch.cat([code.residual.flatten(1), side], 1)
         return [own, own if code.aligned is None else code.aligned, residual]
 
-    return [part.astype(float) for part in _in_batches(model, x, corrections, step)]
+    return [part.astype(float) for part in in_batches(model, x, corrections, step)]
 
 
 def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:
@@ -253,7 +221,7 @@ def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:
 
 
 @torch.no_grad()
-def _in_batches(
+def in_batches(
     model: ConceptModel, x: Inputs, corrections: Corrections | None, step: Step
 ) -> list[np.ndarray]:
     inputs = as_inputs(model, x)
@@ -269,7 +237,7 @@ def _in_batches(
 def as_inputs(model: ConceptModel, x: Any) -> np.ndarray | Images:
     """What `model.encode` is given: checked features, or images for a fine-tuned backbone."""
     backbone = model.spec.backbone
-    x = x.detach().cpu().numpy() if isinstance(x, Tensor) else x
+    x = unwrapped(x)
     if backbone and not isinstance(x, Raw):
         items: Any = [x] if isinstance(x, str | Path) else x
         if isinstance(next(iter(items), None), str | Path):

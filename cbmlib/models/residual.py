@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from cbmlib.errors import CbmlibError
 from cbmlib.models.base import ConceptModel
@@ -69,8 +70,23 @@ def without_residual(model: ConceptModel) -> ConceptModel:
         raise CbmlibError(
             f"{model.spec.recipe} has no named residual. Train chain-cbm or benign-cem."
         )
-    return model.without_residual()  # type: ignore[operator]
+    alone = model.without_residual()  # type: ignore[operator]
+    alone.anchor = None  # it was fitted to the residual
+    return alone
 
 
 def has_residual(model: ConceptModel) -> bool:
     return hasattr(model, "without_residual")
+
+
+@torch.no_grad()
+def reads_a_residual(model: ConceptModel) -> bool:
+    """Return whether the model's logits still depend on its input once every concept is set."""
+    spec, generator = model.spec, torch.Generator().manual_seed(0)
+    features = torch.randn(8, spec.features, generator=generator).to(model.centre)
+    inputs = torch.randn(8, spec.inputs, generator=generator).to(model.centre)
+    code = model.eval().bottleneck(features, inputs, False)
+    first_rows_states = model.bottleneck.decided(code.logits[:1]) >= 0
+    head_input = model.head_input(code, first_rows_states.to(code.logits).expand(8, -1))
+    logits = model.classify(head_input).log_softmax(1)
+    return not torch.allclose(logits, logits[:1], atol=1e-3)

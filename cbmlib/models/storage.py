@@ -13,19 +13,22 @@ from cbmlib.data.backbone import Backbone, old_backbone
 from cbmlib.device import choose_device
 from cbmlib.environment import atomic_path
 from cbmlib.errors import CbmlibError
+from cbmlib.models.anchor import Anchor
 from cbmlib.models.base import ConceptModel, Spec
 from cbmlib.models.recipes import RECIPES, build
 from cbmlib.models.settings import SHARED, Settings
 
-# Earlier versions lack some settings, which take their defaults, and a backbone and a checksum.
-FORMAT_VERSION = 4
+# Earlier versions lack some settings, which take their defaults. Version 4 added the backbone and
+# a checksum, and version 5 the anchor and the backbone's fingerprint.
+FORMAT_VERSION = 5
+ANCHOR = "anchor."  # starts the names of the anchor's tensors
 
 
 def save(model: ConceptModel, path: str | Path) -> None:
     """Write a model to one safetensors file, which holds no code and no pickle.
 
-    Its header has the settings, the names, any backbone, a checksum, the format's version, and the
-    seed, device and package versions of its training.
+    It holds any anchor for what-ifs. Its header has the settings, the names, any backbone, a
+    checksum, the format's version, and the seed, device and package versions of its training.
 
     Examples
     --------
@@ -44,7 +47,10 @@ def packed(model: ConceptModel) -> tuple[dict[str, torch.Tensor], dict[str, str]
     spec = vars(model.spec) | {"settings": model.spec.settings.as_dict()}
     spec["backbone"] = model.spec.backbone and model.spec.backbone.as_record()
     header = {"format_version": str(FORMAT_VERSION), "cbmlib_spec": json.dumps(spec)}
-    return {name: t.cpu().contiguous() for name, t in model.state_dict().items()}, header
+    tensors = dict(model.state_dict())
+    if model.anchor:
+        tensors |= {ANCHOR + name: tensor for name, tensor in model.anchor.tensors().items()}
+    return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, header
 
 
 def _checksum(weights: dict[str, torch.Tensor], header: dict[str, str]) -> str:
@@ -78,7 +84,10 @@ def unpacked(weights: dict[str, torch.Tensor], header: dict[str, str]) -> Concep
         backbone = old_backbone(settings.backbone, settings.image_size)
     with torch.random.fork_rng([]):
         model = build(Spec(**stored | {"settings": settings, "backbone": backbone}))
-    model.load_state_dict(weights, assign=True)
+    of_anchor = [name for name in weights if name.startswith(ANCHOR)]
+    if of_anchor:
+        model.anchor = Anchor.from_tensors({n.removeprefix(ANCHOR): weights[n] for n in of_anchor})
+    model.load_state_dict({n: weights[n] for n in weights if n not in of_anchor}, assign=True)
     model.provenance = json.loads(header.get("record", "{}"))
     return model.eval()
 

@@ -1,6 +1,6 @@
-"""A model's predictions for a table's rows, with their reasons."""
+"""A model's predictions for a table's rows, with their reasons and any what-if."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,54 +9,89 @@ import pandas as pd
 from cbmlib.data import Images
 from cbmlib.data.layout import Layout
 from cbmlib.environment import progress
+from cbmlib.interventions import what_if
 from cbmlib.models import ConceptModel, decompose, predict
-from cbmlib.models.chain_cbm import ChainCBM
-from cbmlib.models.inference import as_inputs, reasons
+from cbmlib.models.inference import Corrections, as_inputs
+from cbmlib.models.reasons import Reasons, reasons, variables_of
 from cbmlib.models.residual import has_residual
 from cbmlib.tables import Table
 from cbmlib.tables.table import holds_images
 
-TOP = 3  # reasons for a prediction
+TOP = 3  # reasons for a prediction, and against it
 CHUNK = 1024  # rows; their contributions are (rows, concepts, classes)
+
+
+@dataclass(frozen=True)
+class Question:
+    """A what-if for every row. `changes` is (rows, k), with NaN where a concept stays as it is."""
+
+    changes: np.ndarray
+    answer: str  # "anchored" or "own"
+    keep: float
 
 
 def predictions(
     model: ConceptModel,
     layout: Layout,
     table: Table,
-    given: np.ndarray,
+    interventions: np.ndarray,
     keep: str | None = None,
     image_root: Path | None = None,
-    asking: Callable[..., np.ndarray] | None = None,
+    question: Question | None = None,
 ) -> pd.DataFrame:
-    """`given` is as `Layout.interventions` gives it, and `keep` picks columns to copy.
+    """Return the output of `cbmlib predict`, and add what its reader should know to the notes.
 
-    `asking` is a `what_if` that lacks only its model, its `x` and what is `known`.
+    `interventions` is as `Layout.interventions` gives it, and `keep` picks columns to copy.
     """
-    kept = [] if keep is None else table.names(keep)
+    copied = [] if keep is None else table.names(keep)
     if layout.image and not holds_images(table[layout.image]):
-        kept.insert(0, table.name(layout.image))
+        copied.insert(0, table.name(layout.image))
     x = as_inputs(model, layout.inputs(table, image_root))
-    chunks = [slice(start, start + CHUNK) for start in range(0, len(given), CHUNK)]
-    parts = [_explained(model, layout, x[rows], given[rows]) for rows in progress(chunks, "rows")]
-    found = pd.concat(parts, ignore_index=True)
-    if not np.isnan(given).all():  # a leaky model may ignore them
+    chunks = [slice(start, start + CHUNK) for start in range(0, len(table), CHUNK)]
+    parts = [explained(model, x[rows], interventions[rows]) for rows in progress(chunks, "rows")]
+    results = pd.concat(parts, ignore_index=True)
+    out_of = f"of {len(table):,} predictions"
+
+    if not np.isnan(interventions).all():  # a leaky model may ignore them
         before = np.array(model.spec.class_names)[predict(model, x).labels]
-        changed = (before != found["prediction"]).sum()
-        table.notes.append(f"The interventions changed {changed:,} of {len(table):,} predictions.")
-    if asking:
-        known = dict(zip(layout.concept_names, given.T, strict=True))
-        chances = asking(model, x, known=None if np.isnan(given).all() else known)
-        found = found.join(_answers(model, chances).add_prefix("what-if "))
-        changed = (found["what-if prediction"] != found["prediction"]).sum()
-        table.notes.append(f"The what-if changed {changed:,} of {len(table):,} predictions.")
-    own = table.places
-    for name in dict.fromkeys(kept):
-        own[f"input {name}" if name in (*own, *found) else name] = table.text(name).to_numpy()
-    return pd.concat([own, found], axis=1)
+        changed = (before != results["prediction"]).sum()
+        table.notes.append(f"The interventions changed {changed:,} {out_of}.")
+    if doubted := (results["doubt"] != "").sum():
+        table.notes.append(
+            f"Doubt about a concept counts in {doubted:,} {out_of}. The column 'doubt' names the "
+            "concept to check."
+        )
+    if question:
+        chances = what_if(
+            model,
+            x,
+            _by_name(model, question.changes) or {},
+            known=_by_name(model, interventions),
+            answer=question.answer,
+            keep=question.keep,
+        )
+        results["what-if answer"] = question.answer
+        results = results.join(_classes(model, chances).add_prefix("what-if "))
+        changed = (results["what-if prediction"] != results["prediction"]).sum()
+        source = "the model's own" if question.answer == "own" else "the anchored one"
+        table.notes.append(f"The what-if changed {changed:,} {out_of}. Its answer is {source}.")
+
+    places = table.places
+    for name in dict.fromkeys(copied):
+        title = f"input {name}" if name in (*places, *results) else name
+        places[title] = table.text(name).to_numpy()
+    return pd.concat([places, results], axis=1)
 
 
-def _answers(model: ConceptModel, chances: np.ndarray) -> pd.DataFrame:
+def _by_name(model: ConceptModel, values: np.ndarray) -> Corrections | None:
+    """Return the columns of `values` by concept, or None if all are blank."""
+    if np.isnan(values).all():
+        return None
+    return dict(zip(model.spec.concept_names, values.T, strict=True))
+
+
+def _classes(model: ConceptModel, chances: np.ndarray) -> pd.DataFrame:
+    """Return the likeliest class with its probability, and then each class's probability."""
     names = np.array(model.spec.class_names, object)
     likeliest = pd.DataFrame(
         {"prediction": names[chances.argmax(1)], "probability": chances.max(1)}
@@ -64,37 +99,62 @@ def _answers(model: ConceptModel, chances: np.ndarray) -> pd.DataFrame:
     return likeliest.join(pd.DataFrame(chances, columns="class " + names))
 
 
-def _explained(
-    model: ConceptModel, layout: Layout, x: np.ndarray | Images, given: np.ndarray
+def explained(
+    model: ConceptModel, x: np.ndarray | Images, interventions: np.ndarray
 ) -> pd.DataFrame:
-    names, intervened, groups = layout.concept_names, ~np.isnan(given), layout.groups
-    interventions = dict(zip(names, given.T, strict=True)) if intervened.any() else None
-    seen, rows = predict(model, x, interventions), np.arange(len(given))
-    columns = dict(_answers(model, seen.probabilities))
-    updates = isinstance(model, ChainCBM)  # its other concepts too, after an intervention
-    own = seen.representation[:, : len(names)] if updates else seen.concept_probabilities
-    concepts = np.where(intervened, given, own)
-    for name, values in zip(names, concepts.T, strict=True):
+    """Return each row's classes, concepts and reasons."""
+    corrections = _by_name(model, interventions)
+    prediction, why = predict(model, x, corrections), reasons(model, x, corrections)
+    columns = dict(_classes(model, prediction.probabilities))
+    for name, values in zip(model.spec.concept_names, why.concepts.T, strict=True):
         columns[f"concept {name}"] = values
-
-    def state(name: str, group: list[int]) -> np.ndarray:
-        if names[group[0]] == name:
-            return np.where(concepts[:, group[0]] >= 0.5, "yes", "no")
-        states = [names[column].removeprefix(f"{name}=") for column in group]
-        return np.array(states)[concepts[:, group].argmax(1)]
-
-    why = reasons(model, x, interventions)
-    parts = np.column_stack([why.concepts[:, group].sum(1) for group in groups.values()])
-    states = np.column_stack([*map(state, groups, groups.values())])
-    for rank, chosen in enumerate(np.argsort(-np.abs(parts), 1, "stable")[:, :TOP].T, start=1):
-        columns[f"reason {rank}"] = np.array(list(groups), object)[chosen]
-        columns[f"state {rank}"] = states[rows, chosen].astype(object)
-        columns[f"{why.kind} {rank}"] = parts[rows, chosen]
-    named = np.zeros(len(given), np.float32)
+    columns |= _reason_columns(model, why)
+    residual = np.zeros(len(x), np.float32)
     if has_residual(model):
-        split = decompose(model, x, interventions)
-        named = seen.lead(split.residual)
-        columns |= {"contribution of the residual": named, "residual share": split.residual_share}
+        parts = decompose(model, x, corrections)
+        residual = prediction.lead(parts.residual)
+        columns["contribution of the residual"] = residual
+        columns["residual share"] = parts.residual_share
     if why.rest is not None:
-        columns["contribution of the rest"] = why.rest - named
+        columns["contribution of the rest"] = why.rest - residual
     return pd.DataFrame(columns)
+
+
+def _reason_columns(model: ConceptModel, why: Reasons) -> dict[str, np.ndarray]:
+    """Return the strongest reasons for, those against, and the doubt that counts most."""
+    names = np.broadcast_to(np.array(why.variables, object), why.parts.shape)
+    states = _state_names(model, why.concepts)
+    columns = {}
+    for title, prefix, is_listed in (
+        ("reason", "", why.is_for),
+        ("against", "against ", why.is_against),
+    ):
+        strength = np.abs(why.parts) * is_listed
+        for rank in range(1, min(TOP, len(why.variables)) + 1):
+            columns[f"{title} {rank}"] = _at_rank(names, strength, rank)
+            columns[f"{prefix}state {rank}"] = _at_rank(states, strength, rank)
+            columns[f"{prefix}{why.kind} {rank}"] = _at_rank(why.parts, strength, rank)
+    if_confirmed = np.array(model.spec.class_names, object)[why.if_confirmed]
+    columns["doubt"] = _at_rank(names, why.doubt, 1)
+    columns["doubt state"] = _at_rank(states, why.doubt, 1)
+    columns["prediction if confirmed"] = _at_rank(if_confirmed, why.doubt, 1)
+    return columns
+
+
+def _at_rank(values: np.ndarray, strength: np.ndarray, rank: int) -> np.ndarray:
+    """Return each row's value at that rank of `strength`, or a blank where the strength is 0."""
+    rows, chosen = np.arange(len(values)), np.argsort(-strength, 1, "stable")[:, rank - 1]
+    blank = "" if values.dtype == object else np.nan
+    return np.where(strength[rows, chosen] > 0, values[rows, chosen], blank)
+
+
+def _state_names(model: ConceptModel, concepts: np.ndarray) -> np.ndarray:
+    """Return the likeliest state of each variable (rows, variables)."""
+    states = []
+    for name, columns in variables_of(model.spec).items():
+        if name in model.spec.categories:
+            choices = [model.spec.concept_names[i].removeprefix(f"{name}=") for i in columns]
+            states.append(np.array(choices, object)[concepts[:, columns].argmax(1)])
+        else:
+            states.append(np.where(concepts[:, columns[0]] >= 0.5, "yes", "no").astype(object))
+    return np.column_stack(states)

@@ -5,27 +5,20 @@ import numpy as np
 from cbmlib.auditing import audit_model
 from cbmlib.data import ConceptData
 from cbmlib.interventions import fit_anchor, intervention_curve, pairs_of
-from cbmlib.interventions.what_ifs import scores_by_keep
+from cbmlib.interventions.edits import scores_by_keep
 from cbmlib.measures import Sample, benign
 from cbmlib.models import RECIPES, ConceptModel
+from cbmlib.models.anchor import Anchor
 from cbmlib.models.inference import columns
 from cbmlib.runs.evaluate import telling_group
 from cbmlib.scoring import predict_from_concepts, true_concepts
-from cbmlib.training.checkpoints import data_key
 
 ANCHORED = "anchored_what_if_accuracy"
 KEEPS = (0, 0.25, 0.5, 0.75, 1)
 VERDICTS = {"no": 0.0, "unknown": 0.5, "yes": 1.0}  # as they are stored
-_ANCHORS: dict[tuple[str, int], ConceptModel] = {}  # which a worker's models share
 
 
-def anchor_for(data: ConceptData, seed: int) -> ConceptModel:
-    if (key := (data_key(data), seed)) not in _ANCHORS:
-        _ANCHORS[key] = fit_anchor(data, seed, "cpu")
-    return _ANCHORS[key]
-
-
-def best_keep(model: ConceptModel, data: ConceptData, anchor: ConceptModel | None) -> float:
+def best_keep(model: ConceptModel, data: ConceptData, anchor: Anchor | None) -> float:
     """By the accuracy on the validation pairs. Most models' own answers do not depend on it."""
     if anchor is None and type(model).what_if is ConceptModel.what_if:
         return 1
@@ -36,7 +29,7 @@ def best_keep(model: ConceptModel, data: ConceptData, anchor: ConceptModel | Non
 def what_ifs(
     model: ConceptModel, data: ConceptData, split: str, anchored: bool
 ) -> dict[str, Sample]:
-    anchor = anchor_for(data, model.provenance["seed"]) if anchored else None
+    anchor = fit_anchor(data, device="cpu").joined_to(model) if anchored else None
     keep = best_keep(model, data, anchor)
     (scores,) = scores_by_keep(model, data, split, anchor, [keep])
     scores["what_if_keep"] = Sample(np.array(keep))

@@ -19,6 +19,7 @@ from cbmlib.errors import CbmlibError, Note
 from cbmlib.features import frozen
 from cbmlib.models import RECIPES, ConceptModel, Settings, Stage
 from cbmlib.models.recipes import lineage
+from cbmlib.training.anchoring import anchor_for
 from cbmlib.training.batches import Rows, rows_of
 from cbmlib.training.building import check_inputs, continued_model, new_model
 from cbmlib.training.checkpoints import Checkpoint, data_key, run_key
@@ -60,6 +61,7 @@ def train(
     Returns
     -------
     ConceptModel, in evaluation mode
+        It carries its anchor for `interventions.what_if`, if it needs one.
 
     Examples
     --------
@@ -85,6 +87,7 @@ def train(
     for checkpoint in checkpoints:
         checkpoint.remove()
     assert network
+    network.anchor = anchor_for(network, data, seed)
     for fault in faults_of(network, data):
         warnings.warn(fault, Note, stacklevel=2)
     return network

@@ -1,0 +1,222 @@
+"""Fitting an anchor. `cbmlib.models.anchor` gives its equations."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import combinations
+from statistics import NormalDist
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cbmlib.data import ConceptData, Split
+from cbmlib.device import small_fits
+from cbmlib.models import RECIPES, ConceptModel, predict
+from cbmlib.models.anchor import Anchor, ConceptRule, centred_logits
+from cbmlib.models.residual import reads_a_residual
+
+RULE_ROWS, MODEL_ROWS = 20_000, 5000  # the most that fit the rule, and that pass through a model
+STEPS = 100  # of L-BFGS, in each fit
+RULE_PENALTY = 0.1  # weak, since it only keeps the weights finite where the concepts fix the label
+MOST_PRODUCTS = 30
+MOST_STEMS = 256  # the products that are tried with one more concept; this bounds the time
+SEARCHED_CLASSES = 5
+FALSE_PRODUCT = 0.05  # the chance that a round of the search takes a product that does nothing
+ASKED_ROWS, OTHER_ROWS = 500, 64  # the what-ifs on which alpha is fitted
+WORTH_AN_ANCHOR = 0.03  # nats of validation loss
+
+
+def anchor_for(model: ConceptModel, data: ConceptData, seed: int = 0) -> Anchor | None:
+    """Return the anchor that a newly trained model carries, or None if its own head serves.
+
+    A model without a residual can still leak through its concepts' scores. So it goes without an
+    anchor only if, given the true concepts, it predicts the validation rows about as well as one.
+    """
+    anchor = joined_to(model, fit_rule(data, seed), data, seed)
+    if reads_a_residual(model):
+        return anchor
+    rows = at_most(MODEL_ROWS, data["val"], seed)
+    concepts, labels = torch.tensor(rows.c), torch.tensor(rows.y)
+    truth = dict(zip(data.concept_names, rows.c.T, strict=True))
+    corrected = torch.tensor(predict(model, rows.x, truth).logits)
+    residual = anchor.residual(torch.tensor(predict(model, rows.x).logits), concepts)
+    own_loss = functional.cross_entropy(corrected, labels)
+    anchored_loss = functional.cross_entropy(anchor.logits(concepts, residual), labels)
+    return anchor if own_loss > anchored_loss + WORTH_AN_ANCHOR else None
+
+
+def joined_to(model: ConceptModel, rule: ConceptRule, data: ConceptData, seed: int) -> Anchor:
+    """Return the anchor of a cbmlib model, with a reader of the concepts if it predicts none."""
+    rows = at_most(MODEL_ROWS, data["val"], seed)
+    anchor = fit_weights(rule, torch.tensor(predict(model, rows.x).logits), rows)
+    if RECIPES[model.spec.recipe].learns_concepts:
+        return anchor
+    rows = at_most(MODEL_ROWS, data["train"], seed)
+    head_input = predict(model, rows.x).representation
+    return replace(anchor, reader=_fit_reader(head_input, rows.c))
+
+
+@small_fits()
+def fit_rule(data: ConceptData, seed: int = 0, device: torch.device | str = "cpu") -> ConceptRule:
+    """Fit b(c) on the training and validation rows. Products join it while the labels need them."""
+    splits = data["train"], data["val"]
+    all_concepts = np.vstack([split.c for split in splits])
+    all_labels = np.concatenate([split.y for split in splits])
+    drawn = np.random.default_rng(seed).permutation(len(all_labels))[:RULE_ROWS]
+    concepts = torch.tensor(all_concepts[drawn], device=device)
+    labels = torch.tensor(all_labels[drawn], device=device)
+
+    k, classes = len(data.concept_names), len(data.class_names)
+    base_rates = (concepts.nansum(0) + 0.5) / ((~concepts.isnan()).sum(0) + 1)
+    no_products = concepts.new_zeros(0, k, dtype=torch.bool)
+    rule = ConceptRule(base_rates, no_products, concepts.new_zeros(1 + k, classes))
+    rule = _refitted(rule, concepts, labels)
+    while len(rule.products) < MOST_PRODUCTS:
+        product = _missing_product(rule, concepts, labels)
+        if product is None:
+            break
+        products = torch.vstack([rule.products, product])
+        weights = torch.vstack([rule.weights, concepts.new_zeros(classes)])
+        rule = _refitted(ConceptRule(base_rates, products, weights), concepts, labels)
+    return ConceptRule(base_rates.cpu(), rule.products.cpu(), rule.weights.cpu())
+
+
+def _refitted(rule: ConceptRule, concepts: Tensor, labels: Tensor) -> ConceptRule:
+    design = rule.design(concepts)
+
+    def loss(weights: Tensor) -> Tensor:
+        misfit = functional.cross_entropy(design @ weights, labels, reduction="sum")
+        return (misfit + RULE_PENALTY * weights.square().sum()) / len(labels)
+
+    return replace(rule, weights=_minimised(loss, rule.weights))
+
+
+def _missing_product(rule: ConceptRule, concepts: Tensor, labels: Tensor) -> Tensor | None:
+    """Return the product of concepts that goes most with the rule's errors, unless by chance.
+
+    This is a score test of each stem times each further concept, for the classes with most errors.
+    """
+    design, k = rule.design(concepts), concepts.shape[1]
+    centred, stems = design[:, 1 : 1 + k], _stems(rule)
+    stem_values = torch.stack([centred[:, members].prod(1) for members in stems], 1)
+    chances = (design @ rule.weights).softmax(1)
+    errors = functional.one_hot(labels, chances.shape[1]) - chances
+
+    squared_z = design.new_zeros(len(stems), k)
+    for label in errors.square().sum(0).argsort(descending=True)[:SEARCHED_CLASSES]:
+        score = (stem_values * errors[:, label, None]).T @ centred
+        row_variances = chances[:, label, None] * (1 - chances[:, label, None])
+        variance = (stem_values.square() * row_variances).T @ centred.square()
+        # One is added, since a few rare rows would otherwise look like strong evidence.
+        squared_z = squared_z.maximum(score.square() / (variance + 1))
+    squared_z[stems] = 0  # a concept is never multiplied by itself
+
+    threshold = NormalDist().inv_cdf(FALSE_PRODUCT / 2 / squared_z.numel())
+    if squared_z.max() < threshold**2:
+        return None
+    stem, concept = divmod(int(squared_z.argmax()), k)
+    product = stems[stem].clone()
+    product[concept] = True
+    return product
+
+
+def _stems(rule: ConceptRule) -> Tensor:
+    """Return masks (stems, k) of the rule's products, then of single concepts, then of pairs.
+
+    Pairs are there for parity, where three concepts matter and no two of them do.
+    """
+    k = len(rule.base_rates)
+    strongest_first = rule.weights[1 : 1 + k].norm(dim=1).argsort(descending=True)
+    singles = functional.one_hot(strongest_first[:MOST_STEMS], k).bool()
+    pairs = [first | second for first, second in combinations(singles[:20], 2)]
+    return torch.vstack([rule.products, singles, *pairs])[:MOST_STEMS]
+
+
+@small_fits()
+def fit_weights(rule: ConceptRule, logits: Tensor, rows: Split) -> Anchor:
+    """Join a rule to a model's `logits`, on `rows` that the model has not learned by heart."""
+    concepts, labels = torch.tensor(rows.c), torch.tensor(rows.y)
+    from_concepts = rule(concepts)
+    both = torch.stack([from_concepts, centred_logits(logits.float())], 2)  # (rows, classes, 2)
+    rule_alone = torch.tensor([1.0, 0.0])  # which stands where the rows say little
+
+    def loss(weights: Tensor) -> Tensor:
+        misfit = functional.cross_entropy(both @ weights, labels, reduction="sum")
+        return (misfit + 0.5 * (weights - rule_alone).square().sum()) / len(labels)
+
+    weights = _minimised(loss, rule_alone)
+    together = both @ weights
+    alpha = _fit_alpha(from_concepts, together)
+    return Anchor(
+        rule,
+        rule_weight=weights[0].clone(),
+        model_weight=weights[1].clone(),
+        alpha=alpha,
+        intercept=(together - alpha * from_concepts).mean(0),
+    )
+
+
+def _fit_alpha(from_concepts: Tensor, together: Tensor) -> Tensor:
+    """Return the alpha at which what-ifs are right on average.
+
+    Give one row's concepts to many other rows, each with its own residual. The mean of their
+    answers should then be the rule's p(y | c) for those concepts.
+    """
+    rows = len(together)
+    generator = torch.Generator().manual_seed(0)
+    asked = torch.randperm(rows, generator=generator)[:ASKED_ROWS]
+    others = torch.randint(rows, (OTHER_ROWS, len(asked)), generator=generator)
+    wanted = from_concepts[asked].softmax(1)
+    start, change = together[others], from_concepts[asked] - from_concepts[others]
+
+    def loss(alpha: Tensor) -> Tensor:
+        mean_answer = (start + alpha * change).softmax(2).mean(0)
+        misfit = (mean_answer - wanted).square().sum()
+        return (misfit + 0.01 * (alpha - 1).square()) / len(asked)
+
+    return _minimised(loss, torch.tensor(1.0))
+
+
+@small_fits()
+def _fit_reader(head_input: np.ndarray, true_concepts: np.ndarray) -> Tensor:
+    """Return the weights (1 + width, k) of a logistic regression for each concept."""
+    inputs, concepts = torch.tensor(head_input), torch.tensor(true_concepts)
+    centre = inputs.mean(0)
+    spread = (inputs - centre).square().mean().sqrt().clamp(min=1e-6)
+    scaled, is_known = (inputs - centre) / spread, ~concepts.isnan()
+
+    def loss(weights: Tensor) -> Tensor:
+        misfit = functional.binary_cross_entropy_with_logits(
+            weights[0] + scaled @ weights[1:], concepts.nan_to_num(), is_known, reduction="sum"
+        )
+        return (misfit + 0.5 * weights.square().sum()) / len(inputs)
+
+    weights = _minimised(loss, torch.zeros(1 + len(centre), concepts.shape[1]))
+    slopes = weights[1:] / spread
+    return torch.vstack([weights[0] - centre @ slopes, slopes])
+
+
+@torch.enable_grad()
+def _minimised(loss: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
+    """Return the weights at which a smooth loss is lowest."""
+    weights = start.clone().requires_grad_()
+    optimiser = torch.optim.LBFGS(
+        [weights], max_iter=STEPS, tolerance_change=1e-7, line_search_fn="strong_wolfe"
+    )
+
+    def evaluate() -> Tensor:
+        optimiser.zero_grad()
+        value = loss(weights)
+        value.backward()
+        return value.detach()
+
+    optimiser.step(evaluate)
+    return weights.detach()
+
+
+def at_most(count: int, rows: Split, seed: int) -> Split:
+    """Return all the rows, or `count` random ones if there are more."""
+    if len(rows) <= count:
+        return rows
+    return rows[np.sort(np.random.default_rng(seed).permutation(len(rows))[:count])]
