@@ -7,5 +7,4 @@ RUN_FILES = LAYOUT, MODEL, METRICS, SPLITS, PAGE = (
     "splits.csv",
     "audit.html",
 )
-ANCHOR = "anchor.safetensors"  # only in the folders of earlier releases
 COMPARISON_FILES = COMPARISON_TABLE, COMPARISON_PAGE = "comparison.csv", "comparison.html"

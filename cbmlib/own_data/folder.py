@@ -12,7 +12,7 @@ from cbmlib.data.layout import Layout
 from cbmlib.errors import CbmlibError
 from cbmlib.models import ConceptModel, load, save
 from cbmlib.models.storage import stored_checksum, with_weights
-from cbmlib.own_data import ANCHOR, LAYOUT, METRICS, MODEL
+from cbmlib.own_data import LAYOUT, METRICS, MODEL
 from cbmlib.tables.columns import Column
 from cbmlib.tables.encodings import WESTERN
 
@@ -28,23 +28,6 @@ def save_folder(folder: Path, model: ConceptModel, layout: Layout) -> str:
     checksum = _checksum(stored, folder)
     (folder / LAYOUT).write_text(json.dumps(stored | {"checksum": checksum}, indent=1) + "\n")
     return checksum
-
-
-def save_anchor(folder: Path, anchor: ConceptModel) -> None:
-    """After `save_folder`, since it notes whose anchor it is."""
-    anchor.provenance["anchor_of"] = stored_checksum(folder / MODEL)
-    save(anchor, folder / ANCHOR)
-
-
-def load_anchor(folder: Path, device: str) -> ConceptModel:
-    if (path := folder / ANCHOR).is_file():
-        anchor = load(path, device)
-        if anchor.provenance.get("anchor_of") == stored_checksum(folder / MODEL):
-            return anchor
-    raise CbmlibError(
-        f"{path} is missing or from another run, and earlier releases wrote none. Train again, or "
-        "leave --anchored out."
-    )
 
 
 def _checksum(stored: dict[str, Any], folder: Path) -> str:
