@@ -15,6 +15,7 @@ from cbmlib import cache
 from cbmlib.data import ConceptData
 from cbmlib.environment import output_folder, parse_cap, parse_scale, parse_seeds
 from cbmlib.errors import CbmlibError
+from cbmlib.features import frozen
 from cbmlib.interventions import Expert
 from cbmlib.measures import Sample
 from cbmlib.models import ConceptModel, Settings
@@ -27,6 +28,7 @@ from cbmlib.runs.grid import Grid, Plan
 from cbmlib.runs.results import VALIDATION_AREA, Results, Variant, as_text, variant
 from cbmlib.runs.workers import RunsFailed, Workers
 from cbmlib.scoring import trivial_accuracies
+from cbmlib.training.anchoring import anchor_for
 from cbmlib.training.checkpoints import rows_key
 from cbmlib.training.defaults import completed
 from cbmlib.tuning import LINT, Choice, search
@@ -230,11 +232,16 @@ class Study(Outputs):
     def models(
         self, data: ConceptData, model: str | Variant, seeds: int | Sequence[int] | None = None
     ) -> list[ConceptModel]:
-        """The trained model for each of the study's seeds, or for each of `seeds`."""
+        """Return the trained model, with its anchor, for each seed of the study or of `seeds`."""
         self._enter(data)
         settings = self.settings(data, model)
         wanted = self.seeds if seeds is None else parse_seeds(seeds)
-        return self._grid.models(data, variant(model), settings, wanted, self.device)
+        networks = self._grid.models(data, variant(model), settings, wanted, self.device)
+        # Only a what-if needs an anchor, so a grid's runs neither fit nor cache one.
+        inputs = data if settings.backbone else frozen(data, self.device, settings.last_block)
+        for network, seed in zip(networks, wanted, strict=True):
+            network.anchor = anchor_for(network, inputs, seed)
+        return networks
 
     def explain(
         self, claims: Sequence[Claim], factors: Sequence[Factor], run: Runner | None = None

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Split, keep_groups, load
-from cbmlib.interventions import Expert, intervention_curve
+from cbmlib.interventions import Expert, intervention_curve, what_if
 from cbmlib.measures import clm, leakage
 from cbmlib.models import Settings, predict
 from cbmlib.report import paper1, paper2
@@ -182,3 +182,13 @@ def test_leakage_keeps_patients_whole_and_names_its_estimator(tmp_path):
     table = results.table().query("metric == 'leakage'").set_index("estimator")["value"]
     nested = results["ward", "cem", "leakage", "nested"].mean
     assert table.to_dict() == {"predictor": ours.mean, "nested": nested} and nested != ours.mean
+
+
+@pytest.mark.slow
+def test_a_studys_models_answer_what_ifs_without_options(easy, cache):
+    rows = easy["test"]
+    for _ in ("trained", "read from the cache"):
+        study = Study("test", seeds=1, jobs=1)
+        (model,) = study.models(easy, variant("hybrid-cbm", epochs=30, learning_rate=0.02))
+        answers = what_if(model, rows.x, {"a": 1}).argmax(1)
+        assert np.mean(answers == 2 + rows.c[:, 1]) > 0.9  # the label is a and b in binary

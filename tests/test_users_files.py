@@ -96,6 +96,22 @@ def test_an_audits_page_replaces_no_table(cli, rows):
     assert contents(".") == before
 
 
+@pytest.mark.slow
+def test_predictions_replace_no_input_but_do_replace_earlier_ones(cli, rows):
+    assert cli(*TRAIN, "--out=run")[0] == 0
+    Path("new").mkdir()
+    rows[["id", "x0"]].to_csv("new/test.csv", index=False)
+    rows[["id", "x1"]].to_csv("more.csv", index=False)
+    os.link("new/test.csv", "link.csv")
+    predict = ("predict", "run", "new", "--join=more.csv", "--overwrite", "--out")
+    before = contents(".")
+    for target in ("more.csv", "new/test.csv", "link.csv", *(f"run/{n}" for n in RUN_FILES)):
+        assert "the input" in cli(*predict, target)[0]
+    assert contents(".") == before
+    for _ in range(2):
+        assert cli(*predict, "run/predictions.csv")[0] == 0
+
+
 def test_a_file_that_no_option_names_is_an_input_once_it_is_read():
     Path("photos").mkdir()
     for name in ("read.png", "other.png"):
