@@ -56,6 +56,19 @@ def test_rows_without_a_group_are_each_their_own(rng):
     assert len(set(units)) == rows["code"].nunique() + rows["code"].isna().sum()
 
 
+def test_letter_case_does_not_part_a_group(rng):
+    rows = worlds.patients(rng, count=30, each=8)
+    spelt = rows.assign(code=rng.choice(["p", "P"], len(rows)) + rows["code"].astype(str))
+    assert stops(spelt)
+    assert not is_parted(from_table(spelt, **ROLES, group="code"), rows["code"])
+
+
+def test_an_id_that_a_wildcard_passes_over_is_unused(rng):
+    rows = worlds.patients(rng).rename(columns={"code": "lesion_id"})
+    with pytest.raises(CbmlibError, match="--group 'lesion_id'"):
+        from_table(rows, "y", "c", features="*")
+
+
 def test_the_patient_is_named_rather_than_their_visit_or_their_age(rng):
     rows = worlds.patients(rng, count=60, each=8)
     rows["visit"] = 2 * rows["code"] + rows.groupby("code").cumcount() // 4

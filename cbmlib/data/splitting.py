@@ -1,6 +1,7 @@
 """Which of a table's rows train, validate and test."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -68,7 +69,7 @@ def split_rows(
 
 def _read_groups(table: Table, column: str) -> np.ndarray:
     """Return a number for each row's group. A row whose group is blank is a group by itself."""
-    states = read_states(table, column)
+    states = read_states(replace(table, letter_case="ignore"), column)
     groups = pd.factorize(states)[0]
     is_blank = (states == "").to_numpy()
     if is_blank.all():
