@@ -129,6 +129,18 @@ def test_your_own_model_is_as_right_with_fit_anchor(rule):
     assert_right(lambda changes: what_if(oracle, test.x, changes, **options), made)
 
 
+@pytest.mark.parametrize("squash", [torch.sigmoid, torch.clone], ids=["probability", "logit"])
+def test_one_rows_output_between_0_and_1_is_read_as_the_models_other_outputs_are(squash):
+    data = world("sum").data
+    row = np.zeros((1, data["val"].x.shape[1]))
+
+    def own_model(x, concepts, mask):
+        return squash(x[:, 0] + 0.4)
+
+    unchanged = what_if(own_model, row, {}, anchor=fit_anchor(data))
+    assert unchanged[0, 1] == pytest.approx(1 / (1 + np.exp(-0.4)), abs=1e-5)
+
+
 def test_the_rule_takes_the_products_that_the_label_needs_and_no_others():
     def products(rule):
         return [row.nonzero().flatten().tolist() for row in fit_rule(world(rule).data).products]

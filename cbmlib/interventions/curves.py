@@ -179,14 +179,21 @@ def _with_errors(
 
 
 def decoders(
-    model: ConceptModel | foreign.Model, split: Split, classes: int, image_size: int | None
+    model: ConceptModel | foreign.Model,
+    split: Split,
+    classes: int,
+    image_size: int | None,
+    trial_rows: Split | None = None,
 ) -> Iterator[tuple[slice, Decode, Code | None]]:
-    """For each batch: its rows, its logits under any intervention, and a cbmlib model's code."""
+    """Yield each batch's rows, its logits under any intervention, and a cbmlib model's code.
+
+    Whether a user's model gives probabilities is judged on `trial_rows`, or else on the split.
+    """
     if isinstance(model, ConceptModel):
         for rows, code in encoded(model, split.x):
             yield rows, partial(model.decode, code), code
     else:
-        as_probabilities = foreign.gives_probabilities(model, split, image_size)
+        as_probabilities = foreign.gives_probabilities(model, trial_rows or split, image_size)
         for rows, x in foreign.batches(split, image_size):
             yield rows, partial(foreign.logits_of, model, classes, as_probabilities, x), None
 

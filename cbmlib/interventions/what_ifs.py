@@ -103,20 +103,15 @@ def what_if(
             "(rows, k), that is dict(zip(concept_names, c.T))."
         )
     joined = chosen_anchor(model, answer, anchor)
-    inputs: Any
-    if isinstance(model, ConceptModel):
-        spec, inputs, image_size = model.spec, as_inputs(model, x), None
-    elif anchor:
-        spec, inputs, image_size = _names_of(anchor.data), x, anchor.data.image_size
-    else:
-        raise CbmlibError("For your own model's own answer, call it with the changed concepts.")
-    before = intervention_table(spec, len(inputs), known or {})
-    after = intervention_table(spec, len(inputs), changes)
     if not isinstance(model, ConceptModel):
-        before, after = (_with_one_state(spec, table, before) for table in (before, after))
-        _require_known_concepts(spec, before, after)
+        if anchor is None:
+            raise CbmlibError("For your own model's own answer, call it with the changed concepts.")
+        return _of_your_model(model, x, changes, known or {}, anchor.data, joined, keep)
+    inputs = as_inputs(model, x)
+    before = intervention_table(model.spec, len(inputs), known or {})
+    after = intervention_table(model.spec, len(inputs), changes)
     rows = Split(inputs, before, np.zeros(len(inputs), int))
-    return answers(model, rows, spec.classes, after[None], joined, [keep], image_size)[0, 0]
+    return answers(model, rows, model.spec.classes, after[None], joined, [keep])[0, 0]
 
 
 def fit_anchor(
@@ -184,13 +179,14 @@ def answers(
     anchor: Anchor | None = None,
     keeps: Sequence[float] = (1.0,),
     image_size: int | None = None,
+    trial_rows: Split | None = None,
 ) -> np.ndarray:
     """Return probabilities (keeps, sets, rows, classes) for each set of `changes` (sets, rows, k).
 
     They are the model's own answers, unless an anchor is given. `rows.c` holds what is known.
     """
     batches = []
-    for batch, decode, code in decoders(model, rows, classes, image_size):
+    for batch, decode, code in decoders(model, rows, classes, image_size, trial_rows):
         tables = np.vstack([rows.c[None, batch], changes[:, batch]])
         known, *sets = torch.tensor(tables, device=code.logits.device if code else "cpu")
         if isinstance(model, ConceptModel) and code:
@@ -254,22 +250,32 @@ def _overwritten(concepts: Tensor, values: Tensor) -> Tensor:
     return torch.where(values.isnan(), concepts, values)
 
 
-def _names_of(data: ConceptData) -> Spec:
-    """Return a spec with the data's concepts and classes, by which changes are read."""
-    return Spec("", 0, list(data.concept_names), list(data.class_names), Settings(), data.competing)
-
-
-def _with_one_state(spec: Spec, table: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Return the table with each partly given category completed, by the known state if it can."""
-    return one_state(spec, torch.tensor(table), torch.tensor(known).nan_to_num(0.5)).numpy()
-
-
-def _require_known_concepts(spec: Spec, before: np.ndarray, after: np.ndarray) -> None:
-    """Raise if a concept is changed whose present value is given for no row."""
-    is_missing = np.isnan(before).all(0) & ~np.isnan(after).all(0)
+def _of_your_model(
+    model: foreign.Model,
+    x: Any,
+    changes: Corrections,
+    known: Corrections,
+    data: ConceptData,
+    anchor: Anchor | None,
+    keep: float,
+) -> np.ndarray:
+    """Return `what_if` for a user's callable, whose concepts and classes are those of `data`."""
+    names = list(data.concept_names)
+    spec = Spec("", 0, names, list(data.class_names), Settings(), data.competing)
+    before = torch.tensor(intervention_table(spec, len(x), known))
+    after = torch.tensor(intervention_table(spec, len(x), changes))
+    likelier = before.nan_to_num(0.5)
+    before, after = one_state(spec, before, likelier), one_state(spec, after, likelier)
+    is_missing = before.isnan().all(0) & ~after.isnan().all(0)
     if is_missing.any():
+        missing = names[is_missing.int().argmax()]
         raise CbmlibError(
             "A what-if on your own model needs each row's present concepts, true or as your model "
-            f"predicts them. Give them as `known`, which lacks "
-            f"{spec.concept_names[is_missing.argmax()]!r}."
+            f"predicts them. Give them as `known`, which lacks {missing!r}."
         )
+    rows = Split(x, before.numpy(), np.zeros(len(x), int))
+    trial_rows = at_most(MODEL_ROWS, data["val"], seed=0)  # a few rows' logits may lie in 0 to 1
+    sets = after[None].numpy()
+    return answers(model, rows, spec.classes, sets, anchor, [keep], data.image_size, trial_rows)[
+        0, 0
+    ]
