@@ -312,3 +312,9 @@ def test_codes_for_splits_are_read_where_they_are_plain(name, codes, counts, exp
 def test_codes_in_doubt_get_a_line_that_converts_them(name, codes, counts, rng):
     with pytest.raises(CbmlibError, match=r"train, val or test.*\.replace\("):
         from_table(with_split(rng, name, codes, counts), **ROLES, split=name)
+
+
+def test_a_blank_among_codes_is_the_line_to_mend(rng):
+    rows = with_split(rng, "split", [0, 1, 2, np.nan], [40, 10, 49, 1])
+    with pytest.raises(CbmlibError, match=r"has a blank under 'split'.*remove that line"):
+        from_table(rows, **ROLES, split="split")

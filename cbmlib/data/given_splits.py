@@ -29,12 +29,13 @@ def given_splits(table: Table, column: str | None) -> pd.Series | None:
 def _from_column(cells: pd.Series, notes: list[str]) -> pd.Series:
     keys = cells.map({cell: key_of(cell) for cell in cells.unique()})
     counts = keys.value_counts().sort_index()
+    counts = counts.loc[[key.isdigit() or key in YES_NO for key in counts.index]]  # of the codes
     title = re.findall(r"[a-z]+", re.sub(r"(?=[A-Z][a-z])", " ", str(cells.name)).lower())
     codes = _flags(counts, title) or _numbered(counts, title)
     if codes:
         meanings = ", ".join(f"{code} as {name}" for code, name in codes.items())
         notes.append(f"Under {cells.name!r}, the splits were read so: {meanings}.")
-    names = keys.map(codes or SPLITS)
+    names = keys.map(SPLITS | codes)
     fix = (
         "Write the splits out, as with pandas: "
         f"rows[{cells.name!r}] = rows[{cells.name!r}].replace({{0: 'train', 1: 'val', 2: 'test'}})"
