@@ -81,8 +81,9 @@ def tune(
     5.0
     """
     recipe, seeds = recipe_of(model), parse_seeds(seeds)
-    tried = candidates(data, {"lint_weight": LINT_WEIGHT * model.endswith(LINT)} | settings)
-    data = data if tried[0].backbone else frozen(data, device, tried[0].last_block)
+    stated = Settings(**{"lint_weight": LINT_WEIGHT if model.endswith(LINT) else 0} | settings)
+    data = data if stated.backbone else frozen(data, device, stated.last_block)
+    tried = candidates(data, stated.stated())
     weights = data.backbone.file if data.backbone and tried[0].backbone else None
     responds, models = RECIPES[recipe].learns_concepts or tried[0].lint_weight, {}
     bar = progress(None, f"training {model}", total=len(tried) * len(seeds))

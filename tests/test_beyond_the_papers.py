@@ -13,7 +13,7 @@ from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Split, load
 from cbmlib.models import RECIPES, ConceptModel, Settings, decompose, predict, without_residual
 from cbmlib.models.benign_cem import SMOOTHING
-from cbmlib.models.inference import reasons
+from cbmlib.models.reasons import reasons
 from cbmlib.training import train
 
 pytestmark = pytest.mark.slow
@@ -67,7 +67,7 @@ def test_the_share_and_the_reasons_are_parts_of_the_lead(benign, half):
         assert parts.residual_share[row] == pytest.approx(
             abs(own) / (abs(own) + abs(named)), abs=1e-3
         )
-        assert why.concepts[row].sum() == pytest.approx(named, abs=1e-3)
+        assert why.parts[row].sum() == pytest.approx(named, abs=1e-3)
         assert why.rest[row] == pytest.approx(own + bias, abs=1e-3)
 
 
@@ -78,7 +78,7 @@ def test_idle_concepts_get_no_credit_for_a_common_class():
     data = ConceptData("rare", splits, [*"abc"], ["no", "yes"])
     model = train("benign-cem", data, SETTINGS.changed(epochs=10, monitor="loss"))
     assert decompose(model, x[2700:]).residual_share.mean() > 0.85
-    assert np.abs(reasons(model, x[2700:]).concepts.mean(0)).max() < 0.3  # the prior is 2.2
+    assert np.abs(reasons(model, x[2700:]).parts.mean(0)).max() < 0.3  # the prior is 2.2
 
 
 def test_the_residual_holds_what_the_concepts_lack_and_can_be_switched_off(benign, half):

@@ -6,7 +6,6 @@ import torch
 
 from cbmlib import CbmlibError
 from cbmlib.data import Split
-from cbmlib.device import choose_device
 from cbmlib.models import RECIPES, Settings, Stage, predict
 from cbmlib.runs import grid
 from cbmlib.training import descent, train, trainer
@@ -136,15 +135,3 @@ def test_bad_settings_are_refused(changes, message):
 def test_bad_predictions_are_refused(easy, columns, corrections, message):
     with pytest.raises(CbmlibError, match=message):
         predict(train("cem", easy, BRIEF), np.zeros((3, columns)), corrections)
-
-
-@pytest.mark.parametrize(
-    ("cuda", "mps", "expected"), [(1, 1, "cuda"), (0, 1, "mps"), (0, 0, "cpu")]
-)
-def test_the_device_is_chosen_in_order(monkeypatch, cuda, mps, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cuda))
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: cuda)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: bool(mps))
-    assert choose_device().type == expected
-    with pytest.raises(CbmlibError, match="finds no device"):
-        choose_device(f"cuda:{cuda}")

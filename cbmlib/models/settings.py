@@ -41,6 +41,7 @@ _widths = _check(
     lambda x: isinstance(x, tuple | list) and all(map(_is_count, x)),
     lambda x: tuple(map(int, x)),
 )
+_scaling = _check("True or False, or 'wide'", lambda x: isinstance(x, bool) or x == "wide")
 _LIKE: dict[type, Check] = {  # for an option that is declared by its default alone
     bool: flag,
     int: _check("a whole number, like its default", lambda x: isinstance(x, Integral), int),
@@ -84,7 +85,8 @@ class Settings:
     image_size: Annotated[int, count] = 299  # the backbone's input, in pixels
     last_block: Annotated[bool, flag] = False  # fine-tune that part alone of the data's ResNet
     hidden: Annotated[tuple[int, ...], _widths] = ()  # of a trainable encoder
-    standardise: Annotated[bool, flag] = True  # by each column's training mean and deviation
+    # By each column's training mean and deviation. `training.scaling` says what "wide" does.
+    standardise: Annotated[bool | str, _scaling] = True
     dropout: Annotated[float, _rate] = 0.0  # on the inputs
     embedding_size: Annotated[int, count] = 16  # m
     head: Annotated[str, one_of("linear", "prototype")] = "linear"
@@ -95,8 +97,8 @@ class Settings:
     randint: Annotated[float, share] = 0.25  # RandInt's chance of intervening on a concept
     use_randint: Annotated[bool, flag] = False  # RandInt by row; CEM has its own regardless
     fixed_logits: Annotated[bool, flag] = False  # intervene on a score with -5 or +5
-    # The optimiser. SGD has momentum, and a rate that falls on a plateau.
-    optimiser: Annotated[str, one_of("adamw", "sgd")] = "adamw"
+    # The optimiser. `training.optimisers` describes the three.
+    optimiser: Annotated[str, one_of("adamw", "scaled-adamw", "sgd")] = "adamw"
     learning_rate: Annotated[float, positive] = 1e-3
     weight_decay: Annotated[float, weight] = 4e-5
     batch_size: Annotated[int, count] = 128
@@ -133,8 +135,13 @@ class Settings:
 
     def changed(self, **changes: Any) -> "Settings":
         """A copy with other values for some settings."""
-        own = {name: getattr(self, name) for name in self.given if name in SHARED}
-        return Settings(options=self.options, **own | changes)
+        shared = {name: value for name, value in self.stated().items() if name in SHARED}
+        return Settings(options=self.options, **shared | changes)
+
+    def stated(self) -> dict[str, Any]:
+        """Return the settings that were given a value, even if that was the default, by name."""
+        shared = {name: getattr(self, name) for name in SHARED if name in self.given}
+        return shared | dict(self.options)
 
     def as_dict(self) -> dict[str, Any]:
         """Every setting's value by name, with the options of all recipes."""

@@ -15,6 +15,7 @@ from cbmlib.models import ConceptModel, Stage
 from cbmlib.models.base import Batch
 from cbmlib.training.batches import Rows
 from cbmlib.training.losses import rarity_weights, task_logits, total_loss
+from cbmlib.training.optimisers import new_optimiser
 
 PLATEAU = 10  # epochs without a lower training loss, after which SGD's rate falls to a tenth
 
@@ -40,13 +41,9 @@ class Descent:
         if "encoder" in stage.learns:
             self.learners.append(model.backbone)
         model.requires_grad_(False)
-        parameters = self.learners.requires_grad_().parameters()
-        rate, decay = stage.learning_rate or settings.learning_rate, settings.weight_decay
-        self.optimiser: torch.optim.Optimizer = (
-            torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay, fused=True)
-            if settings.optimiser == "sgd"
-            else torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
-        )
+        self.learners.requires_grad_()
+        rate = stage.learning_rate or settings.learning_rate
+        self.optimiser = new_optimiser(self.learners, settings, rate)
         self.schedule = ReduceLROnPlateau(self.optimiser, patience=PLATEAU)
         self.progress = Progress()
 

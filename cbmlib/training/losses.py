@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from cbmlib.models import Code, ConceptModel, Stage
 from cbmlib.models.base import Batch
-from cbmlib.models.foreign import Model, class_logits, plain
+from cbmlib.models.foreign import Model, call, class_logits, plain
 from cbmlib.models.information import fused_cs_qmi, gram
 
 
@@ -32,7 +32,8 @@ def intervention_loss(model: Model, x: Any, concepts: Tensor, labels: Tensor) ->
     Parameters
     ----------
     model : callable
-        `model(x, concepts, mask)` gives class logits, with the concepts set where the mask is.
+        `model(x, concepts, mask)` gives class logits or probabilities, with the concepts set where
+        the mask is.
     x : (rows, ...)
     concepts : (rows, k)
         The true concepts. A blank one, NaN, is left as the model predicts it.
@@ -50,8 +51,8 @@ def intervention_loss(model: Model, x: Any, concepts: Tensor, labels: Tensor) ->
     0.0
     """
     every_known_concept = ~concepts.isnan()
-    logits = model(x, concepts.nan_to_num(), every_known_concept)
-    return task_loss(class_logits(logits, len(labels)), labels.long().flatten())
+    output = call(model, x, concepts.nan_to_num(), every_known_concept)
+    return task_loss(class_logits(output, len(labels)), labels.long().flatten())
 
 
 def randint_mask(concepts: Tensor, chance: float = 0.25, by_row: bool = True) -> Tensor:
