@@ -29,13 +29,13 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
             warnings.warn(f"The CPU is used. {obstacle}", Note, stacklevel=1)
         return torch.device("cpu" if obstacle else "cuda")
     counts = {
-        "cpu": lambda: 1,
-        "cuda": lambda: torch.cuda.device_count() if torch.cuda.is_available() else 0,
-        "mps": torch.backends.mps.is_available,
+        "cpu": 1,
+        "cuda": torch.cuda.device_count() if kind == "cuda" and torch.cuda.is_available() else 0,
+        "mps": int(torch.backends.mps.is_available()),
     }
     if kind not in counts or (index and not index.isdigit()):
         raise CbmlibError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
-    if int(index or 0) >= counts[kind]():
+    if int(index or 0) >= counts[kind]:
         obstacle = _cuda_obstacle() if kind == "cuda" else None
         advice = f"{obstacle} Otherwise use auto or cpu." if obstacle else "Use auto or cpu."
         raise CbmlibError(f"PyTorch finds no device {str(name)!r} on this machine. {advice}")
