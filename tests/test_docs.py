@@ -16,7 +16,7 @@ from cbmlib.cli import app
 from cbmlib.models import RECIPES, Settings, settings
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), ROOT / "data" / "README.md", *(ROOT / "docs").glob("*.md")])
 REPRODUCTION = {"runs", "report", "study", "scorecard", "edit_study", "reproduce", "publish"}
 
 
