@@ -3,7 +3,9 @@
 import io
 import json
 import shutil
+import sys
 from dataclasses import replace
+from importlib import metadata
 
 import encoders
 import numpy as np
@@ -19,6 +21,7 @@ from cbmlib.data import ConceptData, Images, Split, Texts, from_table
 from cbmlib.data.backbone import Backbone
 from cbmlib.features import extract, features_of, frozen, frozen_as_for
 from cbmlib.models import Settings, load, predict, save
+from cbmlib.models.storage import packed, unpacked
 from cbmlib.runs.grid import Grid
 from cbmlib.runs.results import variant
 from cbmlib.runs.workers import Workers
@@ -246,7 +249,8 @@ def test_an_encoders_own_code_is_never_run(place, tmp_path):
         (folder / "modules.json").write_text(json.dumps([module]))
     else:
         classes = {"AutoConfig": "custom.Config", "AutoModel": "custom.Model"}
-        (folder / "config.json").write_text(json.dumps({"model_type": "x", "auto_map": classes}))
+        config = {"model_type": "custom", "auto_map": classes, "image_size": 32}
+        (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(CbmlibError, match="brings its own code"):
         features(TEXTS if reads_text else IMAGES, folder)
     assert not (tmp_path / "ran").exists()
@@ -310,6 +314,24 @@ def test_a_fine_tuned_model_no_longer_needs_its_encoders_folder(write_encoder, t
     shutil.rmtree(folder)
     loaded = load(tmp_path / "model")
     assert np.array_equal(predict(loaded, IMAGES).logits, predict(model, IMAGES).logits)
+
+
+def test_a_fine_tuned_model_names_the_transformers_that_knows_its_tensors(tmp_path):
+    settings = ONE_STEP.changed(backbone=str(encoders.vit(tmp_path / "vit")), image_size=32)
+    weights, header = packed(train("cem", dataset(IMAGES), settings))
+    renamed = {name.replace("embeddings", "tables"): tensor for name, tensor in weights.items()}
+    with pytest.raises(CbmlibError, match=f"transformers=={metadata.version('transformers')}"):
+        unpacked(renamed, header)
+
+
+def test_a_plain_install_is_told_what_to_install(tmp_path, monkeypatch):
+    folders = encoders.vit(tmp_path / "vit"), encoders.bert(tmp_path / "bert")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+    for x, folder in zip((IMAGES, TEXTS), folders, strict=True):
+        with pytest.raises(CbmlibError, match="extra `text`"):
+            features(x, folder)
+    assert len(features(IMAGES, encoders.timm_network(tmp_path / "timm"), 16)) == 4
 
 
 def test_extract_takes_the_backbone_and_size_of_the_table(tmp_path):

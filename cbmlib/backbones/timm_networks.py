@@ -14,6 +14,7 @@ from cbmlib.data.backbone import Backbone, hub_name
 from cbmlib.errors import CbmlibError
 
 INPUT_KEYS = ("mean", "std", "interpolation", "input_size", "fixed_input_size")
+LOADING_ARGUMENTS = ("pretrained", "checkpoint", "cache_dir")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # as timm saves them
 _UNREADABLE = (OSError, EOFError, RuntimeError, TypeError, SafetensorError, pickle.UnpicklingError)
 
@@ -54,11 +55,11 @@ class TimmBlueprint:
 
     def _at_its_own_size(self, backbone: Backbone) -> nn.Module:
         if backbone.file:
-            return pretrained(self.architecture, backbone.file, **self.arguments)
+            return pretrained(self.architecture, backbone.file, self.arguments)
         if backbone.folder:
             files = [Path(backbone.source()) / name for name in WEIGHT_FILES]
             file = next(filter(Path.is_file, files), files[0])
-            return pretrained(self.architecture, file, **self.arguments)
+            return pretrained(self.architecture, file, self.arguments)
         is_listed = backbone.blueprint is None
         return pretrained(self.architecture if is_listed else f"hf-hub:{backbone.source()}", None)
 
@@ -75,8 +76,7 @@ class TimmBlueprint:
         if self._needs_rebuilding(size):
             options["img_size"] = size
         try:
-            options = self.arguments | options | {"num_classes": 0}
-            return timm.create_model(self.architecture, **options)
+            return _created(self.architecture, self.arguments, num_classes=0, **options)
         except (AssertionError, RuntimeError, TypeError, ValueError) as error:
             raise CbmlibError(
                 f"timm cannot build {self.architecture} for images of {size} pixels. Change "
@@ -107,17 +107,24 @@ def registered(name: str) -> TimmBlueprint:
     return TimmBlueprint(architecture, {}, _inputs_in(vars(config)) if config else {})
 
 
+def _created(name: str, arguments: dict[str, Any] | None, **options: Any) -> nn.Module:
+    """Call timm. The `arguments` come from a file, so they may not make it load anything."""
+    import timm
+
+    shape = {k: v for k, v in (arguments or {}).items() if not k.startswith(LOADING_ARGUMENTS)}
+    return timm.create_model(name, **shape | options)
+
+
 def _inputs_in(config: dict[str, Any]) -> dict[str, Any]:
     return {key: config[key] for key in INPUT_KEYS if key in config}
 
 
-def pretrained(name: str, weights: str | Path | None, **arguments: Any) -> nn.Module:
+def pretrained(
+    name: str, weights: str | Path | None, arguments: dict[str, Any] | None = None
+) -> nn.Module:
     """Return timm's network at its own size. Its weights are downloaded, or read from a file."""
-    import timm
-
     try:
-        options = arguments | {"num_classes": 0, "pretrained": weights is None}
-        network = timm.create_model(name, **options)
+        network = _created(name, arguments, num_classes=0, pretrained=weights is None)
     except Exception as error:  # the hub's client has many ways to fail
         raise CbmlibError(
             f"Cannot get the pretrained weights of {name} ({type(error).__name__}). "
@@ -138,7 +145,7 @@ def pretrained(name: str, weights: str | Path | None, **arguments: Any) -> nn.Mo
     # Only the classifier may be left over. A deeper network has all that a shallower one has.
     if left_over:
         with torch.random.fork_rng([]):
-            with_classifier = timm.create_model(name, **arguments | {"num_classes": 2})
+            with_classifier = _created(name, arguments, num_classes=2)
         if foreign := sorted(set(left_over) - set(with_classifier.state_dict())):
             raise CbmlibError(
                 f"{path} has {foreign[0]}, which {name} lacks, so it is another network's. "

@@ -51,6 +51,7 @@ class TransformersBlueprint:
 
     config: dict[str, Any]
     inputs: dict[str, Any]
+    version: str  # of transformers, which renames a network's tensors from time to time
 
     @classmethod
     def from_config(cls, config: dict[str, Any], source: str) -> "TransformersBlueprint":
@@ -61,10 +62,11 @@ class TransformersBlueprint:
                 f"{source} is a {config['model_type']} model, and not an encoder of images. Name "
                 "one as the backbone, such as facebook/dinov2-small."
             )
+        version = _transformers().__version__
         if Path(source).is_dir() and not any(Path(source).glob("*processor_config.json")):
             size = vision.get("image_size", 224)
-            return cls(config, {"input_size": (3, size, size)})
-        return cls(config, _inputs_of_processor(source))
+            return cls(config, {"input_size": (3, size, size)}, version)
+        return cls(config, _inputs_of_processor(source), version)
 
     def untrained(self, size: int) -> nn.Module:
         """Build the network with random weights. It takes images of any size."""
@@ -73,7 +75,19 @@ class TransformersBlueprint:
         model = transformers.AutoModel.from_config(
             config, trust_remote_code=False, dtype=torch.float32
         )
-        return TransformersNetwork(model)
+        network = TransformersNetwork(model)
+        network.register_load_state_dict_pre_hook(self._require_known_names)
+        return network
+
+    def _require_known_names(
+        self, network: nn.Module, stored: dict[str, Tensor], prefix: str, *_: object
+    ) -> None:
+        stored_names = {name for name in stored if name.startswith(prefix)}
+        if stored_names - set(network.state_dict(prefix=prefix)):
+            raise CbmlibError(
+                f"This model's backbone was fine-tuned under transformers {self.version}, which "
+                f"gave its tensors other names. Install transformers=={self.version} to open it."
+            )
 
     def pretrained(self, backbone: Backbone, size: int) -> nn.Module:
         """Build the network with the backbone's weights. It takes images of any size."""

@@ -81,14 +81,14 @@ class Backbone:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Backbone":
         """Return the backbone that a saved model stored."""
-        fields = {
+        fields: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in record.items()
         }
         if "fingerprint" not in record:  # format version 4
             fields["first_frame_on_white"] = True
             fields["own_inputs"] = record["own_inputs"] and not record["reads_text"]
-        return cls(**fields | {"file": None})
+        return replace(cls(**fields), file=None)
 
 
 def hub_name(name: str) -> str:

@@ -86,7 +86,7 @@ class SentenceEncoder(TextEncoder):
         if getattr(self.tokenizer, "pad_token", "") is None:  # as in GPT-2
             self.tokenizer.pad_token = self.tokenizer.eos_token
         for positions in _position_counts(network):  # a tokenizer's own limit may be missing
-            network.max_seq_length = min(network.max_seq_length, positions)
+            network.max_seq_length = min(network.max_seq_length or positions, positions)
         return network.eval()
 
     def vectors(self, texts: list[str], device: torch.device) -> np.ndarray:
