@@ -21,6 +21,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 from cbmlib.data import ConceptData, Images, Split, keep_groups, load
 from cbmlib.data.backbone import Backbone
@@ -52,7 +53,8 @@ def blood_cells() -> ConceptData:
     for column, concept in enumerate(concepts):
         groups.setdefault(concept.partition("=")[0], []).append(column)
     splits = {"train": train, "val": val, "test": val}
-    return ConceptData("wbcatt-incomplete", splits, list(concepts), list(classes), groups)
+    title = f"WBCAtt, {Image.open(folder / rows['path'].iloc[0]).width} px"
+    return ConceptData("wbcatt-incomplete", splits, list(concepts), list(classes), groups, title)
 
 
 def as_users_data(data: ConceptData) -> ConceptData:
@@ -97,7 +99,7 @@ def compare(data: ConceptData) -> pd.DataFrame:
         ],
     )  # fmt: skip
     rows = {"training_rows": len(data["train"]), "validation_rows": len(data["val"])}
-    return table.assign(seeds=SEEDS, **rows)
+    return table.assign(seeds=SEEDS, **rows, data=data.title)
 
 
 def main() -> None:

@@ -172,6 +172,7 @@ def test_a_crop_has_torchvisions_pixels(mirrored):
 def test_each_image_is_decoded_once_for_all_stages_and_epochs(colours, weights, monkeypatch):
     opened, open_image = [], Images.open
     monkeypatch.setattr(Images, "open", lambda *given: opened.append(1) or open_image(*given))
+    monkeypatch.setattr("cbmlib.training.trainer.anchor_for", lambda *_: None)  # it predicts
     train("hard-cbm", replace(colours, origin="test"), SETTINGS.changed(epochs=2), weights=weights)
     assert len(opened) == len(colours["train"]) + len(colours["val"])
 
