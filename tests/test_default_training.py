@@ -25,7 +25,8 @@ SEED = 7
 # A linear head on unbounded scores cannot express "all of these are above 0".
 READ_SCORES = {"independent-logit-cbm", "sequential-logit-cbm", "logit-cbm"}
 # These learn the label from the inputs or from embeddings, so 50 rare rows teach them less.
-LOOSELY_BOUND = {"black-box", "filtered-black-box", "beyond-cbm", "hybrid-cbm", "probcbm"}
+LOOSELY_BOUND = {"black-box", "filtered-black-box", "beyond-cbm", "probcbm"}
+LOOSELY_BOUND |= {"hybrid-cbm", "small-hybrid-cbm", "pcbm", "residual-pcbm"}
 
 
 @cache
@@ -75,6 +76,11 @@ def test_the_classifier_learns(task):
     rows = data["train"]
     classifier = ConceptClassifier("sequential-cbm").fit(rows.x, rows.y, concepts=rows.c)
     assert shortfall(task, classifier.predict(data["test"].x)) < 0.05
+
+
+def test_validation_rows_of_one_class_do_not_stop_training_at_its_start():
+    assert len(set(generated("60 rows", SEED)["val"].y)) == 1
+    assert shortfall("60 rows", trained_labels("probcbm", "60 rows")) < 0.15
 
 
 def test_a_study_learns(tmp_path):

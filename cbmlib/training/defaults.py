@@ -22,7 +22,7 @@ ON_EMBEDDINGS = ON_FEATURES.changed(standardise="wide", dropout=0.2)
 FINE_TUNING = OWN_DATA.changed(learning_rate=1e-4, batch_size=32, epochs=30, patience=5)
 LAST_BLOCK = OWN_DATA.changed(learning_rate=1e-3, batch_size=64, epochs=30, patience=5)
 ENCODERS = (), (128, 128)  # the values of `hidden` that a search tries
-HIDDEN_RATE = 0.001  # the learning rate with hidden layers
+HIDDEN_RATE, WIDE_HIDDEN_RATE = 0.001, 0.004  # the learning rates with hidden layers
 STEPS, MAX_EPOCHS = 5000, 1000  # that a stage may take on few rows, if the user chose shorter steps
 
 
@@ -33,9 +33,12 @@ def candidates(data: ConceptData, stated: dict[str, Any]) -> list[Settings]:
     if stated.get("last_block"):
         return [LAST_BLOCK.changed(**stated)]
     defaults = _defaults_for(frozen(data)["train"].x)
+    if len(np.unique(data["val"].y)) == 1:  # the best epoch might name that class for every row
+        defaults = defaults.changed(monitor="last")
+    hidden_rate = WIDE_HIDDEN_RATE if defaults.standardise == "wide" else HIDDEN_RATE
     tried = []
     for hidden in [stated["hidden"]] if "hidden" in stated else ENCODERS:
-        usual_rate = HIDDEN_RATE if hidden else defaults.learning_rate
+        usual_rate = hidden_rate if hidden else defaults.learning_rate
         settings = defaults.changed(**{"hidden": hidden, "learning_rate": usual_rate} | stated)
         is_slower = settings.learning_rate < usual_rate or settings.optimiser != defaults.optimiser
         if is_slower and "epochs" not in stated:
