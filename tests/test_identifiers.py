@@ -46,6 +46,12 @@ IDENTIFIERS = [
     ("X", np.r_[0:300, 0:100]),
     ("X", 10**9 + np.cumsum(RNG.integers(1, 1000, ROWS))),
     ("X", ["NA", *map(str, ROW[1:])]),
+    ("X", np.sort(np.r_[ROW[:-3], 5, 9, 11]) * 2),
+    ("X", ROW // 4 + 1),
+    ("X", RNG.permutation(ROW // 4)),
+    ("policy_number", RNG.choice(10**8, ROWS, replace=False)),
+    ("tag", [f"{a}-{b}-{a + b}" for a, b in RNG.integers(100, 999, (ROWS, 2))]),
+    ("person", cycled([a + b for a, b in product("王李张刘", "伟芳娜敏")])),
     ("record", RNG.choice(10**8, ROWS, replace=False)),
     ("patient_id", ROW % 6),
     ("PatientID", RNG.choice(10**8, ROWS, replace=False)),
@@ -83,6 +89,13 @@ MEASUREMENTS = [
     ("subject", cycled([f"{letter}ology" for letter in "abcdefghijklmno"])),
     ("city", cycled(["San Diego", "San Jose", "Santa Clara", "St Paul", "New York"])),
     ("shade", cycled([f"{a} {b}" for a, b in product(["Light", "Dark"], ["Red", "Blue", "Tan"])])),
+    ("year", 1600 + ROW),
+    ("weight_kg", RNG.permutation(ROWS) + 300),
+    ("timestamp", 10**9 + np.cumsum(RNG.integers(1, 1000, ROWS))),
+    ("X", RNG.integers(1, 80, ROWS)),
+    ("breed", cycled(UNUSUAL)),
+    ("tag", cycled([f"{name} Hospital" for name in UNUSUAL])),
+    ("owner", cycled([f"{n} Owner" for n in ("First", "Second", "Third", "Fourth", "Fifth")])),
     ("owner", cycled(["private", "company", "state"])),
 ]
 
@@ -98,6 +111,17 @@ def test_a_wildcard_passes_over_an_identifier(name, cells):
 @pytest.mark.parametrize(("name", "cells"), MEASUREMENTS)
 def test_a_wildcard_takes_a_measurement_or_a_category(name, cells):
     assert features_of(table(**{name: cells}))[0] == ["x0", "x1", name]
+
+
+def test_shuffled_numbers_with_gaps_are_ids_if_they_were_dealt_out_by_class():
+    rows = table()
+    places = rows["use"].rank(method="first").astype(int) - 1
+    numbers = 1000 + np.cumsum(RNG.integers(1, 6, ROWS))
+    assert features_of(rows.assign(X=numbers[places]))[0] == ["x0", "x1"]
+    turnover = (1e7 * rows["x0"] + ROW).astype(
+        int
+    )  # it decides the class, but has no reason to tie
+    assert features_of(rows.assign(X=turnover))[0] == ["x0", "x1", "X"]
 
 
 def test_naming_a_column_takes_it():

@@ -5,49 +5,28 @@ its values. A column is judged by its name and by its cells together.
 """
 
 import re
-import unicodedata
 
 import numpy as np
 import pandas as pd
 
+from cbmlib.tables import headers
+from cbmlib.tables.headers import words_of
+
 FEW_ROWS = 20  # below this, anything can look like a counter
 FEW_CODES = 10  # fewer different ids, such as a site's, are a category
-MANY_NAMES = 20, 50  # in a small table, and in a large one
+MANY_VALUES = 40  # fewer whole numbers that repeat are grades, and no running number
 MOST = 0.8
 
-PEOPLE = (
-    "annotator|applicant|author|caregiver|client|clinician|contact|customer|doctor|donor|driver|"
-    "employee|father|grader|inspector|manager|member|mother|nurse|observer|operator|owner|"
-    "participant|passenger|pathologist|patient|person|physician|player|radiologist|rater|reader|"
-    "respondent|reviewer|student|surgeon|teacher|technician|user"
-)
-RECORDS = (
-    "account|accession|case|encounter|entry|exam|image|invoice|item|line|obs|order|pat|phone|"
-    "record|row|sample|serial|specimen|study|subj|subject|ticket|transaction"
-)
-# These are matched against a column's name, in lower case and with a space between its words.
-ID_HEADER = re.compile(
-    rf"(.* )?(id|[epu]id|[gu]uid|identifier|mrn|ssn|seqn|barcode)|id (code|no|number|{PEOPLE})"
-    rf"|(.* )?({PEOPLE}|{RECORDS})( ?(id|no|nr|nbr|num|number|code|key|index|#))+"
-    r"|index|idx|row|accession|serial|phone|patient|subject|participant|user"
-)
-PERSON_ID_HEADER = re.compile(rf"({PEOPLE}|subject) ?id")
-POSSIBLE_ID_HEADER = re.compile(rf"id( .*|\d+)|.* id .*|{RECORDS}|{PEOPLE}|no|nr|key|code|ref|#")
-NAME_HEADER = re.compile(
-    rf"(.* )?((first|last|full|given|family|middle|maiden|fore|sur|nick|vor|nach|{PEOPLE}) ?name"
-    r"|e ?mail( address)?|prenom|apellidos?|фамилия|姓名|氏名)"
-)
-PERSON_HEADER = re.compile(rf"names?|nom|nombre|nome|who|.* by|(.* )?({PEOPLE})")
-SAINTS = frozenset(["saint", "san", "santa", "sao", "st"])  # these give their names to places
-
-FRACTION, WHOLE_NUMBER = r"[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?", r"-?[0-9]+(\.0+)?"
+FRACTION = r"[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?"
+WHOLE_NUMBER = r"-?[0-9]+(\.0+)?"
 EMAIL = r".*[^\s@]@[^\s@]+\.[^\W\d]{2,}\W*"
 TITLE = r"(dr|mr|mrs|ms|miss|prof|herr|frau)\b\.? .*"
-# Such as P0042, a UUID or a file's name, and not 5kg, 1e5 or 2024-05-01T12:00.
 CODE = (
-    r"(?![-+\d.,]+(e[-+]?\d+|[^\d]{1,5})$|\d{4}-\d\d-\d\d)(?=.*\d)(?=.*[a-z])[\w./\\#-]+"
-    r"|0\d{2,}|[a-z]{4,}"
+    r"(?![-+\d.,]+(e[-+]?\d+|[^\d]{1,5})$|\d{4}-\d\d-\d\d)"  # not 1e5, 5kg or 2024-05-01T12:00
+    r"(?=.*\d)(?=.*[a-z])[\w./\\#-]+"  # but P0042, a UUID or a file's name
+    r"|0\d{2,}|\d{3}-\d+-\d+|[a-z]{4,}"  # or 0042, 123-45-6789 or a user's handle
 )
+SAINTS = frozenset(["saint", "san", "santa", "sao", "st"])  # these give their names to places
 PARTICLES = frozenset(["al", "bin", "da", "de", "del", "der", "di", "la", "le", "van", "von"])
 # Common in many languages, and seldom a word for anything else.
 GIVEN_NAMES = frozenset(
@@ -72,96 +51,106 @@ GIVEN_NAMES = frozenset(
 )
 
 
-def identifying(cells: pd.Series) -> str | None:
+def identifying(cells: pd.Series, labels: pd.Series | None) -> str | None:
     """Say what a column holds if it identifies rows or people, such as "ids". Else return None."""
-    if cells.dtype == object or _starts_with_fractions(cells):
+    starts_with_fractions = any(re.fullmatch(FRACTION, str(cell)) for cell in cells.array[:5])
+    if cells.dtype == object or starts_with_fractions:  # quickly, as a table may have thousands
         return None
-    texts = cells.dropna().astype("string[pyarrow]")
-    texts = texts[texts != ""]
-    distinct = texts.drop_duplicates()
+    texts = cells.astype("string[pyarrow]").fillna("")
+    filled = texts[texts != ""]
+    distinct = filled.drop_duplicates()
     if len(distinct) < 3 or distinct.str.fullmatch(FRACTION).any():
         return None
-    if holds_names(texts):
+    if holds_names(filled):
         return "people's names"
-    if _is_named_as_id(texts, distinct):
+    if _is_named_as_id(filled, distinct):
         return "ids"
-    whole_numbers = texts[texts.str.fullmatch(WHOLE_NUMBER)]
-    if len(whole_numbers) >= max(FEW_ROWS, MOST * len(texts)) and _counts_rows(whole_numbers):
+    is_whole = texts.str.fullmatch(WHOLE_NUMBER).to_numpy(bool)
+    are_numbers = is_whole.sum() >= max(FEW_ROWS, MOST * len(filled))
+    if are_numbers and _counts_rows(texts[is_whole], None if labels is None else labels[is_whole]):
         return "a row counter"
-    if len(distinct) > max(len(texts) / 2, FEW_CODES) and _share(distinct, CODE) >= MOST:
+    if len(distinct) > max(len(filled) / 2, FEW_CODES) and _share(distinct, CODE) >= MOST:
         return "ids"
     return None
 
 
 def _is_named_as_id(texts: pd.Series, distinct: pd.Series) -> bool:
     """Judge by the column's name. The less sure that is, the more values must differ."""
-    header = _words(str(texts.name))
+    header = words_of(texts.name)
     if len(distinct) <= len(texts) / 10 and _share(distinct, r"\D+") >= MOST:
         return False  # a category of words, such as a subject at school
-    if PERSON_ID_HEADER.fullmatch(header):
+    if headers.PERSON_ID.fullmatch(header):
         return True
-    if ID_HEADER.fullmatch(header):
+    if headers.ID.fullmatch(header):
         return len(distinct) >= FEW_CODES
-    return bool(POSSIBLE_ID_HEADER.fullmatch(header)) and len(distinct) >= 0.95 * len(texts)
+    return bool(headers.POSSIBLE_ID.fullmatch(header)) and len(distinct) >= 0.95 * len(texts)
 
 
-def holds_names(cells: pd.Series) -> bool:
-    """Say whether a column of text holds people's names or e-mail addresses."""
-    distinct = pd.Series(cells[cells != ""].unique()[:1000], dtype=object)
-    header = _words(str(cells.name))
-    if _share(distinct[:20], r".*[^\W\d]{2}.*") < 0.5 or len(distinct) < 3:
-        return False
-    if NAME_HEADER.fullmatch(header) or _share(distinct, f"{EMAIL}|{TITLE}") >= 0.5:
-        return True
-    given_names = distinct.map(_given_name).dropna()
-    if given_names.nunique() >= 3 and len(given_names) >= len(distinct) / 4:
-        return True
-    are_full_names = distinct.map(_is_full_name).mean() >= 0.95
-    if PERSON_HEADER.fullmatch(header):
-        if are_full_names:
-            return len(distinct) >= FEW_CODES / 2
-        are_proper = header == "name" or distinct.map(str.istitle).mean() >= MOST
-        return are_proper and len(distinct) >= FEW_CODES
-    # Places and breeds are written alike, but there are fewer of them, with more rows each.
-    return are_full_names and len(distinct) >= np.clip(len(cells) / 10, *MANY_NAMES)
-
-
-def _starts_with_fractions(cells: pd.Series) -> bool:
-    """Recognise most measurements quickly, since a table may have thousands."""
-    return any(re.fullmatch(FRACTION, str(cell)) for cell in cells.array[:5])
-
-
-def _counts_rows(column: pd.Series) -> bool:
+def _counts_rows(column: pd.Series, labels: pd.Series | None) -> bool:
     """Say whether whole numbers were dealt out to the rows, and not measured."""
+    if headers.MEASUREMENT.fullmatch(words_of(column.name)):
+        return False
     values = column.astype("float64[pyarrow]").to_numpy(float)
     files = column.index.codes[0]
     steps = np.diff(values)[files[1:] == files[:-1]]
     if len(steps) and (steps == 1).mean() >= 0.99:  # it may start again where tables were stacked
         return True
-    if len(np.unique(values)) < len(values):
-        return False
+    distinct, counts = np.unique(values, return_counts=True)
     span = np.ptp(values) + 1
-    is_sorted = (steps > 0).all() or (steps < 0).all()
-    # A table may be sorted by a measurement. But one that is this crowded would have ties.
+    has_few_gaps = len(distinct) >= 0.75 * span
+    is_sorted = bool((steps >= 0).all() or (steps <= 0).all())
+
+    if len(distinct) < 0.95 * len(values):  # then it may number patients, who have several rows
+        are_equally_common = np.bincount(counts).max() >= MOST * len(counts)
+        return len(distinct) >= MANY_VALUES and has_few_gaps and (is_sorted or are_equally_common)
+
+    # A measurement may be in order too. But it would have ties if it were this crowded, and it
+    # would not vary in its last few digits alone.
     expected_ties = len(values) ** 2 / (2 * span)
+    lacks_ties = expected_ties >= 10 * (1 + len(values) - len(distinct))
     is_long_number = values.min() > 100 * span
-    return len(values) >= 0.75 * span or (is_sorted and (expected_ties >= 10 or is_long_number))
+    is_in_order = is_sorted or (labels is not None and _sorts_the_classes(values, labels))
+    return has_few_gaps or (is_in_order and (lacks_ties or is_long_number))
 
 
-def _share(texts: pd.Series, pattern: str) -> float:
-    matches = [bool(re.fullmatch(pattern, text, re.IGNORECASE)) for text in texts.iloc[:1000]]
-    return sum(matches) / max(len(matches), 1)
+def _sorts_the_classes(values: np.ndarray, labels: pd.Series) -> bool:
+    """Say whether the classes come in long runs, once the rows are sorted by the `values`."""
+    classes = pd.factorize(labels)[0][values.argsort()]
+    changes_by_chance = 1 - np.square(labels.value_counts(normalize=True)).sum()
+    return bool((np.diff(classes) != 0).mean() < changes_by_chance / 4)
 
 
-def _words(text: str) -> str:
-    """Turn PatientID or Prénom into patient id or prenom."""
-    unaccented = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text))
-    parted = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unaccented)
-    return " ".join(re.findall(r"[^\W_]+|#", parted.casefold()))
+def holds_names(cells: pd.Series) -> bool:
+    """Say whether a column of text holds people's names or e-mail addresses."""
+    distinct = pd.Series(cells[cells != ""].unique()[:1000], dtype=object)
+    header = words_of(cells.name)
+    are_words = _share(distinct[:20], r".*[^\W\d]{2}.*") >= 0.5
+    if len(distinct) < 3 or not are_words:
+        return False
+    if headers.NAME.fullmatch(header) or _share(distinct, f"{EMAIL}|{TITLE}") >= 0.5:
+        return True
+    if headers.THING.fullmatch(header):
+        return False
+    given_names = distinct.map(_given_name).dropna()
+    if given_names.nunique() >= 3 and len(given_names) >= len(distinct) / 4:
+        return True
+
+    # What is left to go by is how the values are written, and how many there are.
+    last_words = distinct.str.split().str[-1]
+    if last_words.value_counts().max() > len(distinct) / 2:  # such as Hospital or Owner
+        return False
+    are_full_names = distinct.map(_is_full_name).mean() >= MOST
+    if not headers.PERSON.fullmatch(header):
+        # Places and breeds are written alike, but there are fewer of them, with more rows each.
+        return are_full_names and len(distinct) >= np.clip(len(cells) / 10, 30, 50)
+    if are_full_names:
+        return len(distinct) >= FEW_CODES / 2
+    may_be_proper = header == "name" or distinct.map(str.islower).mean() <= 1 - MOST
+    return may_be_proper and len(distinct) >= FEW_CODES
 
 
 def _given_name(text: str) -> str | None:
-    words = _words(text).split()
+    words = words_of(text).split()
     if len(words) > 5 or SAINTS.intersection(words):
         return None
     return next((word for word in words if word in GIVEN_NAMES), None)
@@ -171,3 +160,9 @@ def _is_full_name(text: str) -> bool:
     words = [word for word in re.split(r"[\s,.]+", text) if word and word not in PARTICLES]
     are_capitalised = all(word[0].isupper() for word in words)
     return 2 <= len(words) <= 4 and are_capitalised and not re.search(r"[\d|;&+/]", text)
+
+
+def _share(texts: pd.Series, pattern: str) -> float:
+    """Return the share of the first thousand texts that match the pattern."""
+    matches = [bool(re.fullmatch(pattern, text, re.IGNORECASE)) for text in texts.iloc[:1000]]
+    return sum(matches) / max(len(matches), 1)

@@ -187,11 +187,12 @@ class Table:
             if role in patterns:
                 roles[role] = [self.name(patterns.pop(role))]
         singles = {name for names in roles.values() for name in names}
+        labels = self.text(roles["label"][0]) if roles.get("label") else None
         takes_rest = {role: THE_REST in items_of(pattern) for role, pattern in patterns.items()}
         for role in sorted(patterns, key=takes_rest.__getitem__):
             taken = {name for names in roles.values() for name in names}
             names = self.names(patterns[role], taken if takes_rest[role] else singles)
-            roles[role] = self._without_identifiers(names, role, patterns[role])
+            roles[role] = self._without_identifiers(names, role, patterns[role], labels)
             if takes_rest[role]:
                 self.notes.append(
                     f"--{role} '*' took {len(roles[role])} columns, first {roles[role][:8]}."
@@ -207,11 +208,13 @@ class Table:
                     )
         return roles
 
-    def _without_identifiers(self, names: list[str], role: str, pattern: str) -> list[str]:
+    def _without_identifiers(
+        self, names: list[str], role: str, pattern: str, labels: pd.Series | None
+    ) -> list[str]:
         """Leave out the row counters, ids and people's names that only a wildcard matched."""
         items = [pattern, *items_of(pattern)]
         named = {self.header.spelt(at) for item in items for at in self.header.named(item)}
-        kinds = {name: identifying(self[name]) for name in names if name not in named}
+        kinds = {name: identifying(self[name], labels) for name in names if name not in named}
         skipped = {name: kind for name, kind in kinds.items() if kind}
         if skipped:
             listed = ", ".join(f"{name!r} ({kind})" for name, kind in islice(skipped.items(), 10))
