@@ -84,6 +84,30 @@ def test_a_few_patients_are_told_from_a_few_sites_by_name(rng):
     from_table(rows.assign(patient_id=rng.permutation(rows.pop("code"))), **ROLES)
 
 
+@pytest.mark.parametrize("name", ["subject", "mouse", "ID"])
+def test_a_few_numbered_individuals_stop_it(name, rng):
+    with pytest.raises(CbmlibError, match=f"--group '{name}'"):
+        from_table(worlds.patients(rng, count=12, each=20).rename(columns={"code": name}), **ROLES)
+
+
+def test_a_few_subjects_in_words_are_topics(rng):
+    rows = worlds.patients(rng, count=8, each=30)
+    from_table(rows.assign(subject=[f"{'abcdefgh'[n]}ology" for n in rows.pop("code")]), **ROLES)
+
+
+@pytest.mark.parametrize("name", ["site", "Ward", "hospital_id", "visit_date"])
+def test_many_small_sites_or_days_stop_it_only_if_they_give_the_label_away(name, rng):
+    rows = worlds.patients(rng, count=60, each=5).rename(columns={"code": name})
+    from_table(rows.assign(y=rng.integers(2, size=len(rows))), **ROLES)
+    with pytest.raises(CbmlibError, match=f"--group '{name}'"):
+        from_table(rows, **ROLES)
+
+
+def test_a_column_that_was_computed_from_coarse_features_is_no_group(rng):
+    height, mass = rng.integers(150, 200, 2000), rng.integers(50, 110, 2000)
+    assert not stops(worlds.table(np.c_[height, mass], rng.random(2000) < 0.5, mass / height**2))
+
+
 def test_a_users_splits_stop_it_only_if_they_part_the_groups(rng):
     rows = worlds.patients(rng, count=60, each=8)
     rows["age"] = rng.integers(20, 80, 60)[rows["code"]]
@@ -142,6 +166,13 @@ def test_resized_and_recompressed_copies_are_found_and_nothing_else(draw, rng):
     changes = [pictures.encoded, *pictures.CHANGES.values()]
     repeats = repeats_of(Images([change(image) for image in originals for change in changes]))
     assert np.array_equal(pd.factorize(repeats)[0], np.arange(40).repeat(len(changes)))
+
+
+def test_a_grey_version_is_a_copy(rng):
+    originals = [pictures.cloud(rng) for _ in range(40)]
+    images = [*originals, *(image.convert("L") for image in originals[:10])]
+    repeats = repeats_of(Images([*map(pictures.encoded, images)]))
+    assert list(pd.factorize(repeats)[0]) == [*range(40), *range(10)]
 
 
 def test_near_copies_stay_in_one_split_or_leave_the_training_rows(rng, tmp_path):

@@ -4,7 +4,6 @@ Rows that share a value of a column are called mates here. If mates have nearly 
 lie in different splits, a model can recall a test row's label from training.
 """
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,8 +11,10 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from cbmlib.data.copies import equal_rows
 from cbmlib.data.texts import Texts
 from cbmlib.data.thumbnails import Thumbnails, main_components
+from cbmlib.tables import headers
 from cbmlib.tables.cells import BLANKS
 
 MAX_ROWS, MAX_CELLS, MAX_PAIRS = 200_000, 20_000_000, 600  # larger tables are sampled
@@ -21,12 +22,6 @@ MANY_VALUES = 20  # a column with fewer repeated values holds kinds, such as sex
 SMALL_GROUP = 20  # rows
 CLOSE = 0.2  # at most this share of other pairs is as close as a typical pair of mates
 FAR_CLOSER = 0.6  # the distance between mates, as a share of that between other rows
-# Ten patients' rows look just like ten sites' rows. Only the column's name tells them apart.
-INDIVIDUALS = re.compile(
-    r"(patient|participant|speaker|donor)([ _.-]?(id|no|nr|number|code))?"
-    r"|(subject|person|animal)[ _.-]?(id|no|nr|number)",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,8 @@ class GroupSearch:
     ----------
     x, y : the rows' inputs and classes
     kept_together : list of arrays of shape (rows,)
-        Rows that share a number in any of these arrays already lie in one split.
+        Rows that share a number in any of these arrays already lie in one split. The first array
+        marks the copies.
     """
 
     def __init__(
@@ -77,7 +73,8 @@ class GroupSearch:
 
     def _as_group(self, cells: pd.Series, values: np.ndarray) -> Closeness | None:
         """Return how close the column's mates are, or None if the column is no group."""
-        names_individuals = bool(INDIVIDUALS.fullmatch(str(cells.name)))
+        # Ten patients' rows look just like ten sites' rows. Only the column's name tells which.
+        names_individuals = _names_individuals(cells)
         repeated = int((np.bincount(values[values >= 0]) > 1).sum())
         if repeated < (4 if names_individuals else MANY_VALUES):
             return None
@@ -89,7 +86,7 @@ class GroupSearch:
             return None
         if names_individuals:
             return closeness
-        if not closeness.is_clear:
+        if not closeness.is_clear or self._follows_from_inputs(values):
             return None
         reordered = self._closeness(self._ordered_by_inputs(values))  # for dates in words, say
         if reordered is None or not reordered.is_clear:
@@ -99,7 +96,16 @@ class GroupSearch:
         size = cells.value_counts().loc[lambda counts: counts > 1].median()
         is_small = size <= min(SMALL_GROUP, repeated / 5)
         signs = [closeness.ratio <= FAR_CLOSER, is_small, self._mates_tell_the_label(values)]
-        return closeness if sum(signs) >= 2 else None
+        needed = 3 if headers.SETTING.fullmatch(headers.words_of(cells.name)) else 2
+        return closeness if sum(signs) >= needed else None
+
+    def _follows_from_inputs(self, values: np.ndarray) -> bool:
+        """Say whether rows that are equal by chance always share a value, as they do a total."""
+        if not isinstance(self.x, np.ndarray):
+            return False
+        twins = equal_rows(self.x[self.rows])
+        are_chance = self.kept_together[:, 0] != self.kept_together[twins, 0]
+        return bool(are_chance.sum() >= 5 and (values == values[twins])[are_chance].all())
 
     @cached_property
     def vectors(self) -> np.ndarray:
@@ -173,6 +179,13 @@ class GroupSearch:
         others_error = np.mean(self.y[rows] != self.y[nearest])
         chance_error = 1 - np.square(np.bincount(self.y) / len(self.y)).sum()
         return bool(others_error > max(2 * mates_error, chance_error / 4))
+
+
+def _names_individuals(cells: pd.Series) -> bool:
+    header = headers.words_of(cells.name)
+    if header in ("subject", "animal"):  # in words, these are topics or species
+        return bool(cells.dropna().astype(str).str.contains(r"\d").mean() > 0.5)
+    return bool(headers.INDIVIDUAL.fullmatch(header))
 
 
 def _values_in_order(cells: pd.Series) -> np.ndarray:

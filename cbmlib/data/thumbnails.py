@@ -13,6 +13,7 @@ from cbmlib.environment import progress
 SIDE = 16  # pixels
 MAX_COPIES = 30  # of one image, without those whose pixels are equal
 GAP = 3  # every other image is at least this many times as far away as an image's copies are
+LUMINANCE = np.array([0.299, 0.587, 0.114])  # of red, green and blue, as JPEG weighs them
 # Differences between two thumbnails, in grey levels from 0 to 255:
 ROUNDING = 0.3  # the root mean square that rounding alone can cause
 MAX_CHANGE = 48  # the most by which a copy differs in any pixel
@@ -45,19 +46,37 @@ class Thumbnails:
 
     def near_copies(self) -> np.ndarray:
         """Return pairs of rows, of shape (pairs, 2), that show one picture in different pixels."""
-        from sklearn.neighbors import NearestNeighbors  # slow to import
-
         rows = np.unique(self.originals, return_index=True)[1]
-        if len(rows) < 3:  # a copy is told by being nearer than some third image
-            return np.empty((0, 2), int)
         pixels = self.pixels[rows]
-        # A tenth of all the images that look the same are a kind of image, and not copies of one.
-        count = min(int(np.clip(len(rows) // 10, 2, MAX_COPIES)) + 1, len(rows) - 1)
-        search = NearestNeighbors(n_neighbors=count).fit(main_components(pixels, 32))
-        neighbours = search.kneighbors(return_distance=False)
-        blocks = np.array_split(np.arange(len(rows)), 1 + len(rows) // 100)
-        pairs = [_copies_among(pixels, block, neighbours[block]) for block in blocks]
-        return rows[np.concatenate(pairs)]
+        pairs = _near_pairs(pixels)
+        return rows[np.concatenate([pairs, _grey_copies(pixels, pairs)])]
+
+
+def _grey_copies(pixels: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Return the pairs of a colour image and its grey version. `pairs` are the other copies."""
+    is_grey = (np.ptp(pixels, axis=2) <= 2).all(1)
+    if is_grey.all() or not is_grey.any():
+        return pairs[:0]
+    alike = _near_pairs((pixels @ LUMINANCE).round().astype(np.uint8)[..., None])
+    grey_members = is_grey[alike].sum(1)
+    copies = alike[grey_members == 1]
+    # Where images differ by their colours alone, a grey one is an image in its own right.
+    recoloured = set(map(tuple, alike[grey_members == 0])) - set(map(tuple, pairs))
+    return copies if len(copies) > len(recoloured) else pairs[:0]
+
+
+def _near_pairs(pixels: np.ndarray) -> np.ndarray:
+    """Return the pairs of thumbnails that are copies, of shape (pairs, 2)."""
+    from sklearn.neighbors import NearestNeighbors  # slow to import
+
+    if len(pixels) < 3:  # a copy is told by being nearer than some third image
+        return np.empty((0, 2), int)
+    # A tenth of all the images that look the same are a kind of image, and not copies of one.
+    count = min(int(np.clip(len(pixels) // 10, 2, MAX_COPIES)) + 1, len(pixels) - 1)
+    search = NearestNeighbors(n_neighbors=count).fit(main_components(pixels, 32))
+    neighbours = search.kneighbors(return_distance=False)
+    blocks = np.array_split(np.arange(len(pixels)), 1 + len(pixels) // 100)
+    return np.concatenate([_copies_among(pixels, block, neighbours[block]) for block in blocks])
 
 
 def main_components(pixels: np.ndarray, count: int) -> np.ndarray:
