@@ -131,6 +131,33 @@ def test_words_for_a_blank_among_numbers_or_yes_and_no(word):
     assert list(x[:5, 1]) == [5, 5, 5, 5, 9]
 
 
+@pytest.mark.parametrize("word", ["unknown", "-"])
+def test_a_word_for_a_blank_is_no_class_beside_yes_and_no(word):
+    rows = table(use=["yes", "no", word])
+    with pytest.raises(CbmlibError, match=f"'{word}'.*--blank unknown"):
+        from_table(rows, **ROLES)
+    data = from_table(rows, **ROLES, blank="unknown")
+    assert in_order(data)[2] == ["yes", "no"] * (ROWS // 3)
+    assert word in from_table(table(use=["eat", "wait", word]), **ROLES).class_names
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda signs: {"choices": signs},
+        lambda signs: [{"id": "k7", "type": "choices", "value": {"choices": signs}}],
+        lambda signs: [{"start": 0, "text": "a private remark", "labels": [s]} for s in signs],
+        lambda signs: {sign: int(sign in signs) for sign in SIGNS},
+    ],
+    ids=["choices", "a result", "spans", "flags"],
+)
+def test_json_gives_its_answers_and_nothing_else(record):
+    cells = [json.dumps(record(signs)) for signs in (SIGNS[:2], SIGNS[2:])]
+    data = from_table(table(ripe=cells), **ROLES)
+    assert data.concept_names == SIGNS
+    assert np.array_equal(in_order(data)[1][:2], [[1, 1, 0], [0, 0, 1]])
+
+
 def test_a_word_that_may_be_a_value_is_no_blank():
     with pytest.raises(CbmlibError, match=r"'trace'.*empty the unknown"):
         from_table(table(f1=[5, 7, "trace"]), **ROLES)

@@ -20,11 +20,14 @@ BLANKS = ("", "na", "nan", "n/a", "#n/a", "#nv", "<na>", "null", "?")
 NO_VALUE = frozenset(
     [
         *("-", "--", "---", ".", "..", "...", "??", "\N{EN DASH}", "\N{EM DASH}"),
-        *("n.a", "n/k", "k.a", "unk", "unknown", "missing", "undefined", "unavailable"),
+        *("n.a", "n.d", "n/k", "k.a", "unk", "unknown", "missing", "undefined", "unavailable"),
         *("no data", "no answer", "no value", "don't know", "do not know", "unsure", "refused"),
         *(f"not {word}" for word in ("applicable", "assessed", "available", "done", "evaluated")),
         *(f"not {word}" for word in ("given", "known", "measured", "recorded", "reported")),
-        *(f"not {word}" for word in ("specified", "stated", "sure", "tested")),
+        *(
+            f"not {word}"
+            for word in ("determined", "examined", "specified", "stated", "sure", "tested")
+        ),
     ]
 )
 YES_NO = {"1": 1.0, "yes": 1.0, "true": 1.0, "0": 0.0, "no": 0.0, "false": 0.0}
@@ -59,6 +62,14 @@ def key_of(cell: str) -> str:
 def says_no_value(cell: str) -> bool:
     """Say whether a cell is words such as "not available", or [Not_Available]."""
     return key_of(cell.replace("_", " ").strip("[]() ")) in NO_VALUE
+
+
+def words_for_unknown(keys: set[str]) -> list[str]:
+    """Return such keys as "not applicable", if the others are numbers, or yes and no."""
+    words = set(filter(says_no_value, keys))
+    others = keys - words - {""}
+    are_values = all(key in WORDS or number_of(key) is not None for key in others)
+    return sorted(words) if are_values and len(others) > 1 else []  # beside ticks, a dash means no
 
 
 def read_states(table: Table, name: str) -> pd.Series:

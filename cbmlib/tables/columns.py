@@ -24,6 +24,7 @@ from cbmlib.tables.cells import (
     require_few,
     says_no_value,
     spelling_of,
+    words_for_unknown,
 )
 from cbmlib.tables.findings import CONJUNCTIONS, PUNCTUATION, findings_in, separator_of
 from cbmlib.tables.identifiers import holds_names
@@ -155,7 +156,7 @@ def meanings_of(blank: str | None, uncertain: str | None) -> Meanings:
 def concept_columns(table: Table, names: Sequence[str], meanings: Meanings) -> list[Column]:
     """Each column's coding, read off its cells where `meanings` leaves it open."""
     keys = {name: set(map(key_of, table.text(name).unique())) for name in names}
-    unknowns = {name: _words_for_unknown(keys[name]) for name in names}
+    unknowns = {name: words_for_unknown(keys[name]) for name in names}
     keys = {name: keys[name] - set(unknowns[name]) for name in names}
     flags = [name for name in names if keys[name] <= {*WORDS, UNCERTAIN, ""}]
     with_blanks = [name for name in flags if "" in keys[name] and keys[name] != {""}]
@@ -186,14 +187,6 @@ def concept_columns(table: Table, names: Sequence[str], meanings: Meanings) -> l
     if len(twice := pd.Index(parts)[pd.Index(parts).duplicated()]):
         raise CbmlibError(f"Two columns give the concept {twice[0]!r}. Leave one out.")
     return columns
-
-
-def _words_for_unknown(keys: set[str]) -> list[str]:
-    """Return such keys as "not applicable", if the others are numbers, or yes and no."""
-    words = set(filter(says_no_value, keys))
-    others = keys - words - {""}
-    are_values = all(key in WORDS or number_of(key) is not None for key in others)
-    return sorted(words) if are_values and len(others) > 1 else []  # beside ticks, a dash means no
 
 
 def _concept(

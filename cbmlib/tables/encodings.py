@@ -13,6 +13,7 @@ GARBLED_SHARE = 0.2  # of the different words that are not ASCII
 _SMALL, _CAPITAL = "ß-öø-ÿœšž", "À-ÖØ-ÞŒŠŽŸ"
 _ACCENTED = f"[{_SMALL}{_CAPITAL}]"
 _LETTER = f"[a-zA-Z{_SMALL}{_CAPITAL}]"
+_WORDS = "àáåèéíóøÀÁÅÈÉØ"  # each is a word by itself
 _SIGN = r"[\u201a\u0192\u2020\u2021\u02c6\u2030\u2039\u02dc\u203a•¢£¤¥¦§¨©¬¯±²³¶\xb8¹¼½¾÷]"
 # What other scripts turn into, and the languages of western Europe hardly ever write.
 _GARBLED = re.compile(
@@ -21,9 +22,11 @@ _GARBLED = re.compile(
             r"[\x80-\x9f]",  # bytes to which Windows-1252 gives no meaning
             r"(?P<first>[^\0-\x7f])(?!(?P=first))[^\0-\x7f]{3}",
             rf"(?P<sign>{_SIGN})(?!(?P=sign)){_SIGN}",
-            rf"(?<!{_LETTER}){_ACCENTED}{{2,}}(?!{_LETTER})",  # a word without a plain letter
+            rf"(?<!{_LETTER})(?![{_WORDS}]\b){_ACCENTED}+(?!{_LETTER})",  # a word of accents alone
             rf"[a-z{_SMALL}][{_CAPITAL}]",
-            rf"{_ACCENTED}{_SIGN}|{_SIGN}{_LETTER}|{_LETTER}[¡¿]{_LETTER}",
+            rf"{_ACCENTED}{_SIGN}|{_SIGN}{_LETTER}|{_LETTER}[¡¿º]{_LETTER}",
+            # The accents of Czech, Turkish and their neighbours turn into other accents.
+            r"(?i:[ýþðšž]|ì\w|õ[^e]|ã[bcdglmnrt]|\bè\w{4}|ø.*[íá]|[íá].*ø)",
         ]
     )
 )

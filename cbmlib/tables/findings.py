@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from cbmlib.tables.cells import key_of, number_of
+from cbmlib.tables.cells import YES_NO, key_of, number_of
 
 NO_FINDING = ("none", "no finding", "no findings", "nothing")
-LISTED = re.compile(
-    r"""\[(.*)\]|c\((.*)\)|\(((?:["'].*)?)\)|\{([^:]*)\}"""
-)  # as programs print a list
+# As programs print a list.
+LISTED = re.compile(r"""\[(.*)\]|c\((.*)\)|\(((?:["'].*)?)\)|\{([^:]*)\}""")
+# Label Studio's keys for an answer. Those beside them hold ids, places and quoted text.
+ANSWER = re.compile(r"value|choices|taxonomy|\w*labels")
 QUOTED = re.compile(r"""([\[{]|c?\()[\[{\s]*["'].*[\]})]""", re.DOTALL)  # a list of words, or JSON
 PUNCTUATION = ("|", ";", ",")
 CONJUNCTIONS = ("\n", "&", "+", " and ", "\N{IDEOGRAPHIC COMMA}")
@@ -71,12 +72,15 @@ def _parsed_record(cell: str) -> Any:
 
 
 def _chosen(record: Any) -> Iterator[str]:
-    """Yield the words in a record, and the keys that it marks as true."""
+    """Yield the words in a record, and the keys that it marks with a yes."""
     if isinstance(record, str):
         yield record
     elif isinstance(record, dict):
-        for key, value in record.items():
-            yield from _chosen(key if value is True else value)
+        answers = [key for key in record if ANSWER.fullmatch(str(key))]
+        for key in answers or record:
+            flag = YES_NO.get(key_of(str(record[key])))
+            if flag != 0:
+                yield from _chosen(key if flag else record[key])
     elif isinstance(record, list | set):
         for item in record:
             yield from _chosen(item)

@@ -4,7 +4,16 @@ import numpy as np
 import pandas as pd
 
 from cbmlib.errors import CbmlibError
-from cbmlib.tables.cells import UNCERTAIN, WORDS, Meanings, key_of, number_of, ordered, read_states
+from cbmlib.tables.cells import (
+    UNCERTAIN,
+    WORDS,
+    Meanings,
+    key_of,
+    number_of,
+    ordered,
+    read_states,
+    words_for_unknown,
+)
 from cbmlib.tables.findings import PUNCTUATION, parts_findings
 from cbmlib.tables.table import Table, require_cells
 
@@ -18,16 +27,7 @@ def labelled(
     if not table.header.named(name) and len(several := table.names(name)) > 1:
         table = table.merging(several, name, _ticked_classes(table, several, meanings))
         table.notes.append(f"A row's class is the one of {len(several)} columns that it ticks.")
-    labels, cells = read_states(table, name), table.text(name)
-    keys = {label: key_of(label) for label in set(labels)}
-    if set(keys.values()) <= {*WORDS, UNCERTAIN, ""}:
-        spelt = {0.0: "0", 1.0: "1"} | {WORDS[k]: own for own, k in keys.items() if k in WORDS}
-        meant = {key: "" if value is None else spelt[value] for key, value in meanings.items()}
-        labels = labels.map({label: meant.get(key, label) for label, key in keys.items()})
-    if meanings.get("", 0) is not None:
-        blank = (labels == "") & cells.map(key_of).eq("")
-        fix = "--blank no reads them as no, and --blank unknown leaves those rows out."
-        require_cells(~blank, cells, "a class (NA and the like count as blank)", fix)
+    labels = _read_labels(table, name, meanings)
     if not (known := (labels != "").to_numpy()).all():
         table.notes.append(f"{(~known).sum():,} rows were left out, since their class is unknown.")
         table, labels = table.rows(np.flatnonzero(known)), labels[known]
@@ -45,6 +45,27 @@ def labelled(
     if len(lone := labels.drop_duplicates(keep=False)):
         table.notes.append(f"These classes have one row each, and may be slips: {list(lone[:5])}.")
     return table, labels
+
+
+def _read_labels(table: Table, name: str, meanings: Meanings) -> pd.Series:
+    """Return each row's class, or "" where the user says that it is unknown."""
+    states = read_states(table, name)
+    keys = states.map({state: key_of(state) for state in set(states)})
+    is_blank = keys.isin(["", *words_for_unknown(set(keys))])
+    labels = states.mask(is_blank, "")
+    if set(keys[~is_blank]) <= {*WORDS, UNCERTAIN}:
+        spellings = {WORDS.get(key_of(state)): state for state in set(labels)}
+        classes = {0.0: "0", 1.0: "1"} | spellings | {None: ""}
+        for key, meaning in meanings.items():
+            labels = labels.mask(keys == key, classes[meaning])
+    if meanings.get("", 0) is not None:
+        fix = (
+            "--blank no reads them as no if they are empty, and --blank unknown leaves those rows "
+            "out. If they are a class, give it another name."
+        )
+        rule = "a class (NA and the like count as blank)"
+        require_cells(~is_blank | (labels != ""), table.text(name), rule, fix)
+    return labels
 
 
 def _ticked_classes(table: Table, names: list[str], meanings: Meanings) -> np.ndarray:
