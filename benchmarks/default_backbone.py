@@ -110,7 +110,7 @@ def main() -> None:
         for data in (load("nih"), birds, blood_cells()):
             tables.append(compare(as_users_data(data)))
             print(tables[-1].to_string(index=False), flush=True)
-    pd.concat(tables).to_csv(TABLE, index=False, float_format="%.4f")
+    pd.concat(tables).assign(format_version=1).to_csv(TABLE, index=False, float_format="%.4f")
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ def train(
         interrupted call continues from a checkpoint in the cache. With the setting `last_block`,
         only the last block of the data's own backbone is fine-tuned.
     settings : Settings, optional
-        On your own data, the default is the first that `cbmlib train` tries.
+        On your own data, the default is the first that `cbmlib train` tries. That also fills in
+        whatever the settings leave out, unless they state `epochs`.
     seed : int
         Fixes the starting weights, the batches and the noise. PyTorch's own seed is left alone.
     device : str
@@ -73,8 +74,9 @@ def train(
         raise CbmlibError(
             f"Only a Study knows {model!r}. Give {plain!r} and the setting lint_weight."
         )
-    names, target, settings = lineage(model), choose_device(device), completed(settings, data)
+    names, target, settings = lineage(model), choose_device(device), settings or Settings()
     data = data if settings.backbone else frozen(data, device, settings.last_block)
+    settings = completed(settings, data)
     check_inputs(data, settings, weights)
     rows = data_key(data, weights) if settings.backbone else None
     network, checkpoints = None, []
