@@ -19,10 +19,11 @@ from cbmlib.backbones import cropped, random_boxes
 from cbmlib.data import Images
 from cbmlib.data.backbone import Backbone
 from cbmlib.features import extract
-from cbmlib.interventions import Expert, intervention_curve
+from cbmlib.interventions import Expert, fit_anchor, intervention_curve, what_if
 from cbmlib.models import RECIPES, Settings
 from cbmlib.models.base import Batch
 from cbmlib.models.information import fused_cs_qmi, gram
+from cbmlib.models.reasons import reasons
 from cbmlib.training import train
 from cbmlib.training.batches import rows_of
 from cbmlib.training.descent import Descent
@@ -155,3 +156,18 @@ def test_fine_tuning_twice_gives_the_same_weights(pictures, cache):
         train("cem", data, settings, device=CUDA, weights=weights).state_dict() for _ in range(2)
     )
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def test_the_optimiser_for_users_data_does_not_wait(easy):
+    model = train("cem", easy, SETTINGS.changed(optimiser="scaled-adamw"), device=CUDA)
+    assert_no_wait(model, RECIPES["cem"].stages[0], batch_of(easy["test"], CUDA))
+
+
+@pytest.mark.parametrize("name", ["black-box", "cem", "chain-cbm"])
+def test_what_ifs_and_reasons_agree_with_the_cpu(name, with_category):
+    there, x = train(name, with_category, SETTINGS, device=CUDA), with_category["test"].x
+    here = deepcopy(there).cpu()
+    for options in ({}, {"answer": "own"}, {"anchor": fit_anchor(with_category, device=CUDA)}):
+        answers = [what_if(model, x, {"kind": "p"}, **options) for model in (here, there)]
+        assert np.allclose(*answers, atol=0.01)
+    assert np.allclose(reasons(here, x).parts, reasons(there, x).parts, atol=0.01)
