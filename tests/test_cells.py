@@ -194,6 +194,15 @@ def test_a_file_without_a_header_says_so(use, columns, tmp_path):
         from_table(tmp_path / "rows.data", *columns[:2], features=columns[2])
 
 
+def test_aligned_columns_get_a_header_by_the_line_that_their_refusal_gives(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table().to_string("rows", header=False, index=False, col_space=8)
+    with pytest.raises(CbmlibError, match="no header") as refusal:
+        from_table("rows", "2", "3", features="1")
+    exec(str(refusal.value).split("in Python: ")[1], {"pandas": pd, "path": "rows"})
+    assert np.array_equal(pd.read_csv("table.csv"), table())
+
+
 def test_numbers_may_be_a_headers_names(tmp_path):
     table(use=[0, 1]).set_axis(range(3), axis=1).to_csv(tmp_path / "rows.csv")
     assert len(from_table(tmp_path / "rows.csv", "1", "2", features="0").lines) == ROWS
@@ -227,6 +236,8 @@ def write_arff(rows, path):
         (pd.DataFrame.to_stata, "rows.dta", "Stata"),
         (pd.DataFrame.to_feather, "rows.feather", "Feather"),
         (pd.DataFrame.to_csv, "rows.csv.xz", "xz"),
+        (pd.DataFrame.to_csv, "rows.csv.zip", "zip"),
+        (lambda rows, path: rows.to_xml(path, parser="etree"), "rows.xml", "XML"),
     ],
 )
 def test_a_foreign_table_is_converted_by_the_line_that_its_refusal_gives(

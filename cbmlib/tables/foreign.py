@@ -29,14 +29,16 @@ TABLES = {
     "a Feather file": (rb"ARROW1\0|FEA1\0", "pandas.read_feather(path)" + _TO_CSV),
     "an R data file": (rb"(RD[XA][23]\n)?X\n\0", "pyreadr.read_r(path).popitem()[1]" + _TO_CSV),
     "an HDF5 file": (rb"\x89HDF", "pandas.read_hdf(path)" + _TO_CSV),
+    "a web page": (rb"(?i)\s*<(!doctype html|html|table)\b", "pandas.read_html(path)[0]" + _TO_CSV),
+    "an XML file": (rb"<\?xml version", "pandas.read_xml(path, parser='etree')" + _TO_CSV),
     "a MATLAB file": (rb"MATLAB \d\.", "pandas.DataFrame(scipy.io.loadmat(path)[NAME])" + _TO_CSV),
     "a NumPy array": (rb"\x93NUMPY", "pandas.DataFrame(numpy.load(path))" + _TO_CSV),
     "an SQLite database": (
         rb"SQLite format 3\0",
         "pandas.read_sql('select * from NAME', sqlite3.connect(path))" + _TO_CSV,
     ),
-    "packed with bzip2, xz or Zstandard": (
-        rb"BZh\d1AY|\xfd7zXZ|\(\xb5/\xfd",
+    "packed with zip, bzip2, xz or Zstandard": (
+        rb"PK\x03\x04.{26}[ -~]{1,200}\.csv|BZh\d1AY|\xfd7zXZ|\(\xb5/\xfd",
         "pandas.read_csv(path)" + _TO_CSV,
     ),
     "a pickle, and opening one runs its code": (
