@@ -144,9 +144,11 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
         data = ConceptData(
             "X", splits | {"test": splits["val"]}, self.concept_names_, classes, self._layout.groups
         )
-        own = {name: value for name in SETTINGS if (value := getattr(self, name)) is not None}
+        named_settings = {
+            name: value for name in SETTINGS if (value := getattr(self, name)) is not None
+        }
         (self.model_,) = tune(
-            self.model, data, [seed], self.device, **{**(self.settings or {}), **own}
+            self.model, data, [seed], self.device, **{**(self.settings or {}), **named_settings}
         )
         return self
 
@@ -184,12 +186,12 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
         table = _as_table(interventions, [column.name for column in columns])
         known = {column.name: column for column in columns}
         known = {name: Column(name, []) for name in self.concept_names_} | known
-        given: dict[str, np.ndarray] = {}
+        by_concept: dict[str, np.ndarray] = {}
         for name in filter(None, table.header.names):
             column = known[require_known("concept", name, known)]
             column = replace(column, meanings=column.meanings | {"": None})
-            given |= dict(zip(column.parts, column.read(table).T, strict=True))
-        return predict(self.model_, x, given)
+            by_concept |= dict(zip(column.parts, column.read(table).T, strict=True))
+        return predict(self.model_, x, by_concept)
 
 
 def _as_table(values: Any, names: list[str] | None = None) -> Table:

@@ -208,13 +208,14 @@ class ConceptData:
     @property
     def categories(self) -> dict[str, list[int]]:
         """The groups in which exactly one concept is on, wherever they are not blank."""
-        found: dict[str, list[int]] = {}
+        categories: dict[str, list[int]] = {}
         for name, group in self.all_groups.items():
-            if len(group) > 1 and set(group).isdisjoint(i for own in found.values() for i in own):
+            taken = (column for states in categories.values() for column in states)
+            if len(group) > 1 and set(group).isdisjoint(taken):
                 sums = np.concatenate([split.c[:, group].sum(1) for split in self.splits.values()])
                 if (known := sums[~np.isnan(sums)]).size and np.allclose(known, 1, atol=1e-3):
-                    found[name] = [*map(int, group)]
-        return found
+                    categories[name] = [*map(int, group)]
+        return categories
 
     @property
     def competing(self) -> dict[str, list[int]]:
@@ -224,10 +225,10 @@ class ConceptData:
     @property
     def variables(self) -> dict[str, list[int]]:
         """Each category, and each other concept by itself, in the order of their columns."""
-        found = self.categories
-        taken = {column for states in found.values() for column in states}
-        found |= {name: [i] for i, name in enumerate(self.concept_names) if i not in taken}
-        return dict(sorted(found.items(), key=lambda item: item[1]))
+        categories = self.categories
+        taken = {column for states in categories.values() for column in states}
+        others = {name: [i] for i, name in enumerate(self.concept_names) if i not in taken}
+        return dict(sorted((categories | others).items(), key=lambda item: item[1]))
 
     def subsample(self, rows: int) -> "ConceptData":
         """The dataset with at most `rows` random rows of each split, the same at every call."""

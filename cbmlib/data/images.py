@@ -94,10 +94,10 @@ class Images:
             return _extremes(image) if isinstance(image := self._read(row), np.ndarray) else None
 
         with ThreadPoolExecutor() as pool:
-            found = [
+            ranges = [
                 *filter(None, pool.map(extremes, range(0, len(self), 1 + len(self) // MEASURED)))
             ]
-        return _range_of(found) if found else None
+        return _range_of(ranges) if ranges else None
 
     def digest(self) -> str:
         """A hash of the content, so that moving the folder keeps it and editing a file does not."""
@@ -191,7 +191,7 @@ def _decoded(content: bytes) -> Image.Image | np.ndarray:
     # Pillow keeps only the high byte of a 16-bit colour. In the other byte order, that is the low.
     low: Any = Image.open(io.BytesIO(content))
     low.tile = [tile._replace(args=_other_order(tile.args)) for tile in low.tile]
-    upper, lower = (np.asarray(ImageOps.exif_transpose(own), float) for own in (image, low))
+    upper, lower = (np.asarray(ImageOps.exif_transpose(part), float) for part in (image, low))
     return 256 * upper + lower
 
 

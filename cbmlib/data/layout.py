@@ -20,7 +20,7 @@ from cbmlib.tables.table import Header, as_pattern, holds_images, require_cells
 
 @dataclass(frozen=True)
 class Layout:
-    """It is stored with a model, so that new rows are read as the training rows were."""
+    """A table's coding. It is stored with a model, so that new rows are read as its own were."""
 
     label: str
     concepts: list[Column]
@@ -39,9 +39,9 @@ class Layout:
     def groups(self) -> dict[str, list[int]]:
         """A category's states are one group, and each finding of a list is its own."""
         groups: dict[str, list[int]] = {}
-        owners = [p if own.separator else own.name for own in self.concepts for p in own.parts]
-        for position, owner in enumerate(owners):
-            groups.setdefault(owner, []).append(position)
+        parts = [(column, part) for column in self.concepts for part in column.parts]
+        for position, (column, part) in enumerate(parts):
+            groups.setdefault(part if column.separator else column.name, []).append(position)
         return groups
 
     @property
@@ -49,17 +49,16 @@ class Layout:
         return [column for column in self.features if not column.states]
 
     def new_rows(self, sources: Sources, **options: Any) -> Table:
-        """A table with the input columns, or a folder of images. `options` are `read_sources`'."""
-        wanted = [as_pattern([own.name]) for own in self.features] or [
-            self.image or self.text or ""
-        ]
+        """Read a table of inputs, or a folder of images, with the `options` of `read_sources`."""
+        features = [as_pattern([column.name]) for column in self.features]
+        wanted = features or [self.image or self.text or ""]
         options["encoding"] = options.get("encoding") or self.encoding
         return read_sources(
             sources, wanted, **options, images=self.image, names_classes=self.names_classes
         )
 
     def inputs(self, table: Table, image_root: str | Path | None = None) -> np.ndarray | Raw:
-        """The images, the texts, or else the numbers and then the categories."""
+        """Return the images, the texts, or else the numbers and then the categories."""
         if self.image is not None:
             if holds_images(cells := table[self.image]):
                 require_cells(cells.notna(), cells, "an image")
@@ -78,12 +77,11 @@ class Layout:
         numbers -= [column.offset for column in self.numbers]
         if (np.abs(numbers) > np.finfo(np.float32).max).any():
             raise CbmlibError(f"{table.path} has features beyond 3e38. Rescale them.")
-        return np.hstack(
-            [numbers, *(own.read_feature(table) for own in self.features if own.states)]
-        )
+        categories = [column.read_feature(table) for column in self.features if column.states]
+        return np.hstack([numbers, *categories])
 
     def fitted(self, x: np.ndarray) -> "Layout":
-        """With the offsets and fills that suit the training rows `x`, as read without any."""
+        """Add the offsets and fills that suit the training rows `x`, which have none yet."""
         columns = {column.name: column for column in self.features}
         for column, values in zip(self.numbers, x.T, strict=False):
             if (known := values[~np.isnan(values)]).size:
@@ -103,36 +101,37 @@ class Layout:
             )
             notes.append(
                 f"Blank features were filled with their column's middle value in the training "
-                f"rows: {listed}{', ...' * (len(counts) > 10)}."
+                f"rows: {listed}{', ...' if len(counts) > 10 else ''}."
             )
         return x
 
     def interventions(self, table: Table, assignments: list[str], use_concepts: bool) -> np.ndarray:
-        """(rows, k), with NaN where the model's own prediction stands.
+        """Return values of shape (rows, k), with NaN where the model's own prediction stands.
 
         They are the table's cells if `use_concepts`, and each NAME=VALUE holds for every row.
         """
-        given = pd.DataFrame(np.nan, range(len(table)), self.concept_names)
+        chosen = pd.DataFrame(np.nan, range(len(table)), self.concept_names)
         if use_concepts:
             present = [column for column in self.concepts if table.header.named(column.name)]
             if not present:
                 raise CbmlibError(f"{table.path} has no concept column. Leave --use-concepts out.")
             for column in present:
-                given[column.parts] = column.read(table)
+                chosen[column.parts] = column.read(table)
         for column, values in map(self._assigned, assignments):
-            given[column.parts] = np.broadcast_to(values, (len(table), len(values)))
-        return given.to_numpy()
+            chosen[column.parts] = np.broadcast_to(values, (len(table), len(values)))
+        return chosen.to_numpy()
 
     def _assigned(self, assignment: str) -> tuple[Column, list[float]]:
-        findings = [Column(p, []) for own in self.concepts if own.separator for p in own.parts]
+        lists = [column for column in self.concepts if column.separator]
+        findings = [Column(finding, []) for column in lists for finding in column.parts]
         columns = [*self.concepts, *findings]
         header = Header([column.name for column in columns])
-        if not (found := header.assigned(assignment)):
+        if not (match := header.assigned(assignment)):
             raise CbmlibError(
                 f"Cannot set {assignment!r}. "
                 f"Give NAME=VALUE with one of the concepts {header.names}."
             )
-        column, values = columns[found[0]], columns[found[0]].encoded(found[1])
-        if not key_of(found[1]) or values is None:
+        column, values = columns[match[0]], columns[match[0]].encoded(match[1])
+        if not key_of(match[1]) or values is None:
             raise CbmlibError(f"Cannot set {assignment!r}. The value must be {column.choices}.")
         return column, values

@@ -120,10 +120,8 @@ def from_table(
     require_whole("--seed", seed, 0, 2**32 - 1)
     if image_size is not None:
         require_whole("--image-size", image_size, 8, 2048)
-    meanings, concepts, features = (
-        meanings_of(blank, uncertain),
-        *map(as_pattern, (concepts, features)),
-    )
+    meanings = meanings_of(blank, uncertain)
+    concepts, features = as_pattern(concepts), as_pattern(features)
     by_class = class_concepts is not None
     if not by_class and (label is None or concepts is None):
         raise CbmlibError(
@@ -175,8 +173,8 @@ def warn_of(notes: list[str]) -> None:
 
 def _image_column(table: Table) -> str | None:
     names = filter(None, table.header.spellings())
-    found = [name for name in names if names_images(table[name])]
-    return found[0] if len(found) == 1 else None
+    candidates = [name for name in names if names_images(table[name])]
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def _backbone(
@@ -188,7 +186,7 @@ def _backbone(
     weights: str | Path | None,
     image_root: str | Path | None,
 ) -> Backbone | None:
-    if sum(given is not None for given in (features, image, text)) != 1:
+    if sum(option is not None for option in (features, image, text)) != 1:
         raise CbmlibError("Give either --features PATTERN, --image COLUMN or --text COLUMN.")
     if image is not None:
         return Backbone(name or IMAGE_BACKBONE, size=size).with_file(weights)
@@ -210,10 +208,8 @@ def _dataset(
     seed: int,
 ) -> TableData:
     classes = ordered(labels)
-    y, c = (
-        pd.Index(classes).get_indexer(labels),
-        np.hstack([k.read(table) for k in layout.concepts]),
-    )
+    y = pd.Index(classes).get_indexer(labels)
+    c = np.hstack([column.read(table) for column in layout.concepts])
     x = layout.features_with_blanks(table) if layout.features else layout.inputs(table, image_root)
     names, units = split_rows(table, x, y, roles, no_group, seed)
     _note_untested_classes(labels, names, table.notes)

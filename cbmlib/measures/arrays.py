@@ -99,7 +99,7 @@ def require_one_order(*inputs: Any) -> None:
 
 
 def column_names(values: Any, prefix: str, count: int) -> list[str]:
-    """A data frame's own, or else `prefix` and a number from 0."""
+    """Return a data frame's column names, or else `prefix` and a number from 0."""
     values = unwrapped(values)
     if isinstance(values, pd.DataFrame):
         return [str(name) for name in values.columns]
@@ -127,8 +127,9 @@ class ConceptStates:
         if len(set(names)) < len(names):
             raise CbmlibError("Two concepts share a name. Rename one.")
         cells = dict(zip(names, map(_cells, columns), strict=True))
-        soft = {n: found for n, own in cells.items() if (found := _scores(n, own)) is not None}
-        cells |= {name: pd.Series(np.floor(scores + 0.5)) for name, scores in soft.items()}
+        scores = {name: _scores(name, column) for name, column in cells.items()}
+        soft = {name: column for name, column in scores.items() if column is not None}
+        cells |= {name: pd.Series(np.floor(column + 0.5)) for name, column in soft.items()}
         codes = np.column_stack(list(map(_codes, names, cells.values())))
         if (codes < 0).all():
             raise CbmlibError("The concepts are all blank. Give their true values.")

@@ -44,7 +44,7 @@ def load_folder(folder: Path, device: str, weights: Path | None) -> tuple[Concep
             raise CbmlibError(f"{path} was written by a newer cbmlib. Upgrade cbmlib.")
         checksum, model = stored.pop("checksum", None), load(folder / MODEL, device)
         columns: Any = {
-            key: [Column(**own) for own in stored[key]] for key in ("concepts", "features")
+            key: [Column(**column) for column in stored[key]] for key in ("concepts", "features")
         }
         if stored["format_version"] == 1:
             layout = _from_version_1(Layout(stored["label"], **columns), stored, model)
@@ -73,6 +73,8 @@ def _from_version_1(layout: Layout, stored: dict[str, Any], model: ConceptModel)
     if stored["image"] and not model.spec.settings.backbone:
         backbone = old_backbone(stored["backbone"], stored["image_size"], stored["weights"])
         model.spec = replace(model.spec, backbone=backbone)
-    means = dict(zip((own.name for own in layout.numbers), model.centre.tolist(), strict=False))
-    features = [replace(own, fill=means.get(own.name, 0.0)) for own in layout.features]
+    means = dict(
+        zip((column.name for column in layout.numbers), model.centre.tolist(), strict=False)
+    )
+    features = [replace(column, fill=means.get(column.name, 0.0)) for column in layout.features]
     return replace(layout, features=features, image=stored["image"])

@@ -152,7 +152,7 @@ def number_of(key: str) -> float | None:
 
 
 def read_numbers(table: Table, names: Sequence[str], blanks: bool = False) -> np.ndarray:
-    """Finite floats (rows, columns), and NaN for a blank if `blanks` are allowed.
+    """Return finite floats (rows, columns), with NaN for a blank if `blanks` are allowed.
 
     1,234 and 1.234 can each be read in two ways. The other cells of the column decide, or else
     those of the other columns.
@@ -188,24 +188,26 @@ def read_numbers(table: Table, names: Sequence[str], blanks: bool = False) -> np
     return values
 
 
-def _decimal_mark(table: Table, doubtful: pd.Series, own: set[str], shown: set[str]) -> str:
-    """`own` are the decimal marks that the column's other cells show, and `shown` the table's."""
+def _decimal_mark(
+    table: Table, doubtful: pd.Series, in_column: set[str], in_table: set[str]
+) -> str:
+    """Choose the decimal mark, by those that the other cells of the column or the table show."""
     mark = "," if doubtful.str.contains(",").any() else "."
-    if table.decimal and own == {OTHER[table.decimal]}:
+    if table.decimal and in_column == {OTHER[table.decimal]}:
         raise CbmlibError(
-            f"{first_of(doubtful)}, whose other cells have the decimal mark {own.pop()!r} and not "
-            f"{table.decimal!r}. Change --decimal, or save the table with one mark."
+            f"{first_of(doubtful)}, whose other cells have the decimal mark {in_column.pop()!r} "
+            f"and not {table.decimal!r}. Change --decimal, or save the table with one mark."
         )
-    if table.decimal or len(own) == 1:
-        return table.decimal or own.pop()
+    if table.decimal or len(in_column) == 1:
+        return table.decimal or in_column.pop()
     if mark in table.marks:
         note = f"In numbers such as 1{mark}234, the mark sets off thousands, as it did in training."
         if table.marks[mark] != mark and note not in table.notes:
             table.notes.append(note)
         return table.marks[mark]
-    if len(shown) == 1:
-        return next(iter(shown))
-    if not shown and table.points_are_usual and mark == ".":
+    if len(in_table) == 1:
+        return next(iter(in_table))
+    if not in_table and table.points_are_usual and mark == ".":
         return "."
     raise CbmlibError(
         f"{first_of(doubtful)}, whose mark may set off decimals or thousands. "
@@ -214,7 +216,7 @@ def _decimal_mark(table: Table, doubtful: pd.Series, own: set[str], shown: set[s
 
 
 def _to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
-    """NaN for a cell that is no number with this decimal mark. Thousands may be set apart."""
+    """Read numbers with this decimal mark and any thousands set apart. Other cells are NaN."""
     mark, gap = re.escape(decimal), f"[{OTHER[decimal]}{GAPS}]"
     whole = rf"([0-9]+|[1-9][0-9]{{0,2}}({gap}[0-9]{{3}})+)"
     number = rf"[+-]?({whole}({mark}[0-9]*)?|{mark}[0-9]+)([eE][+-]?[0-9]+)?"

@@ -66,7 +66,7 @@ class Column:
         return "yes or no, true or false, or a number from 0 to 1"
 
     def encoded(self, cell: str) -> list[float] | None:
-        """A value for each part, with NaN for unknown. None if the cell is none of the choices."""
+        """Return a value for each part, or NaN if unknown. None means that the cell is invalid."""
         key = key_of(cell)
         if key in self.meanings or not key:
             meaning = self.meanings.get(key)
@@ -104,13 +104,13 @@ class Column:
         return next((self._positions[form] for form in forms if form in self._positions), None)
 
     def read(self, table: Table) -> np.ndarray:
-        """A concept's values (rows, parts)."""
+        """Return a concept's values, of shape (rows, parts)."""
         values, known = self._read(table)
         require_cells(known, table.text(self.name), self.choices)
         return values
 
     def as_frame(self, table: Table) -> pd.DataFrame:
-        """The same, with a category as one column of its states."""
+        """Return a concept's values, with a category as one column of its states."""
         values = self.read(table)
         if not self.states or self.separator:
             return pd.DataFrame(values, columns=self.parts)
@@ -118,7 +118,7 @@ class Column:
         return pd.DataFrame({self.name: states})
 
     def read_feature(self, table: Table) -> np.ndarray:
-        """A category's (rows, states). A blank, or a state that training lacked, has none on."""
+        """Return a category as 0/1 (rows, states). A blank or an unseen state has none on."""
         values, known = self._read(table)
         if not known.all():
             unseen = list(table.text(self.name)[~known].unique()[:5])
@@ -132,9 +132,9 @@ class Column:
 
     def _read(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         positions, distinct = pd.factorize(table.text(self.name))
-        found = [self.encoded(cell) for cell in distinct]
-        values = np.array([own or [np.nan] * len(self.parts) for own in found])
-        return values[positions], np.array([own is not None for own in found])[positions]
+        codes = [self.encoded(cell) for cell in distinct]
+        values = np.array([code or [np.nan] * len(self.parts) for code in codes])
+        return values[positions], np.array([code is not None for code in codes])[positions]
 
 
 def _digest(salt: str, text: str) -> str:
@@ -142,19 +142,19 @@ def _digest(salt: str, text: str) -> str:
 
 
 def meanings_of(blank: str | None, uncertain: str | None) -> Meanings:
-    """What the user says that a blank and a -1 mean."""
-    given = {"": ("--blank", blank), UNCERTAIN: ("--uncertain", uncertain)}
+    """Read the options that say what a blank and a -1 mean."""
+    options = {"": ("--blank", blank), UNCERTAIN: ("--uncertain", uncertain)}
     meanings: Meanings = {}
-    for key, (option, word) in given.items():
+    for key, (option, word) in options.items():
         if word is not None:
-            if (own := key_of(str(word))) not in (*YES_NO, "unknown"):
+            if (answer := key_of(str(word))) not in (*YES_NO, "unknown"):
                 raise CbmlibError(f"{option} must be no, yes or unknown, not {word!r}.")
-            meanings[key] = YES_NO.get(own)
+            meanings[key] = YES_NO.get(answer)
     return meanings
 
 
 def concept_columns(table: Table, names: Sequence[str], meanings: Meanings) -> list[Column]:
-    """Each column's coding, read off its cells where `meanings` leaves it open."""
+    """Return each column's coding, which its cells decide where `meanings` leaves it open."""
     keys = {name: set(map(key_of, table.text(name).unique())) for name in names}
     unknowns = {name: words_for_unknown(keys[name]) for name in names}
     keys = {name: keys[name] - set(unknowns[name]) for name in names}
@@ -225,7 +225,9 @@ def _concept(
     strays = 1 if None not in numbers else max(1, STRAY_SHARE * len(cells))
     if {YES_NO.get(key) for key in filled} >= {0, 1} and (~usual).sum() <= strays:
         rule = "yes or no like the rest of its column, or blank"
-        require_cells(usual, cells, rule + ", unless --uncertain reads it" * (UNCERTAIN in filled))
+        if UNCERTAIN in filled:
+            rule += ", unless --uncertain reads it"
+        require_cells(usual, cells, rule)
 
     states = [state for state in ordered(read_states(table, name)) if key_of(state) not in unknowns]
     are_names = holds_names(cells)
@@ -249,12 +251,14 @@ def _findings_column(
     table: Table, name: str, cells: list[str], separator: str, meanings: Meanings
 ) -> Column:
     lists = [findings_in(cell, separator) for cell in cells if not says_no_value(cell)]
-    if {key_of(own) for listed in lists for own in listed} <= {*YES_NO, UNCERTAIN}:
+    if {key_of(finding) for listed in lists for finding in listed} <= {*YES_NO, UNCERTAIN}:
         raise CbmlibError(
             f"The concept {name!r} lists several votes or values in one cell. Give their mean, or "
             "a column for each."
         )
-    states = ordered(pd.Series({key_of(own): own for listed in lists for own in listed}))
+    states = ordered(
+        pd.Series({key_of(finding): finding for listed in lists for finding in listed})
+    )
     if (second := separator_of(states)) in (*PUNCTUATION, *CONJUNCTIONS) and separator != "|":
         raise CbmlibError(
             f"The concept {name!r} seems to join its findings both by {separator!r} and by "
@@ -273,9 +277,9 @@ def _findings_column(
 
 
 def feature_column(table: Table, name: str) -> Column:
-    """A category if no cell is a number, so that a slip in a column of numbers is an error.
+    """Return a feature's coding: as a category if no cell is a number, and else as numbers.
 
-    So is a column of a few values of which several are no numbers, such as 30-39 or 2a.
+    A slip among numbers is thus an error. A few codes, such as 30-39 or 2a, are a category too.
     """
     if table[name].dtype.kind == "f":
         return Column(name, [])

@@ -30,10 +30,10 @@ _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
 
 def require_within(path: Path, rows: int = 0, columns: int = 0, size: int = 0) -> None:
-    for (what, limit), found in zip(
+    for (what, limit), amount in zip(
         LIMITS.items(), (rows, columns, rows * columns, size), strict=True
     ):
-        if found > limit:
+        if amount > limit:
             raise CbmlibError(
                 f"{path} is over the limit of {limit:,} {what}. Save fewer rows or columns."
             )
@@ -80,7 +80,7 @@ def read_text(
 def read_arrays(
     path: Path, needed: Sequence[str], optional: Sequence[str]
 ) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Named arrays from an npz file, and a note on any others. Nothing is ever unpickled."""
+    """Return named arrays of an npz file, and a note on any others. Nothing is ever unpickled."""
     first_bytes(path)
     with parsing(path, "an npz file"), zipfile.ZipFile(path) as archive:
         members = {plain(name.removesuffix(".npy")): name for name in archive.namelist()}
@@ -90,11 +90,10 @@ def read_arrays(
                 f"Save it with numpy.savez and the names {', '.join(needed)}."
             )
         wanted = {name: members[name] for name in (*needed, *optional) if name in members}
-        others = [own.removesuffix(".npy") for name, own in members.items() if name not in wanted]
+        others = [members[name].removesuffix(".npy") for name in members if name not in wanted]
+        absent = [name for name in optional if name not in wanted]
         for name in others:  # a misspelt `groups` would change the result
-            if near := get_close_matches(
-                plain(name), [own for own in optional if own not in wanted], 1, 0.85
-            ):
+            if near := get_close_matches(plain(name), absent, 1, 0.85):
                 raise CbmlibError(
                     f"{path} has an array {name!r}, which the audit does not know. Name it "
                     f"{near[0]!r}, or leave it out."
@@ -102,9 +101,9 @@ def read_arrays(
         require_within(path, size=sum(archive.getinfo(m).file_size for m in wanted.values()))
         for name, member in wanted.items():
             _check_header(path, name, archive, member)
-        found = {n: npy.read_array(archive.open(m), allow_pickle=False) for n, m in wanted.items()}
+        arrays = {n: npy.read_array(archive.open(m), allow_pickle=False) for n, m in wanted.items()}
     note = f"The arrays {others[:10]} were not used. The audit also reads {' and '.join(optional)}."
-    return found, [note] * bool(others)
+    return arrays, [note] if others else []
 
 
 def _check_header(path: Path, name: str, archive: zipfile.ZipFile, member: str) -> None:

@@ -69,17 +69,19 @@ def read_table(
         return Table.of(path, *_from_json(text, path), decimal=decimal, notes=notes)
     rows: dict[str, Callable[[], Iterator[Row]]]
     rows = {mark: partial(_csv_rows, text, mark, path) for mark in DELIMITERS}
-    found = {mark: _find_header(_until_error(rows[mark]()), wanted) for mark in rows}
-    delimiter = max(found, key=lambda mark: found[mark][0])
+    candidates = {mark: _find_header(_until_error(rows[mark]()), wanted) for mark in rows}
+    delimiter = max(candidates, key=lambda mark: candidates[mark][0])
     # Spaces are also found within cells, so they part a table only where nothing else does.
     rows[" "] = lambda: _csv_rows(
         re.sub(r"(?<! ) +(?=[\r\n]|$)", "", text.replace("\t", " ")), " ", path
     )
-    (matches, _), line = found[delimiter]
+    (matches, _), line = candidates[delimiter]
     if len(next((cells for at, cells in rows[delimiter]() if at == line), [])) < 2:
-        found[" "] = _find_header(_until_error(rows[" "]()), wanted)
-        delimiter = " " if found[" "][0][0] > matches or not matches or "*" in wanted else delimiter
-    line = found[delimiter][1]
+        candidates[" "] = _find_header(_until_error(rows[" "]()), wanted)
+        delimiter = (
+            " " if candidates[" "][0][0] > matches or not matches or "*" in wanted else delimiter
+        )
+    line = candidates[delimiter][1]
     # R writes no name for its row names. Between bare commas, a decimal comma would look the same.
     may_have_names = delimiter != "," or bool(re.match(r'"[^\r\n]*[\r\n]+"', text))
     named = may_have_names and _lacks_first_name(rows[delimiter](), line)
@@ -88,7 +90,7 @@ def read_table(
 
 
 def from_frame(frame: pd.DataFrame, decimal: str | None = None) -> Table:
-    """Its lines count from 1. An index that is no row number becomes a column."""
+    """Read a frame, whose lines count from 1. An index that is no row number becomes a column."""
     if frame.index.names != [None] or frame.index.dtype.kind not in "iu":
         frame = frame.reset_index(names=[n or "" for n in frame.index.names], allow_duplicates=True)
     columns = [(str(name), column) for name, column in frame.items()]
@@ -123,7 +125,7 @@ def _with_lists(header: Header, cells: pd.DataFrame) -> tuple[Header, pd.DataFra
     for at in listed:
         items = (re.findall(r"[^][,\s]+", cell) if cell else None for cell in cells[at])
         with suppress(ValueError):
-            columns[at] = [own and [*map(float, own)] for own in items]
+            columns[at] = [numbers and [*map(float, numbers)] for numbers in items]
     return _typed().from_values(list(zip(header.names, columns, strict=True)), cells.index)
 
 
@@ -134,7 +136,7 @@ def _lacks_first_name(rows: Iterator[Row], header_line: int) -> bool:
 
 
 def _find_header(rows: Iterator[Row], wanted: Sequence[str]) -> tuple[tuple[int, int], int]:
-    """The best row's fit, and its line."""
+    """Return the fit and the line of the row that is most like the header."""
     best = (-1, 0), 0
     for line, cells in islice(_filled(rows), HEADER_WITHIN):
         fit = Header([cell.strip() for cell in cells]).fit(wanted)
@@ -154,9 +156,11 @@ def _filled(rows: Iterator[Row]) -> Iterator[Row]:
 def _below_header(
     rows: Iterator[Row], header_line: int, path: Path, ragged: bool = False, row_names: bool = False
 ) -> tuple[Header, pd.DataFrame]:
-    """With `ragged`, a row may leave out its last cells."""
+    """Return the header and the cells below it. With `ragged`, a row may lack its last cells."""
     rows = (row for row in _filled(rows) if row[0] >= header_line)
-    names = [""] * row_names + [cell.strip() for cell in next(rows, (0, []))[1]]
+    names = [cell.strip() for cell in next(rows, (0, []))[1]]
+    if row_names:
+        names.insert(0, "")
     if not names:
         raise CbmlibError(f"{path} is empty. Save it again.")
     width, chunks, count = max(i for i, name in enumerate(names) if name) + 1, [], 0
@@ -241,12 +245,12 @@ def _from_workbook(
     if sheet is not None:
         sheets = [name for name in titles if plain(name) == plain(sheet)]
         require_known("sheet", sheets[0] if sheets else sheet, titles)
-    found = {name: _find_header(_sheet_rows(book, name, path), wanted) for name in sheets}
-    best = max(found, key=lambda name: found[name][0])
-    rivals = [name for name in found if found[name][0][0] == found[best][0][0] > 0]
+    candidates = {name: _find_header(_sheet_rows(book, name, path), wanted) for name in sheets}
+    best = max(candidates, key=lambda name: candidates[name][0])
+    rivals = [name for name in candidates if candidates[name][0][0] == candidates[best][0][0] > 0]
     if len(rivals) > 1:
         raise CbmlibError(f"The sheets {rivals} of {path} all fit. Choose one with --sheet.")
-    return _below_header(_sheet_rows(book, best, path), found[best][1], path, ragged=True)
+    return _below_header(_sheet_rows(book, best, path), candidates[best][1], path, ragged=True)
 
 
 def _sheet_rows(book: Callable[[bool], Any], name: str, path: Path) -> Iterator[Row]:
@@ -280,15 +284,15 @@ def _as_text(cell: object) -> str:
 
 
 def _from_json(text: str, path: Path) -> tuple[Header, pd.DataFrame]:
-    """One object a line, or one list of objects, which then count as its lines."""
+    """Read one object a line, or one list of objects, which then count as its lines."""
     lines = [text] if text.lstrip()[0] == "[" else re.split(r"\r\n?|\n", text)
     records: dict[int, Any] = {}
     for line, content in enumerate(lines, start=1):
         try:
-            found = json.loads(content) if content.strip() else []
+            parsed = json.loads(content) if content.strip() else []
         except (ValueError, RecursionError) as error:
             raise CbmlibError(f"Line {line} of {path} is not JSON ({error}). Mend it.") from error
-        records |= dict(enumerate(found if isinstance(found, list) else [found], start=line))
+        records |= dict(enumerate(parsed if isinstance(parsed, list) else [parsed], start=line))
     if wrong := [line for line, record in records.items() if not isinstance(record, dict)]:
         raise CbmlibError(f"Line {wrong[0]} of {path} is no JSON object. Remove it.")
     names = list({name: None for record in records.values() for name in record})

@@ -45,7 +45,7 @@ def names_images(cells: pd.Series) -> bool:
 
 
 def stem(cell: str) -> str:
-    """An image's id: no folders, extension or letter case, and no zeros before a number."""
+    """Return an image's id, without folders, extension, letter case or zeros before a number."""
     name = SUFFIX.sub("", _parts(cell)[-1])
     return str(int(name)) if name.isdecimal() else name
 
@@ -117,7 +117,7 @@ def _ends_alike(one: Parts, other: Parts) -> bool:
 
 
 def _shared(cell: str, file: Path) -> int:
-    """How many parts of the path agree, or 0 if any contradicts."""
-    own, other = _parts(cell), _parts(str(file))
+    """Count the parts in which the two paths agree, or return 0 if any contradicts."""
+    named, actual = _parts(cell), _parts(str(file))
     fits = not SUFFIX.search(cell) or Path(cell).suffix.lower() == file.suffix.lower()
-    return min(len(own), len(other)) if fits and _ends_alike(own[:-1], other[:-1]) else 0
+    return min(len(named), len(actual)) if fits and _ends_alike(named[:-1], actual[:-1]) else 0

@@ -50,7 +50,7 @@ def read_sources(
     letter_case: str | None = None,
     names_classes: bool = True,
 ) -> Table:
-    """The rows of all `sources`, with the columns of `join` beside them.
+    """Return the rows of all `sources`, with the columns of `join` beside them.
 
     A folder stands for its tables; or, if `images` names a column for them, for its images.
     """
@@ -73,9 +73,9 @@ def read_sources(
         splits = [SPLITS[require_known("split", name, SPLITS)] for name in sources]
         table = _stacked([*map(read, sources.values())], splits)
     else:
-        given = sources if isinstance(sources, list | tuple) else [sources]
-        tables = [read(file) for source in given for file in _files(source, bool(images))]
-        table = _stacked(tables, _splits_named([own.path for own in tables]))
+        listed = sources if isinstance(sources, list | tuple) else [sources]
+        tables = [read(file) for source in listed for file in _files(source, bool(images))]
+        table = _stacked(tables, _splits_named([part.path for part in tables]))
     if join is None and on is not None:
         raise CbmlibError("--on needs a second table. Give it as --join.")
     table = replace(table, letter_case=letter_case)
@@ -85,24 +85,24 @@ def read_sources(
 def _files(source: Source, images: bool) -> list[Source]:
     if images or not isinstance(source, str | Path) or not Path(source).expanduser().is_dir():
         return [source]
-    found = sorted(p for p in Path(source).expanduser().iterdir() if TABLE_FILE.fullmatch(p.name))
-    by_split = [path for path in found if _split_in(path.name)]
-    if not by_split and len(found) != 1:
+    tables = sorted(p for p in Path(source).expanduser().iterdir() if TABLE_FILE.fullmatch(p.name))
+    by_split = [path for path in tables if _split_in(path.name)]
+    if not by_split and len(tables) != 1:
         raise CbmlibError(
-            f"The folder {source} has {len(found)} tables, and none is named for a split. Name the "
-            "table itself. A folder for each class needs --class-concepts."
+            f"The folder {source} has {len(tables)} tables, and none is named for a split. Name "
+            "the table itself. A folder for each class needs --class-concepts."
         )
-    return [*(by_split or found)]
+    return [*(by_split or tables)]
 
 
 def _split_in(name: str) -> str:
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    found = {SPLITS[word] for word in words if word in SPLITS}
-    return "train" if found == {"train", "val"} else found.pop() if len(found) == 1 else ""
+    splits = {SPLITS[word] for word in words if word in SPLITS}
+    return "train" if splits == {"train", "val"} else splits.pop() if len(splits) == 1 else ""
 
 
 def _splits_named(paths: list[Path]) -> list[str]:
-    """By each file's name, or else by its folder's. Files that all name one split are its parts."""
+    """Return the split that each file, or else its folder, names; or nothing if all agree."""
     for names in ([path.name for path in paths], [path.parent.name for path in paths]):
         if len(set(splits := [*map(_split_in, names)])) > 1:
             return splits
@@ -110,37 +110,37 @@ def _splits_named(paths: list[Path]) -> list[str]:
 
 
 def _stacked(tables: list[Table], splits: list[str]) -> Table:
-    """Columns go by their names, and only those of every table are kept."""
+    """Stack the tables by their columns' names. Only the columns that all have are kept."""
     if not tables:
         raise CbmlibError("There is no table. Give one or more.")
     first = tables[0]
     if len(tables) == 1:
         return first
     every = first.header.spellings()
-    names = [name for name in every if all(own.header.named(name) for own in tables)]
-    notes = list(dict.fromkeys(note for own in tables for note in own.notes))
-    others = {name: None for own in tables for name in own.header.names if name}
+    names = [name for name in every if all(table.header.named(name) for table in tables)]
+    notes = list(dict.fromkeys(note for table in tables for note in table.notes))
+    others = {name: None for table in tables for name in table.header.names if name}
     if left_out := [name for name in others if plain(name) not in map(plain, names)]:
         notes.append(f"Not every file has the columns {left_out[:10]}, so they were left out.")
     columns = {}
     for position, name in enumerate(names):
-        parts = [own[name] for own in tables]
+        parts = [table[name] for table in tables]
         same_kind = len({str(part.dtype) for part in parts}) == 1
         columns[position] = pd.concat(
             parts if same_kind else map(as_text, parts), ignore_index=True
         )
     if splits:
         columns[SPLIT_OF_FILE] = pd.Series(np.repeat(splits, [*map(len, tables)]), dtype=TEXT)
-    places = first.cells.index.append([own.cells.index for own in tables[1:]])
+    places = first.cells.index.append([table.cells.index for table in tables[1:]])
     require_within(first.path, len(places), len(names))
     header = Header([first.header.names[first.header.named(name)[0]] for name in names])
-    usual = all(own.points_are_usual for own in tables)
+    usual = all(table.points_are_usual for table in tables)
     cells = pd.DataFrame(columns, range(len(places))).set_axis(places)
     return replace(first, header=header, cells=cells, notes=notes, points_are_usual=usual)
 
 
 def _listing(folder: Path, column: str) -> Table:
-    """The images below a folder, or a single one. The column `label` has their folders' names."""
+    """List a folder's images, or a single one. The column `label` has their folders' names."""
     if not (files := image_files(folder) if folder.is_dir() else [Path(folder.name)]):
         raise CbmlibError(f"There is no image below {folder}. Name a table, or another folder.")
     columns = {0: [file.as_posix() for file in files], 1: [file.parent.name for file in files]}
@@ -152,7 +152,7 @@ def _listing(folder: Path, column: str) -> Table:
 
 
 def _joined(table: Table, other: Table, on: str | None) -> Table:
-    """A row that has no partner in `other` is left out."""
+    """Add the columns of `other`. A row that has no partner there is left out."""
     other = other.rows(np.flatnonzero(~other.cells.duplicated()))
     if on is None:
         left, right = _matching_columns(table, other)
@@ -171,10 +171,10 @@ def _joined(table: Table, other: Table, on: str | None) -> Table:
         require_cells(partners >= 0, table.text(left), f"in {other.path}", "Change --on.")
     lost = int((partners < 0).sum())
     table.notes.extend(other.notes)
-    table.notes.append(
-        f"{other.path} was joined by {left!r} and its {right!r}."
-        + f" {lost:,} of {len(table):,} rows have no partner there, and were left out." * bool(lost)
-    )
+    note = f"{other.path} was joined by {left!r} and its {right!r}."
+    if lost:
+        note += f" {lost:,} of {len(table):,} rows have no partner there, and were left out."
+    table.notes.append(note)
     return _beside(table.rows(np.flatnonzero(partners >= 0)), other, partners[partners >= 0], right)
 
 
@@ -196,26 +196,26 @@ def _refuse_long_form(table: Table, key: str) -> None:
             )
 
 
-def _partners(own: pd.Series, others: pd.Series) -> np.ndarray | None:
-    """Each row's position among `others`, or -1. None if those cannot tell their rows apart."""
-    found = None
+def _partners(cells: pd.Series, others: pd.Series) -> np.ndarray | None:
+    """Return each cell's position among `others`, or -1; or None if `others` has repeats."""
+    candidates = []
     for key in (key_of, spelling_of, lambda cell: stem(key_of(cell))):
         index = pd.Index([key(cell) or f"\0{row}" for row, cell in enumerate(others)])
         if index.is_unique:
-            partners = index.get_indexer(own.map(key))
-            found = (
-                partners if found is None or (partners >= 0).sum() > (found >= 0).sum() else found
-            )
-    return found
+            candidates.append(index.get_indexer(cells.map(key)))
+    return max(candidates, key=lambda partners: (partners >= 0).sum(), default=None)
 
 
 def _matching_columns(table: Table, other: Table) -> tuple[str, str]:
-    """The two that pair most rows, unless others pair them otherwise. Numbers need one name."""
+    """Return the two columns that pair the most rows, unless two others pair them differently.
 
-    def keys(own: Table) -> dict[str, bool]:
-        names = filter(None, own.header.spellings())
-        plain_cells = [name for name in names if not holds_images(own[name])]
-        return {name: number_of(own.text(name).iloc[0]) is None for name in plain_cells}
+    Columns of numbers are tried only if they have the same name.
+    """
+
+    def keys(side: Table) -> dict[str, bool]:
+        names = filter(None, side.header.spellings())
+        plain_cells = [name for name in names if not holds_images(side[name])]
+        return {name: number_of(side.text(name).iloc[0]) is None for name in plain_cells}
 
     pairs = {}
     for right, is_text in keys(other).items():
@@ -224,11 +224,13 @@ def _matching_columns(table: Table, other: Table) -> tuple[str, str]:
                 same_name = plain(left) == plain(right) and right in other.header.names
                 if same_name or (is_text and is_text_too) or names_images(table[left]):
                     pairs[left, right] = _partners(table.text(left), other.text(right))
-    found = {pair: own for pair, own in pairs.items() if own is not None and (own >= 0).any()}
-    best = max(found, key=lambda pair: (found[pair] >= 0).sum(), default=None)
+    pairings = {
+        pair: rows for pair, rows in pairs.items() if rows is not None and (rows >= 0).any()
+    }
+    best = max(pairings, key=lambda pair: (pairings[pair] >= 0).sum(), default=None)
     # A running number would pair every row, and wrongly.
     if best is None or any(
-        ((own >= 0) & (own != found[best])).mean() > 0.05 for own in found.values()
+        ((rows >= 0) & (rows != pairings[best])).mean() > 0.05 for rows in pairings.values()
     ):
         for name in filter(table.header.named, other.header.names):
             if other.text(name).duplicated().mean() >= 0.5:
@@ -241,7 +243,7 @@ def _matching_columns(table: Table, other: Table) -> tuple[str, str]:
 
 
 def _beside(table: Table, other: Table, partners: np.ndarray, key: str) -> Table:
-    """With the columns of `other`, but for those that only repeat its own."""
+    """Return the table with the columns of `other`, except those that it already has."""
     other, names, columns, joined = other.rows(partners), [*table.header.names], {}, {}
     for position, name in enumerate(other.header.names):
         cells = other.cells[position]
@@ -260,7 +262,7 @@ def _beside(table: Table, other: Table, partners: np.ndarray, key: str) -> Table
 def with_class_concepts(
     table: Table, label: str, source: Source, encoding: str | None
 ) -> tuple[Table, list[str]]:
-    """Each row gets its class's row of a class-by-concept matrix. Also returns the concepts."""
+    """Give each row its class's row of a class-by-concept matrix, and list those concepts."""
     is_file = isinstance(source, str | Path)
     matrix = _matrix(Path(source), encoding) if is_file else read_sources(source, [])
 
@@ -279,7 +281,7 @@ def with_class_concepts(
 
 
 def _matrix(path: Path, encoding: str | None) -> Table:
-    """A table whose first column names the classes; or bare numbers, with names in files beside."""
+    """Read a table whose first column names the classes, or bare numbers with names beside."""
     path = path.expanduser()
     is_text = path.suffix.lower() not in (".xlsx", ".parquet")
     text = read_text(path, encoding=encoding)[0] if is_text else ""
@@ -297,7 +299,7 @@ def _matrix(path: Path, encoding: str | None) -> Table:
 
 
 def _names_beside(matrix: Path, kind: str, count: int, encoding: str | None) -> list[str]:
-    """One on each line, after any running number."""
+    """Read the names from a file beside the matrix: one on each line, after any running number."""
     folders = matrix.resolve().parents[:2]  # CUB keeps its matrix one folder down
     files = [folder / f"{name}.txt" for folder in folders for name in NAME_FILES[kind]]
     for file in filter(Path.is_file, files):

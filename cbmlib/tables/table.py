@@ -21,7 +21,7 @@ TEXT = "string[pyarrow]"
 TOTALS = ("total", "totals", "grand total", "sum", "mean", "average", "summe", "gesamt")
 ADD_HEADER = (
     "To name the columns c1, c2 and so on, in Python: "
-    "pandas.read_csv(path, header=None, sep=None, engine='python')"
+    "pandas.read_csv(path, header=None, sep=None, engine='python', skipinitialspace=True)"
     ".rename(columns=lambda n: f'c{n + 1}').to_csv('table.csv', index=False)"
 )
 THE_REST = "*"
@@ -34,7 +34,7 @@ WILDCARDS = frozenset("*?[")
 
 
 def plain(name: str) -> str:
-    """Letter case, spaces and underscores do not tell two names apart."""
+    """Return a name without what does not tell two apart: case, spacing and underscores."""
     return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").split()).casefold()
 
 
@@ -43,13 +43,13 @@ def is_number(text: str) -> bool:
 
 
 def items_of(pattern: str) -> list[str]:
-    """The parts between commas. A name with a comma of its own goes in double quotes."""
+    """Return the parts between commas. A name that holds a comma goes in double quotes."""
     parts = next(csv.reader([" ".join(pattern.splitlines())], skipinitialspace=True), [])
     return [part.strip() for part in parts if part.strip()]
 
 
 def as_pattern(names: Any) -> Any:
-    """A list of names, as `items_of` reads them. Anything else stays as it is."""
+    """Write a list of names as `items_of` reads them. Anything else stays as it is."""
     if names is None or isinstance(names, str):
         return names
     names = [str(name).replace('"', '""') for name in np.atleast_1d(names)]
@@ -71,34 +71,34 @@ class Header:
         self._has_row_names = self.names[:1] == [""] and ROW_NAMES not in self._positions
 
     def named(self, name: str) -> list[int]:
-        """The columns of that name: those spelt exactly so, if there are any."""
+        """Return the positions of the columns of that name. An exact spelling wins."""
         if self._has_row_names and plain(name) == ROW_NAMES:
             return [0]
-        found = self._positions.get(plain(name), [])
-        return [position for position in found if self.names[position] == name] or found
+        positions = self._positions.get(plain(name), [])
+        return [position for position in positions if self.names[position] == name] or positions
 
     def spelt(self, position: int) -> str:
-        return self.names[position] or ROW_NAMES * (position == 0 and self._has_row_names)
+        return ROW_NAMES if position == 0 and self._has_row_names else self.names[position]
 
     def spellings(self) -> list[str]:
         return [self.spelt(position) for position in range(len(self.names))]
 
     def matching(self, item: str) -> list[int]:
-        """A name, or else a shell-style pattern."""
-        if (found := self.named(item)) or WILDCARDS.isdisjoint(item):
-            return found
+        """Return the positions that `item` picks as a name, or else as a shell-style pattern."""
+        if (positions := self.named(item)) or WILDCARDS.isdisjoint(item):
+            return positions
         keys = fnmatch.filter(self._positions, plain(item))
         return sorted({position for key in keys for position in self._positions[key]})
 
     def assigned(self, assignment: str) -> tuple[int, str] | None:
-        """The column and the value of NAME=VALUE. Either may hold an = of its own."""
+        """Return the position and the value that NAME=VALUE gives. Either part may hold an =."""
         for cut, letter in enumerate(assignment):
-            if letter == "=" and (found := self.named(assignment[:cut].strip())):
-                return found[0], assignment[cut + 1 :]
+            if letter == "=" and (positions := self.named(assignment[:cut].strip())):
+                return positions[0], assignment[cut + 1 :]
         return None
 
     def fit(self, patterns: Sequence[str]) -> tuple[int, int]:
-        """How like the wanted header this row is: by what it matches, then by its words."""
+        """Score this row as the header: count the patterns that it matches, and its words."""
         items = {item for pattern in patterns for item in (pattern, *items_of(pattern))}
         words = sum(name[:1].isalpha() for name in self.names)
         return sum(bool(self.matching(item)) for item in items), words
@@ -121,7 +121,7 @@ class Table:
 
     @classmethod
     def of(cls, path: Path, header: Header, cells: pd.DataFrame, **options: Any) -> "Table":
-        """From one file's cells, by line."""
+        """Make a table of one file's cells, which are indexed by their lines."""
         if not len(cells):
             raise CbmlibError(f"{path} has a header and no rows. Save it again.")
         for position, cell in cells.iloc[-1, :2].items():
@@ -138,8 +138,8 @@ class Table:
         return replace(self, cells=self.cells.iloc[kept], joined=joined)
 
     def merging(self, names: Sequence[str], name: str, cells: Any) -> "Table":
-        """With one new column in place of `names`."""
-        kept = ["" if own in names else own for own in self.header.names]
+        """Return the table with one new column in place of the columns `names`."""
+        kept = ["" if old_name in names else old_name for old_name in self.header.names]
         added = pd.DataFrame({len(kept): pd.array(cells, TEXT)}, self.cells.index)
         return replace(
             self, header=Header([*kept, name]), cells=pd.concat([self.cells, added], axis=1)
@@ -155,16 +155,16 @@ class Table:
         return len(self.cells)
 
     def name(self, name: str) -> str:
-        """The header's spelling of one column."""
+        """Return the header's spelling of one column."""
         return self._spelling(name, self.header.named(name))[0]
 
     def names(self, pattern: str, taken: Collection[str] = ()) -> list[str]:
-        """The columns that comma-separated names or wildcards match. A wildcard skips `taken`."""
+        """Return the columns that the names and wildcards match. A wildcard skips `taken`."""
         chosen = []
         for item in [pattern] if self.header.named(pattern) else items_of(pattern) or [pattern]:
             if not self.header.named(item):
-                found = self._spelling(item, self.header.matching(item), several=True)
-                chosen += [name for name in found if name not in taken]
+                matches = self._spelling(item, self.header.matching(item), several=True)
+                chosen += [name for name in matches if name not in taken]
             elif (name := self.name(item)) in taken:
                 raise CbmlibError(f"The column {name!r} is given two roles. Leave it out of one.")
             else:
@@ -175,14 +175,14 @@ class Table:
             )
         return list(dict.fromkeys(chosen))
 
-    def roles(self, **given: str | None) -> dict[str, list[str]]:
-        """Each role's columns, from one name or from a pattern. A role that is None gets none.
+    def roles(self, **requested: str | None) -> dict[str, list[str]]:
+        """Return each role's columns, from a name or a pattern. A role that is None gets none.
 
         No wildcard takes a column that has a single role, or one that identifies rows or people.
         A bare * takes what is left.
         """
-        roles: dict[str, list[str]] = {role: [] for role in given}
-        patterns = {role: pattern for role, pattern in given.items() if pattern is not None}
+        roles: dict[str, list[str]] = {role: [] for role in requested}
+        patterns = {role: pattern for role, pattern in requested.items() if pattern is not None}
         for role in SINGLE_ROLES:
             if role in patterns:
                 roles[role] = [self.name(patterns.pop(role))]
@@ -225,7 +225,7 @@ class Table:
         return [name for name in names if name not in skipped]
 
     def __getitem__(self, name: str) -> pd.Series:
-        """One column, by file and line."""
+        """Return one column, indexed by file and line."""
         name = self.name(name)
         position = self.header.named(name)[0]
         return (
@@ -252,7 +252,7 @@ class Table:
 
 
 def holds_images(cells: pd.Series) -> bool:
-    """Whether the cells are the bytes of files."""
+    """Say whether the cells are the bytes of files."""
     return cells.dtype == object
 
 
@@ -262,7 +262,7 @@ def as_text(cells: pd.Series) -> pd.Series:
 
 
 def first_of(cells: pd.Series) -> str:
-    """Such as: Line 2 of a.csv has 'x' under 'ripe'."""
+    """Describe the first cell, as in: Line 2 of a.csv has 'x' under 'ripe'."""
     (file, line), cell = cells.index[0], as_text(cells[:1]).iloc[0]
     return (
         f"Line {line} of {file} has {repr(cell[:100]) if cell else 'a blank'} under {cells.name!r}"

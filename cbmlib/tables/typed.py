@@ -74,10 +74,10 @@ def _as_arrow(values: Any) -> pa.Array:
 def _from_arrow(
     columns: list[tuple[str, pa.Array]], lines: Sequence[int]
 ) -> tuple[Header, pd.DataFrame]:
-    found = [part for name, column in columns for part in _plain_columns(name.strip(), column)]
-    cells = pd.DataFrame(dict(enumerate(part for _, part in found))).set_axis(lines)
+    parts = [part for name, column in columns for part in _plain_columns(name.strip(), column)]
+    cells = pd.DataFrame(dict(enumerate(part for _, part in parts))).set_axis(lines)
     empty = np.all([cells[i].isna() | (cells[i] == "") for i in cells], axis=0)
-    return Header([name for name, _ in found]), cells[~empty] if found else cells[:0]
+    return Header([name for name, _ in parts]), cells[~empty] if parts else cells[:0]
 
 
 def _is_vectors(lists: pa.Array) -> bool:
@@ -97,8 +97,8 @@ def _plain_columns(name: str, column: pa.Array) -> Iterator[tuple[str, pd.Series
             inside = fields["bytes"].null_count < len(column)
             yield from _plain_columns(name, fields["bytes" if inside else "path"])
             return
-        for own, part in fields.items():
-            yield from _plain_columns(f"{name}.{own}", part)
+        for field_name, part in fields.items():
+            yield from _plain_columns(f"{name}.{field_name}", part)
     elif isinstance(kind, LISTS) and _is_vectors(column):
         flat, known = compute.list_flatten(column), np.asarray(column.is_valid())
         width = len(flat) // known.sum()
@@ -107,7 +107,7 @@ def _plain_columns(name: str, column: pa.Array) -> Iterator[tuple[str, pd.Series
             yield from _plain_columns(f"{name}_{index}", flat.take(places))
     elif isinstance(kind, LISTS) and not pa.types.is_nested(kind.value_type):
         lists = column.to_pylist()
-        texts = [None if own is None else "|".join(map(str, own)) or "none" for own in lists]
+        texts = [None if cell is None else "|".join(map(str, cell)) or "none" for cell in lists]
         yield from _plain_columns(name, pa.array(texts, pa.string()))
     elif pa.types.is_nested(kind):
         yield name, pd.Series([NO_PLAIN_VALUE] * len(column), dtype=TEXT)
