@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from worlds import RULES, world
+from worlds import NAMES, RULES, world
 
 from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Split
@@ -103,7 +103,8 @@ def assert_right(ask, made):
 def test_what_ifs_are_right_by_default_where_the_truth_is_known(name, rule):
     """The rows are many, since a what-if is no better than the model's own probabilities."""
     made = world(rule, seed=1, rows=10_000)
-    settings = LEARNING.changed(learning_rate=0.002) if name == "black-box" else LEARNING
+    slowly = LEARNING.changed(learning_rate=0.002, epochs=40)
+    settings = slowly if name == "black-box" else LEARNING
     model, x = train(name, made.data, settings, device="cpu"), made.data["test"].x
     assert_right(lambda changes: what_if(model, x, changes), made)
 
@@ -141,11 +142,40 @@ def test_one_rows_output_between_0_and_1_is_read_as_the_models_other_outputs_are
     assert unchanged[0, 1] == pytest.approx(1 / (1 + np.exp(-0.4)), abs=1e-5)
 
 
+def test_your_own_model_needs_the_concepts_that_interact_with_a_changed_one():
+    data = world("xor").data
+    anchor, x = fit_anchor(data), data["test"].x[:1]
+
+    def own_model(x, concepts, mask):
+        return 3 * x[:, 0]
+
+    assert what_if(own_model, x, {"c": 1}, known={"c": 0}, anchor=anchor).answer == "anchored"
+    with pytest.raises(CbmlibError, match="lacks 'b'"):
+        what_if(own_model, x, {"a": 1}, known={"a": 0}, anchor=anchor)
+
+
 def test_the_rule_takes_the_products_that_the_label_needs_and_no_others():
     def products(rule):
         return [row.nonzero().flatten().tolist() for row in fit_rule(world(rule).data).products]
 
     assert (products("sum"), products("xor"), products("parity")) == ([], [[0, 1]], [[0, 1, 2]])
+
+
+@pytest.mark.parametrize("rule", ["sum", "xor", "classes", "threshold"])
+def test_the_rule_gives_an_idle_concept_no_weight_and_keeps_one_that_matters(rule):
+    weights = fit_rule(world(rule, rows=1500).data).weights[1:]
+    assert not weights[NAMES.index("idle")].any() and weights[NAMES.index("c")].any()
+
+
+def test_the_rule_keeps_the_joint_effect_of_many_copies_of_a_concept():
+    """No single copy's weight would stand out from chance."""
+    rng = np.random.default_rng(0)
+    state = rng.integers(2, size=2000)
+    labels = rng.random(2000) < np.where(state, 0.7, 0.3)
+    rows = Split(np.zeros((2000, 1)), np.tile(state[:, None], 20), labels.astype(int))
+    splits = {"train": rows[:1500], "val": rows[1500:], "test": rows}
+    rule = fit_rule(ConceptData("copies", splits, [f"c{i}" for i in range(20)], ["no", "yes"]))
+    assert rule(torch.ones(1, 20)).softmax(1)[0, 1] == pytest.approx(0.7, abs=0.05)
 
 
 def test_a_step_moves_probabilities_as_worked_by_hand():
@@ -170,6 +200,7 @@ def test_chain_cbm_and_an_anchored_model_follow_edits_that_a_hybrid_ignores(trai
     hybrid, chain = (what_if_scores(model, data, answer="own") for model in trained.values())
     anchored = what_if_scores(trained["hybrid-cbm"], data)
     assert hybrid["what_if_effect"].mean < 0.3
+    assert (hybrid.answer, anchored.answer) == ("own", "anchored") and "own" in repr(hybrid)
     for found in (chain, anchored):
         assert found["what_if_effect"].mean == pytest.approx(1, abs=0.3)
         assert (found["what_if_accuracy"] - hybrid["what_if_accuracy"]).interval[0] > 0.1
@@ -191,6 +222,8 @@ def test_changing_nothing_gives_the_prediction(name, answer, trained):
     x, soft = data["test"].x[:50], np.random.default_rng(0).dirichlet([1, 1, 1], 50)
     unchanged = what_if(model, x, {}, answer=answer, keep=0.5)
     assert np.allclose(unchanged, predict(model, x).probabilities, atol=1e-5)
+    assert unchanged.answer == answer and answer in repr(unchanged).lower()
+    assert type(unchanged - unchanged) is np.ndarray and type(unchanged.mean()) is np.float32
     known = dict(zip(data.concept_names, soft.T, strict=False)) | {"service": "bad"}
     corrected = what_if(model, x, known, known=known, answer=answer, keep=0.5)
     assert np.allclose(corrected, predict(model, x, known).probabilities, atol=1e-4)
@@ -229,7 +262,8 @@ def test_an_older_file_stops_unless_it_has_no_residual(name):
     x = np.ones((2, model.spec.inputs))
     own = what_if(model, x, {"a": 0}, answer="own")
     if name in WITHOUT_RESIDUAL:
-        assert np.allclose(what_if(model, x, {"a": 0}), own)
+        by_default = what_if(model, x, {"a": 0})
+        assert np.allclose(by_default, own) and by_default.answer == "own"
     else:
         with pytest.raises(CbmlibError, match=r"anchor=fit_anchor\(data\)"):
             what_if(model, x, {"a": 0})

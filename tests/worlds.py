@@ -29,6 +29,7 @@ RULES = {
     "classes": lambda a, b, c, size, h, g: np.column_stack(
         [2.5 * a + 1.5 * h, 2.5 * b - 1.5 * h, 1.5 * size + g - 0.5, 3 * c * (1 - a) - g]
     ),
+    "threshold": lambda a, b, c, size, h, g: binary(50 * (1.5 * a + b + size - c - 1.7 + h)),
     "certain": lambda a, b, c, size, h, g: 40 * np.eye(3)[(a + b * (size > 0)).astype(int)],
 }
 

@@ -18,8 +18,17 @@ from cbmlib.models.settings import share
 LARGEST_GROUP = 1000  # versions of one example; their pairs grow with the square
 
 
+class Scores(dict[str, Sample]):
+    """Scores of what-ifs by name, which say in `answer` and in their repr which they are of."""
+
+    answer: str
+
+    def __repr__(self) -> str:
+        return f"Scores of the {self.answer} answer: {super().__repr__()}"
+
+
 def pairs_of(data: ConceptData, split: str = "test") -> tuple[np.ndarray, np.ndarray]:
-    """The ordered pairs of rows that are versions of one example, with one concept changed.
+    """Return the ordered pairs of rows that are versions of one example, with one concept changed.
 
     Versions share their entry in `patients`. A category counts as one concept, and both rows must
     have the same blanks.
@@ -43,7 +52,7 @@ def pairs_of(data: ConceptData, split: str = "test") -> tuple[np.ndarray, np.nda
             f"A group of {most:,} rows is too large to be one example's versions. Give each "
             "example a group of its own."
         )
-    candidates = [pair for own in versions for pair in permutations(own, 2)]
+    candidates = [pair for numbers in versions for pair in permutations(numbers, 2)]
     first, second = np.array(candidates, int).reshape(-1, 2).T
     differs, blank = rows.states[first] != rows.states[second], np.isnan(rows.c)
     changed = sum(differs[:, columns].any(1) for columns in data.variables.values())
@@ -60,7 +69,7 @@ def what_if_scores(
     anchor: UnjoinedAnchor | None = None,
     keep: float = 1.0,
     reads_concepts: bool = True,
-) -> dict[str, Sample]:
+) -> Scores:
     """Score what-ifs on `pairs_of(data)`: a model gets the first row and the second's concepts.
 
     Parameters
@@ -79,7 +88,8 @@ def what_if_scores(
         `what_if_accuracy` is how often the model names the second row's class. The others need
         classes in a meaningful order, such as ratings. `what_if_effect` is the mean size of the
         change in the expected class, over that of the true change, so any movement raises it.
-        `what_if_signed_effect` counts a change only by how far it goes the true way.
+        `what_if_signed_effect` counts a change only by how far it goes the true way. The dict's
+        attribute `answer` says which answer was scored.
 
     Examples
     --------
@@ -94,7 +104,9 @@ def what_if_scores(
     if answer == "own" and reads_concepts and not isinstance(model, ConceptModel):
         foreign.require_concepts_read(model, data[split], data.image_size)
     joined = chosen_anchor(model, answer, anchor, data)
-    return scores_by_keep(model, data, split, joined, [share("keep", keep)])[0]
+    scores = Scores(scores_by_keep(model, data, split, joined, [share("keep", keep)])[0])
+    scores.answer = "anchored" if joined else "own"
+    return scores
 
 
 def scores_by_keep(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -29,6 +29,24 @@ from cbmlib.training.anchoring import MODEL_ROWS, at_most, fit_rule, fit_weights
 
 ANSWERS = ("anchored", "own")
 Model = ConceptModel | foreign.Model
+
+
+class Answer(np.ndarray):
+    """A what-if's class probabilities, which say in `answer` and in their repr which they are."""
+
+    answer: ClassVar[str]
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """Return what is computed from an answer as a plain array or number."""
+        return np.asarray(array)[()]
+
+
+class AnchoredAnswer(Answer):
+    answer = "anchored"
+
+
+class OwnAnswer(Answer):
+    answer = "own"
 
 
 @dataclass(frozen=True)
@@ -62,8 +80,8 @@ def what_if(
     answer: str = "anchored",
     anchor: UnjoinedAnchor | None = None,
     keep: float = 1.0,
-) -> np.ndarray:
-    """The class probabilities that each row would have, had some of its concepts been different.
+) -> Answer:
+    """Return each row's class probabilities, had some of its concepts been different.
 
     Parameters
     ----------
@@ -76,8 +94,8 @@ def what_if(
         own model needs them, since cbmlib cannot see what it predicts of the concepts.
     answer : {"anchored", "own"}
         The anchored answer holds the model's residual fixed. The model's own answer only sets the
-        concepts, which most models with a residual ignore. A model that needs no anchor has one
-        answer under both names.
+        concepts, which most models with a residual ignore. A model that needs no anchor gives its
+        own answer under both names.
     anchor : optional
         From `fit_anchor`, for a model that does not carry its own.
     keep : float
@@ -87,14 +105,16 @@ def what_if(
     Returns
     -------
     ndarray of shape (rows, classes)
+        Its attribute `answer` says which answer it holds.
 
     Examples
     --------
     >>> from cbmlib import data, training
     >>> xor, row = data.load("xor"), [[0.9, 0.9]]  # both concepts are on, so its class is 0
     >>> model = training.train("cem", xor, Settings(hidden=(32,), learning_rate=0.02, epochs=5))
-    >>> int(what_if(model, row, {"x1 > 0.5": 0}).argmax())
-    1
+    >>> chances = what_if(model, row, {"x1 > 0.5": 0})
+    >>> int(chances.argmax()), chances.answer
+    (1, 'anchored')
     """
     keep = share("keep", keep)
     if not isinstance(changes, Mapping) or not isinstance(known, Mapping | None):
@@ -106,18 +126,21 @@ def what_if(
     if not isinstance(model, ConceptModel):
         if anchor is None:
             raise CbmlibError("For your own model's own answer, call it with the changed concepts.")
-        return _of_your_model(model, x, changes, known or {}, anchor.data, joined, keep)
+        assert joined is not None
+        chances = _of_your_model(model, x, changes, known or {}, anchor.data, joined, keep)
+        return chances.view(AnchoredAnswer)
     inputs = as_inputs(model, x)
     before = intervention_table(model.spec, len(inputs), known or {})
     after = intervention_table(model.spec, len(inputs), changes)
     rows = Split(inputs, before, np.zeros(len(inputs), int))
-    return answers(model, rows, model.spec.classes, after[None], joined, [keep])[0, 0]
+    chances = answers(model, rows, model.spec.classes, after[None], joined, [keep])[0, 0]
+    return chances.view(AnchoredAnswer if joined else OwnAnswer)
 
 
 def fit_anchor(
     data: ConceptData, seed: int = 0, device: str | torch.device = "auto"
 ) -> UnjoinedAnchor:
-    """An anchor for the what-ifs of a model that carries none: your own, or one from an older file.
+    """Fit an anchor for a model that carries none: your own, or one from an older file.
 
     It learns p(y | c) from the true concepts, and `what_if` joins that to the model's residual on
     the validation rows. So the model must not have been trained on those rows.
@@ -190,12 +213,12 @@ def answers(
         tables = np.vstack([rows.c[None, batch], changes[:, batch]])
         known, *sets = torch.tensor(tables, device=code.logits.device if code else "cpu")
         if isinstance(model, ConceptModel) and code:
-            own = _read_concepts(model, code, anchor)
-            known, *sets = (one_state(model.spec, table, own) for table in (known, *sets))
+            as_read = _read_concepts(model, code, anchor)
+            known, *sets = (one_state(model.spec, table, as_read) for table in (known, *sets))
         else:
-            own = known
+            as_read = known
         if anchor:
-            chances = _anchored_answers(model, decode, anchor, own, known, sets, keeps)
+            chances = _anchored_answers(decode, anchor, as_read, known, sets, keeps)
         else:
             chances = _own_answers(model, decode, code, known, sets, keeps)
         batches.append(torch.stack(chances).unflatten(0, (len(keeps), len(sets))).cpu())
@@ -203,18 +226,17 @@ def answers(
 
 
 def _anchored_answers(
-    model: Model,
     decode: Decode,
     anchor: Anchor,
-    own: Tensor,
+    as_read: Tensor,
     known: Tensor,
     sets: list[Tensor],
     keeps: Sequence[float],
 ) -> list[Tensor]:
-    """Return the probabilities for each share and set. `own` has the concepts as they were read."""
+    """Return the probabilities for each share and set. `as_read` has the model's concepts."""
     takes_corrections = anchor.reader is None
     logits = decode(known, ~known.isnan() & takes_corrections).float().cpu()
-    before = _overwritten(own, known).cpu()
+    before = _overwritten(as_read, known).cpu()
     before = _overwritten(anchor.rule.base_rates, before)  # your own model's may be blank
     afters = [_overwritten(before, changes.cpu()) for changes in sets]
     return [anchor.what_if(logits, before, after, keep) for keep in keeps for after in afters]
@@ -256,7 +278,7 @@ def _of_your_model(
     changes: Corrections,
     known: Corrections,
     data: ConceptData,
-    anchor: Anchor | None,
+    anchor: Anchor,
     keep: float,
 ) -> np.ndarray:
     """Return `what_if` for a user's callable, whose concepts and classes are those of `data`."""
@@ -266,7 +288,9 @@ def _of_your_model(
     after = torch.tensor(intervention_table(spec, len(x), changes))
     likelier = before.nan_to_num(0.5)
     before, after = one_state(spec, before, likelier), one_state(spec, after, likelier)
-    is_missing = before.isnan().all(0) & ~after.isnan().all(0)
+    is_changed, products = ~after.isnan().all(0), anchor.rule.products
+    interacts = products[(products & is_changed).any(1)].any(0)  # with a changed concept
+    is_missing = before.isnan().all(0) & (is_changed | interacts)
     if is_missing.any():
         missing = names[is_missing.int().argmax()]
         raise CbmlibError(
@@ -276,6 +300,5 @@ def _of_your_model(
     rows = Split(x, before.numpy(), np.zeros(len(x), int))
     trial_rows = at_most(MODEL_ROWS, data["val"], seed=0)  # a few rows' logits may lie in 0 to 1
     sets = after[None].numpy()
-    return answers(model, rows, spec.classes, sets, anchor, [keep], data.image_size, trial_rows)[
-        0, 0
-    ]
+    chances = answers(model, rows, spec.classes, sets, anchor, [keep], data.image_size, trial_rows)
+    return chances[0, 0]

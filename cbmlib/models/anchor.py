@@ -2,16 +2,16 @@
 
 With c for a row's concepts and l for the model's class logits:
 
-    b(c)    = log p(y | c)                 the rule, fitted on true concepts alone
-    h       = v b(c) + w l                 the best prediction from the rule and the model together
-    u       = h - alpha b(c) - intercept   the residual: what the concepts leave of that
-    g(c, u) = alpha b(c) + intercept + u
+    b(c)    = log p(y | c)             the rule, fitted on true concepts alone
+    h       = v b(c) + w l             the best prediction from the rule and the model together
+    u       = h - b(c) A - intercept   the residual: what a regression on the rule leaves of h
+    g(c, u) = b(c) A + intercept + u
 
 A what-if replaces c and keeps u. The step that g then takes is applied to the model's own
 probabilities, so a change that leaves g alone leaves the prediction alone.
 
-alpha is above 1 where the residual matters. The rule averages over the residual, and such log odds
-are smaller than those with the residual held fixed.
+The slopes A enlarge the rule where the residual matters. The rule averages over the residual, and
+such log odds are smaller than those with the residual held fixed.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-LEAST_LOG_PROBABILITY = -20.0  # a model may rule a class out, which must not swamp the fit
+# A class that is ruled out needs a finite logit. The bound is low, since a sure model's residual
+# lies in how sure it is.
+LEAST_LOG_PROBABILITY = -100.0
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Anchor:
     rule: ConceptRule
     rule_weight: Tensor  # v
     model_weight: Tensor  # w
-    alpha: Tensor
+    slopes: Tensor  # A (classes, classes)
     intercept: Tensor  # (classes,), which gives u the mean 0
     # For a model that predicts no concepts: a logistic regression of them on what its head reads.
     reader: Tensor | None = None  # (1 + width, k)
@@ -56,11 +58,11 @@ class Anchor:
         """Return u (rows, classes)."""
         from_concepts = self.rule(concepts)
         together = self.rule_weight * from_concepts + self.model_weight * centred_logits(logits)
-        return together - self.alpha * from_concepts - self.intercept
+        return together - from_concepts @ self.slopes - self.intercept
 
     def logits(self, concepts: Tensor, residual: Tensor) -> Tensor:
         """Return g(c, u) (rows, classes)."""
-        return self.alpha * self.rule(concepts) + self.intercept + residual
+        return self.rule(concepts) @ self.slopes + self.intercept + residual
 
     def what_if(self, logits: Tensor, before: Tensor, after: Tensor, keep: float) -> Tensor:
         """Return the class probabilities, had the concepts been `after` in place of `before`."""

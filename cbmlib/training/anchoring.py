@@ -1,5 +1,6 @@
 """Fitting an anchor. `cbmlib.models.anchor` gives its equations."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import combinations
@@ -23,7 +24,7 @@ MOST_PRODUCTS = 30
 MOST_STEMS = 256  # the products that are tried with one more concept; this bounds the time
 SEARCHED_CLASSES = 5
 FALSE_PRODUCT = 0.05  # the chance that a round of the search takes a product that does nothing
-ASKED_ROWS, OTHER_ROWS = 500, 64  # the what-ifs on which alpha is fitted
+LEAST_INFORMATION = 25  # to call a weight chance; its standard error is then at most 0.2
 WORTH_AN_ANCHOR = 0.03  # nats of validation loss
 
 
@@ -79,7 +80,28 @@ def fit_rule(data: ConceptData, seed: int = 0, device: torch.device | str = "cpu
         products = torch.vstack([rule.products, product])
         weights = torch.vstack([rule.weights, concepts.new_zeros(classes)])
         rule = _refitted(ConceptRule(base_rates, products, weights), concepts, labels)
-    return ConceptRule(base_rates.cpu(), rule.products.cpu(), rule.weights.cpu())
+    weights = _without_chance_effects(rule, concepts, labels)
+    return ConceptRule(base_rates.cpu(), rule.products.cpu(), weights.cpu())
+
+
+def _without_chance_effects(rule: ConceptRule, concepts: Tensor, labels: Tensor) -> Tensor:
+    """Return the rule's weights, with 0 for each concept whose effect chance would explain.
+
+    Even a small weight flips the close decisions. A weight must earn its price by Schwarz's
+    criterion, which is half the log of what the rows can tell of it. So it stays where they tell
+    little, as they do of a rare concept, or of any concept if the others fix the label.
+    """
+    design, weights = rule.design(concepts), rule.weights.clone()
+    logits = design @ weights
+    row_variances = (1 - logits.softmax(1).square().sum(1)) / 2
+    loss = functional.cross_entropy(logits, labels, reduction="sum")
+    for column in range(1, 1 + concepts.shape[1]):
+        information = row_variances @ design[:, column].square()
+        logits_without = logits - design[:, column, None] * weights[column]
+        loss_without = functional.cross_entropy(logits_without, labels, reduction="sum")
+        if information > LEAST_INFORMATION and loss_without - loss < information.log() / 2:
+            weights[column], logits, loss = 0, logits_without, loss_without
+    return weights
 
 
 def _refitted(rule: ConceptRule, concepts: Tensor, labels: Tensor) -> ConceptRule:
@@ -146,36 +168,33 @@ def fit_weights(rule: ConceptRule, logits: Tensor, rows: Split) -> Anchor:
         return (misfit + 0.5 * (weights - rule_alone).square().sum()) / len(labels)
 
     weights = _minimised(loss, rule_alone)
+    scale = _minimised(lambda scale: loss(scale * rule_alone), torch.tensor(1.0))
+    gain = len(labels) * (loss(scale * rule_alone) - loss(weights))
+    if gain < math.log(len(labels)) / 2:  # by Schwarz's criterion, the model knows nothing more
+        weights = scale * rule_alone
     together = both @ weights
-    alpha = _fit_alpha(from_concepts, together)
+    slopes = _slopes(from_concepts, together)
     return Anchor(
         rule,
         rule_weight=weights[0].clone(),
         model_weight=weights[1].clone(),
-        alpha=alpha,
-        intercept=(together - alpha * from_concepts).mean(0),
+        slopes=slopes,
+        intercept=(together - from_concepts @ slopes).mean(0),
     )
 
 
-def _fit_alpha(from_concepts: Tensor, together: Tensor) -> Tensor:
-    """Return the alpha at which what-ifs are right on average.
+def _slopes(from_concepts: Tensor, together: Tensor) -> Tensor:
+    """Return A (classes, classes), from a ridge regression of h on b(c).
 
-    Give one row's concepts to many other rows, each with its own residual. The mean of their
-    answers should then be the rule's p(y | c) for those concepts.
+    Where the rows say little, as of a class that they lack, all classes share one slope.
     """
-    rows = len(together)
-    generator = torch.Generator().manual_seed(0)
-    asked = torch.randperm(rows, generator=generator)[:ASKED_ROWS]
-    others = torch.randint(rows, (OTHER_ROWS, len(asked)), generator=generator)
-    wanted = from_concepts[asked].softmax(1)
-    start, change = together[others], from_concepts[asked] - from_concepts[others]
-
-    def loss(alpha: Tensor) -> Tensor:
-        mean_answer = (start + alpha * change).softmax(2).mean(0)
-        misfit = (mean_answer - wanted).square().sum()
-        return (misfit + 0.01 * (alpha - 1).square()) / len(asked)
-
-    return _minimised(loss, torch.tensor(1.0))
+    centred, targets = (from_concepts - from_concepts.mean(0)).double(), together.double()
+    shared_slope = ((centred * targets).sum() + 1) / (centred.square().sum() + 1)
+    penalty = (centred.square().sum(1).mean() + 1) * torch.eye(centred.shape[1])
+    slopes = torch.linalg.solve(
+        centred.T @ centred + penalty, centred.T @ targets + shared_slope * penalty
+    )
+    return slopes.float().contiguous()
 
 
 @small_fits()
