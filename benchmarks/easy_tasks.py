@@ -23,14 +23,14 @@ class Task(NamedTuple):
 def both_of_two(rng: np.random.Generator, rows: int) -> Arrays:
     x = rng.normal(size=(rows, 3))
     c = x[:, :2] > 0
-    return x, c, c.all(1)
+    return x, c, np.all(c, axis=1)
 
 
 def all_of_three(rng: np.random.Generator, rows: int) -> Arrays:
     """One row in eight has the rare class."""
     x = rng.normal(size=(rows, 6))
     c = x[:, :3] > 0
-    return x, c, c.all(1)
+    return x, c, np.all(c, axis=1)
 
 
 def all_of_three_soft(rng: np.random.Generator, rows: int) -> Arrays:
@@ -77,7 +77,7 @@ def like_an_embedding(rng: np.random.Generator, rows: int) -> Arrays:
     c = rng.random((rows, 3)) < 0.5
     factors = np.hstack([2 * c - 1, rng.normal(size=(rows, 20))])
     mixed = factors @ rng.normal(size=(23, 384)) + 4 * rng.normal(size=(rows, 384))
-    return np.maximum(mixed, 0) / 10, c, c.all(1)
+    return np.maximum(mixed, 0) / 10, c, np.all(c, axis=1)
 
 
 def wide_table(rng: np.random.Generator, rows: int) -> Arrays:
@@ -85,7 +85,7 @@ def wide_table(rng: np.random.Generator, rows: int) -> Arrays:
     c = rng.random((rows, 2)) < 0.5
     x = rng.normal(size=(rows, 300))
     x[:, :2] += 6 * c
-    return x * 10 ** rng.uniform(-3, 3, 300), c, c.all(1)
+    return x * 10 ** rng.uniform(-3, 3, 300), c, np.all(c, axis=1)
 
 
 TASKS = {

@@ -81,7 +81,7 @@ def tune(
     5.0
     """
     recipe, seeds = recipe_of(model), parse_seeds(seeds)
-    stated = Settings(**{"lint_weight": LINT_WEIGHT if model.endswith(LINT) else 0} | settings)
+    stated = Settings(lint_weight=LINT_WEIGHT if model.endswith(LINT) else 0).changed(**settings)
     data = data if stated.backbone else frozen(data, device, stated.last_block)
     tried = candidates(data, stated.stated())
     weights = data.backbone.file if data.backbone and tried[0].backbone else None
