@@ -105,7 +105,7 @@ class Corrector(ipywidgets.VBox):
         return [n.removeprefix(f"{name}=") for n in names] if len(names) > 1 else ["no", "yes"]
 
     def _chances(self, name: str, concepts: np.ndarray) -> np.ndarray:
-        """One for each of `_states`."""
+        """Return the probability of each of the variable's `_states`."""
         values = concepts[self.groups[name]]
         return values if len(values) > 1 else np.array([1 - values[0], values[0]])
 
@@ -127,10 +127,10 @@ class Corrector(ipywidgets.VBox):
         title, self.probabilities = self._answer(example, chosen)
         for name, remark in self._remarks.items():
             states, known = self._states(name), self._chances(name, example.c[0])
-            own = self._chances(name, before.concept_probabilities[0])
+            predicted = self._chances(name, before.concept_probabilities[0])
             true = "blank" if np.isnan(known).any() else states[known.argmax()]
             remark.value = escape(
-                f"predicted {states[own.argmax()]} ({own.max():.0%}); truly {true}"
+                f"predicted {states[predicted.argmax()]} ({predicted.max():.0%}); truly {true}"
             )
         self._bars.value = self._table(title, before.probabilities[0], int(example.y[0]))
 
@@ -148,7 +148,8 @@ class Corrector(ipywidgets.VBox):
     def _table(self, title: str, before: np.ndarray, label: int) -> str:
         after, lines = self.probabilities, []
         for index in sorted({*np.argsort(-np.maximum(before, after))[:CLASSES_SHOWN], label}):
-            name = escape(self.model.spec.class_names[index]) + " (true)" * int(index == label)
+            name = escape(self.model.spec.class_names[index])
+            name += " (true)" if index == label else ""
             style = f"background:#0072b2;height:1em;width:{20 * after[index]:.1f}em"
             bar = f'<div style="{style}"></div>'
             lines.append(

@@ -110,6 +110,8 @@ def test_predictions_replace_no_input_but_do_replace_earlier_ones(cli, rows):
     assert contents(".") == before
     for _ in range(2):
         assert cli(*predict, "run/predictions.csv")[0] == 0
+    shutil.copy("run/predictions.csv", "new")
+    OutputFile(Path("new/predictions.csv"), True, [Path("new")]).write(b"newer predictions")
 
 
 def test_a_file_that_no_option_names_is_an_input_once_it_is_read():

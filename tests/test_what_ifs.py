@@ -4,12 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from worlds import NAMES, RULES, world
 
-from cbmlib import CbmlibError
-from cbmlib.data import ConceptData, Split
+from cbmlib import CbmlibError, ConceptClassifier
+from cbmlib.data import ConceptData, Images, Split, Texts
 from cbmlib.data.synthetic import reviews
 from cbmlib.interventions import fit_anchor, pairs_of, what_if, what_if_scores
 from cbmlib.measures import Sample
@@ -154,6 +155,31 @@ def test_your_own_model_needs_the_concepts_that_interact_with_a_changed_one():
         what_if(own_model, x, {"a": 1}, known={"a": 0}, anchor=anchor)
 
 
+@pytest.mark.parametrize("kind", ["numbers", "texts", "images"])
+def test_your_own_model_gets_new_rows_in_the_form_of_its_data(kind):
+    """The input shows the hidden bit, and the class is that bit plus the concept."""
+    concept, bit = np.random.default_rng(0).integers(2, size=(2, 300))
+    shown = (concept + bit).astype(np.uint8)
+    plain, form, read = {
+        "numbers": (shown[:, None].tolist(), np.array, lambda x: x[:, 0]),
+        "texts": ([*map(str, shown)], Texts, lambda x: torch.tensor([*map(int, x)])),
+        "images": (np.tile(shown[:, None, None], (4, 4)), Images, lambda x: x[:, 9, 9, 2].int()),
+    }[kind]
+    rows = Split(form(plain), concept[:, None], shown)
+    data = ConceptData(kind, dict.fromkeys(["train", "val", "test"], rows), ["a"], [*"012"])
+
+    def own_model(x, concepts, mask):
+        return -3.0 * (read(x)[:, None] - torch.arange(3)) ** 2
+
+    anchor = fit_anchor(data)
+    predicted = torch.tensor(concept[:20], dtype=torch.float, requires_grad=True)
+    for known in ({"a": predicted}, pd.DataFrame({"a": concept[:20]})):
+        chances = what_if(own_model, plain[:20], {"a": 1}, known=known, anchor=anchor)
+        assert chances.argmax(1).tolist() == (1 + bit[:20]).tolist()
+    with pytest.raises(CbmlibError, match="one or more"):
+        what_if(own_model, plain[:0], {"a": 1}, known={"a": 0}, anchor=anchor)
+
+
 def test_the_rule_takes_the_products_that_the_label_needs_and_no_others():
     def products(rule):
         return [row.nonzero().flatten().tolist() for row in fit_rule(world(rule).data).products]
@@ -294,7 +320,7 @@ def test_the_widget_gives_each_answer_and_says_which(trained):
 @pytest.mark.slow
 def test_bad_questions_name_their_fix(counts, trained, easy):
     box, x = train("black-box", counts, Settings(max_steps=1)), counts["test"].x
-    anchor = fit_anchor(counts)
+    anchor, half_known = fit_anchor(counts), {"a": [0, np.nan], "b": 0}
 
     def own_model(x, concepts, mask):
         return naming(concepts.sum(1))
@@ -309,6 +335,8 @@ def test_bad_questions_name_their_fix(counts, trained, easy):
         (lambda: what_if(box, x, {"a": 1}, answer="own", anchor=anchor), "takes no anchor"),
         (lambda: what_if(own_model, x, {"a": 1}), "fit_anchor"),
         (lambda: what_if(own_model, x, {"a": 1}, anchor=anchor), "`known`, which lacks 'a'"),
+        (lambda: what_if(own_model, x[:2], {"a": 1}, known=half_known, anchor=anchor), "lacks 'a'"),
+        (lambda: what_if(ConceptClassifier(), x, {"a": 1}), "model_"),
         (lambda: what_if_scores(trained["chain-cbm"], reviews(), anchor=anchor), "not those of"),
         (lambda: what_if_scores(lambda x, c, mask: x[:, :4], easy), "no pairs"),
     ):

@@ -26,15 +26,18 @@ SIGNED_BYTES = 10**8  # a signature lies within this many bytes of a file's star
 class OutputFile:
     """A file that a command will write. Make it before the command reads anything.
 
-    `inputs` are the paths that the user named, where a folder stands for all the files in it.
+    `inputs` are the paths that the user named, where a folder stands for all the files in it
+    but earlier predictions.
     """
 
     def __init__(self, path: Path, overwrite: bool, inputs: Sequence[Path | None]) -> None:
         if path.exists() and not path.is_file():
             raise CbmlibError(f"{path} is not a file. Name another.")
         self.path, self._guard = path, InputGuard([path], inputs)
+        with self._guard.paused():
+            is_users_file = path.exists() and not _holds_predictions(path)
         for folder in filter(None, inputs):
-            if path.exists() and path.resolve().is_relative_to(folder.resolve()):
+            if is_users_file and path.resolve().is_relative_to(folder.resolve()):
                 raise CbmlibError(f"{path} is in the input folder {folder}. Name another place.")
         if not overwrite and path.exists() and path.stat().st_size:
             raise CbmlibError(f"{path} exists. Name another, or add --overwrite.")
@@ -128,6 +131,12 @@ def _is_written_by_cbmlib(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(SIGNED_BYTES)
     return not start or bool(re.search(SIGNATURES[path.suffix], start))
+
+
+def _holds_predictions(path: Path) -> bool:
+    """Return whether the file starts with the header that `cbmlib predict` writes."""
+    with path.open("rb") as file:
+        return bool(re.search(rb',prediction,probability,"?class ', file.readline(SIGNED_BYTES)))
 
 
 def _is_taken(folder: Path) -> bool:

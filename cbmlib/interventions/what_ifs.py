@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from cbmlib.data import ConceptData, Split
+from cbmlib.data.arrays import unwrapped
+from cbmlib.data.base import Raw
 from cbmlib.device import choose_device
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.interventions.curves import Decode, Expert, decoders, require_fit
@@ -87,9 +91,9 @@ def what_if(
     ----------
     model : ConceptModel; or with an `anchor`, any callable as for `intervention_curve`
     x : (rows, inputs), or as for `predict`
-    changes : dict
+    changes : dict or data frame
         The concepts' new values, in the form of `predict`'s corrections.
-    known : dict, optional
+    known : dict or data frame, optional
         The rows' own true concepts, likewise. They first correct the model's predicted ones. Your
         own model needs them, since cbmlib cannot see what it predicts of the concepts.
     answer : {"anchored", "own"}
@@ -116,25 +120,34 @@ def what_if(
     >>> int(chances.argmax()), chances.answer
     (1, 'anchored')
     """
+    if not callable(model):
+        raise CbmlibError("what_if needs a model. Of a ConceptClassifier, give its `model_`.")
     keep = share("keep", keep)
-    if not isinstance(changes, Mapping) or not isinstance(known, Mapping | None):
-        raise CbmlibError(
-            "Give changes and known by name, such as {'warm': 1}. From an array c of shape "
-            "(rows, k), that is dict(zip(concept_names, c.T))."
-        )
+    changes, known = _by_name(changes), _by_name({} if known is None else known)
     joined = chosen_anchor(model, answer, anchor)
     if not isinstance(model, ConceptModel):
         if anchor is None:
             raise CbmlibError("For your own model's own answer, call it with the changed concepts.")
         assert joined is not None
-        chances = _of_your_model(model, x, changes, known or {}, anchor.data, joined, keep)
+        chances = _of_your_model(model, x, changes, known, anchor.data, joined, keep)
         return chances.view(AnchoredAnswer)
     inputs = as_inputs(model, x)
-    before = intervention_table(model.spec, len(inputs), known or {})
+    before = intervention_table(model.spec, len(inputs), known)
     after = intervention_table(model.spec, len(inputs), changes)
     rows = Split(inputs, before, np.zeros(len(inputs), int))
     chances = answers(model, rows, model.spec.classes, after[None], joined, [keep])[0, 0]
     return chances.view(AnchoredAnswer if joined else OwnAnswer)
+
+
+def _by_name(concepts: Any) -> Corrections:
+    """Return a dict or a data frame of concepts as a dict."""
+    concepts = unwrapped(concepts)
+    if not isinstance(concepts, Mapping | pd.DataFrame):
+        raise CbmlibError(
+            "Give changes and known by name, such as {'warm': 1}. From an array c of shape "
+            "(rows, k), that is dict(zip(concept_names, c.T))."
+        )
+    return {name: concepts[name] for name in concepts}
 
 
 def fit_anchor(
@@ -282,23 +295,40 @@ def _of_your_model(
     keep: float,
 ) -> np.ndarray:
     """Return `what_if` for a user's callable, whose concepts and classes are those of `data`."""
+    x = _like(data["val"].x, x)
     names = list(data.concept_names)
     spec = Spec("", 0, names, list(data.class_names), Settings(), data.competing)
     before = torch.tensor(intervention_table(spec, len(x), known))
     after = torch.tensor(intervention_table(spec, len(x), changes))
     likelier = before.nan_to_num(0.5)
     before, after = one_state(spec, before, likelier), one_state(spec, after, likelier)
-    is_changed, products = ~after.isnan().all(0), anchor.rule.products
-    interacts = products[(products & is_changed).any(1)].any(0)  # with a changed concept
-    is_missing = before.isnan().all(0) & (is_changed | interacts)
+    is_changed = ~after.isnan()
+    products = anchor.rule.products.float()
+    interacts = is_changed.float() @ products.T @ products > 0  # with a changed concept
+    is_missing = (before.isnan() & (is_changed | interacts)).any(0)
     if is_missing.any():
         missing = names[is_missing.int().argmax()]
         raise CbmlibError(
             "A what-if on your own model needs each row's present concepts, true or as your model "
-            f"predicts them. Give them as `known`, which lacks {missing!r}."
+            f"predicts them. Give them as `known`, which lacks {missing!r} in some or all rows."
         )
     rows = Split(x, before.numpy(), np.zeros(len(x), int))
     trial_rows = at_most(MODEL_ROWS, data["val"], seed=0)  # a few rows' logits may lie in 0 to 1
     sets = after[None].numpy()
     chances = answers(model, rows, spec.classes, sets, anchor, [keep], data.image_size, trial_rows)
     return chances[0, 0]
+
+
+def _like(examples: np.ndarray | Raw, x: Any) -> np.ndarray | Raw:
+    """Return `x` in the form of the `examples`, which is the one that a user's model reads."""
+    x = [x] if isinstance(x, str | Path) else unwrapped(x)
+    if isinstance(examples, Raw):
+        x = x if isinstance(x, Raw) else type(examples)(x)
+        fits, form = type(x) is type(examples), type(examples).__name__
+    else:
+        x = x if isinstance(x, Raw) else np.asarray(x)
+        fits = isinstance(x, np.ndarray) and x.shape[1:] == examples.shape[1:]
+        form = f"rows of the shape {examples.shape[1:]}"
+    if not fits or not len(x):
+        raise CbmlibError(f"x must be one or more {form}, as in the anchor's data.")
+    return x

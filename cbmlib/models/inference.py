@@ -56,13 +56,13 @@ class Prediction:
         return decided(self.concept_probabilities, self.categories)
 
     def lead(self, terms: np.ndarray) -> np.ndarray:
-        """`terms` (rows, ..., classes) of the predicted class, less those of the runner-up."""
+        """Return `terms` (rows, ..., classes) of the predicted class, less the runner-up's."""
         rows, (best, second) = np.arange(len(terms)), np.argsort(-self.logits, 1, "stable")[:, :2].T
         return terms[rows, ..., best] - terms[rows, ..., second]
 
 
 def decided(values: np.ndarray, categories: Sequence[list[int]]) -> np.ndarray:
-    """Which concepts (rows, k) are on, from their probabilities or soft scores."""
+    """Return which concepts (rows, k) are on, from their probabilities or soft scores."""
     on = values >= 0.5
     for states in categories:
         on[:, states] = values[:, states].argmax(1)[:, None] == np.arange(len(states))
@@ -111,6 +111,7 @@ def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
 
 
 def concept_chances(spec: Spec, code: Code) -> Tensor:
+    """Return the concepts' probabilities (rows, k), in which each category sums to 1."""
     chances = code.logits.sigmoid()
     for states in spec.categories.values():  # not every model's states compete
         chances[:, states] = torch.nn.functional.logsigmoid(code.logits[:, states]).softmax(1)
@@ -139,7 +140,7 @@ def contributions(
             f"The logits of {model.spec.recipe} are not a sum over concepts. "
             "Use cbmlib.models.effects, which works for every model."
         )
-    return in_batches(model, x, corrections, lambda *given: [concept_terms(model, *given)])[0]
+    return in_batches(model, x, corrections, lambda *batch: [concept_terms(model, *batch)])[0]
 
 
 def concept_terms(
@@ -175,9 +176,9 @@ def effects(model: ConceptModel, x: Inputs) -> np.ndarray:
     """
 
     def chances(code: Code, concept: int, value: int) -> Tensor:
-        given = torch.full_like(code.logits, torch.nan)
-        given[:, concept] = value
-        return model.decode(code, one_state(model.spec, given, code.logits)).softmax(1)
+        table = torch.full_like(code.logits, torch.nan)
+        table[:, concept] = value
+        return model.decode(code, one_state(model.spec, table, code.logits)).softmax(1)
 
     def step(code: Code, *_: Tensor | None) -> list[Tensor]:
         concepts = range(model.spec.concepts)
@@ -189,7 +190,7 @@ def effects(model: ConceptModel, x: Inputs) -> np.ndarray:
 def columns(
     model: ConceptModel, x: Inputs, corrections: Corrections | None = None
 ) -> list[np.ndarray]:
-    """What the head reads by concept; then Definition 5.1's aligned part likewise, and residual.
+    """Return what the head reads of each concept, and Definition 5.1's aligned part and residual.
 
     The `corrections` reach only a residual that is centred on the concepts, as ChainCBM's is.
     """
@@ -197,16 +198,16 @@ def columns(
 
     def step(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
         read = model.head_input(code).mean(0)
-        own = read[:, : k * m].reshape(len(read), k, m)
+        by_concept = read[:, : k * m].reshape(len(read), k, m)
         side = model.head_input(code, concepts, mask).mean(0)[:, k * m :] if m else read
         residual = side if code.residual is None else torch.cat([code.residual.flatten(1), side], 1)
-        return [own, own if code.aligned is None else code.aligned, residual]
+        return [by_concept, by_concept if code.aligned is None else code.aligned, residual]
 
     return [part.astype(float) for part in in_batches(model, x, corrections, step)]
 
 
 def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:
-    """Each batch's rows and its `Code`."""
+    """Yield each batch's rows and its `Code`."""
     inputs, backbone = as_inputs(model, x), model.spec.backbone
     batch_size = IMAGE_BATCH if isinstance(inputs, Images) else 256
     model.eval()
@@ -224,18 +225,19 @@ def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:
 def in_batches(
     model: ConceptModel, x: Inputs, corrections: Corrections | None, step: Step
 ) -> list[np.ndarray]:
+    """Call `step` on each batch's code and interventions, and join what it returns."""
     inputs = as_inputs(model, x)
     values = intervention_table(model.spec, len(inputs), corrections or {})
     batches = []
     for rows, code in encoded(model, inputs):
-        given = one_state(model.spec, torch.tensor(values[rows], device=model.device), code.logits)
-        concepts, mask = (given.nan_to_num(), ~given.isnan()) if corrections else (None, None)
+        table = one_state(model.spec, torch.tensor(values[rows], device=model.device), code.logits)
+        concepts, mask = (table.nan_to_num(), ~table.isnan()) if corrections else (None, None)
         batches.append([output.cpu() for output in step(code, concepts, mask)])
     return [torch.cat(outputs).numpy() for outputs in zip(*batches, strict=True)]
 
 
 def as_inputs(model: ConceptModel, x: Any) -> np.ndarray | Images:
-    """What `model.encode` is given: checked features, or images for a fine-tuned backbone."""
+    """Return what `model.encode` takes: checked features, or images for a fine-tuned backbone."""
     backbone = model.spec.backbone
     x = unwrapped(x)
     if backbone and not isinstance(x, Raw):
@@ -269,7 +271,7 @@ def as_inputs(model: ConceptModel, x: Any) -> np.ndarray | Images:
 
 
 def intervention_table(spec: Spec, rows: int, corrections: Corrections) -> np.ndarray:
-    """(rows, k), with NaN where the model's own prediction stands."""
+    """Return the corrections as an array (rows, k), with NaN where nothing is set."""
     names, table = spec.concept_names, np.full((rows, spec.concepts), np.nan, np.float32)
     for name, value in corrections.items():
         require_known("concept", name, [*names, *spec.categories])
@@ -280,16 +282,20 @@ def intervention_table(spec: Spec, rows: int, corrections: Corrections) -> np.nd
             f"The intervention on {name!r} must be {rule}, once or for each of the {rows} rows."
         )
         try:
-            given = np.broadcast_to(
-                np.asarray(value, np.float32 if name in names else object), rows
-            )
+            dtype = np.float32 if name in names else object
+            by_row = np.broadcast_to(np.asarray(unwrapped(value), dtype), rows)
         except (TypeError, ValueError) as error:
             raise CbmlibError(problem) from error
-        known = ~pd.isna(given)
-        values = given[known, None] if name in names else given[known, None].astype(str) == states
-        if not (((values >= 0) & (values <= 1)).all() if name in names else values.any(1).all()):
+        is_set = ~pd.isna(by_row)
+        if name in names:
+            values = by_row[is_set, None]
+            is_valid = ((values >= 0) & (values <= 1)).all()
+        else:
+            values = by_row[is_set, None].astype(str) == states
+            is_valid = values.any(1).all()
+        if not is_valid:
             raise CbmlibError(problem)
-        table[np.ix_(known, columns)] = values
+        table[np.ix_(is_set, columns)] = values
     for name, columns in spec.categories.items():
         total, is_whole = np.nansum(table[:, columns], 1), ~np.isnan(table[:, columns]).any(1)
         if ((total > 1.001) | (is_whole & (total < 0.999))).any():
@@ -297,12 +303,13 @@ def intervention_table(spec: Spec, rows: int, corrections: Corrections) -> np.nd
     return table
 
 
-def one_state(spec: Spec, given: Tensor, logits: Tensor) -> Tensor:
-    """Where only some of a category's states are given, the likeliest other takes what is left."""
+def one_state(spec: Spec, concepts: Tensor, logits: Tensor) -> Tensor:
+    """Complete each category that is partly set: its likeliest other state takes what is left."""
     for states in spec.categories.values():
-        own = given[:, states]
-        free, left = own.isnan(), (1 - own.nansum(1, keepdim=True)).clamp(min=0)
+        values = concepts[:, states]
+        free = values.isnan()
+        left = (1 - values.nansum(1, keepdim=True)).clamp(min=0)
         best = logits[:, states].masked_fill(~free, -torch.inf).argmax(1, keepdim=True)
-        rest = torch.zeros_like(own).scatter(1, best, left)
-        given[:, states] = torch.where(free & ~free.all(1, keepdim=True), rest, own)
-    return given
+        rest = torch.zeros_like(values).scatter(1, best, left)
+        concepts[:, states] = torch.where(free & ~free.all(1, keepdim=True), rest, values)
+    return concepts

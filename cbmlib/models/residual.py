@@ -50,14 +50,15 @@ def decompose(
     alone, x = without_residual(model), as_inputs(model, x)
     seen, terms = predict(model, x, corrections), contributions(model, x, corrections)
     residual = seen.logits - predict(alone, x, corrections).logits
-    own, named = (np.abs(seen.lead(part)) for part in (residual, terms.sum(1)))
+    of_residual, of_concepts = (np.abs(seen.lead(part)) for part in (residual, terms.sum(1)))
+    share = of_residual / np.maximum(of_residual + of_concepts, 1e-30)
     head: Any = model.head
     bias = head.bias.numpy(force=True)
-    return Decomposition(terms, residual, bias, own / np.maximum(own + named, 1e-30))
+    return Decomposition(terms, residual, bias, share)
 
 
 def without_residual(model: ConceptModel) -> ConceptModel:
-    """A copy of a BenignCEM or a ChainCBM that predicts from its concepts alone.
+    """Return a copy of a BenignCEM or a ChainCBM that predicts from its concepts alone.
 
     Examples
     --------

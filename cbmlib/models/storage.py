@@ -62,7 +62,7 @@ def _checksum(weights: dict[str, torch.Tensor], header: dict[str, str]) -> str:
 
 
 def stored_checksum(path: Path) -> str | None:
-    """Of a file that `load` has opened."""
+    """Return the checksum in a model file's header, which `load` has already verified."""
     with safe_open(path, "pt") as file:
         return file.metadata().get("checksum")
 
@@ -143,8 +143,8 @@ def with_weights(model: ConceptModel, weights: str | Path | None) -> ConceptMode
     """Tell the model where the file of its frozen backbone is."""
     backbone = model.spec.backbone
     if weights is not None and backbone and not model.spec.settings.backbone:
-        if (given := backbone.with_file(weights)).weights != backbone.weights:
+        if (located := backbone.with_file(weights)).weights != backbone.weights:
             fix = "Give that file as --weights" if backbone.weights else "Leave --weights out"
             raise CbmlibError(f"The model was trained on other weights of {backbone.name}. {fix}.")
-        model.spec = replace(model.spec, backbone=given)
+        model.spec = replace(model.spec, backbone=located)
     return model
