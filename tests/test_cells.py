@@ -164,7 +164,7 @@ def test_a_word_that_may_be_a_value_is_no_blank():
 
 
 @pytest.mark.parametrize(
-    ("tick", "no_tick"), [("X", None), ("yes", "no"), ("☑", ""), ("x", "0"), (1, -1)]
+    ("tick", "no_tick"), [("X", None), ("yes", "no"), ("☑", ""), ("x", "0"), ("x", "-"), (1, -1)]
 )
 def test_a_class_may_be_a_tick_in_one_of_several_columns(tick, no_tick):
     ticks = {name: [tick if name == own else no_tick for own in "ABC"] for name in "ABC"}

@@ -130,3 +130,10 @@ def test_two_uploads_of_one_name_are_not_one_file(tmp_path):
     rows = table_of([f"/data/upload/7/{row:08x}-pear.png" for row in range(ROWS)])
     with pytest.raises(CbmlibError, match="a file of its own"):
         from_table(rows, "use", "ripe", image="image", image_root=tmp_path)
+
+
+def test_scattered_parts_of_a_dim_scan_are_no_drawing():
+    shades = np.random.default_rng(0).integers(60, size=(96, 96))
+    is_kept = np.kron(np.eye(6), np.ones((16, 16)))
+    scan = np.dstack([shades, 255 * is_kept]).astype(np.uint8)
+    assert np.array_equal(np.asarray(Images(scan[None]).open(0))[..., 0], shades * is_kept)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence
+from PIL import Image, ImageFilter, ImageOps, ImageSequence
 
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.foreign import refuse_foreign_image
@@ -173,6 +173,11 @@ def _background(image: Image.Image) -> str:
     is_solid = opacity > opacity.max() / 2
     shades = grey[is_solid]
     if shades.mean() >= 128:
+        return "black"
+    # Parts that were cut out of a scan are broad, and have many shades.
+    inner = Image.fromarray(is_solid.astype(np.uint8)).filter(ImageFilter.MinFilter(5))
+    is_broad = np.count_nonzero(np.asarray(inner)) > len(shades) / 4
+    if is_broad and np.sort(np.bincount(shades))[-4:].sum() < len(shades) / 2:
         return "black"
     extent = is_solid.any(0).sum() * is_solid.any(1).sum()
     has_strokes = len(shades) < extent / 2

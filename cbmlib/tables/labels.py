@@ -71,6 +71,7 @@ def _read_labels(table: Table, name: str, meanings: Meanings) -> pd.Series:
 def _ticked_classes(table: Table, names: list[str], meanings: Meanings) -> np.ndarray:
     """Return the name of the column that each row ticks, or "" if it ticks none."""
     keys = pd.DataFrame({name: table.text(name).map(key_of).to_numpy() for name in names})
+    keys = keys.replace(["-", "\N{EN DASH}", "\N{EM DASH}"], "")
     marks = {key for key in set(keys.to_numpy().ravel()) if WORDS.get(key) != 0} - {"", UNCERTAIN}
     if len(marks) > 1:  # a single mark is a tick, whatever it looks like
         for name in names:
