@@ -64,10 +64,16 @@ READING = {
     ),
     "image_root": _option(Path, "DIR", "Where the images lie. Default: by the table.", BACKBONE),
     "backbone": _option(
-        str, None, "A frozen network. Default: ResNet-18, or all-MiniLM-L6-v2 for text.", BACKBONE
+        str,
+        None,
+        "A frozen network: a name of timm or Hugging Face, or a folder. Default: ResNet-18, or "
+        "all-MiniLM-L6-v2 for text.",
+        BACKBONE,
     ),
     "image_size": _option(int, None, "In pixels. Default: the backbone's own.", BACKBONE),
-    "weights": _option(Path, None, "The backbone's weights, in place of the download.", BACKBONE),
+    "weights": _option(
+        Path, None, "The backbone's weights or its folder, in place of the download.", BACKBONE
+    ),
 }
 
 

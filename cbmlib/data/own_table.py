@@ -94,7 +94,8 @@ def from_table(
     blank, uncertain : {"no", "yes", "unknown"}, optional
         What a blank and a -1 mean in a column of yes and no.
     backbone, image_size, weights : optional
-        The frozen network for images (of timm) or texts (of Hugging Face), and a state dict for it.
+        The frozen network (a name of timm or Hugging Face, or a folder), its size for images, and a
+        state dict for it.
     sheet, decimal : str, optional
         A workbook's sheet, and the decimal mark, where the file leaves them open.
     encoding : str, optional
