@@ -153,7 +153,8 @@ class Study(Outputs):
         own = variant(model)
         if own.awaits_weight:
             self._tuned(data, [own])
-        if self._shared or (not data.origin and self.scale.paper != 2):
+        is_papers_fine_tuning = self.scale.paper == 2 and self.scale.fine_tunes
+        if self._shared or not (data.origin or is_papers_fine_tuning):
             shared = completed(self._shared, data)
         else:
             is_complete = data.name == data.origin  # withholding concepts gives another name

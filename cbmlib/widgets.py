@@ -8,7 +8,8 @@ import ipywidgets
 import numpy as np
 
 from cbmlib.data import ConceptData, Split
-from cbmlib.errors import CbmlibError, require_known
+from cbmlib.errors import require_known
+from cbmlib.interventions.curves import Expert, require_fit
 from cbmlib.interventions.what_ifs import UnjoinedAnchor, answers, chosen_anchor
 from cbmlib.models import ConceptModel, predict
 from cbmlib.models.anchor import Anchor
@@ -60,10 +61,7 @@ class Corrector(ipywidgets.VBox):
     ) -> None:
         self._keep = share("keep", keep)
         require_known("split", split, data.splits)
-        if model.spec.concept_names != list(data.concept_names):
-            raise CbmlibError(
-                f"The model's concepts are not those of {data.name}. Give its own data."
-            )
+        require_fit(model, data, Expert())
         self.model, self.examples, self.groups = model, data[split], data.variables
         self.row = ipywidgets.BoundedIntText(0, max=len(self.examples) - 1, description="Row")
         self._data, self._unjoined_anchor = data, anchor

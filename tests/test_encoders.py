@@ -20,12 +20,14 @@ from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Images, Split, Texts, from_table
 from cbmlib.data.backbone import Backbone
 from cbmlib.features import extract, features_of, frozen, frozen_as_for
+from cbmlib.interventions import fit_anchor, intervention_curve
 from cbmlib.models import Settings, load, predict, save
 from cbmlib.models.storage import packed, unpacked
 from cbmlib.runs.grid import Grid
 from cbmlib.runs.results import variant
 from cbmlib.runs.workers import Workers
 from cbmlib.training import train
+from cbmlib.widgets import Corrector
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache")]
 TEXTS = Texts(["the soup was lovely and cheap and dear", "awful", "tea " * 600, "the tea"])
@@ -174,6 +176,19 @@ def test_data_is_read_by_the_models_encoder_and_not_by_its_own(tmp_path):
         assert np.array_equal(ready["test"].x, trained_on["test"].x)
     with pytest.raises(CbmlibError, match="not those that the model was trained on"):
         frozen_as_for(frozen(new_data), trained_on.backbone, "cpu")
+
+
+def test_a_model_is_not_measured_or_anchored_on_another_encoders_features(tmp_path):
+    first, second = (str(encoders.bert(tmp_path / str(seed), seed)) for seed in (0, 1))
+    model = train("cem", extract(dataset(TEXTS), first), ONE_STEP)
+    other = extract(dataset(TEXTS), second)
+    for call in (
+        lambda: intervention_curve(model, other),
+        lambda: fit_anchor(other).joined_to(model),
+        lambda: Corrector(model, other),
+    ):
+        with pytest.raises(CbmlibError, match="not those that the model was trained on"):
+            call()
 
 
 # Texts

@@ -92,6 +92,12 @@ def test_the_weight_of_l_int_is_chosen_on_validation_rows_alone(tmp_path):
     assert set(zip(table["model"], table["setting"], strict=True)) == {("logit-cbm+lint", "")}
 
 
+@pytest.mark.parametrize("paper", [2, "both"])
+def test_a_users_data_gets_the_same_settings_under_either_paper(paper, easy, tmp_path):
+    first, other = (Study("test", paper=which, out=tmp_path) for which in (1, paper))
+    assert other.settings(easy, "cem") == first.settings(easy, "cem")
+
+
 def test_a_weight_of_l_int_names_the_variant():
     assert variant("cem", lint_weight=5) == variant("cem+lint", lint_weight=5.0)
     assert variant("cem", lint_weight=5).model == "cem+lint"

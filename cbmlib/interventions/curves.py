@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from cbmlib.data import ConceptData, Split
+from cbmlib.data.base import Raw
 from cbmlib.errors import CbmlibError, require_known, require_whole
+from cbmlib.features import frozen_as_for
 from cbmlib.measures import Sample
 from cbmlib.models import Code, ConceptModel, foreign
 from cbmlib.models.heads import is_affine
@@ -149,6 +151,7 @@ def intervention_curve(
 
 
 def require_fit(model: object, data: ConceptData, expert: Expert) -> None:
+    """Stop unless the model, the data and the expert go together."""
     names = list(data.concept_names), list(data.class_names)
     if isinstance(model, ConceptModel):
         if (model.spec.concept_names, model.spec.class_names) != names:
@@ -156,6 +159,9 @@ def require_fit(model: object, data: ConceptData, expert: Expert) -> None:
                 f"The model's concepts or classes are not those of {data.name}. "
                 "Give the dataset that it was trained on."
             )
+        holds_features = not any(isinstance(split.x, Raw) for split in data.splits.values())
+        if holds_features and model.spec.backbone and not model.spec.settings.backbone:
+            frozen_as_for(data, model.spec.backbone, model.device)  # stops on another encoder's
     elif not foreign.takes_interventions(model):
         raise CbmlibError(
             "The model must be a cbmlib model, or a callable model(x, concepts, mask) that gives "

@@ -103,7 +103,8 @@ def load(
     device : str
         "cpu", "cuda", "cuda:N" or "mps". "auto" takes a GPU if there is one.
     weights : path, optional
-        The file of its frozen backbone's weights, if one replaced the download in training.
+        The file of its frozen backbone's weights, if one replaced the download in training, or
+        the encoder's folder, if that has moved.
 
     Examples
     --------

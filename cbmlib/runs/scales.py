@@ -196,8 +196,8 @@ def is_smoke_run(scale: Scale, origin: str, model: str) -> bool:
 def settings_for(scale: Scale, origin: str, model: str, is_complete: bool = False) -> Settings:
     """A model's main configuration: the paper's values, our choices, then the scale's budget.
 
-    `origin` is the dataset's. Under the second paper's scales, a user's data gets the settings
-    that were tuned on CUB, unless it is fine-tuned on, and never a smoke run's budget.
+    `origin` is the dataset's. One that no paper uses gets the settings that were tuned on CUB,
+    unless it is fine-tuned on, and never a smoke run's budget.
     """
     if origin not in PUBLISHED and not scale.fine_tunes:
         return published_2(model).changed(**tuned_2(model), samples=5)

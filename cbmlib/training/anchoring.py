@@ -15,6 +15,8 @@ from cbmlib.data import ConceptData, Split
 from cbmlib.device import small_fits
 from cbmlib.models import RECIPES, ConceptModel, predict
 from cbmlib.models.anchor import Anchor, ConceptRule, centred_logits
+from cbmlib.models.base import Code
+from cbmlib.models.inference import in_batches
 from cbmlib.models.residual import reads_a_residual
 
 RULE_ROWS, MODEL_ROWS = 20_000, 5000  # the most that fit the rule, and that pass through a model
@@ -34,23 +36,32 @@ def anchor_for(model: ConceptModel, data: ConceptData, seed: int = 0) -> Anchor 
     A model without a residual can still leak through its concepts' scores. So it goes without an
     anchor only if, given the true concepts, it predicts the validation rows about as well as one.
     """
-    anchor = joined_to(model, fit_rule(data, seed), data, seed)
-    if reads_a_residual(model):
-        return anchor
     rows = at_most(MODEL_ROWS, data["val"], seed)
-    concepts, labels = torch.tensor(rows.c), torch.tensor(rows.y)
     truth = dict(zip(data.concept_names, rows.c.T, strict=True))
-    corrected = torch.tensor(predict(model, rows.x, truth).logits)
-    residual = anchor.residual(torch.tensor(predict(model, rows.x).logits), concepts)
-    own_loss = functional.cross_entropy(corrected, labels)
-    anchored_loss = functional.cross_entropy(anchor.logits(concepts, residual), labels)
-    return anchor if own_loss > anchored_loss + WORTH_AN_ANCHOR else None
+
+    def both_logits(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
+        return [model.decode(code), model.decode(code, concepts, mask)]
+
+    unaided, corrected = map(torch.tensor, in_batches(model, rows.x, truth, both_logits))
+    anchor = fit_weights(fit_rule(data, seed), unaided, rows)
+    if not reads_a_residual(model):
+        concepts, labels = torch.tensor(rows.c), torch.tensor(rows.y)
+        anchored = anchor.logits(concepts, anchor.residual(unaided, concepts))
+        anchored_loss = functional.cross_entropy(anchored, labels)
+        if functional.cross_entropy(corrected, labels) <= anchored_loss + WORTH_AN_ANCHOR:
+            return None
+    return _with_reader(anchor, model, data, seed)
 
 
 def joined_to(model: ConceptModel, rule: ConceptRule, data: ConceptData, seed: int) -> Anchor:
-    """Return the anchor of a cbmlib model, with a reader of the concepts if it predicts none."""
+    """Return the anchor of a cbmlib model, whether it needs one or not."""
     rows = at_most(MODEL_ROWS, data["val"], seed)
     anchor = fit_weights(rule, torch.tensor(predict(model, rows.x).logits), rows)
+    return _with_reader(anchor, model, data, seed)
+
+
+def _with_reader(anchor: Anchor, model: ConceptModel, data: ConceptData, seed: int) -> Anchor:
+    """Return the anchor, with a reader of the concepts if the model predicts none."""
     if RECIPES[model.spec.recipe].learns_concepts:
         return anchor
     rows = at_most(MODEL_ROWS, data["train"], seed)
