@@ -25,20 +25,20 @@ lab: $(INSTALLED)
 	$(BIN)/jupyter-lab --notebook-dir . --FileContentsManager.preferred_dir notebooks $(ARGS)
 
 tune: $(INSTALLED)
-	$(BIN)/python benchmarks/tune.py
+	$(BIN)/python -m tools.tune
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[benchmark]'
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m tools.speed $(ARGS)
 
 # These two need no .venv, so that they run on a host without a network.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 gpu-check:
-	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+	$(GPU_PYTHON) -m tools.gpu $(ARGS)
 
 gpu-pack:
-	$(GPU_PYTHON) -m benchmarks.gpu.pack
+	$(GPU_PYTHON) -m tools.gpu.pack
 
 # pip would compile on one core. Some packages hold files for other Pythons, which do not compile.
 .venv/installed: pyproject.toml constraints.txt

@@ -17,8 +17,8 @@ from packaging.utils import canonicalize_name
 from safetensors.torch import save_file
 
 import cbmlib
-from benchmarks.gpu import __main__ as check
-from benchmarks.gpu import pack
+from tools.gpu import __main__ as check
+from tools.gpu import pack
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
@@ -44,7 +44,7 @@ def bare(tmp_path):
         module
         for module, owners in metadata.packages_distributions().items()
         if kept.isdisjoint(map(canonicalize_name, owners))
-        and module not in {*sys.stdlib_module_names, "cbmlib", "benchmarks", "nvidia"}
+        and module not in {*sys.stdlib_module_names, "cbmlib", "tools", "nvidia"}
     ]
     assert {"matplotlib", "pyarrow", "platformdirs", "IPython", "xgboost"} <= set(hidden)
     hiding = f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
@@ -89,7 +89,7 @@ def parts(tmp_path, monkeypatch):
 
 
 def test_the_gpu_check_passes_its_rehearsal_and_resumes(bare, parts, tmp_path):
-    command = "-m", "benchmarks.gpu", "--rehearse", "--pack", parts
+    command = "-m", "tools.gpu", "--rehearse", "--pack", parts
     first = bare(*command, "--jobs", 2)
     assert first.returncode == 0, first.stdout + first.stderr
     text = (tmp_path / "gpu" / "rehearsal.csv").read_text()

@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 from sklearn.metrics import balanced_accuracy_score
 
-from benchmarks.easy_tasks import generated, like_an_embedding, two_regressions, wide_table
 from cbmlib import ConceptClassifier
 from cbmlib.data import ConceptData, Split, from_table
 from cbmlib.features import frozen
@@ -20,6 +19,7 @@ from cbmlib.training import train
 from cbmlib.training.defaults import completed
 from cbmlib.training.scaling import is_embedding
 from cbmlib.tuning import tune
+from tools.easy_tasks import generated, like_an_embedding, two_regressions, wide_table
 
 SEED = 7
 # A linear head on unbounded scores cannot express "all of these are above 0".

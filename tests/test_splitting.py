@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from benchmarks.splits import pictures, worlds
-from benchmarks.splits.groups import stops
 from cbmlib.data import Images, Split, from_table, hidden_groups
 from cbmlib.data.copies import repeats_of
 from cbmlib.errors import CbmlibError
+from tools.splits import pictures, worlds
+from tools.splits.groups import stops
 
 pytestmark = pytest.mark.filterwarnings("ignore::cbmlib.errors.Note")
 ROLES = {"label": "y", "concepts": "c", "features": "x*"}

@@ -15,14 +15,14 @@ import pandas as pd
 import torch
 from joblib import Parallel, delayed
 
-from benchmarks.gpu import fine_tuned, pack
-from benchmarks.gpu.rates import rates
 from cbmlib import cache
 from cbmlib.data import load
 from cbmlib.device import choose_device, provenance
 from cbmlib.environment import atomic_path, output_folder
 from cbmlib.errors import CbmlibError
 from cbmlib.training.checkpoints import data_key
+from tools.gpu import fine_tuned, pack
+from tools.gpu.rates import rates
 
 ROOT = Path(__file__).parents[2]
 FORMAT_VERSION = 1

@@ -1,6 +1,6 @@
 """Should DINOv2 replace ResNet-18 as the default for a user's images?
 
-Run `python benchmarks/default_backbone.py`, which writes results/tuning_backbones.csv. It needs
+Run `python -m tools.default_backbone`, which writes results/tuning_backbones.csv. It needs
 CUB, the NIH X-rays and WBCAtt in the data folder, and scores no test row.
 
 The rule was fixed before the first run. DINOv2 becomes the default only if, on each dataset,

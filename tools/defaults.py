@@ -1,6 +1,6 @@
 """Every model with its default search on easy generated tasks, beside two logistic regressions.
 
-    python -m benchmarks.defaults [--seeds 3] [--models cem,hard-cbm] [--tasks AND,soft]
+    python -m tools.defaults [--seeds 3] [--models cem,hard-cbm] [--tasks AND,soft]
 
 A cell is the mean balanced test accuracy in percent, with half the width of its 95% interval. Each
 seed draws the task's rows anew. The last column is the processor time of all the row's searches.

@@ -11,7 +11,6 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from benchmarks.speed.timing import Row, compared, in_turn
 from cbmlib.data import ConceptData, Images, Split
 from cbmlib.device import seeded
 from cbmlib.models import Settings, Stage
@@ -19,6 +18,7 @@ from cbmlib.models.base import Batch
 from cbmlib.training import train
 from cbmlib.training.batches import rows_of
 from cbmlib.training.descent import Descent
+from tools.speed.timing import Row, compared, in_turn
 
 TARGETS = {"constant batch": 0.8, "DataLoader": 2.0}  # the least that our rate is of theirs
 
