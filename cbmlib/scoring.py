@@ -78,7 +78,7 @@ def accuracies(
             "intervened_accuracy": intervened == split.y,
             "intervened_balanced_accuracy": balanced_accuracy_by_row(split.y, intervened),
         }
-    return by_patient(by_row, split)
+    return by_group(by_row, split)
 
 
 def accuracy_by_concept(
@@ -96,9 +96,9 @@ def accuracy_by_concept(
             own = truth[known][:, columns]
             states, counts = np.unique(own, axis=0, return_counts=True)
             guesses = {"accuracy": seen[known][:, columns], "majority": states[counts.argmax()]}
-            patients = None if split.patients is None else split.patients[known]
+            groups = None if split.groups is None else split.groups[known]
             found[concept] = {
-                k: Sample((own == guess).all(1), patients) for k, guess in guesses.items()
+                k: Sample((own == guess).all(1), groups) for k, guess in guesses.items()
             }
     return found
 
@@ -110,7 +110,7 @@ def residual_use(model: ConceptModel, data: ConceptData, name: str) -> dict[str,
         "residual_share": decompose(model, split.x).residual_share,
         "residual_off_accuracy": predict(alone, split.x).labels == split.y,
     }
-    return by_patient(by_row, split)
+    return by_group(by_row, split)
 
 
 def trivial_accuracies(train: Split, split: Split) -> dict[str, dict[str, Sample]]:
@@ -134,7 +134,7 @@ def trivial_accuracies(train: Split, split: Split) -> dict[str, dict[str, Sample
             "label_entropy": surprise_by_row(split.y, (2 * split.states).round() / 2),  # H(y | c)
         },
     }
-    return {model: by_patient(scores, split) for model, scores in by_row.items()}
+    return {model: by_group(scores, split) for model, scores in by_row.items()}
 
 
 def true_concepts(model: ConceptModel, split: Split) -> dict[str, np.ndarray]:
@@ -142,10 +142,10 @@ def true_concepts(model: ConceptModel, split: Split) -> dict[str, np.ndarray]:
     return dict(zip(model.spec.concept_names, split.c.T, strict=True))
 
 
-def by_patient(by_row: dict[str, np.ndarray], split: Split) -> dict[str, Sample]:
+def by_group(by_row: dict[str, np.ndarray], split: Split) -> dict[str, Sample]:
     """Samples that resample a patient's rows together. An undefined score (NaN) is left out."""
     return {
-        metric: Sample(values, split.patients)
+        metric: Sample(values, split.groups)
         for metric, values in by_row.items()
         if not np.isnan(values).any()
     }

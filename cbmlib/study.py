@@ -137,15 +137,19 @@ class Study(Outputs):
 
     def overview(self, data: ConceptData) -> pd.DataFrame:
         """Print what the data is and what its loader recoded, and return the splits' sizes."""
-        k, groups, classes = len(data.concept_names), len(data.groups), len(data.class_names)
+        k, groups, classes = (
+            len(data.concept_names),
+            len(data.concept_groups),
+            len(data.class_names),
+        )
         grouped = f" in {groups} groups" if groups < k else ""
         print(f"{data.title}: {k} concepts{grouped}, {classes} classes")
         for what, times in data.counts.items():
             print(f"  {times:,} {what}")
         sizes = {name: {"rows": len(split)} for name, split in data.splits.items()}
         for name, split in data.splits.items():
-            if split.patients is not None:
-                sizes[name]["patients"] = len(set(split.patients))
+            if split.groups is not None:
+                sizes[name]["patients"] = len(set(split.groups))
         return pd.DataFrame(sizes)
 
     def settings(self, data: ConceptData, model: str | Variant) -> Settings:
@@ -157,7 +161,7 @@ class Study(Outputs):
         if self._shared or not (data.origin or is_papers_fine_tuning):
             shared = completed(self._shared, data)
         else:
-            is_complete = data.name == data.origin  # withholding concepts gives another name
+            is_complete = not data.withheld
             shared = scales.settings_for(self.scale, data.origin, own.recipe, is_complete)
         cap = {"max_steps": self._max_steps} if self._max_steps else {}
         return shared.changed(**cap | self._chosen(data, own) | dict(own.changes))
@@ -447,5 +451,5 @@ class Study(Outputs):
 
 
 def _contents(data: ConceptData) -> str:
-    names = list(data.concept_names), list(data.class_names), data.groups, data.origin
+    names = list(data.concept_names), list(data.class_names), data.concept_groups, data.origin
     return cache.key_of(names, {name: rows_key([rows]) for name, rows in data.splits.items()})

@@ -236,7 +236,7 @@ def test_nis_is_at_chance_for_pure_concepts_and_high_for_a_copy_outside_the_nich
 def test_a_cbmlib_model_is_audited_in_one_call(easy):
     splits = {n: replace(s, y=s.y + 4 * (s.x[:, 4] > 0)) for n, s in easy.splits.items()}
     splits["test"] = splits["train"]  # for its size
-    data = replace(easy, splits=splits, groups={"pair": [0, 1]}, class_names=[*"stuvwxyz"])
+    data = replace(easy, splits=splits, concept_groups={"pair": [0, 1]}, class_names=[*"stuvwxyz"])
     model = train("cem", data, Settings(epochs=20, learning_rate=0.02, embedding_size=2))
     found = cbmlib.audit_model(model, data)
     assert list(found.localization) == list(found.by_concept) == ["pair", "c (alone)"]

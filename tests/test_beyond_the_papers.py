@@ -32,16 +32,16 @@ def benign(half):
     return train("benign-cem", half, SETTINGS, device="cpu")
 
 
-@pytest.mark.parametrize("corrections", [None, {"a": 0}, {"a": 1, "c": 0}])
-def test_a_prediction_is_its_formula_and_splits_exactly(benign, half, corrections):
+@pytest.mark.parametrize("interventions", [None, {"a": 0}, {"a": 1, "c": 0}])
+def test_a_prediction_is_its_formula_and_splits_exactly(benign, half, interventions):
     x = half["test"].x[:8]
-    seen, parts = predict(benign, x, corrections), decompose(benign, x, corrections)
+    seen, parts = predict(benign, x, interventions), decompose(benign, x, interventions)
     assert np.allclose(parts.concepts.sum(1) + parts.residual + parts.bias, seen.logits, atol=1e-4)
 
     state = {name: tensor.numpy() for name, tensor in benign.state_dict().items()}
     logits = benign.encode(torch.tensor(x)).logits.detach().numpy()
     evidence = 0.25 + 0.5 / (1 + np.exp(-logits - state["bottleneck.evidence.offset"]))
-    for name, value in (corrections or {}).items():
+    for name, value in (interventions or {}).items():
         evidence[:, half.concept_names.index(name)] = value
     for row, label in product(range(8), range(4)):
         options = [
@@ -196,7 +196,7 @@ def test_mixcem_intervenes_on_whole_groups_in_training(easy, monkeypatch):
         return decode(model, code, concepts, mask)
 
     monkeypatch.setattr(ConceptModel, "decode", watched)
-    train("mixcem", replace(easy, groups={"ac": [0, 2]}), SETTINGS.changed(epochs=15))
+    train("mixcem", replace(easy, concept_groups={"ac": [0, 2]}), SETTINGS.changed(epochs=15))
     assert set(masks) == {(a, b, a) for a, b in product((False, True), repeat=2)}
 
 

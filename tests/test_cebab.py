@@ -22,7 +22,7 @@ def test_reviews_aspects_and_blanks(unpacked, tmp_path):
     assert rows.x.items[1] == "Café 1 0 had Negative food." and rows.y[:3].tolist() == [4, 0, 2]
     on = np.array(data.concept_names)[rows.c[1] == 1]
     assert on.tolist() == ["food=bad", "service=bad"] and np.isnan(rows.c[:, 6:]).all()
-    assert rows.patients[:4].tolist() == ["000100"] * 3 + ["000101"]
+    assert rows.groups[:4].tolist() == ["000100"] * 3 + ["000101"]
     assert list(data.counts.values()) == [60, 2 * 180] and len(pairs_of(data)[0]) == 20 * 6
     assert list(data.competing) == ["food", "service"]  # the others are blank throughout
 

@@ -105,11 +105,13 @@ def test_its_parts_add_up_and_the_residual_switches_off(model, mixed, tmp_path):
     x, given = mixed["test"].x, {"c0": 1, "c1": 1, "c2": 1}
     save(without_residual(model), tmp_path / "alone")
     alone = load(tmp_path / "alone", "cpu")
-    for corrections in (None, given):
-        parts = decompose(model, x, corrections)
+    for interventions in (None, given):
+        parts = decompose(model, x, interventions)
         named = parts.concepts.sum(1) + parts.bias
-        assert np.allclose(named, predict(alone, x, corrections).logits, atol=1e-3)
-        assert np.allclose(named + parts.residual, predict(model, x, corrections).logits, atol=1e-3)
+        assert np.allclose(named, predict(alone, x, interventions).logits, atol=1e-3)
+        assert np.allclose(
+            named + parts.residual, predict(model, x, interventions).logits, atol=1e-3
+        )
     assert np.ptp(predict(alone, x, given).logits, axis=0).max() < 1e-4 < parts.residual.std()
     by_curve = intervention_curve(alone, mixed).points[0].mean
     assert by_curve == (predict(alone, x).labels == mixed["test"].y).mean()

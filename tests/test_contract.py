@@ -80,8 +80,8 @@ def test_saving_and_loading_keeps_the_predictions(model, easy, tmp_path):
     save(model, tmp_path / "model.safetensors")
     loaded = load(tmp_path / "model.safetensors", "cpu")
     assert loaded.spec == model.spec
-    for corrections in (None, {"a": 1}):
-        before, after = (predict(m, easy["test"].x, corrections) for m in (model, loaded))
+    for interventions in (None, {"a": 1}):
+        before, after = (predict(m, easy["test"].x, interventions) for m in (model, loaded))
         assert np.array_equal(before.logits, after.logits)
 
 

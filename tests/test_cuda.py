@@ -84,7 +84,7 @@ def with_category(easy):
         for name, split in easy.splits.items()
     }
     names = [*(f"kind={state}" for state in "pqrs"), "c"]
-    return replace(easy, splits=splits, concept_names=names, groups={"kind": [0, 1, 2, 3]})
+    return replace(easy, splits=splits, concept_names=names, concept_groups={"kind": [0, 1, 2, 3]})
 
 
 @pytest.mark.parametrize("dataset", ["easy", "with_category"])

@@ -84,7 +84,7 @@ def test_routed_groups_reach_both_the_folds_and_the_fit(fruit, monkeypatch):
         classifier = ConceptClassifier(**BRIEF)
         cross_validate(classifier, x, y, cv=GroupKFold(2), params=params, error_score="raise")
     for data in datasets:
-        training, validating = set(data["train"].patients), set(data["val"].patients)
+        training, validating = set(data["train"].groups), set(data["val"].groups)
         assert training.isdisjoint(validating) and len(training | validating) == 15
     assert len(datasets) == 2
 

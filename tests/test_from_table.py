@@ -275,7 +275,7 @@ def test_what_a_blank_and_an_uncertain_value_mean_is_the_users_to_say():
 )
 def test_a_list_of_findings_is_several_concepts(cells):
     data = from_table(fruit().assign(found=cells * 15), "use", "found", features="f?")
-    assert [name.title() for name in data.groups] == ["Edema", "Mass"]
+    assert [name.title() for name in data.concept_groups] == ["Edema", "Mass"]
     assert_is_fruit(data)
 
 
@@ -380,7 +380,7 @@ def test_a_repeat_is_never_in_two_splits(kind):
     data = from_table(rows, **roles, group="tree")
     for unit in ("f0", "tree"):
         assert data.lines["split"].groupby(rows[unit]).nunique().max() == 1
-    assert set(np.bincount(data["test"].patients)) <= {0, 6}
+    assert set(np.bincount(data["test"].groups)) <= {0, 6}
 
     rows["part"] = np.where(rows.index < 20, "test", "train")
     data = from_table(rows, **roles, split="part")

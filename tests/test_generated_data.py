@@ -105,7 +105,9 @@ def test_the_origin_outlives_the_name(name):
 
 def test_a_users_data_has_no_origin_and_is_never_taken_for_cub():
     birds = STAND_INS["cub"]()
-    own = ConceptData("cub", birds.splits, birds.concept_names, birds.class_names, birds.groups)
+    own = ConceptData(
+        "cub", birds.splits, birds.concept_names, birds.class_names, birds.concept_groups
+    )
     assert keep_groups(birds, 7).name == "cub-incomplete"
     assert (keep_groups(own, 7).name, own.origin) == ("cub-7-groups", "")
     assert keep_groups(replace(birds, name="mine"), 7).name == "mine-7-groups"

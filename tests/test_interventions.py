@@ -38,12 +38,12 @@ def hard(blurred):
 def right_with(model, data, corrected):
     """`corrected` is (rows, groups), or one such row for all."""
     test, corrected = data["test"], np.atleast_2d(corrected)
-    corrections = {
+    interventions = {
         data.concept_names[column]: np.where(corrected[:, index], test.c[:, column], np.nan)
-        for index, group in enumerate(data.groups.values())
+        for index, group in enumerate(data.concept_groups.values())
         for column in group
     }
-    return predict(model, test.x, corrections).labels == test.y
+    return predict(model, test.x, interventions).labels == test.y
 
 
 @pytest.mark.parametrize("name", ["logit-cbm", "cem", "hybrid-cbm"])
@@ -75,7 +75,7 @@ def test_summed_moves_give_the_curve_that_decoding_gives(name, head, blurred, mo
     data = replace(
         blurred,
         splits={**blurred.splits, "test": replace(blurred["test"], c=c)},
-        groups={"pair": [0, 2], "overlap": [2, 3], "b": [1], "again": [1]},
+        concept_groups={"pair": [0, 2], "overlap": [2, 3], "b": [1], "again": [1]},
     )
 
     def points():
@@ -91,7 +91,9 @@ def test_summed_moves_give_the_curve_that_decoding_gives(name, head, blurred, mo
 
 def test_the_uncertain_order_matches_a_naive_loop(hard, blurred):
     p = predict(hard, blurred["test"].x).concept_probabilities
-    doubt = np.column_stack([(1 / abs(p[:, g] - 0.5)).max(1) for g in blurred.groups.values()])
+    doubt = np.column_stack(
+        [(1 / abs(p[:, g] - 0.5)).max(1) for g in blurred.concept_groups.values()]
+    )
     corrected = np.zeros_like(doubt, bool)
     for point in intervention_curve(hard, blurred, Expert(order="uncertain")).points:
         assert np.array_equal(point.values[0], right_with(hard, blurred, corrected))
@@ -122,7 +124,7 @@ def test_models_share_their_orders_and_need_one_pass_of_the_encoder(hard, blurre
 
 
 def test_a_concept_in_no_group_is_corrected_on_its_own(hard, blurred):
-    partly = replace(blurred, groups={"pair": [0, 2]})
+    partly = replace(blurred, concept_groups={"pair": [0, 2]})
     assert intervention_curve(hard, partly).area.mean == intervention_curve(hard, blurred).area.mean
     assert keep_groups(partly, 2).concept_names == keep_groups(blurred, 2).concept_names
 
@@ -134,7 +136,9 @@ def test_mistakes_are_named(hard, blurred, easy):
         "repeats must be": lambda: Expert(repeats=0),
         "not those of easy": lambda: intervention_curve(hard, easy),
         "Unknown split": lambda: intervention_curve(hard, blurred, split="validation"),
-        "from 0 to 3": lambda: intervention_curve(hard, replace(blurred, groups={"g": [4]})),
+        "from 0 to 3": lambda: intervention_curve(
+            hard, replace(blurred, concept_groups={"g": [4]})
+        ),
         "from 1 to 3, not 0": lambda: keep_groups(blurred, 0),
         "seed must be": lambda: keep_groups(blurred, 1, seed=None),
         "whole ConceptData": lambda: intervention_curve(hard, blurred["test"]),
@@ -150,7 +154,15 @@ def test_mistakes_are_named(hard, blurred, easy):
 def test_cub_incomplete_is_the_known_draw(tmp_path):
     write_cub(tmp_path)
     complete, data = load("cub", tmp_path), load("cub-incomplete", tmp_path)
-    assert [list(complete.groups).index(name) for name in data.groups] == [0, 8, 9, 12, 17, 21, 25]
+    assert [list(complete.concept_groups).index(name) for name in data.concept_groups] == [
+        0,
+        8,
+        9,
+        12,
+        17,
+        21,
+        25,
+    ]
     assert (data.name, len(data.concept_names)) == ("cub-incomplete", 22)
 
 
@@ -159,11 +171,13 @@ def test_fewer_groups_are_a_subset_with_the_same_columns(seed):
     birds, smaller, names = synthetic.birds(), set(), set()
     for count in range(1, 29):
         data = keep_groups(birds, count, seed)
-        assert len(data.groups) == count
-        assert smaller < set(data.groups)
-        for group, columns in data.groups.items():
-            assert np.array_equal(data["val"].c[:, columns], birds["val"].c[:, birds.groups[group]])
+        assert len(data.concept_groups) == count
+        assert smaller < set(data.concept_groups)
+        for group, columns in data.concept_groups.items():
+            assert np.array_equal(
+                data["val"].c[:, columns], birds["val"].c[:, birds.concept_groups[group]]
+            )
             assert all(data.concept_names[column].startswith(group) for column in columns)
-        smaller, names = set(data.groups), names | {data.name}
+        smaller, names = set(data.concept_groups), names | {data.name}
     assert len(names) == 28
     assert ("cub-incomplete" in names) == (seed == 42)

@@ -137,7 +137,7 @@ def test_the_interval_resamples_rows_seeds_and_patients(rng):
     values = rng.normal(size=400)
     assert width(Sample(values)) == pytest.approx(2 * 1.96 * values.std() / 20, rel=0.1)
     assert Sample(values).interval == Sample(values).interval
-    repeated = Sample(np.repeat(values, 4), patients=np.repeat(np.arange(400), 4))
+    repeated = Sample(np.repeat(values, 4), groups=np.repeat(np.arange(400), 4))
     assert width(repeated) == pytest.approx(width(Sample(values)))
     by_seed = Sample(np.tile(values[:, None], 5))
     assert width(by_seed) == pytest.approx(width(Sample(values)), rel=0.1)

@@ -138,7 +138,7 @@ def test_scores_follow_the_scored_rows_and_groups(easy, cache, trainings):
     blurred = replace(easy, splits={**easy.splits, "test": replace(test, x=test.x[::-1])})
     areas = {area(easy), area(blurred)}
     assert len(areas) == 2 and trainings == ["joint-cbm"]
-    assert area(replace(blurred, groups={"ab": [0, 1]})) not in areas
+    assert area(replace(blurred, concept_groups={"ab": [0, 1]})) not in areas
     assert (
         trainings == ["joint-cbm"] * 2
     )  # training may intervene on whole groups, so it reads them

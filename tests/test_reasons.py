@@ -61,11 +61,11 @@ def test_confirming_any_reason_keeps_the_prediction(recipe):
     table, classes = table_of(model, x), np.array(data.class_names)
 
     def confirmed(name_column, state_column):
-        corrections = {}
-        for name in data.groups:
+        interventions = {}
+        for name in data.concept_groups:
             states = table[state_column].where(table[name_column] == name)
-            corrections[name] = states if name == "size" else states.map({"no": 0, "yes": 1})
-        return classes[predict(model, x, corrections).labels]
+            interventions[name] = states if name == "size" else states.map({"no": 0, "yes": 1})
+        return classes[predict(model, x, interventions).labels]
 
     for rank in (1, 2, 3):
         assert list(confirmed(f"reason {rank}", f"state {rank}")) == list(table["prediction"])

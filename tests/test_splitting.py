@@ -52,7 +52,7 @@ def test_either_answer_goes_on_but_not_both(rng):
 def test_rows_without_a_group_are_each_their_own(rng):
     rows = worlds.patients_with_blanks(rng)
     data = from_table(rows, **ROLES, group="code")
-    units = np.concatenate([split.patients for split in data.splits.values()])
+    units = np.concatenate([split.groups for split in data.splits.values()])
     assert len(set(units)) == rows["code"].nunique() + rows["code"].isna().sum()
 
 

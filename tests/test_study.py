@@ -181,9 +181,9 @@ def test_leakage_keeps_patients_whole_and_names_its_estimator(tmp_path):
         ungrouped = leakage(test.c, test.y, read, estimator="predictor")
         assert ungrouped.mean > 0.3  # a classifier recognises the patients
         ours = results["ward", "cem", "leakage"]
-        expected = leakage(test.c, test.y, read, estimator="predictor", groups=test.patients)
+        expected = leakage(test.c, test.y, read, estimator="predictor", groups=test.groups)
         assert ours.mean < 0.05 and ours.interval == pytest.approx(expected.interval)
-        assert len(set(results["ward", "cem", "error_leakage"].patients)) == 150
+        assert len(set(results["ward", "cem", "error_leakage"].groups)) == 150
 
     table = results.table().query("metric == 'leakage'").set_index("estimator")["value"]
     nested = results["ward", "cem", "leakage", "nested"].mean

@@ -8,7 +8,7 @@ from cbmlib import CbmlibError
 from cbmlib.data import Split
 from cbmlib.models import RECIPES, Settings, Stage, predict
 from cbmlib.runs import grid
-from cbmlib.training import descent, train, trainer
+from cbmlib.training import descent, stages, train
 from cbmlib.training.batches import Rows, rows_of
 from cbmlib.training.checkpoints import data_key
 
@@ -79,7 +79,7 @@ def test_divergence_is_an_error_and_not_a_result(easy):
 def test_the_cache_trains_once_per_settings_seed_and_data(easy, monkeypatch, tmp_path):
     monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path))
     calls = []
-    monkeypatch.setattr(grid, "train_from", lambda *a: calls.append(1) or trainer.train_from(*a))
+    monkeypatch.setattr(grid, "train_from", lambda *a: calls.append(1) or stages.train_from(*a))
 
     def trains(data=easy, settings=BRIEF, seed=0):
         calls.clear()
@@ -124,7 +124,7 @@ def test_bad_settings_are_refused(changes, message):
 
 
 @pytest.mark.parametrize(
-    ("columns", "corrections", "message"),
+    ("columns", "interventions", "message"),
     [
         (4, None, r"\(rows, 5\)"),
         (5, {"d": 1}, "Unknown concept 'd'"),
@@ -132,6 +132,6 @@ def test_bad_settings_are_refused(changes, message):
         (5, {"a": [0, 1]}, "each of the 3 rows"),
     ],
 )
-def test_bad_predictions_are_refused(easy, columns, corrections, message):
+def test_bad_predictions_are_refused(easy, columns, interventions, message):
     with pytest.raises(CbmlibError, match=message):
-        predict(train("cem", easy, BRIEF), np.zeros((3, columns)), corrections)
+        predict(train("cem", easy, BRIEF), np.zeros((3, columns)), interventions)

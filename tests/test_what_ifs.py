@@ -54,7 +54,7 @@ def test_the_scores_of_constructed_models(count, accuracy, effect, signed, count
         lambda x, c, mask: naming(count(x, c)), counts, answer="own", reads_concepts=False
     )
     assert [own.mean for own in found.values()] == pytest.approx([accuracy, effect, signed])
-    assert all(len(set(own.patients)) == 60 for own in found.values())
+    assert all(len(set(own.groups)) == 60 for own in found.values())
 
 
 def test_pairs_are_those_of_a_naive_search():
@@ -66,7 +66,7 @@ def test_pairs_are_those_of_a_naive_search():
         (i, j)
         for i in range(100)
         for j in range(100)
-        if rows.patients[i] == rows.patients[j]
+        if rows.groups[i] == rows.groups[j]
         and (changed := said[i] != said[j]).sum() == 1
         and min(*said[i, changed], *said[j, changed]) >= 0
     ]

@@ -12,7 +12,7 @@ from cbmlib.data import load
 def assert_labels(data, finding):
     """Odd patients have this one finding and no other; even ones have none."""
     for split in data.splits.values():
-        odd = np.array([int(str(patient)[-1]) % 2 for patient in split.patients])
+        odd = np.array([int(str(patient)[-1]) % 2 for patient in split.groups])
         assert np.array_equal(split.y, 1 - odd)
         assert np.array_equal(split.c[:, data.concept_names.index(finding)], odd)
         assert np.array_equal(split.c.sum(1), odd)
@@ -24,7 +24,7 @@ def test_chexpert(tmp_path, top):
     data = load("chexpert", tmp_path / "train")
     assert [len(split) for split in data.splits.values()] == [54, 6, 16]
     assert len(data.concept_names) == 13
-    assert not set(data["train"].patients) & set(data["val"].patients)
+    assert not set(data["train"].groups) & set(data["val"].groups)
     assert_labels(data, "Edema")
     assert data.counts == {
         "uncertain labels, read as 0": 38,
@@ -80,7 +80,7 @@ def test_nih_keeps_each_patient_out_of_training_or_out_of_testing(tmp_path):
     assert data.origin == "nih"
     assert_labels(data, "Mass")
     for one, other in combinations(data.splits, 2):
-        shared = set(data[one].patients) & set(data[other].patients)
+        shared = set(data[one].groups) & set(data[other].groups)
         assert bool(shared) == ({one, other} == {"test", "shift"})
 
 
@@ -121,7 +121,7 @@ def test_a_resaved_table_reads_like_the_clean_one(tmp_path, resave):
     path.write_bytes(resave(path.read_text()))
     for name, split in load("nih", tmp_path).splits.items():
         assert np.array_equal(split.c, clean[name].c)
-        assert np.array_equal(split.patients, clean[name].patients)
+        assert np.array_equal(split.groups, clean[name].groups)
         assert split.x.digest() == clean[name].x.digest()
 
 

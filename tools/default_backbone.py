@@ -73,7 +73,7 @@ def accuracy_and_seconds(data: ConceptData, backbone: Backbone) -> tuple[Sample,
     val = features["val"]
     models = tune("cem", features, seeds=SEEDS, device="cpu")
     is_right = [predict(model, val.x).labels == val.y for model in models]
-    return Sample(np.array(is_right), val.patients), seconds
+    return Sample(np.array(is_right), val.groups), seconds
 
 
 def compare(data: ConceptData) -> pd.DataFrame:

@@ -188,7 +188,9 @@ def audit_model(
         model, data, split=split, seed=seed, image_size=image_size, reads_concepts=reads_concepts
     )
     rows, image_size = data[split], image_size or data.image_size
-    groups = {name: [data.concept_names[i] for i in own] for name, own in data.all_groups.items()}
+    groups = {
+        name: [data.concept_names[i] for i in own] for name, own in data.all_concept_groups.items()
+    }
     if isinstance(model, ConceptModel):
         values, subject = predict(model, rows.x).representation, _subject(model)
     else:
@@ -201,7 +203,7 @@ def audit_model(
         pd.DataFrame(rows.c, columns=data.concept_names),
         rows.y,
         values,
-        rows.patients,
+        rows.groups,
         rows.x if has_features else None,
     )
     if isinstance(model, ConceptModel):

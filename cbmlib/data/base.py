@@ -30,8 +30,8 @@ class Split:
         The true concepts: 0, 1, a soft score between them, or NaN for a blank.
     y : array of shape (rows,)
         Class indices from 0.
-    patients : array of shape (rows,), optional
-        Rows that share a value are resampled together and never split apart.
+    groups : array of shape (rows,), optional
+        Rows that share a value, such as a patient's id, stay in one split and one resample.
 
     Examples
     --------
@@ -43,7 +43,7 @@ class Split:
     x: np.ndarray | Raw
     c: np.ndarray
     y: np.ndarray
-    patients: np.ndarray | None = None
+    groups: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         x = self.x if isinstance(self.x, Raw) else _as_features(self.x)
@@ -57,9 +57,9 @@ class Split:
                 "x must be (rows, features) or Images, c (rows, concepts), y (rows,)."
             )
         lengths = {"x": len(x), "c": len(c), "y": len(y)}
-        if self.patients is not None:
-            object.__setattr__(self, "patients", np.asarray(unwrapped(self.patients)))
-            lengths["patients"] = len(self.patients)
+        if self.groups is not None:
+            object.__setattr__(self, "groups", np.asarray(unwrapped(self.groups)))
+            lengths["groups"] = len(self.groups)
         if len(set(lengths.values())) > 1:
             raise CbmlibError(f"The arrays must have one row per example, but have {lengths} rows.")
         if isinstance(x, np.ndarray) and not all_finite(x):
@@ -76,8 +76,8 @@ class Split:
         return len(self.y)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Split":
-        patients = None if self.patients is None else self.patients[rows]
-        return Split(self.x[rows], self.c[rows], self.y[rows], patients)
+        groups = None if self.groups is None else self.groups[rows]
+        return Split(self.x[rows], self.c[rows], self.y[rows], groups)
 
     @property
     def features(self) -> np.ndarray:
@@ -97,7 +97,7 @@ class Split:
     def hold_out(self, fraction: float, seed: int = 0) -> tuple["Split", "Split"]:
         """Draw `fraction` of the rows, and return the rest and the drawn rows.
 
-        A patient's rows stay together, and so do repeats of one input.
+        A group's rows stay together, and so do repeats of one input.
         """
         held = self.held_out(fraction, seed)
         return self[~held], self[held]
@@ -108,8 +108,8 @@ class Split:
 
     @property
     def units(self) -> np.ndarray:
-        """Each row's patient, or else its number."""
-        return np.arange(len(self)) if self.patients is None else self.patients
+        """Each row's group, or else its number."""
+        return np.arange(len(self)) if self.groups is None else self.groups
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class ConceptData:
         "train", "val" and "test", and optionally "shift" for another domain.
     concept_names, class_names : list of str
         One for each column of `c`, and one for each class index.
-    groups : dict, optional
+    concept_groups : dict, optional
         A name to the columns of `c` that are intervened on together. By default each is alone.
         In your own data, a group whose columns always add up to 1 is a category.
     description, shift_name : str, optional
@@ -135,12 +135,14 @@ class ConceptData:
         The built-in dataset that the rows come from. Leave it blank for your own data.
     backbone : Backbone, optional
         What reads its images or texts. `from_table` and `features.extract` set it.
+    withheld : tuple of str, optional
+        The concept groups that `keep_groups` has taken away.
 
     Examples
     --------
     >>> rows = Split(np.eye(4), np.eye(4, 2), [0, 1, 0, 1])
     >>> splits = {"train": rows[:2], "val": rows[2:3], "test": rows[3:]}
-    >>> ConceptData("fruit", splits, ["ripe", "red"], ["wait", "eat"]).groups
+    >>> ConceptData("fruit", splits, ["ripe", "red"], ["wait", "eat"]).concept_groups
     {'ripe': [0], 'red': [1]}
     """
 
@@ -148,12 +150,13 @@ class ConceptData:
     splits: dict[str, Split] = field(repr=False)
     concept_names: list[str]
     class_names: list[str]
-    groups: dict[str, list[int]] = field(default_factory=dict)
+    concept_groups: dict[str, list[int]] = field(default_factory=dict)
     description: str = ""
     shift_name: str = ""
     counts: dict[str, int] = field(default_factory=dict)
     origin: str = ""
     backbone: Backbone | None = None
+    withheld: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name in dict.fromkeys(["train", "val", "test", *self.splits]):
@@ -174,9 +177,9 @@ class ConceptData:
             raise CbmlibError("Two concepts share a name, which interventions go by. Rename one.")
         if self.concept_names and np.isnan(self["train"].c).all():
             raise CbmlibError(f"The training concepts of {self.name} are all blank. Fill some in.")
-        if not self.groups:
+        if not self.concept_groups:
             singles = {name: [index] for index, name in enumerate(self.concept_names)}
-            object.__setattr__(self, "groups", singles)
+            object.__setattr__(self, "concept_groups", singles)
 
     def __getitem__(self, split: str) -> Split:
         return self.splits[split]
@@ -192,24 +195,24 @@ class ConceptData:
         return self.backbone.size if self.backbone else None
 
     @property
-    def all_groups(self) -> dict[str, list[int]]:
-        """`groups`, and a group of its own for each concept that none of them lists."""
+    def all_concept_groups(self) -> dict[str, list[int]]:
+        """`concept_groups`, and a group of its own for each concept that none of them lists."""
         columns = range(len(self.concept_names))
-        for name, group in self.groups.items():
+        for name, group in self.concept_groups.items():
             if np.ndim(group) != 1 or not len(group) or not set(group) <= set(columns):
                 raise CbmlibError(
                     f"The group {name!r} must list columns of c, from 0 to {columns[-1]}, "
                     f"not {group!r}."
                 )
-        listed = {column for group in self.groups.values() for column in group}
+        listed = {column for group in self.concept_groups.values() for column in group}
         alone = {f"{self.concept_names[i]} (alone)": [i] for i in columns if i not in listed}
-        return {**self.groups, **alone}
+        return {**self.concept_groups, **alone}
 
     @property
     def categories(self) -> dict[str, list[int]]:
         """The groups in which exactly one concept is on, wherever they are not blank."""
         categories: dict[str, list[int]] = {}
-        for name, group in self.all_groups.items():
+        for name, group in self.all_concept_groups.items():
             taken = (column for states in categories.values() for column in states)
             if len(group) > 1 and set(group).isdisjoint(taken):
                 sums = np.concatenate([split.c[:, group].sum(1) for split in self.splits.values()])
@@ -263,7 +266,7 @@ def keep_groups(data: ConceptData, count: int, seed: int = 42) -> ConceptData:
     >>> fewer.name, fewer["train"].c.shape
     ('trig-2-groups', (2100, 2))
     """
-    groups = data.all_groups
+    groups = data.all_concept_groups
     total = len(groups)
     require_whole(f"The number of {data.name}'s groups to keep", count, 1, total)
     require_whole("seed", seed, 0, 2**32 - 1)
@@ -282,8 +285,11 @@ def keep_groups(data: ConceptData, count: int, seed: int = 42) -> ConceptData:
         name=name,
         splits={key: replace(split, c=split.c[:, columns]) for key, split in data.splits.items()},
         concept_names=[data.concept_names[column] for column in columns],
-        groups={key: [columns.index(column) for column in group] for key, group in kept.items()},
+        concept_groups={
+            key: [columns.index(column) for column in group] for key, group in kept.items()
+        },
         description=f"{data.title}, {draw}",
+        withheld=(*data.withheld, *(group for group in groups if group not in kept)),
         shift_name="",  # so that its rows do not replace those of the complete data's shift
     )
 

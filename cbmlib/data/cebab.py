@@ -1,7 +1,7 @@
 """CEBaB (Abraham et al., 2022): restaurant reviews, which crowd workers rewrote aspect by aspect.
 
 The label is the rating. Each of four aspects is a category of three states. The versions of one
-review share their entry in `patients`, so that they stay in one fold and count as one unit.
+review share their entry in `groups`, so that they stay in one fold and count as one unit.
 """
 
 import zipfile

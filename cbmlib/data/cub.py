@@ -82,7 +82,7 @@ def load_cub(root: Path) -> ConceptData:
         {name: Split(s.x, s.c, np.searchsorted(species, s.y)) for name, s in splits.items()},
         concept_names=CONCEPTS,
         class_names=[names[label] for label in species],
-        groups=GROUPS,
+        concept_groups=GROUPS,
         description=f"CUB, {len(species)} species{cropped}",
         counts=counts,
         origin="cub",

@@ -51,7 +51,7 @@ class Curve:
     def area(self) -> Sample:
         """The intervention AUC: the mean accuracy along the curve."""
         values = np.mean([point.values for point in self.points], axis=0)
-        return Sample(values, self.points[0].patients)
+        return Sample(values, self.points[0].groups)
 
 
 @torch.no_grad()
@@ -112,7 +112,7 @@ def intervention_curve(
     image_size = image_size or data.image_size
     if reads_concepts and not isinstance(model, ConceptModel):
         foreign.require_concepts_read(model, rows, image_size)
-    members = np.array([np.isin(columns, group) for group in data.all_groups.values()])
+    members = np.array([np.isin(columns, group) for group in data.all_concept_groups.values()])
     repeats = expert.repeats if expert.order == "random" or expert.error_rate else 1
     # Separate streams, so that an erring expert takes the same orders as a perfect one.
     order_rng, error_rng = np.random.default_rng(seed).spawn(2)
@@ -147,7 +147,7 @@ def intervention_curve(
             found[1:-1] = between(given, turn, on_device(kinds.ravel()), len(groups))
         labels.append(found.cpu())
     right = torch.cat(labels, 2).numpy() == rows.y  # (points, repeats, rows)
-    return Curve([Sample(point.mean(0), rows.patients) for point in right])
+    return Curve([Sample(point.mean(0), rows.groups) for point in right])
 
 
 def require_fit(model: object, data: ConceptData, expert: Expert) -> None:

@@ -30,7 +30,7 @@ class Scores(dict[str, Sample]):
 def pairs_of(data: ConceptData, split: str = "test") -> tuple[np.ndarray, np.ndarray]:
     """Return the ordered pairs of rows that are versions of one example, with one concept changed.
 
-    Versions share their entry in `patients`. A category counts as one concept, and both rows must
+    Versions share their entry in `groups`. A category counts as one concept, and both rows must
     have the same blanks.
 
     Returns
@@ -40,7 +40,7 @@ def pairs_of(data: ConceptData, split: str = "test") -> tuple[np.ndarray, np.nda
     Examples
     --------
     >>> from cbmlib.data import Split
-    >>> rows = Split(np.eye(3), [[0, 0], [0, 1], [1, 1]], [0, 0, 1], patients=[7, 7, 7])
+    >>> rows = Split(np.eye(3), [[0, 0], [0, 1], [1, 1]], [0, 0, 1], groups=[7, 7, 7])
     >>> data = ConceptData("edits", dict.fromkeys(["train", "val", "test"], rows), [*"ab"], [*"01"])
     >>> np.transpose(pairs_of(data)).tolist()
     [[0, 1], [1, 0], [1, 2], [2, 1]]

@@ -20,8 +20,8 @@ from cbmlib.models import RECIPES, ConceptModel, Settings, foreign
 from cbmlib.models.anchor import Anchor, ConceptRule
 from cbmlib.models.base import Code, Spec
 from cbmlib.models.inference import (
-    Corrections,
     Inputs,
+    Interventions,
     as_inputs,
     concept_chances,
     intervention_table,
@@ -78,9 +78,9 @@ class UnjoinedAnchor:
 def what_if(
     model: Model,
     x: Inputs,
-    changes: Corrections,
+    changes: Interventions,
     *,
-    known: Corrections | None = None,
+    known: Interventions | None = None,
     answer: str = "anchored",
     anchor: UnjoinedAnchor | None = None,
     keep: float = 1.0,
@@ -139,7 +139,7 @@ def what_if(
     return chances.view(AnchoredAnswer if joined else OwnAnswer)
 
 
-def _by_name(concepts: Any) -> Corrections:
+def _by_name(concepts: Any) -> Interventions:
     """Return a dict or a data frame of concepts as a dict."""
     concepts = unwrapped(concepts)
     if not isinstance(concepts, Mapping | pd.DataFrame):
@@ -288,8 +288,8 @@ def _overwritten(concepts: Tensor, values: Tensor) -> Tensor:
 def _of_your_model(
     model: foreign.Model,
     x: Any,
-    changes: Corrections,
-    known: Corrections,
+    changes: Interventions,
+    known: Interventions,
     data: ConceptData,
     anchor: Anchor,
     keep: float,

@@ -18,7 +18,7 @@ class Sample:
     ----------
     values : array (seeds, rows) or (rows,)
         Their mean is the measurement.
-    patients : array (rows,), optional
+    groups : array (rows,), optional
         Rows with the same entry are resampled together.
 
     Examples
@@ -31,7 +31,7 @@ class Sample:
     """
 
     values: np.ndarray
-    patients: np.ndarray | None = None
+    groups: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "values", np.atleast_2d(np.asarray(self.values, dtype=float)))
@@ -44,7 +44,7 @@ class Sample:
                 f"Cannot pair samples of shapes {self.values.shape} and {other.values.shape}. "
                 "Measure both with the same seeds on the same rows."
             )
-        return Sample(self.values - other.values, self.patients)
+        return Sample(self.values - other.values, self.groups)
 
     def __repr__(self) -> str:
         return "{:.4f} [{:.4f}, {:.4f}]".format(self.mean, *self.interval)
@@ -61,8 +61,8 @@ class Sample:
     def interval(self) -> tuple[float, float]:
         """The 95% percentile bootstrap over seeds and rows. NaN if there is only one row."""
         seeds, rows = self.values.shape
-        patients = np.arange(rows) if self.patients is None else self.patients
-        _, unit, sizes = np.unique(patients, return_inverse=True, return_counts=True)
+        groups = np.arange(rows) if self.groups is None else self.groups
+        _, unit, sizes = np.unique(groups, return_inverse=True, return_counts=True)
         if len(sizes) < 2:
             return np.nan, np.nan
         totals = np.stack([np.bincount(unit, weights=row) for row in self.values])

@@ -24,7 +24,7 @@ IMAGE_BATCH = 64
 Inputs = ArrayLike | Raw | Sequence[Path]  # images or texts only for a model with a backbone
 # A concept's name to a value from 0 to 1, or a category's to a state: one for all rows, or one for
 # each with NaN for "leave alone".
-Corrections = Mapping[str, Any]
+Interventions = Mapping[str, Any]
 Step = Callable[[Code, Tensor | None, Tensor | None], list[Tensor]]
 
 
@@ -69,7 +69,9 @@ def decided(values: np.ndarray, categories: Sequence[list[int]]) -> np.ndarray:
     return on
 
 
-def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = None) -> Prediction:
+def predict(
+    model: ConceptModel, x: Inputs, interventions: Interventions | None = None
+) -> Prediction:
     """Predict each row's class and concepts, with an intervention on any of the concepts.
 
     Parameters
@@ -77,7 +79,7 @@ def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
     model : ConceptModel
     x : (rows, inputs)
         A model with a backbone also takes Images, a list of image files, or a list of texts.
-    corrections : dict, optional
+    interventions : dict, optional
         The interventions: a concept's name to 0, 1 or a soft value between, or a category's name
         to its state. Give one value for all rows, or (rows,) values with NaN to leave a row alone.
 
@@ -106,7 +108,7 @@ def predict(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
         ]
 
     categories = list(model.spec.categories.values())
-    logits, probabilities, chances, representation = in_batches(model, x, corrections, step)
+    logits, probabilities, chances, representation = in_batches(model, x, interventions, step)
     return Prediction(logits, probabilities, chances, representation, categories)
 
 
@@ -119,7 +121,7 @@ def concept_chances(spec: Spec, code: Code) -> Tensor:
 
 
 def contributions(
-    model: ConceptModel, x: Inputs, corrections: Corrections | None = None
+    model: ConceptModel, x: Inputs, interventions: Interventions | None = None
 ) -> np.ndarray:
     """Each concept's term in each class logit. The parameters are those of `predict`.
 
@@ -140,7 +142,7 @@ def contributions(
             f"The logits of {model.spec.recipe} are not a sum over concepts. "
             "Use cbmlib.models.effects, which works for every model."
         )
-    return in_batches(model, x, corrections, lambda *batch: [concept_terms(model, *batch)])[0]
+    return in_batches(model, x, interventions, lambda *batch: [concept_terms(model, *batch)])[0]
 
 
 def concept_terms(
@@ -188,11 +190,11 @@ def effects(model: ConceptModel, x: Inputs) -> np.ndarray:
 
 
 def columns(
-    model: ConceptModel, x: Inputs, corrections: Corrections | None = None
+    model: ConceptModel, x: Inputs, interventions: Interventions | None = None
 ) -> list[np.ndarray]:
     """Return what the head reads of each concept, and Definition 5.1's aligned part and residual.
 
-    The `corrections` reach only a residual that is centred on the concepts, as ChainCBM's is.
+    The `interventions` reach only a residual that is centred on the concepts, as ChainCBM's is.
     """
     k, m = model.spec.concepts, model.bottleneck.size
 
@@ -203,7 +205,7 @@ def columns(
         residual = side if code.residual is None else torch.cat([code.residual.flatten(1), side], 1)
         return [by_concept, by_concept if code.aligned is None else code.aligned, residual]
 
-    return [part.astype(float) for part in in_batches(model, x, corrections, step)]
+    return [part.astype(float) for part in in_batches(model, x, interventions, step)]
 
 
 def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:
@@ -223,15 +225,15 @@ def encoded(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Code]]:
 
 @torch.no_grad()
 def in_batches(
-    model: ConceptModel, x: Inputs, corrections: Corrections | None, step: Step
+    model: ConceptModel, x: Inputs, interventions: Interventions | None, step: Step
 ) -> list[np.ndarray]:
     """Call `step` on each batch's code and interventions, and join what it returns."""
     inputs = as_inputs(model, x)
-    values = intervention_table(model.spec, len(inputs), corrections or {})
+    values = intervention_table(model.spec, len(inputs), interventions or {})
     batches = []
     for rows, code in encoded(model, inputs):
         table = one_state(model.spec, torch.tensor(values[rows], device=model.device), code.logits)
-        concepts, mask = (table.nan_to_num(), ~table.isnan()) if corrections else (None, None)
+        concepts, mask = (table.nan_to_num(), ~table.isnan()) if interventions else (None, None)
         batches.append([output.cpu() for output in step(code, concepts, mask)])
     return [torch.cat(outputs).numpy() for outputs in zip(*batches, strict=True)]
 
@@ -270,10 +272,10 @@ def as_inputs(model: ConceptModel, x: Any) -> np.ndarray | Images:
     return inputs
 
 
-def intervention_table(spec: Spec, rows: int, corrections: Corrections) -> np.ndarray:
-    """Return the corrections as an array (rows, k), with NaN where nothing is set."""
+def intervention_table(spec: Spec, rows: int, interventions: Interventions) -> np.ndarray:
+    """Return the interventions as an array (rows, k), with NaN where nothing is set."""
     names, table = spec.concept_names, np.full((rows, spec.concepts), np.nan, np.float32)
-    for name, value in corrections.items():
+    for name, value in interventions.items():
         require_known("concept", name, [*names, *spec.categories])
         columns = [names.index(name)] if name in names else spec.categories[name]
         states = [names[column].removeprefix(f"{name}=") for column in columns]

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from cbmlib.models.base import Code, ConceptModel, Spec
 from cbmlib.models.inference import (
-    Corrections,
     Inputs,
+    Interventions,
     concept_chances,
     concept_terms,
     in_batches,
@@ -47,7 +47,7 @@ def variables_of(spec: Spec) -> dict[str, list[int]]:
     return dict(sorted((spec.categories | singles).items(), key=lambda item: item[1]))
 
 
-def reasons(model: ConceptModel, x: Inputs, corrections: Corrections | None = None) -> Reasons:
+def reasons(model: ConceptModel, x: Inputs, interventions: Interventions | None = None) -> Reasons:
     """Return each variable's part in the predicted class's lead over the runner-up, in logits.
 
     It is counted from an even mix of the variable's states, or from no evidence, so that a
@@ -60,13 +60,13 @@ def reasons(model: ConceptModel, x: Inputs, corrections: Corrections | None = No
         owners[columns] = number
 
     def step(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
-        interventions = torch.full_like(code.logits, torch.nan)
+        set_values = torch.full_like(code.logits, torch.nan)
         if concepts is not None and mask is not None:
-            interventions = concepts.where(mask, torch.nan)
-        return _Explanation(model, code, interventions, owners.to(model.device)).arrays()
+            set_values = concepts.where(mask, torch.nan)
+        return _Explanation(model, code, set_values, owners.to(model.device)).arrays()
 
     concepts, parts, is_for, is_against, doubt, labels, lead = in_batches(
-        model, x, corrections, step
+        model, x, interventions, step
     )
     is_sum = hasattr(model.head, "terms")
     return Reasons(

@@ -8,7 +8,7 @@ import torch
 
 from cbmlib.errors import CbmlibError
 from cbmlib.models.base import ConceptModel
-from cbmlib.models.inference import Corrections, Inputs, as_inputs, contributions, predict
+from cbmlib.models.inference import Inputs, Interventions, as_inputs, contributions, predict
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Decomposition:
 
 
 def decompose(
-    model: ConceptModel, x: Inputs, corrections: Corrections | None = None
+    model: ConceptModel, x: Inputs, interventions: Interventions | None = None
 ) -> Decomposition:
     """Split a BenignCEM's or a ChainCBM's logits into its concepts, its residual and a bias.
 
@@ -48,8 +48,8 @@ def decompose(
     (1, 2, 2)
     """
     alone, x = without_residual(model), as_inputs(model, x)
-    seen, terms = predict(model, x, corrections), contributions(model, x, corrections)
-    residual = seen.logits - predict(alone, x, corrections).logits
+    seen, terms = predict(model, x, interventions), contributions(model, x, interventions)
+    residual = seen.logits - predict(alone, x, interventions).logits
     of_residual, of_concepts = (np.abs(seen.lead(part)) for part in (residual, terms.sum(1)))
     share = of_residual / np.maximum(of_residual + of_concepts, 1e-30)
     head: Any = model.head

@@ -76,7 +76,7 @@ class Comparison:
         test = self.data["test"]
         try:
             read = predict(model, test.x).representation
-            return audit(test.c, test.y, read, groups=test.patients)
+            return audit(test.c, test.y, read, groups=test.groups)
         except CbmlibError as error:
             if (note := f"Leakage was not measured on the test rows: {error}") not in self.notes:
                 self.notes.append(note)
@@ -169,4 +169,4 @@ def _title(name: str) -> str:
 
 
 def _over_seeds(samples: Any) -> Sample:
-    return Sample(np.vstack([sample.values for sample in samples]), samples[0].patients)
+    return Sample(np.vstack([sample.values for sample in samples]), samples[0].groups)

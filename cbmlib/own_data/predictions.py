@@ -11,7 +11,7 @@ from cbmlib.data.layout import Layout
 from cbmlib.environment import progress
 from cbmlib.interventions import what_if
 from cbmlib.models import ConceptModel, decompose, predict
-from cbmlib.models.inference import Corrections, as_inputs
+from cbmlib.models.inference import Interventions, as_inputs
 from cbmlib.models.reasons import Reasons, reasons, variables_of
 from cbmlib.models.residual import has_residual
 from cbmlib.tables import Table
@@ -83,7 +83,7 @@ def predictions(
     return pd.concat([places, results], axis=1)
 
 
-def _by_name(model: ConceptModel, values: np.ndarray) -> Corrections | None:
+def _by_name(model: ConceptModel, values: np.ndarray) -> Interventions | None:
     """Return the columns of `values` by concept, or None if all are blank."""
     if np.isnan(values).all():
         return None

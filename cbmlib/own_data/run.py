@@ -167,7 +167,7 @@ def notes_on(data: TableData) -> list[str]:
 
 def _blank_concepts(data: ConceptData) -> int:
     """Blank cells of the table. A blank category is NaN in each of its parts."""
-    firsts = [group[0] for group in data.groups.values()]
+    firsts = [group[0] for group in data.concept_groups.values()]
     return sum(int(np.isnan(split.c[:, firsts]).sum()) for split in data.splits.values())
 
 

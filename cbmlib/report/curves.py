@@ -68,7 +68,7 @@ def against_concepts(
     ax.set_xscale("log")
     ax.minorticks_off()
     ax.set_xticks(
-        counts, [f"{k}\n({len(d.groups)})" for k, d in zip(counts, datasets, strict=True)]
+        counts, [f"{k}\n({len(d.concept_groups)})" for k, d in zip(counts, datasets, strict=True)]
     )
     ax.set(xlabel="concepts (groups)", ylabel="task accuracy (%)", ylim=(-2, 102))
 

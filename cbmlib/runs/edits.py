@@ -62,8 +62,8 @@ def cheap_measures(model: ConceptModel, data: ConceptData, split: str) -> dict[s
     """
     found, rows = audit_model(model, data, split=split, by_concept=False), data[split]
     rows = rows[~np.isnan(rows.c).any(1)]
-    truth = benign.Truth(rows.c, rows.y, rows.patients)
-    group = data.all_groups[telling_group(data)]
+    truth = benign.Truth(rows.c, rows.y, rows.groups)
+    group = data.all_concept_groups[telling_group(data)]
     residual = columns(model, rows.x, true_concepts(model, rows))[2]
     left = benign.localization_left(
         truth, rows.c[:, group], residual, [np.delete(rows.c, group, 1)]

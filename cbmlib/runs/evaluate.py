@@ -18,7 +18,7 @@ from cbmlib.models import RECIPES, ConceptModel, predict
 from cbmlib.models.inference import columns
 from cbmlib.models.residual import has_residual
 from cbmlib.runs.results import VALIDATION_AREA, area_metric, point_metric
-from cbmlib.scoring import METRIC_NAMES, accuracies, by_patient, residual_use, true_concepts
+from cbmlib.scoring import METRIC_NAMES, accuracies, by_group, residual_use, true_concepts
 
 ROWS, ROWS_PER_CLASS = 2000, 30  # for Definition 5.1, whichever is more
 OwnMeasure = Callable[[ConceptModel, Split], Any]
@@ -101,7 +101,7 @@ def users(
                     f"{metric} must have one value for each of the {len(rows)} rows, and not the "
                     f"shape {np.shape(values)}. The study takes the mean and its interval."
                 )
-            given = Sample(values, rows.patients)
+            given = Sample(values, rows.groups)
         samples[metric] = given
     return samples
 
@@ -129,7 +129,7 @@ def unseen_classes(model: ConceptModel, data: ConceptData, name: str) -> dict[st
         right = predict(model, split.x, given).labels == split.y
         for kind, rows in (("seen", seen), ("unseen", ~seen)):
             if rows.any():
-                found |= by_patient({f"{prefix}{kind}_class_accuracy": right[rows]}, split[rows])
+                found |= by_group({f"{prefix}{kind}_class_accuracy": right[rows]}, split[rows])
     return found
 
 
@@ -141,7 +141,7 @@ def leakages(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sam
     c = np.nan_to_num(split.c, nan=2)  # a blank is a state of its own
 
     def by(estimator: str, representation: np.ndarray) -> Sample:
-        return leakage(c, split.y, representation, estimator=estimator, groups=split.patients)
+        return leakage(c, split.y, representation, estimator=estimator, groups=split.groups)
 
     predictor, matrix = by("predictor", read), by("matrix", read)
     with_rounded = surprise_by_row(split.y, np.hstack([c, rounded]))
@@ -152,7 +152,7 @@ def leakages(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sam
         # Eq. 8, as in measures.clm, without fitting the expensive side a second time.
         "clm_predictor": predictor - by("predictor", rounded),
         "clm_matrix": matrix - by("matrix", rounded),
-        "error_leakage": Sample(surprise_by_row(split.y, c) - with_rounded, split.patients),
+        "error_leakage": Sample(surprise_by_row(split.y, c) - with_rounded, split.groups),
     }
 
 
@@ -161,12 +161,12 @@ def leakages(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sam
 
 def is_measurable(data: ConceptData) -> bool:
     rows = data["test"]
-    return len(rows) >= MIN_ROWS and (rows.patients is None or len({*rows.patients}) >= MIN_GROUPS)
+    return len(rows) >= MIN_ROWS and (rows.groups is None or len({*rows.groups}) >= MIN_GROUPS)
 
 
 def telling_group(data: ConceptData) -> str:
     """The group whose loss costs the true concepts most, by counting on the training rows."""
-    rows, groups = data["train"], data.all_groups
+    rows, groups = data["train"], data.all_concept_groups
 
     def doubt(name: str) -> float:
         states = rows.states
@@ -190,7 +190,7 @@ def leakage_and_sufficiency(
 
 def localized(model: ConceptModel, data: ConceptData, split: str) -> dict[str, Sample]:
     """Localization's left side, for the telling group."""
-    (rows, truth), group = _rows(data, split), data.all_groups[telling_group(data)]
+    (rows, truth), group = _rows(data, split), data.all_concept_groups[telling_group(data)]
     _, aligned, residual = columns(model, rows.x)
     own, others = (
         part.reshape(len(rows), -1) for part in (aligned[:, group], np.delete(aligned, group, 1))
@@ -200,7 +200,7 @@ def localized(model: ConceptModel, data: ConceptData, split: str) -> dict[str, S
 
 def right_sides(data: ConceptData, split: str) -> dict[str, Sample]:
     """Both right sides, which depend on no model."""
-    (rows, truth), group = _rows(data, split), data.all_groups[telling_group(data)]
+    (rows, truth), group = _rows(data, split), data.all_concept_groups[telling_group(data)]
     return _plain(
         input_information=benign.sufficiency_right(truth, rows.features),
         group_information=benign.localization_right(truth, [truth.c.names[i] for i in group]),
@@ -214,24 +214,24 @@ def sufficiency(model: ConceptModel, data: ConceptData, name: str) -> dict[str, 
     """
     rows = data[name]
     intervened = predict(model, rows.x, true_concepts(model, rows))
-    truth = benign.Truth(rows.c, rows.y, rows.patients)
+    truth = benign.Truth(rows.c, rows.y, rows.groups)
     kept = benign.sufficiency_left(truth, intervened.representation).values[0]
     by_row = {
         "corrected_leakage": kept,  # I(y; Z | c)
         "sufficiency_shortfall": surprise_by_row(rows.y, truth.c.codes) - kept,
         "corrected_loss": -log_softmax(intervened.logits, 1)[np.arange(len(rows)), rows.y],  # L_int
     }
-    return by_patient(by_row, rows)
+    return by_group(by_row, rows)
 
 
 def _rows(data: ConceptData, split: str) -> tuple[Split, benign.Truth]:
     """The same rows for every model."""
     rows, count = data[split], max(ROWS, ROWS_PER_CLASS * len(data.class_names))
-    if rows.patients is None:  # patients' rows are kept whole
+    if rows.groups is None:  # patients' rows are kept whole
         rows = rows[np.sort(np.random.default_rng(0).permutation(len(rows))[:count])]
-    return rows, benign.Truth(rows.c, rows.y, rows.patients)
+    return rows, benign.Truth(rows.c, rows.y, rows.groups)
 
 
 def _plain(**estimates: Sample) -> dict[str, Sample]:
     """Without the estimator's own interval, which is for one model and not for a mean of seeds."""
-    return {metric: Sample(found.values, found.patients) for metric, found in estimates.items()}
+    return {metric: Sample(found.values, found.groups) for metric, found in estimates.items()}

@@ -26,7 +26,7 @@ from cbmlib.runs.results import Variant
 from cbmlib.runs.workers import MAX_DEFAULT_JOBS, Task, Workers
 from cbmlib.training.building import check_inputs
 from cbmlib.training.checkpoints import Checkpoint, data_key, rows_key, run_key
-from cbmlib.training.trainer import train_from
+from cbmlib.training.stages import train_from
 
 SCORING_CODE = (
     "measures/*.py",
@@ -112,8 +112,8 @@ class Run:
                 samples = measure(model, data)
             arrays = {metric: sample.values for metric, sample in samples.items()}
             for metric, sample in samples.items():
-                if sample.patients is not None:
-                    arrays[f"{metric}/units"] = np.unique(sample.patients, return_inverse=True)[1]
+                if sample.groups is not None:
+                    arrays[f"{metric}/units"] = np.unique(sample.groups, return_inverse=True)[1]
             record = {"metrics": list(samples), "provenance": made, "model": self.recipe}
             record["settings"] = model.spec.settings.as_dict()
             cache.write(self._path("scores", cache.key_of(self.key, key)), arrays, record)
@@ -169,7 +169,7 @@ class Grid:
                     if place in samples:
                         raise CbmlibError(f"Two measures give the metric {metric}. Rename one.")
                     values = np.vstack([scored.samples[metric].values for scored in by_seed])
-                    samples[place] = Sample(values, first.patients)
+                    samples[place] = Sample(values, first.groups)
                 for seed, scored in zip(seeds, by_seed, strict=True):
                     self._record(variant, runs[variant, seed], scored.provenance)
         return samples

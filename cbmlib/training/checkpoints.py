@@ -48,14 +48,14 @@ def data_key(data: ConceptData, weights: str | Path | None = None) -> str:
     """A hash of what training reads: two splits, and any file of a backbone's `weights`."""
     start = weights and np.fromfile(Path(weights).expanduser(), np.uint8)
     names = list(data.concept_names), list(data.class_names)
-    groups = [np.asarray(group).tolist() for group in data.groups.values()]
+    groups = [np.asarray(group).tolist() for group in data.concept_groups.values()]
     kind = bool(data.origin), data.categories, data.backbone and data.backbone.portable()
     return cache.key_of(names, groups, kind, rows_key([data["train"], data["val"]]), start)
 
 
 def rows_key(splits: Iterable[Split]) -> str:
     return cache.key_of(
-        [(s.x.digest() if isinstance(s.x, Raw) else s.x, s.c, s.y, s.patients) for s in splits]
+        [(s.x.digest() if isinstance(s.x, Raw) else s.x, s.c, s.y, s.groups) for s in splits]
     )
 
 
