@@ -10,7 +10,7 @@ from cbmlib.data.known_leakage import known_case
 from cbmlib.measures import leakage
 from cbmlib.measures.estimators import _best_temperature, split_rows
 from cbmlib.measures.nested import Folds
-from cbmlib.runs.trials import Trial, run_trials
+from cbmlib.report.trials import Trial, run_trials
 
 pytestmark = pytest.mark.slow
 

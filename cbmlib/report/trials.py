@@ -26,7 +26,7 @@ CODE = (
     "data/base.py",
     "data/copies.py",
     "data/coincidences.py",
-    "runs/trials.py",
+    "report/trials.py",
 )
 
 
