@@ -16,7 +16,6 @@ from cbmlib.errors import CbmlibError, require_known, require_whole
 from cbmlib.features import frozen_as_for
 from cbmlib.measures import Sample
 from cbmlib.models import Code, ConceptModel, foreign
-from cbmlib.models.heads import is_affine
 from cbmlib.models.inference import encoded
 
 CACHED_SCORES = 2**17  # that fit a processor's cache
@@ -206,8 +205,7 @@ def decoders(
 
 def _adds_up(model: ConceptModel, code: Code) -> bool:
     """Whether each intervention moves the classes' scores by an amount of its own."""
-    plain = type(model) is ConceptModel and type(code) is Code and len(code.predicted) == 1
-    return plain and is_affine(model.head)
+    return model.interventions_add_up and type(code) is Code and len(code.predicted) == 1
 
 
 def _by_decoding(decode: Decode, given: Tensor, turn: Tensor, kinds: Tensor, groups: int) -> Tensor:

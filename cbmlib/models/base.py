@@ -184,6 +184,8 @@ class ConceptModel(nn.Module):
 
     centre: Tensor
     spread: Tensor
+    has_own_what_if = False  # whether its `what_if` differs from an intervention
+    is_opaque = False  # whether its class logits are all that can be seen, as of a user's function
 
     def __init__(self, spec: Spec, bottleneck: Bottleneck, head: nn.Module) -> None:
         super().__init__()
@@ -200,6 +202,14 @@ class ConceptModel(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.centre.device
+
+    @property
+    def interventions_add_up(self) -> bool:
+        """Whether each intervention moves the head's `ranking` by an amount of its own.
+
+        A subclass of the model or of the head may compute something else, so it inherits no yes.
+        """
+        return type(self) is ConceptModel and "ranking" in vars(type(self.head))
 
     def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's output and its input."""

@@ -178,6 +178,7 @@ class ChainCode(Code):
 
 class ChainCBM(ConceptModel):
     head: ChainHead
+    has_own_what_if = True
 
     def conditioned(self, code: Code, *intervention: Tensor | None) -> tuple[Tensor, Tensor]:
         """log p(y | x, the concepts that are set) up to a constant, and p(c_i | the same)."""

@@ -56,11 +56,6 @@ def chosen_head(width: int, spec: Spec) -> nn.Module:
     return kind(width, spec.classes)
 
 
-def is_affine(head: nn.Module) -> bool:
-    """Its own class must define `ranking`, since a subclass may compute something else."""
-    return "ranking" in vars(type(head))
-
-
 def squared_distances(x: Tensor, points: Tensor) -> Tensor:
     """From each of `x` (..., width) to each of `points` (count, width)."""
     return x.square().sum(-1, keepdim=True) - 2 * x @ points.T + points.square().sum(1)

@@ -20,7 +20,7 @@ VERDICTS = {"no": 0.0, "unknown": 0.5, "yes": 1.0}  # as they are stored
 
 def best_keep(model: ConceptModel, data: ConceptData, anchor: Anchor | None) -> float:
     """By the accuracy on the validation pairs. Most models' own answers do not depend on it."""
-    if anchor is None and type(model).what_if is ConceptModel.what_if:
+    if anchor is None and not model.has_own_what_if:
         return 1
     scores = scores_by_keep(model, data, "val", anchor, KEEPS)
     return KEEPS[np.argmax([own["what_if_accuracy"].mean for own in scores])]
