@@ -16,15 +16,15 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from cbmlib.data import ConceptData, Split
 from cbmlib.data.arrays import unwrapped
 from cbmlib.data.copies import linked, repeats_of
-from cbmlib.data.layout import Layout
-from cbmlib.data.own_table import warn_of
-from cbmlib.data.splitting import dealt
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.measures.arrays import as_array, require_one_order
 from cbmlib.models import Prediction, predict
 from cbmlib.tables import Table
 from cbmlib.tables.columns import Column, concept_columns, meanings_of
+from cbmlib.tables.dataset import warn_of
 from cbmlib.tables.formats import from_frame
+from cbmlib.tables.layout import Layout
+from cbmlib.tables.splitting import dealt
 from cbmlib.tuning import tune
 
 SETTINGS = ("hidden", "learning_rate", "epochs", "concept_weight", "lint_weight", "embedding_size")

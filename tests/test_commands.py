@@ -15,7 +15,7 @@ from layouts import write_nih
 from safetensors.torch import save_file
 
 import cbmlib
-from cbmlib.data.splitting import SHARES, dealt
+from cbmlib.tables.splitting import SHARES, dealt
 
 ROLES = ["--label", "use", "--concepts", "ripe,colour"]
 MODEL = ["--model", "cem"]
@@ -54,7 +54,7 @@ def table(tmp_path, monkeypatch):
 def fast_audit(monkeypatch):
     """The default estimator takes most of a short run's time, and one test of `train` covers it."""
     by_matrix = partial(cbmlib.audit_model, estimator="matrix")
-    monkeypatch.setattr("cbmlib.own_data.run.audit_model", by_matrix)
+    monkeypatch.setattr("cbmlib.cli.training_report.audit_model", by_matrix)
 
 
 def output(cli, *arguments):

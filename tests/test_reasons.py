@@ -6,11 +6,11 @@ import pytest
 import torch
 from worlds import world
 
+from cbmlib.cli.predictions import explained
 from cbmlib.models import Settings, predict
 from cbmlib.models.base import Spec
 from cbmlib.models.reasons import reasons
 from cbmlib.models.recipes import build
-from cbmlib.own_data.predictions import explained
 from cbmlib.training import train
 
 NAMES = ["round", "colour=pale", "colour=blue", "colour=purple"]

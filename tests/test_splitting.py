@@ -5,9 +5,10 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from cbmlib.data import Images, Split, from_table, hidden_groups
+from cbmlib.data import Images, Split, from_table
 from cbmlib.data.copies import repeats_of
 from cbmlib.errors import CbmlibError
+from cbmlib.tables import hidden_groups
 from tools.splits import pictures, worlds
 from tools.splits.groups import stops
 

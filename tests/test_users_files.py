@@ -19,9 +19,8 @@ from safetensors.numpy import save_file
 import cbmlib
 from cbmlib import CbmlibError
 from cbmlib import cache as the_cache
-from cbmlib.cli.output import OutputFile, OutputFolder
+from cbmlib.cli.output import RUN_FILES, OutputFile, OutputFolder
 from cbmlib.data import ConceptData, Images, Split, Texts
-from cbmlib.own_data import RUN_FILES
 
 ROLES = ("--label=y", "--concepts=c", "--features=x?")
 TRAIN = ("train", "rows.csv", *ROLES, "--model=joint-cbm", "--setting=epochs=1", "--no-by-concept")

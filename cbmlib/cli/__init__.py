@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from cbmlib.cli import audit, cache, data, predict, reproduce, train
+from cbmlib.cli import audit, cache, compare, data, predict, reproduce, train
 from cbmlib.errors import CbmlibError
 
 app = typer.Typer(
@@ -14,7 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (audit.audit, train.train, train.compare, predict.predict, reproduce.reproduce):
+for command in (audit.audit, train.train, compare.compare, predict.predict, reproduce.reproduce):
     app.command()(command)
 app.command("notebooks")(reproduce.copy)
 app.add_typer(data.app, name="data")

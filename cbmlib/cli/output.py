@@ -12,6 +12,16 @@ from cbmlib.cli.inputs import InputGuard
 from cbmlib.environment import TEMPORARY_PREFIX, atomic_path
 from cbmlib.errors import CbmlibError
 
+LAYOUT = "layout.json"
+MODEL = "model.safetensors"
+METRICS = "metrics.json"
+SPLITS = "splits.csv"
+PAGE = "audit.html"
+RUN_FILES = (LAYOUT, MODEL, METRICS, SPLITS, PAGE)
+COMPARISON_TABLE = "comparison.csv"
+COMPARISON_PAGE = "comparison.html"
+COMPARISON_FILES = (COMPARISON_TABLE, COMPARISON_PAGE)
+
 LOCK, WRITING, MOVING = (TEMPORARY_PREFIX + name for name in ("lock", "writing", "moving"))
 # What tells each kind of file in an output folder from a user's file of the same name.
 SIGNATURES = {

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from cbmlib.cli import options
-from cbmlib.cli.output import OutputFile
+from cbmlib.cli.output import RUN_FILES, OutputFile
 from cbmlib.errors import CbmlibError
-from cbmlib.own_data import RUN_FILES
 
 
 @options.reading("join", "on", "sheet", "decimal", "encoding", "image_root", "weights")
@@ -68,9 +67,9 @@ def predict(
     inputs = [*tables, *model_files, reading["join"], reading["weights"]]
     output = OutputFile(out, overwrite, inputs) if out else None
     from cbmlib import models
+    from cbmlib.cli.model_folder import load_folder
+    from cbmlib.cli.predictions import Question, predictions
     from cbmlib.device import describe_choice
-    from cbmlib.own_data.folder import load_folder
-    from cbmlib.own_data.predictions import Question, predictions
     from cbmlib.tables.files import as_csv
 
     print(describe_choice(device), file=sys.stderr)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFilter, ImageOps, ImageSequence
 
+from cbmlib.data.foreign_images import refuse_foreign_image
 from cbmlib.errors import CbmlibError
-from cbmlib.tables.foreign import refuse_foreign_image
 
 BILINEAR = Image.Resampling.BILINEAR
 CHANNELS = ((), (1,), (2,), (3,), (4,))

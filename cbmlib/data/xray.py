@@ -1,5 +1,6 @@
 """Chest X-rays. The task is No Finding, and the other findings are the concepts."""
 
+import csv
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -10,10 +11,8 @@ import pandas as pd
 
 from cbmlib.data.base import ConceptData, Split, random_share
 from cbmlib.data.images import Images, existing_images
-from cbmlib.errors import CbmlibError
-from cbmlib.tables import read_table
-from cbmlib.tables.cells import BLANKS
-from cbmlib.tables.table import require_cells
+from cbmlib.data.spellings import BLANKS
+from cbmlib.errors import CbmlibError, require_known
 
 TASK = "No Finding"
 CLASSES = ["Some finding", TASK]
@@ -71,7 +70,7 @@ def read_chexpert(folder: Path) -> ConceptData:
 def _chexpert_split(path: Path, counts: Counter[str]) -> Split:
     table = _read_columns(path, ["Path", TASK, *CHEXPERT_FINDINGS])
     tails = table["Path"].str.replace("\\", "/").str.split("/").str[-4:]  # split/patient/study/file
-    require_cells(tails.str.len() == 4, table["Path"], "like train/patient1/study1/view1.jpg")
+    _require_cells(tails.str.len() == 4, table["Path"], "like train/patient1/study1/view1.jpg")
     images = existing_images([path.parent.joinpath(*tail) for tail in tails], path)
     labels = _labels(table[[TASK, *CHEXPERT_FINDINGS]], counts)
     return Split(images, labels[:, 1:], labels[:, 0], tails.str[1].to_numpy(str))
@@ -84,7 +83,7 @@ def read_mimic(folder: Path, root: Path) -> tuple[Split, dict[str, int]]:
     studies = _read_columns(labelling, ["study_id", TASK, *CHEXPERT_FINDINGS])
     for table, column in ((images, "subject_id"), (images, "study_id"), (studies, "study_id")):
         table[column] = _whole_numbers(table[column])
-    require_cells(~studies["study_id"].duplicated(), studies["study_id"], "unique")
+    _require_cells(~studies["study_id"].duplicated(), studies["study_id"], "unique")
 
     shard = "p" + images["subject_id"].str[:2]
     images["file"] = "p" + images["subject_id"] + "/s" + images["study_id"] + "/"
@@ -127,7 +126,7 @@ def read_nih(path: Path) -> ConceptData:
     counts: Counter[str] = Counter()
     labels = _labels(table[[TASK, *NIH_FINDINGS]], counts)
     view = table["view"].str.upper()
-    require_cells(view.isin(["PA", "AP"]), table["view"], "PA or AP")
+    _require_cells(view.isin(["PA", "AP"]), table["view"], "PA or AP")
     patients = _whole_numbers(table["patient_id"]).to_numpy(int)
     files = [path.parent / name.replace("\\", "/") for name in table["image"]]
     whole = Split(existing_images(files, path), labels[:, 1:], labels[:, 0], patients)
@@ -169,7 +168,7 @@ def _nih_table(path: Path) -> pd.DataFrame:
     table["image"] = [on_disk.get(name, name) for name in table["image"]]
     listed = own["Finding Labels"].map(lambda cell: {n.strip().casefold() for n in cell.split("|")})
     known = {name.casefold() for name in (TASK, *NIH_FINDINGS)}
-    require_cells(listed.map(known.issuperset), own["Finding Labels"], "NIH's findings")
+    _require_cells(listed.map(known.issuperset), own["Finding Labels"], "NIH's findings")
     for name in (TASK, *NIH_FINDINGS):
         table[name] = [str(int(name.casefold() in names)) for names in listed]
     return table
@@ -180,7 +179,7 @@ def _labels(cells: pd.DataFrame, counts: Counter[str]) -> np.ndarray:
     values = cells.apply(_to_numbers)
     for column in cells:
         valid = values[column].isin([1, 0, -1]) | cells[column].str.casefold().isin(BLANKS)
-        require_cells(valid, cells[column], "1, 0, -1 or blank")
+        _require_cells(valid, cells[column], "1, 0, -1 or blank")
     counts["uncertain labels, read as 0"] += int((values == -1).to_numpy().sum())
     counts["blank labels, read as 0"] += int(values.isna().to_numpy().sum())
     return (values == 1).to_numpy()
@@ -188,14 +187,44 @@ def _labels(cells: pd.DataFrame, counts: Counter[str]) -> np.ndarray:
 
 def _whole_numbers(cells: pd.Series) -> pd.Series:
     """Ids as plain digits. A spreadsheet may have padded them or added `.0`."""
-    require_cells(cells.str.fullmatch(r"\d+([.,]0{1,2})?"), cells, "a whole number")
+    _require_cells(cells.str.fullmatch(r"\d+([.,]0{1,2})?"), cells, "a whole number")
     return _to_numbers(cells).astype(int).astype(str)
 
 
 def _read_columns(path: Path, names: Sequence[str]) -> pd.DataFrame:
-    """The named columns as stripped text, indexed by file and line."""
-    table = read_table(path, names)
-    return pd.DataFrame({name: table.text(name).astype(str) for name in names})
+    """Return the named columns as stripped text, indexed by file and line."""
+    try:
+        table = pd.read_csv(
+            path,
+            sep=None,
+            engine="python",
+            dtype=str,
+            keep_default_na=False,
+            skip_blank_lines=False,
+            encoding="utf-8-sig",
+        )
+    except (ValueError, EOFError, csv.Error) as error:
+        raise CbmlibError(f"{path} is empty, damaged or not CSV in UTF-8. Restore it.") from error
+    table.index = pd.MultiIndex.from_product([[str(path)], range(2, len(table) + 2)])
+    table = table[(table.fillna("") != "").any(axis=1)]
+    if table.empty:
+        raise CbmlibError(f"{path} has a header and no rows. Restore it.")
+    if len(short_rows := table[table.isna().any(axis=1)]):
+        raise CbmlibError(f"Line {short_rows.index[0][1]} of {path} lacks cells. Restore it.")
+    columns = {title.strip().casefold(): table[title] for title in table}
+    for name in names:
+        require_known(f"column of {path}:", name.casefold(), columns)
+    return pd.DataFrame({name: columns[name.casefold()].str.strip() for name in names})
+
+
+def _require_cells(is_valid: pd.Series, cells: pd.Series, rule: str) -> None:
+    """Raise at the first of the `cells` that is not valid, with its file and line."""
+    if len(wrong := cells[~is_valid.to_numpy(bool)]):
+        file, line = wrong.index[0]
+        raise CbmlibError(
+            f"Line {line} of {file} has {wrong.iloc[0]!r} under {cells.name!r}, which must be "
+            f"{rule}. Mend that line, or restore the file."
+        )
 
 
 def _to_numbers(cells: pd.Series) -> pd.Series:

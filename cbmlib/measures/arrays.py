@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from cbmlib.data.arrays import unwrapped
+from cbmlib.data.spellings import MAX_STATES, YES_NO, common_spellings
 from cbmlib.errors import CbmlibError
-from cbmlib.tables.cells import MAX_STATES, YES_NO, common_spellings
 
 MISSING = ["", "nan", "<NA>"]  # what NaN turns into among text
 

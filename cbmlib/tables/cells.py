@@ -1,8 +1,6 @@
 """Cells as what they mean: states and numbers, however each was spelt."""
 
-import math
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,12 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from cbmlib.data.spellings import BLANKS, MAX_STATES, YES_NO, common_spellings, spelling_of
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.tables.identifiers import holds_names
 from cbmlib.tables.table import NO_PLAIN_VALUE, Table, first_of, require_cells
 
-# As spreadsheets, pandas, R and SQL write an empty cell.
-BLANKS = ("", "na", "nan", "n/a", "#n/a", "#nv", "<na>", "null", "?")
 # Among numbers, or among yes and no, these are blanks too. Among other words they are states.
 NO_VALUE = frozenset(
     [
@@ -30,24 +27,16 @@ NO_VALUE = frozenset(
         ),
     ]
 )
-YES_NO = {"1": 1.0, "yes": 1.0, "true": 1.0, "0": 0.0, "no": 0.0, "false": 0.0}
 INITIALS = ({"y": 1.0, "n": 0.0}, {"t": 1.0, "f": 0.0})  # only if the column holds nothing else
 TICKS = dict.fromkeys(("x", "present", "positive", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"), 1.0)
 WORDS = YES_NO | INITIALS[0] | INITIALS[1] | TICKS
 UNCERTAIN = "-1"  # as CheXpert writes it. CelebA writes no so.
 LETTER_CASES = ("keep", "ignore")
-MAX_STATES = 100
 FEW_STATES = 12  # more may be people's names, in a form that is not recognised
 GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 FLAGS = {"true": 1.0, "false": 0.0}
 OTHER = {".": ",", ",": "."}
 Meanings = dict[str, float | None]  # of a blank, and of -1. None is unknown.
-
-
-def spelling_of(cell: str) -> str:
-    """Return the cell without stray spaces or a full stop."""
-    text = " ".join(unicodedata.normalize("NFKC", cell).split())
-    return re.sub(r"(?<=[^\W\d])\.$", "", text).replace("\N{MINUS SIGN}", "-")
 
 
 def key_of(cell: str) -> str:
@@ -111,15 +100,6 @@ def _keeps_case(table: Table, cells: pd.Series, counts: Counter[str]) -> bool:
             "--letter-case ignore."
         )
     return False
-
-
-def common_spellings(counts: Counter[str]) -> list[str]:
-    """Return the spellings of one word that are too frequent to be slips."""
-    spellings: Counter[str] = Counter()
-    for cell, count in counts.items():
-        spellings[spelling_of(cell)] += count
-    slips = max(2, min(math.sqrt(counts.total()), counts.total() / 5))
-    return [spelling for spelling, count in spellings.items() if count > slips]
 
 
 def read_classes(table: Table, name: str, role: str) -> pd.Series:

@@ -10,9 +10,9 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import pandas as pd
 
+from cbmlib.data.foreign_images import refuse_foreign_image
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.files import LIMITS
-from cbmlib.tables.foreign import refuse_foreign_image
 from cbmlib.tables.table import holds_images, require_cells
 
 SUFFIX = re.compile(r"\.(jpe?g|png|tiff?|bmp|gif|webp|p[bgpn]m|jp2)$", re.IGNORECASE)

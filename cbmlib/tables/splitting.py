@@ -8,13 +8,13 @@ import pandas as pd
 
 from cbmlib.data.base import Raw, places_in_class
 from cbmlib.data.copies import equal_rows, linked, repeats_of
-from cbmlib.data.given_splits import given_splits
-from cbmlib.data.hidden_groups import GroupSearch
 from cbmlib.data.images import Images
 from cbmlib.data.thumbnails import Thumbnails
 from cbmlib.errors import CbmlibError
 from cbmlib.tables import Table
 from cbmlib.tables.cells import read_states
+from cbmlib.tables.given_splits import given_splits
+from cbmlib.tables.hidden_groups import GroupSearch
 from cbmlib.tables.table import holds_images, require_cells
 
 SHARES = {"train": 0.65, "val": 0.15, "test": 0.2}

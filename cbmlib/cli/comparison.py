@@ -10,15 +10,15 @@ import pandas as pd
 
 from cbmlib.auditing import Audit, Estimate, audit, plots
 from cbmlib.auditing.page import Section, render_page
-from cbmlib.data.own_table import TableData
+from cbmlib.cli.output import COMPARISON_PAGE, COMPARISON_TABLE
+from cbmlib.cli.training_report import BASELINES, as_share, notes_on, sizes_of
 from cbmlib.environment import progress
 from cbmlib.errors import CbmlibError
 from cbmlib.interventions import Curve, intervention_curve
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, predict
-from cbmlib.own_data import COMPARISON_PAGE, COMPARISON_TABLE
-from cbmlib.own_data.run import BASELINES, as_share, notes_on, sizes_of
 from cbmlib.scoring import accuracies, trivial_accuracies, trivial_metric
+from cbmlib.tables.dataset import TableData
 from cbmlib.tables.files import as_csv
 from cbmlib.tuning import LINT, recipe_of, tune
 

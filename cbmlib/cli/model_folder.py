@@ -7,14 +7,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from cbmlib.cli.output import LAYOUT, METRICS, MODEL
 from cbmlib.data.backbone import old_backbone
-from cbmlib.data.layout import Layout
 from cbmlib.errors import CbmlibError
 from cbmlib.models import ConceptModel, load, save
 from cbmlib.models.storage import stored_checksum, with_weights
-from cbmlib.own_data import LAYOUT, METRICS, MODEL
 from cbmlib.tables.columns import Column
 from cbmlib.tables.encodings import WESTERN
+from cbmlib.tables.layout import Layout
 
 # Version 1 had no checksum, and named the backbone, as the model now does. Up to version 2, all
 # text but Unicode was Windows-1252, Parquet's classes were numbers, and no states were hidden.

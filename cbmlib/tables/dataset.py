@@ -10,15 +10,15 @@ import pandas as pd
 
 from cbmlib.data.backbone import IMAGE_BACKBONE, TEXT_BACKBONE, Backbone
 from cbmlib.data.base import ConceptData, Raw, Split
-from cbmlib.data.layout import Layout
-from cbmlib.data.splitting import SHARES, split_rows
 from cbmlib.errors import CbmlibError, Note, require_whole
 from cbmlib.tables import Table, read_sources
 from cbmlib.tables.cells import ordered
 from cbmlib.tables.columns import concept_columns, feature_column, meanings_of
 from cbmlib.tables.labels import labelled
+from cbmlib.tables.layout import Layout
 from cbmlib.tables.paths import names_images
 from cbmlib.tables.sources import Source, Sources, with_class_concepts
+from cbmlib.tables.splitting import SHARES, split_rows
 from cbmlib.tables.table import as_pattern
 
 MIN_ROWS = 30

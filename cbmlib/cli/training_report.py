@@ -13,14 +13,13 @@ import pandas as pd
 from cbmlib import __version__
 from cbmlib.auditing import Audit, Estimate, audit_model
 from cbmlib.auditing.page import Section, render_page
+from cbmlib.cli.model_folder import save_folder
+from cbmlib.cli.output import METRICS, PAGE, SPLITS
 from cbmlib.data import ConceptData
-from cbmlib.data.own_table import TableData
 from cbmlib.errors import CbmlibError
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, without_residual
 from cbmlib.models.residual import has_residual
-from cbmlib.own_data import METRICS, PAGE, SPLITS
-from cbmlib.own_data.folder import save_folder
 from cbmlib.scoring import (
     METRIC_NAMES,
     accuracies,
@@ -29,6 +28,7 @@ from cbmlib.scoring import (
     trivial_accuracies,
     trivial_metric,
 )
+from cbmlib.tables.dataset import TableData
 from cbmlib.tables.files import as_csv
 from cbmlib.tuning import LINT
 

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from cbmlib.data import Images
-from cbmlib.data.layout import Layout
 from cbmlib.environment import progress
 from cbmlib.interventions import what_if
 from cbmlib.models import ConceptModel, decompose, predict
@@ -15,6 +14,7 @@ from cbmlib.models.inference import Interventions, as_inputs
 from cbmlib.models.reasons import Reasons, reasons, variables_of
 from cbmlib.models.residual import has_residual
 from cbmlib.tables import Table
+from cbmlib.tables.layout import Layout
 from cbmlib.tables.table import holds_images
 
 TOP = 3  # reasons for a prediction, and against it
