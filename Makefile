@@ -5,7 +5,7 @@ BIN ?= .venv/bin
 INSTALLED := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal --doctest-modules cbmlib tests
 
-.PHONY: reproduce check test lint lab tune benchmark gpu-check gpu-pack
+.PHONY: reproduce check test lint lab tune benchmark gpu-check
 
 reproduce: $(INSTALLED)
 	$(BIN)/cbmlib reproduce --scale $(SCALE) $(ARGS)
@@ -31,14 +31,11 @@ benchmark: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[benchmark]'
 	$(BIN)/python -m tools.speed $(ARGS)
 
-# These two need no .venv, so that they run on a host without a network.
+# This needs no .venv, so that it runs on a host without a network.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 gpu-check:
 	$(GPU_PYTHON) -m tools.gpu $(ARGS)
-
-gpu-pack:
-	$(GPU_PYTHON) -m tools.gpu.pack
 
 # pip would compile on one core. Some packages hold files for other Pythons, which do not compile.
 .venv/installed: pyproject.toml constraints.txt

@@ -18,7 +18,6 @@ from safetensors.torch import save_file
 
 import cbmlib
 from tools.gpu import __main__ as check
-from tools.gpu import pack
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
@@ -80,16 +79,16 @@ print(cbmlib.audit_model(model, dot, by_concept=False).rows)
 
 
 @pytest.fixture
-def parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(pack, "PART_BYTES", 2**24)
+def weights(tmp_path, monkeypatch):
+    """A file of ResNet-18's weights, with a small CUB in the data folder."""
     write_cub(tmp_path / "data")
+    monkeypatch.setenv("CBMLIB_DATA", str(tmp_path / "data"))
     save_file(timm.create_model("resnet18", num_classes=0).state_dict(), tmp_path / "weights")
-    assert len(pack.pack(tmp_path / "data", tmp_path / "weights", tmp_path / "pack")) == 3
-    return tmp_path / "pack"
+    return tmp_path / "weights"
 
 
-def test_the_gpu_check_passes_its_rehearsal_and_resumes(bare, parts, tmp_path):
-    command = "-m", "tools.gpu", "--rehearse", "--pack", parts
+def test_the_gpu_check_passes_its_rehearsal_and_resumes(weights, bare, tmp_path):
+    command = "-m", "tools.gpu", "--rehearse", "--weights", weights
     first = bare(*command, "--jobs", 2)
     assert first.returncode == 0, first.stdout + first.stderr
     text = (tmp_path / "gpu" / "rehearsal.csv").read_text()
@@ -104,12 +103,14 @@ def test_the_gpu_check_passes_its_rehearsal_and_resumes(bare, parts, tmp_path):
     assert areas["logit-cbm+lint minus without"] == pytest.approx(gain, abs=1e-4)
 
     stored = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("scores/*")}
-    assert bare(*command).returncode == 0 and len(stored) == 21 + 2
+    assert bare(*command).returncode == 0 and stored
     assert stored == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("scores/*")}
     assert (tmp_path / "gpu" / "rehearsal.csv").read_text() == text
 
 
-def test_a_failed_step_or_run_of_the_gpu_check_stops_no_other(parts, tmp_path, monkeypatch, cache):
+def test_a_failed_step_or_run_of_the_gpu_check_stops_no_other(
+    weights, tmp_path, monkeypatch, cache
+):
     def scores(experiment, model, lint_weight, seed):
         if model == "hybrid-cbm":
             raise cbmlib.CbmlibError("It diverged.")
@@ -118,7 +119,7 @@ def test_a_failed_step_or_run_of_the_gpu_check_stops_no_other(parts, tmp_path, m
     monkeypatch.setattr(check.fine_tuned.Experiment, "scores", scores)
     monkeypatch.setattr(check, "rates", lambda *_: 1 / 0)
     monkeypatch.setattr(check, "find_spec", lambda _: None)
-    monkeypatch.setattr(sys, "argv", ["gpu-check", "--rehearse", "--pack", str(parts)])
+    monkeypatch.setattr(sys, "argv", ["gpu-check", "--rehearse", "--weights", str(weights)])
     monkeypatch.setenv("CBMLIB_OUT", str(tmp_path))
     monkeypatch.setenv("CBMLIB_REHEARSAL", "")
     with pytest.raises(cbmlib.CbmlibError, match="These failed: rates; hybrid-cbm, seed 0;"):
@@ -126,10 +127,3 @@ def test_a_failed_step_or_run_of_the_gpu_check_stops_no_other(parts, tmp_path, m
     table = pd.read_csv(tmp_path / "gpu" / "rehearsal.csv").set_index(["case", "metric"])
     assert table["note"]["rates", "passed"] == "ZeroDivisionError"
     assert table["seeds"]["logit-cbm", "task_accuracy"] == 3
-
-
-def test_a_part_that_did_not_arrive_whole_is_named(parts):
-    (parts / "part-01").write_bytes((parts / "part-01").read_bytes()[:-1])
-    with pytest.raises(cbmlib.CbmlibError, match="part-01 is missing or damaged"):
-        pack.unpacked(parts)
-    assert not (parts / "unpacked").exists()

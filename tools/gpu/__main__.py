@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,92 +22,106 @@ from cbmlib.device import choose_device, provenance
 from cbmlib.environment import atomic_path, output_folder
 from cbmlib.errors import CbmlibError
 from cbmlib.training.checkpoints import data_key
-from tools.gpu import fine_tuned, pack
+from tools.gpu import fine_tuned
 from tools.gpu.rates import rates
 
 ROOT = Path(__file__).parents[2]
 FORMAT_VERSION = 1
 COLUMNS = ["case", "metric", "estimate", "low", "high", "trivial", "target", "seeds", "note"]
+CUDA_TESTS = ["tests/test_cuda.py", "tests/test_contract.py", "-k", "cuda", "-q"]
 REHEARSAL = {"image_size": 32, "max_steps": 2}
 REHEARSAL_ROWS = 32
 Rows = list[dict[str, Any]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("make gpu-check ARGS=...", description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="all of it, capped, on the CPU")
-    parser.add_argument("--jobs", type=int, help="runs that share the card; 4 by default")
-    parser.add_argument("--pack", type=Path, default=pack.FOLDER, help="from `make gpu-pack`")
-    options = parser.parse_args()
-    if not (options.rehearse or torch.cuda.is_available()):
-        raise CbmlibError("PyTorch finds no GPU. To rehearse on the CPU, give ARGS=--rehearse.")
-    device, out = choose_device("cpu" if options.rehearse else "cuda"), output_folder("gpu")
+    options = _parse_options()
+    device = choose_device("cpu" if options.rehearse else "cuda")
+    out = output_folder("gpu")
     os.environ.setdefault("CBMLIB_CACHE", str(out / "cache"))
-    os.environ["CBMLIB_REHEARSAL"] = "1" * options.rehearse  # for tests/test_cuda.py
-    table = out / "rehearsal.csv" if options.rehearse else ROOT / "results" / "gpu.csv"
+    os.environ["CBMLIB_REHEARSAL"] = "1" if options.rehearse else ""  # for tests/test_cuda.py
+    table_path = out / "rehearsal.csv" if options.rehearse else ROOT / "results" / "gpu.csv"
 
-    root = pack.unpacked(options.pack)
-    data, weights = load("cub-incomplete", root), root and root / pack.WEIGHTS
-    data = data.subsample(REHEARSAL_ROWS) if options.rehearse else data
+    data = load("cub-incomplete")
+    if options.rehearse:
+        data = data.subsample(REHEARSAL_ROWS)
     caps = REHEARSAL if options.rehearse else {}
-    experiment = fine_tuned.Experiment(data, data_key(data, weights), weights, device, caps)
-    about = {"device": provenance(device)["device"], "torch": torch.__version__, "data": data.title}
-    about |= {"scale": "capped paper" if caps else "paper", "format_version": FORMAT_VERSION}
+    key = data_key(data, options.weights)
+    experiment = fine_tuned.Experiment(data, key, options.weights, device, caps=caps)
+    about = {
+        "device": provenance(device)["device"],
+        "torch": torch.__version__,
+        "data": data.title,
+        "scale": "capped paper" if options.rehearse else "paper",
+        "format_version": FORMAT_VERSION,
+    }
 
-    def write(rows: Rows) -> None:
-        with atomic_path(table) as scratch:
-            found = pd.DataFrame(rows, columns=COLUMNS).astype({"seeds": "Int64"}).assign(**about)
-            found.to_csv(scratch, index=False, float_format="%.5g")
-
-    def timed() -> Rows:
-        found = rates(data, experiment.settings("hybrid-cbm"), weights, device, 1 if caps else 7)
-        return [row | {"metric": "rate_ratio", "estimate": row["ratio"]} for row in found]
-
-    tests = ["tests/test_cuda.py", "tests/test_contract.py", "-k", "cuda", "-q"]
-    notebook = [ROOT / "notebooks" / "01_synthetic_leakage.ipynb", out / "01.ipynb"]
-    for name, value in {"device": device, "seeds": 1, "max_steps": 20, "out": out}.items():
-        notebook += ["-p", name, value]  # type: ignore[list-item]
-    steps: dict[str, Callable[[], Rows]] = {
-        "CUDA tests": lambda: _passes("CUDA tests", "pytest", tests),
-        "rates": timed,
-        "notebook 01": lambda: _passes("notebook 01", "papermill", notebook),
+    steps = {
+        "CUDA tests": partial(_run_module, "CUDA tests", "pytest", CUDA_TESTS),
+        "rates": partial(_time_fine_tuning, experiment),
+        "notebook 01": partial(_run_notebook, device, out),
     }
     checks: Rows = []
     for name, step in steps.items():
-        checks += _once(name, step, about)
-        write(checks)
+        checks += _run_once(name, step, about)
+        _write_table(table_path, checks, about)
 
     runs: dict[str, dict[int, fine_tuned.Scores]] = defaultdict(dict)
-    pool = Parallel(options.jobs or (1 if caps else 4), return_as="generator", batch_size=1)
+    jobs = options.jobs or (1 if options.rehearse else 4)
+    pool = Parallel(jobs, return_as="generator", batch_size=1)
     outcomes = pool(delayed(_attempt)(experiment.scores, *run) for run in fine_tuned.RUNS)
-    for (model, _, seed), scores in zip(fine_tuned.RUNS, outcomes, strict=True):
+    for (model, _, seed), outcome in zip(fine_tuned.RUNS, outcomes, strict=True):
         case = f"{model}, seed {seed}"
-        if isinstance(scores, str):
-            checks += _failed(case, scores)
+        if isinstance(outcome, str):
+            checks.append(_failure(case, outcome))
         else:
-            runs[model][seed] = scores
-            print(f"{case}: accuracy {scores['task_accuracy'].mean():.1%}", flush=True)
-        write([*checks, *fine_tuned.summary(data, runs)])
-    print(f"Wrote {table}")
+            runs[model][seed] = outcome
+            print(f"{case}: accuracy {outcome['task_accuracy'].mean():.1%}", flush=True)
+        _write_table(table_path, [*checks, *fine_tuned.summary(data, runs)], about)
+    print(f"Wrote {table_path}")
     if failed := [row["case"] for row in checks if row["estimate"] == 0]:
         raise CbmlibError(f"These failed: {'; '.join(failed)}. Their output is above.")
 
 
-def _once(name: str, step: Callable[[], Rows], about: dict[str, Any]) -> Rows:
-    """A step that has passed on this code and card is not repeated."""
+def _parse_options() -> argparse.Namespace:
+    """Return the command line's options, or stop if this host cannot follow them."""
+    parser = argparse.ArgumentParser("make gpu-check ARGS=...", description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="all of it, capped, on the CPU")
+    parser.add_argument("--jobs", type=int, help="runs that share the card; 4 by default")
+    parser.add_argument(
+        "--weights", type=Path, metavar="FILE", help="ResNet-18's, in place of the download"
+    )
+    options = parser.parse_args()
+    if not (options.rehearse or torch.cuda.is_available()):
+        raise CbmlibError("PyTorch finds no GPU. To rehearse on the CPU, give ARGS=--rehearse.")
+    if options.weights and not options.weights.expanduser().is_file():
+        raise CbmlibError(f"There is no file {options.weights}. Give --weights a state dict.")
+    return options
+
+
+def _write_table(path: Path, rows: Rows, about: dict[str, Any]) -> None:
+    """Replace the CSV file with these rows. Each entry of `about` becomes a constant column."""
+    table = pd.DataFrame(rows, columns=COLUMNS).astype({"seeds": "Int64"}).assign(**about)
+    with atomic_path(path) as scratch:
+        table.to_csv(scratch, index=False, float_format="%.5g")
+
+
+def _run_once(name: str, step: Callable[[], Rows], about: dict[str, Any]) -> Rows:
+    """Return the step's rows. A step that has passed on this code and card is not repeated."""
     path = cache.entry_path("scores", f"gpu-{cache.key_of(name, about, cache.software_key())}")
     if entry := cache.read(path):
         return entry.record["rows"]
     print(f"{name} ...", flush=True)
-    if isinstance(rows := _attempt(step), str):
-        return _failed(name, rows)
-    if all(row["estimate"] for row in rows):
-        cache.write(path, {}, {"rows": rows})
-    return rows
+    outcome = _attempt(step)
+    if isinstance(outcome, str):
+        return [_failure(name, outcome)]
+    if all(row["estimate"] for row in outcome):
+        cache.write(path, {}, {"rows": outcome})
+    return outcome
 
 
 def _attempt(call: Callable[..., Any], *arguments: Any) -> Any:
-    """Its value, or else the name of its error. One failure must not cost the card's minutes."""
+    """Return the call's value, or else the name of its error, so that the other steps go on."""
     try:
         return call(*arguments)
     except Exception as error:
@@ -114,16 +129,34 @@ def _attempt(call: Callable[..., Any], *arguments: Any) -> Any:
         return type(error).__name__
 
 
-def _failed(case: str, error: str) -> Rows:
-    return [{"case": case, "metric": "passed", "estimate": 0, "note": error}]
+def _failure(case: str, error_name: str) -> dict[str, Any]:
+    """Return the table's row for a step or run that raised an error."""
+    return {"case": case, "metric": "passed", "estimate": 0, "note": error_name}
 
 
-def _passes(case: str, module: str, arguments: list[Any]) -> Rows:
+def _time_fine_tuning(experiment: fine_tuned.Experiment) -> Rows:
+    """Return rows that compare our images a second with those of other ways to feed the card."""
+    settings = experiment.settings("hybrid-cbm")
+    rounds = 1 if experiment.caps else 7
+    rows = rates(experiment.data, settings, experiment.weights, experiment.device, rounds)
+    return [row | {"metric": "rate_ratio", "estimate": row["ratio"]} for row in rows]
+
+
+def _run_notebook(device: torch.device, out: Path) -> Rows:
+    """Run notebook 01 briefly on the device, and return a row that says whether it passed."""
+    arguments: list[Any] = [ROOT / "notebooks" / "01_synthetic_leakage.ipynb", out / "01.ipynb"]
+    for name, value in {"device": device, "seeds": 1, "max_steps": 20, "out": out}.items():
+        arguments += ["-p", name, value]
+    return _run_module("notebook 01", "papermill", arguments)
+
+
+def _run_module(case: str, module: str, arguments: list[Any]) -> Rows:
+    """Run `python -m module`, if it is installed, and return a row that says whether it passed."""
     row = {"case": case, "metric": "passed"}
     if not find_spec(module):
         return [row | {"estimate": None, "note": f"not run: {module} is not installed"}]
-    done = subprocess.run([sys.executable, "-m", module, *map(str, arguments)], cwd=ROOT)
-    return [row | {"estimate": int(done.returncode == 0)}]
+    process = subprocess.run([sys.executable, "-m", module, *map(str, arguments)], cwd=ROOT)
+    return [row | {"estimate": int(process.returncode == 0)}]
 
 
 if __name__ == "__main__":
