@@ -12,4 +12,4 @@ def batch_of(split, device="cpu"):
 
 def loss_on(model, stage, split, concept_weights=None):
     batch = batch_of(split, model.device)
-    return total_loss(model, stage, model.encode(batch.x), batch, concept_weights)
+    return total_loss(model, stage, model.encode(batch.x), batch, concept_weights=concept_weights)

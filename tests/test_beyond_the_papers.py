@@ -1,6 +1,7 @@
 """BenignCEM, MixCEM and the filtered black box, against naive loops and known truth."""
 
 import math
+from copy import deepcopy
 from dataclasses import replace
 from itertools import product
 
@@ -93,8 +94,9 @@ def test_the_residual_holds_what_the_concepts_lack_and_can_be_switched_off(benig
 
 def test_the_concepts_are_trained_before_the_residual_and_without_it(benign, half, monkeypatch):
     recipe = RECIPES["benign-cem"]
-    before = [stage for stage in recipe.stages if "bottleneck.residual" not in stage.learns]
-    monkeypatch.setitem(RECIPES, "benign-cem", replace(recipe, stages=tuple(before)))
+    *before, residual_stage, _ = recipe.stages
+    assert "bottleneck.residual" in residual_stage.learns
+    monkeypatch.setitem(RECIPES, "benign-cem", replace(recipe, stages=before))
     path = train("benign-cem", half, SETTINGS, device="cpu")
     x = half["test"].x
     assert np.array_equal(predict(path, x).logits, predict(without_residual(benign), x).logits)
@@ -120,7 +122,8 @@ def test_a_prototype_is_a_count_of_the_filled_cells_and_an_unseen_class_is_never
 
 
 def test_the_residual_shrinks_on_unfamiliar_input_alone(benign, half):
-    always = train("benign-cem", half, SETTINGS.changed(ablation="no-shrinking"), device="cpu")
+    always = deepcopy(benign)
+    always.bottleneck.familiarity.precisions.zero_()  # so that no row is far from the others
     x = half["test"].x
 
     def kept(x):
@@ -131,18 +134,16 @@ def test_the_residual_shrinks_on_unfamiliar_input_alone(benign, half):
     assert kept(x + np.array([0, 0, 0, 5, 0])).max() < 0.05  # 25 deviations, in an idle column
 
 
-@pytest.mark.parametrize(
-    ("ablation", "part"),
-    [
-        ("joint", "head.priors"),
-        ("subsets", "head.priors"),
-        ("calibrated", "bottleneck.evidence.offset"),
-    ],
-)
-def test_an_ablation_changes_the_training_and_still_learns(ablation, part, benign, half):
-    other = train("benign-cem", half, SETTINGS.changed(ablation=ablation), device="cpu")
-    assert not torch.allclose(other.get_parameter(part), benign.get_parameter(part), atol=1e-3)
-    assert (predict(other, half["test"].x).labels == half["test"].y).mean() > 0.9
+def test_a_stored_calibration_still_scales_and_shifts_the_concept_logits(benign, half):
+    scale = torch.tensor([2.0, 0.5])
+    shift = torch.tensor([-1.0, 3.0])
+    calibration = {"bottleneck.calibration.scale": scale, "bottleneck.calibration.shift": shift}
+    calibrated = deepcopy(benign)
+    calibrated.load_state_dict(benign.state_dict() | calibration)
+    x = torch.tensor(half["test"].x)
+    assert torch.allclose(
+        calibrated.encode(x).logits, scale * benign.encode(x).logits + shift, atol=1e-5
+    )
 
 
 def test_a_hybrid_has_no_residual_to_name(easy):
@@ -182,9 +183,7 @@ def test_mixcem_adds_the_prior_loss_and_calibrates_last_on_the_validation_rows(e
     rows, stage = batch_of(easy["test"]), RECIPES["mixcem"].stages[0]
     on, off = model.bottleneck.embeddings.constants[..., 0].chunk(2, 1)
     logits = model.head(torch.where(rows.c.bool()[..., None], on, off).flatten(1))
-    full, plain = (
-        loss_on(model, s, easy["test"]) for s in (stage, replace(stage, second_guess=None))
-    )
+    full, plain = (loss_on(model, s, easy["test"]) for s in (stage, replace(stage, loss=None)))
     assert torch.isclose(full - plain, torch.nn.functional.cross_entropy(logits, rows.y), atol=1e-5)
 
 

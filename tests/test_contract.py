@@ -142,7 +142,7 @@ def test_no_tensor_is_made_on_the_cpu(model, easy):
     """
     settings = model.spec.settings.changed(lint_weight=1, use_randint=True)
     elsewhere = build(replace(model.spec, settings=settings)).to("meta").train()
-    for stage in (s for s in RECIPES[model.spec.recipe].stages if not (s.fit or s.count)):
+    for stage in RECIPES[model.spec.recipe].gradient_stages:
         loss = loss_on(elsewhere, stage, easy["test"])
         loss.backward()
         assert loss.is_meta

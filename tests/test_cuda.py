@@ -46,12 +46,6 @@ def never_waiting():
         set_mode("default")
 
 
-def descents(model):
-    """The stages in which this model took gradient steps."""
-    stages = (s for s in RECIPES[model.spec.recipe].stages if not (s.fit or s.count))
-    return [stage for stage in stages if not stage.when or stage.when(model.spec.settings)]
-
-
 def assert_no_wait(model, stage, batch):
     descent = Descent(model.train(), stage, batch)
     descent.step(batch)  # the first may set libraries up
@@ -93,7 +87,7 @@ def test_no_step_waits_for_the_gpu(name, dataset, request):
     data = request.getfixturevalue(dataset)
     model = train(name, data, SETTINGS.changed(dropout=0.1), device=CUDA)
     assert bool(model.spec.categories) == (dataset == "with_category")
-    for stage in descents(model):
+    for stage in RECIPES[name].gradient_stages:
         assert_no_wait(model, stage, batch_of(data["test"], CUDA))
 
 
@@ -101,7 +95,7 @@ def test_no_step_waits_for_the_gpu(name, dataset, request):
 def test_losses_and_curves_agree_with_the_cpu(name, easy):
     here = train(name, easy, SETTINGS, device="cpu")
     there = deepcopy(here).to(CUDA)
-    for stage in descents(here):
+    for stage in RECIPES[name].gradient_stages:
         losses = [loss_on(m, stage, easy["test"]).item() for m in (here, there)]
         assert losses[0] == pytest.approx(losses[1], rel=1e-2, abs=1e-4)  # cuDNN takes TF32
     areas = [intervention_curve(m, easy, Expert(error_rate=0.2)).area.mean for m in (here, there)]

@@ -105,7 +105,6 @@ def test_the_cache_trains_once_per_settings_seed_and_data(easy, monkeypatch, tmp
     [
         ({"temperature": 0}, "above 0"),
         ({"trust": 2}, "from 0 to 1"),
-        ({"ablation": "all"}, "Unknown ablation"),
         ({"beta": 1}, "Unknown setting 'beta'"),
         ({"head": "mlp"}, "linear, prototype"),
         ({"straight_through": "false"}, "True or False"),

@@ -104,8 +104,6 @@ class Code:
         given = torch.lerp(self.off, self.on, concepts.to(self.on.dtype).nan_to_num()[..., None])
         return torch.where(without_blanks(concepts, mask)[..., None], given, self.predicted)
 
-    corrected = intervened  # its name in the first releases
-
 
 def without_blanks(concepts: Tensor, mask: Tensor | None) -> Tensor:
     """Where an intervention takes place. Nobody intervenes on a blank concept."""

@@ -7,16 +7,14 @@ concept is on in the prototype of class y that fits the evidence best, and w is 
 """
 
 import copy
-from dataclasses import replace
 from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from cbmlib.models.base import Bottleneck, Code, ConceptModel, Spec, new_encoder
-from cbmlib.models.mixcem import Calibration, calibrating
-from cbmlib.models.recipes import RECIPES, Recipe, Stage, head_alone
-from cbmlib.models.settings import Option, Settings, count, one_of, share
+from cbmlib.models.recipes import RECIPES, Recipe, Stage, TrainingRows, head_alone
+from cbmlib.models.settings import Option, count, share
 
 SMOOTHING = 0.02  # rows added to each count, so that no intervention rules a class out
 UNSEEN_CLASS = -1000.0  # the prior of a class with no training row
@@ -26,7 +24,6 @@ FAMILIAR = 0.99  # the share of unseen training rows whose residual is left alon
 OPTIONS = {
     "trust": Option(0.5, share),  # in a predicted concept, against 1 after an intervention
     "prototypes": Option(4, count),  # for each class; with 1, the concepts do not interact
-    "ablation": Option(None, one_of("joint", "subsets", "calibrated", "no-shrinking")),
 }
 
 
@@ -69,25 +66,33 @@ class Familiarity(nn.Module):
         return 1 / self.distance(features).clamp(min=1)[:, None]
 
 
+def fold_calibration(_: nn.Module, tensors: dict[str, Tensor], prefix: str, *rest: object) -> None:
+    """Fold the scale and shift of the concept logits, which some stored models have, into them."""
+    if f"{prefix}calibration.scale" in tensors:
+        scale = tensors.pop(f"{prefix}calibration.scale")
+        shift = tensors.pop(f"{prefix}calibration.shift")
+        tensors[f"{prefix}project.weight"] = scale[:, None] * tensors[f"{prefix}project.weight"]
+        tensors[f"{prefix}project.bias"] = scale * tensors[f"{prefix}project.bias"] + shift
+
+
 class BenignBottleneck(Bottleneck):
     """The residual has an encoder of its own, since the concepts' need keep nothing else."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        calibrated = spec.settings.ablation == "calibrated"
         self.project = nn.Linear(spec.features, spec.concepts)
-        self.calibration = Calibration(spec.concepts) if calibrated else nn.Identity()
         self.evidence = Evidence(spec)
         self.residual = nn.Sequential(new_encoder(spec), nn.Linear(spec.features, spec.classes))
         self.familiarity = Familiarity(spec.features)
         self.switch_off()  # so that the concepts are first trained alone
+        self.register_load_state_dict_pre_hook(fold_calibration)
 
     def switch_off(self) -> None:
         for parameter in self.residual[-1].parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
-        logits = self.competing(self.calibration(self.project(features)))
+        logits = self.competing(self.project(features))
         residual = self.residual(inputs)
         if not training:
             residual = residual * self.familiarity(features)
@@ -126,8 +131,9 @@ class EvidenceHead(nn.Module):
         return torch.lerp(1 - t, t, evidence[..., None, None, :].contiguous()).log()
 
 
-def count_prototypes(model: ConceptModel, c: Tensor, y: Tensor) -> None:
+def count_prototypes(model: ConceptModel, training: TrainingRows) -> None:
     """Each class's commonest patterns of concepts, each averaged with the rows nearest to it."""
+    _, c, y = training
     head = cast(EvidenceHead, model.head)
     classes, prototypes, _ = head.frequencies.shape
     head.priors.fill_(UNSEEN_CLASS)
@@ -143,8 +149,9 @@ def count_prototypes(model: ConceptModel, c: Tensor, y: Tensor) -> None:
             head.priors[label, slot] = torch.tensor(classes * len(rows) / len(y)).log()
 
 
-def fit_familiarity(model: ConceptModel, features: Tensor, c: Tensor) -> None:
+def fit_familiarity(model: ConceptModel, rows: TrainingRows) -> None:
     """A fifth of the rows set the threshold, since rows that were fitted look too familiar."""
+    features = rows.features()
     gate = cast(Familiarity, model.get_submodule("bottleneck.familiarity"))
     order = torch.randperm(len(features))[:FITTED_ROWS].to(features.device)
     held, fitted = features[order].tensor_split([max(1, len(order) // 5)])
@@ -163,34 +170,12 @@ class BenignCEM(ConceptModel):
         return alone
 
 
-def random_subsets(code: Code, settings: Settings) -> Tensor:
-    """L_y and L_int on a random subset, in one pass: half of the rows get a uniform share each."""
-    chance = 2 * torch.rand_like(code.logits[:, :1]) - 1
-    return torch.rand_like(code.logits) < chance
-
-
-PATH = head_alone(
-    learns=("encoder.0", "bottleneck.evidence", "head"), learning_rate=0.03, epochs=30
-)
-RESIDUAL = head_alone(learns=("encoder.0", "bottleneck.residual"))
-IN_TURN = [
-    replace(stage, when=lambda s: s.ablation not in ("joint", "subsets"))
-    for stage in (PATH, RESIDUAL)
-]
-ON_SUBSETS = [
-    replace(
-        stage, corrections=random_subsets, by_group=True, when=lambda s: s.ablation == "subsets"
-    )
-    for stage in (PATH, RESIDUAL)
-]
 STAGES = (
     Stage(learns=("encoder", "bottleneck.project"), task_loss=False),
-    calibrating(Stage(task_loss=False, when=lambda s: s.ablation == "calibrated")),
-    Stage(count=count_prototypes, concept_loss=False),
-    *IN_TURN,
-    *ON_SUBSETS,
-    head_alone(learns=(*PATH.learns, "bottleneck.residual"), when=lambda s: s.ablation == "joint"),
-    Stage(fit=fit_familiarity, concept_loss=False, when=lambda s: s.ablation != "no-shrinking"),
+    count_prototypes,
+    head_alone(learns=("encoder.0", "bottleneck.evidence", "head"), learning_rate=0.03, epochs=30),
+    head_alone(learns=("encoder.0", "bottleneck.residual")),
+    fit_familiarity,
 )
 
 RECIPES["benign-cem"] = Recipe(

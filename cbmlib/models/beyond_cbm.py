@@ -1,14 +1,17 @@
 """BeyondCBM (Laguna et al., 2024): a black box whose features an intervention edits."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cbmlib.data.base import ConceptData, random_share
 from cbmlib.models.base import Bottleneck, Code, ConceptModel, Spec, without_blanks
 from cbmlib.models.recipes import RECIPES, Recipe, Stage, head_alone
 from cbmlib.models.settings import Settings
 
 UNITS = 256
+PROBE_SHARE = 0.2  # of the training rows
 CONCEPT_PULL = 0.8  # lambda of the edit's objective
 EDIT_RATE = 0.01
 EDIT_STEPS = 100  # at most
@@ -76,11 +79,30 @@ def random_half(code: Code, settings: Settings) -> Tensor:
     return torch.rand_like(code.logits).argsort(1) < code.logits.shape[1] / 2
 
 
+def probe_rows(data: ConceptData) -> np.ndarray:
+    """Return a mask of the training rows that are set aside for the probe."""
+    return random_share(data["train"].units, PROBE_SHARE)
+
+
+def black_box_rows(data: ConceptData) -> np.ndarray:
+    return ~probe_rows(data)
+
+
+class BeforeTheProbe(Stage):
+    """A stage without L_int or RandInt, since an intervention needs a trained probe."""
+
+    def lint_weight(self, settings: Settings) -> float:
+        return 0.0
+
+    def intervention_mask(self, model: ConceptModel, code: Code) -> None:
+        return None
+
+
 STAGES = (
-    Stage(concept_loss=False, rows="non-probe", correctable=False),  # there is no probe yet
-    Stage(learns=("bottleneck.probe",), task_loss=False, rows="probe", learning_rate=0.01),
+    BeforeTheProbe(rows=black_box_rows, concept_loss=False),
+    Stage(learns=("bottleneck.probe",), rows=probe_rows, task_loss=False, learning_rate=0.01),
     # Validation scores the unedited model, so it cannot say when this stage is done.
-    head_alone(rows="probe", corrections=random_half, learning_rate=1e-4, stops_early=False),
+    head_alone(rows=probe_rows, interventions=random_half, learning_rate=1e-4, stops_early=False),
 )
 
 RECIPES["beyond-cbm"] = Recipe(

@@ -18,6 +18,7 @@ from cbmlib.models.recipes import (
     RECIPES,
     Recipe,
     Stage,
+    TrainingRows,
     head_alone,
     head_with_dropout,
 )
@@ -65,12 +66,13 @@ class LogitBottleneck(ScoreBottleneck):
         return self.code(self.competing(self.project(features)))
 
 
-def fit_states(model: ConceptModel, features: Tensor, c: Tensor) -> None:
+def fit_states(model: ConceptModel, rows: TrainingRows) -> None:
     """Each score's 5th and 95th training percentile; or -5 and +5, if training intervenes."""
     bottleneck, settings = cast(ScoreBottleneck, model.bottleneck), model.spec.settings
     if settings.fixed_logits or settings.lint_weight or settings.use_randint:
         bottleneck.states.copy_(_fixed_states(model.spec.concepts))
     else:
+        features = rows.features()
         scores = bottleneck(features, features, False).logits.cpu().numpy()
         bottleneck.states.copy_(torch.from_numpy(np.percentile(scores, [5, 95], axis=0))[..., None])
 
@@ -79,9 +81,15 @@ def _fixed_states(concepts: int) -> Tensor:
     return torch.tensor([-FIXED_LOGIT, FIXED_LOGIT]).view(2, 1, 1).repeat(1, concepts, 1)
 
 
-FIT_STATES = Stage(fit=fit_states, task_loss=False, concept_loss=False)
+class OnTrueConcepts(Stage):
+    """A stage whose head reads the true concepts in place of the predicted, in validation too."""
+
+    def intervention_mask(self, model: ConceptModel, code: Code) -> Tensor:
+        return torch.ones_like(code.logits, dtype=torch.bool)
+
+
 # Its validation accuracy soon reaches the concepts' ceiling, where only ties would pick an epoch.
-HEAD_ON_TRUTH = head_alone(true_concepts=True, stops_early=False)
+HEAD_ON_TRUTH = OnTrueConcepts(**vars(head_alone(stops_early=False)))
 _large_hybrid = partial(ScalarBottleneck, side=LARGE_SIDE)
 
 RECIPES["black-box"] = Recipe(
@@ -111,18 +119,18 @@ RECIPES["joint-cbm"] = Recipe("Joint CBM", ScalarBottleneck, colour="#999933")
 RECIPES["independent-logit-cbm"] = Recipe(
     "Independent logit CBM",
     LogitBottleneck,
-    (CONCEPTS_FIRST, FIT_STATES, HEAD_ON_TRUTH),
+    (CONCEPTS_FIRST, fit_states, HEAD_ON_TRUTH),
     colour="#6699CC",
     marker="P",
 )
 RECIPES["sequential-logit-cbm"] = Recipe(
     "Sequential logit CBM",
     LogitBottleneck,
-    (CONCEPTS_FIRST, FIT_STATES, head_with_dropout()),
+    (CONCEPTS_FIRST, fit_states, head_with_dropout()),
     colour="#997700",
 )
 RECIPES["logit-cbm"] = Recipe(
-    "Joint logit CBM", LogitBottleneck, (Stage(), FIT_STATES), colour="#AA4499", marker="^"
+    "Joint logit CBM", LogitBottleneck, (Stage(), fit_states), colour="#AA4499", marker="^"
 )
 RECIPES["small-hybrid-cbm"] = Recipe(
     "Small Hybrid CBM", partial(ScalarBottleneck, side=SMALL_SIDE), colour="#44AA99", marker="d"

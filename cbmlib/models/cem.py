@@ -26,7 +26,9 @@ class EmbeddingBottleneck(Bottleneck):
         return Code(logits, mixed, on, off, aligned=p, residual=pairs)
 
 
-RECIPES["cem"] = Recipe("CEM", EmbeddingBottleneck, (Stage(corrections=randint),), colour="#D55E00")
+RECIPES["cem"] = Recipe(
+    "CEM", EmbeddingBottleneck, (Stage(interventions=randint),), colour="#D55E00"
+)
 RECIPES["cem-no-randint"] = Recipe(
     "CEM without RandInt", EmbeddingBottleneck, colour="#CC3311", marker="X"
 )

@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from cbmlib.models.anchor import kept_share
 from cbmlib.models.base import Batch, Bottleneck, Code, ConceptModel, Spec
-from cbmlib.models.recipes import RECIPES, Recipe, Stage
+from cbmlib.models.recipes import RECIPES, Recipe, Stage, TrainingRows
 from cbmlib.models.settings import Option, count, flag, share
 
 EM_STEPS, EM_ROWS, CHUNK = 30, 20_000, 256
@@ -229,8 +229,8 @@ class ChainCBM(ConceptModel):
         return alone
 
 
-def fit_prior(model: Any, c: Tensor, y: Tensor) -> None:
-    model.head.prior.fit(c, y)
+def fit_prior(model: Any, rows: TrainingRows) -> None:
+    model.head.prior.fit(rows.c, rows.y)
     model.bottleneck.project.bias[:] = model.head.prior.base.logit()  # so that a starts near 0
 
 
@@ -242,10 +242,10 @@ def concepts_given_label(model: Any, code: Any, batch: Batch) -> Tensor:
     return -own.sum() / len(y) - ratios.gather(1, y[:, None]).mean()
 
 
-def fit_centres(model: Any, features: Tensor, c: Tensor) -> None:
+def fit_centres(model: Any, rows: TrainingRows) -> None:
     """m(c): a ridge regression of the residual on the true concepts."""
     head, gram, moments = model.head, 0, 0
-    for own, known in zip(features.split(CHUNK), c.split(CHUNK), strict=True):
+    for own, known in zip(rows.features().split(CHUNK), rows.c.split(CHUNK), strict=True):
         read = model.head_input(model.bottleneck(own, own, False), known)[0]
         design = head.design(read[:, : head.k]).cpu().double()
         gram, moments = (
@@ -256,9 +256,9 @@ def fit_centres(model: Any, features: Tensor, c: Tensor) -> None:
 
 
 STAGES = (
-    Stage(count=fit_prior),
+    fit_prior,
     Stage(learns=("encoder", "bottleneck"), concept_loss=False, loss=concepts_given_label),
-    Stage(fit=fit_centres),
+    fit_centres,
 )
 
 RECIPES["chain-cbm"] = Recipe(
@@ -270,4 +270,5 @@ RECIPES["chain-cbm"] = Recipe(
     options=OPTIONS,
     colour="#AA0044",
     marker="*",
+    has_own_concept_loss=True,
 )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from cbmlib.models.base import Bottleneck, Code, ConceptModel, Spec
 from cbmlib.models.cbm import LARGE_SIDE
 from cbmlib.models.heads import chosen_head
-from cbmlib.models.recipes import RECIPES, Recipe, Stage
+from cbmlib.models.recipes import RECIPES, Recipe, TrainingRows
 
 CONTRADICTION = 1000.0  # in logits. Being finite, it leaves the least contradicted class standing.
 
@@ -40,8 +40,9 @@ class FilteredHead(nn.Module):
         return self.inner(units) - CONTRADICTION * known @ self.never_seen
 
 
-def note_contradictions(model: ConceptModel, c: Tensor, y: Tensor) -> None:
+def note_contradictions(model: ConceptModel, rows: TrainingRows) -> None:
     """A state contradicts a class if no training row of the class has it, or leaves it blank."""
+    _, c, y = rows
     possible = torch.stack([c != 0, c != 1], 2).flatten(1).to(c.dtype)
     seen = c.new_zeros(model.spec.classes, possible.shape[1]).index_add_(0, y, possible)
     cast(FilteredHead, model.head).never_seen.copy_(seen.T == 0)
@@ -50,7 +51,7 @@ def note_contradictions(model: ConceptModel, c: Tensor, y: Tensor) -> None:
 RECIPES["filtered-black-box"] = Recipe(
     "Filtered black box",
     FilterBottleneck,
-    (Stage(count=note_contradictions, concept_loss=False),),
+    (note_contradictions,),
     FilteredHead,
     starts_from="black-box",
     colour="#555555",

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cbmlib.models.base import Bottleneck, Code, ConceptModel, PerConcept, Spec
+from cbmlib.data import ConceptData
+from cbmlib.models.base import Batch, Bottleneck, Code, ConceptModel, PerConcept, Spec
 from cbmlib.models.recipes import RECIPES, Recipe, Stage, randint
 from cbmlib.models.settings import Option, share
 
@@ -63,29 +64,31 @@ class MixtureBottleneck(Bottleneck):
         return Code(logits, mixed, on, off, aligned=p[..., None], residual=residuals)
 
 
-def from_constants(model: ConceptModel, concepts: Tensor) -> Tensor:
-    """The logits behind the prior loss: the true concepts, with no residual."""
+def prior_loss(model: ConceptModel, code: Code, batch: Batch) -> Tensor:
+    """Return the task loss of the true concepts' constant embeddings, with no residual."""
     on, off = model.get_parameter("bottleneck.embeddings.constants").squeeze(2).chunk(2, dim=1)
-    return model.head(torch.lerp(off, on, concepts.nan_to_num(0.5)[..., None]).flatten(1))
+    constants = torch.lerp(off, on, batch.c.nan_to_num(0.5)[..., None])
+    return functional.cross_entropy(model.head(constants.flatten(1)), batch.y)
 
 
-def calibrating(stage: Stage) -> Stage:
-    """The same losses once more on the validation rows, with only the calibration learning."""
-    learns = ("bottleneck.calibration",)
-    return replace(stage, learns=learns, rows="val", epochs=30, stops_early=False)
+class ByConceptGroup(Stage):
+    """A stage that intervenes on whole concept groups, and not only on whole categories."""
+
+    def concept_groups(self, data: ConceptData) -> dict[str, list[int]]:
+        return data.all_concept_groups
 
 
-JOINTLY = Stage(
-    learns=("encoder", "bottleneck.embeddings", "head"),
-    corrections=randint,
-    by_group=True,
-    second_guess=from_constants,
+JOINTLY = ByConceptGroup(
+    learns=("encoder", "bottleneck.embeddings", "head"), loss=prior_loss, interventions=randint
+)
+CALIBRATING = replace(
+    JOINTLY, learns=("bottleneck.calibration",), rows="val", epochs=30, stops_early=False
 )
 
 RECIPES["mixcem"] = Recipe(
     "MixCEM",
     MixtureBottleneck,
-    (JOINTLY, calibrating(JOINTLY)),
+    (JOINTLY, CALIBRATING),
     options=OPTIONS,
     colour="#EE3377",
     marker="h",

@@ -7,10 +7,10 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from cbmlib.models.base import Code, ConceptModel, Spec
-from cbmlib.models.cbm import FIT_STATES, LARGE_SIDE, ScoreBottleneck
+from cbmlib.models.base import Batch, Code, ConceptModel, Spec
+from cbmlib.models.cbm import LARGE_SIDE, ScoreBottleneck, fit_states
 from cbmlib.models.heads import LinearHead
-from cbmlib.models.recipes import RECIPES, Recipe, Stage, head_with_dropout
+from cbmlib.models.recipes import RECIPES, Recipe, TrainingRows, head_with_dropout
 
 SVM_STEPS = 200  # at most
 
@@ -52,15 +52,17 @@ class PostHocHead(LinearHead):
         return self.weight, self.linear.bias
 
 
-def elastic_net(model: ConceptModel, strength: float) -> Tensor:
-    """The penalty that keeps the concepts' weights sparse, per weight."""
+def elastic_net(model: ConceptModel, code: Code, batch: Batch, strength: float) -> Tensor:
+    """Return the penalty, per weight, that keeps the concepts' weights sparse in training."""
+    if not model.training:
+        return batch.c.new_zeros(())
     weight = cast(PostHocHead, model.head).linear.weight
     return strength * (0.99 * weight.abs().sum() + 0.01 * weight.norm()) / weight.numel()
 
 
-def fit_svms(model: ConceptModel, features: Tensor, c: Tensor) -> None:
+def fit_svms(model: ConceptModel, rows: TrainingRows) -> None:
     bottleneck = cast(PostHocBottleneck, model.bottleneck)
-    weight, bias = linear_svms(bottleneck.hidden(features), c)
+    weight, bias = linear_svms(bottleneck.hidden(rows.features()), rows.c)
     bottleneck.margins.load_state_dict({"weight": weight, "bias": bias})
 
 
@@ -99,19 +101,20 @@ RECIPES["pcbm"] = Recipe(
     "PCBM",
     PostHocBottleneck,
     (
-        Stage(fit=fit_svms, task_loss=False),
-        FIT_STATES,
-        head_with_dropout(penalty=partial(elastic_net, strength=1e-3)),
+        fit_svms,
+        fit_states,
+        head_with_dropout(loss=partial(elastic_net, strength=1e-3)),
     ),
     PostHocHead,
     starts_from="black-box",
     colour="#DDAA33",
     marker="<",
+    has_own_concept_loss=True,
 )
 RECIPES["residual-pcbm"] = Recipe(
     "Residual PCBM",
     partial(PostHocBottleneck, residual=True),
-    (FIT_STATES, head_with_dropout(penalty=partial(elastic_net, strength=0.1))),
+    (fit_states, head_with_dropout(loss=partial(elastic_net, strength=0.1))),
     PostHocHead,
     starts_from="pcbm",
     colour="#882255",

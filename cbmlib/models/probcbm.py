@@ -73,7 +73,7 @@ def all_or_none(code: Code, settings: Settings) -> Tensor:
 RECIPES["probcbm"] = Recipe(
     "ProbCBM",
     ProbabilisticBottleneck,
-    (CONCEPTS_FIRST, head_alone(corrections=all_or_none)),
+    (CONCEPTS_FIRST, head_alone(interventions=all_or_none)),
     ClassEmbeddingHead,
     options=OPTIONS,
     colour="#CC79A7",

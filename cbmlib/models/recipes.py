@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.models.base import Batch, Bottleneck, Code, ConceptModel, Spec
 from cbmlib.models.heads import chosen_head
@@ -16,10 +18,29 @@ from cbmlib.models.settings import Settings, declare
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """One stage of training. By default everything learns, from the task and concept losses.
+    """One stage of gradient descent. By default everything learns, from the task and concepts.
 
-    `loss` adds a term of your own. It gets the model, the batch's `Code` and the batch, which has
-    `x` (rows, inputs), `c` (rows, k) and `y` (rows,), and returns one number as a tensor.
+    A family whose stage departs from the usual in another way overrides one of the methods.
+
+    Parameters
+    ----------
+    learns : tuple of str
+        The submodules that learn. The rest is frozen.
+    rows : "train", "val" or callable
+        The split that it learns from, or a function from the data to a mask of training rows.
+    task_loss, concept_loss : bool
+        Whether its loss has L_y, and whether it has L_c.
+    loss : callable, optional
+        A term of your own, which counts in validation too. It gets the model, the batch's `Code`
+        and the batch, which has `x`, `c` and `y`. It returns one number as a tensor.
+    interventions : callable, optional
+        From a `Code` and the settings, it draws a mask of the concepts to intervene on in training.
+    learning_rate : float, optional
+        In place of the settings' own.
+    epochs : int, optional
+        The most that it takes, even if the settings allow more.
+    stops_early : bool
+        False keeps the last epoch, whatever the validation score.
 
     Examples
     --------
@@ -28,32 +49,48 @@ class Stage:
     >>> stages = (Stage(loss=small_logits), Stage(learns=("head",), concept_loss=False))
     """
 
-    learns: tuple[str, ...] = ("encoder", "bottleneck", "head")  # submodules; the rest is frozen
-    # A split; or the fifth of the training split that is set aside for probes, or the other four.
-    rows: Literal["train", "val", "probe", "non-probe"] = "train"
-    when: Callable[[Settings], bool] | None = None  # whether the stage runs at all
-    # The terms of its loss.
+    learns: tuple[str, ...] = ("encoder", "bottleneck", "head")
+    rows: Literal["train", "val"] | Callable[[ConceptData], np.ndarray] = "train"
     task_loss: bool = True
     concept_loss: bool = True
-    loss: Callable[[ConceptModel, Code, Batch], Tensor] | None = None  # counts in validation too
-    penalty: Callable[[ConceptModel], Tensor] | None = None  # on the weights, in training alone
-    second_guess: Callable[[ConceptModel, Tensor], Tensor] | None = None  # more logits, from c
-    # Its interventions.
-    true_concepts: bool = False  # the head reads them in place of the predictions
-    corrections: Callable[[Code, Settings], Tensor] | None = None  # draws a mask in training
-    by_group: bool = False  # a whole group follows the draw for its first concept
-    correctable: bool = True  # whether L_int and RandInt apply, where the settings ask for them
-    # Its schedule.
-    learning_rate: float | None = None  # in place of the settings' own
-    epochs: int | None = None  # at most, if the settings allow more
+    loss: Callable[[ConceptModel, Code, Batch], Tensor] | None = None
+    interventions: Callable[[Code, Settings], Tensor] | None = None
+    learning_rate: float | None = None
+    epochs: int | None = None
     stops_early: bool = True
-    # In place of gradient steps: called once, with the encoder's output and c for all rows.
-    fit: Callable[[ConceptModel, Tensor, Tensor], None] | None = None
-    count: Callable[[ConceptModel, Tensor, Tensor], None] | None = None  # likewise, with c and y
+
+    def lint_weight(self, settings: Settings) -> float:
+        """Return lambda_int. L_int is a task loss, so a stage without L_y lacks it too."""
+        return settings.lint_weight if self.task_loss else 0.0
+
+    def intervention_mask(self, model: ConceptModel, code: Code) -> Tensor | None:
+        """Return the mask of the concepts to intervene on before L_y, or None for no concept."""
+        settings = model.spec.settings
+        if not model.training:
+            return None
+        if settings.use_randint:  # RandInt with a draw for each row, which any model can have
+            return torch.rand_like(code.logits) < settings.randint
+        return self.interventions(code, settings) if self.interventions else None
+
+    def concept_groups(self, data: ConceptData) -> dict[str, list[int]]:
+        """Return the concept groups that share one draw of the mask: by default, the categories."""
+        return data.competing
+
+
+class TrainingRows(NamedTuple):
+    """The whole training split, as a `Fit` gets it."""
+
+    features: Callable[[], Tensor]  # computes the encoder's output (rows, spec.features)
+    c: Tensor
+    y: Tensor
+
+
+# A stage without gradient steps is a function that sets some of the model's tensors.
+Fit = Callable[[Any, TrainingRows], None]
 
 
 def randint(code: Code, settings: Settings) -> Tensor:
-    """CEM's RandInt mask (k,): the concepts to intervene on, in one draw for the whole batch."""
+    """Draw CEM's RandInt mask (k,): the concepts to intervene on, alike for the whole batch."""
     return torch.rand_like(code.logits[0]) < settings.randint
 
 
@@ -74,8 +111,8 @@ class Recipe:
         Its name in tables and figures.
     bottleneck : callable
         Builds its `Bottleneck` from a spec.
-    stages : tuple of Stage
-        How it is trained. The default is one joint stage.
+    stages : tuple
+        How it is trained. Each is a `Stage` or a `Fit`. The default is one joint stage.
     head : callable
         Builds the head from its input's width and the spec. By default the settings choose it.
     model : type
@@ -86,6 +123,8 @@ class Recipe:
         Its own settings, each with its default.
     colour, marker : str, optional
         Its look in figures, in Matplotlib's terms.
+    has_own_concept_loss : bool
+        Whether it learns the concepts although none of its stages has L_c.
 
     Examples
     --------
@@ -96,13 +135,14 @@ class Recipe:
 
     title: str
     bottleneck: Callable[[Spec], Bottleneck]
-    stages: tuple[Stage, ...] = (Stage(),)
+    stages: tuple[Stage | Fit, ...] = (Stage(),)
     head: Callable[[int, Spec], nn.Module] = chosen_head
     model: type[ConceptModel] = ConceptModel
     starts_from: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     colour: str | None = None
     marker: str = "o"
+    has_own_concept_loss: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.stages, tuple | list):
@@ -110,9 +150,16 @@ class Recipe:
         object.__setattr__(self, "options", declare(self.title, self.options))
 
     @property
+    def gradient_stages(self) -> list[Stage]:
+        """The stages that take gradient steps."""
+        return [stage for stage in self.stages if isinstance(stage, Stage)]
+
+    @property
     def learns_concepts(self) -> bool:
-        inherited = self.starts_from is not None and RECIPES[self.starts_from].learns_concepts
-        return inherited or any(stage.concept_loss for stage in self.stages)
+        """Whether its concept logits are trained to predict the concepts."""
+        if self.has_own_concept_loss or any(stage.concept_loss for stage in self.gradient_stages):
+            return True
+        return self.starts_from is not None and RECIPES[self.starts_from].learns_concepts
 
     def filled(self, settings: Settings) -> Settings:
         """With this recipe's own defaults, since another may have an option of the same name."""

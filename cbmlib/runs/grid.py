@@ -221,7 +221,7 @@ class Grid:
         jobs, x = MAX_DEFAULT_JOBS, data["train"].x
         if self.device.type != "cpu" or not isinstance(x, np.ndarray):
             jobs = 1
-        elif any(stage.fit for run in tasks for stage in RECIPES[run.recipe].stages):
+        elif any(callable(stage) for run in tasks for stage in RECIPES[run.recipe].stages):
             jobs = int(MEMORY_FOR_FITS // x.nbytes)
         return self.workers.finish([*tasks.values()], f"runs, {data.name}", data, jobs)
 

@@ -50,7 +50,14 @@ class Descent:
     def step(self, batch: Batch) -> Tensor:
         """One update, and its loss. It reads no value back, so a GPU never waits for Python."""
         code = self.model.encode(batch.x)
-        loss = total_loss(self.model, self.stage, code, batch, self.concept_weights, self.leaders)
+        loss = total_loss(
+            self.model,
+            self.stage,
+            code,
+            batch,
+            concept_weights=self.concept_weights,
+            leaders=self.leaders,
+        )
         loss.backward()
         self.optimiser.step()
         self.optimiser.zero_grad()
@@ -113,7 +120,9 @@ def validate(
     losses, errors = rows.c.new_zeros(()), rows.c.new_zeros(())
     for batch in rows.in_order():
         code, known = model.encode(batch.x), ~batch.c.isnan()
-        losses += len(batch.y) * total_loss(model, stage, code, batch, concept_weights)
+        losses += len(batch.y) * total_loss(
+            model, stage, code, batch, concept_weights=concept_weights
+        )
         if stage.task_loss:
             errors += (task_logits(model, stage, code, batch.c).argmax(1) != batch.y).sum()
         if stage.concept_loss:

@@ -113,50 +113,49 @@ def total_loss(
     stage: Stage,
     code: Code,
     batch: Batch,
+    *,
     concept_weights: Tensor | None = None,
     leaders: Tensor | None = None,
 ) -> Tensor:
-    """All that `stage` minimises on a batch, whose input is encoded as `code`."""
-    settings, (_, c, y) = model.spec.settings, batch
-    terms: list[Any] = []
+    """Return L_y + lambda_c L_c + lambda_int L_int, plus the model's own terms, on one batch."""
+    settings = model.spec.settings
+    _, c, y = batch
+    lambda_c = settings.concept_weight if stage.task_loss else 1.0
+    lambda_int = stage.lint_weight(settings)
+
+    loss = c.new_zeros(())
     if stage.task_loss:
-        terms.append(task_loss(task_logits(model, stage, code, c, leaders), y))
+        loss = loss + task_loss(task_logits(model, stage, code, c, leaders=leaders), y)
     if stage.concept_loss:
-        weight = settings.concept_weight if stage.task_loss else 1.0
-        terms.append(weight * concept_loss(code.logits, c, concept_weights))
-    if settings.lint_weight and stage.task_loss and stage.correctable:
-        terms.append(settings.lint_weight * intervention_loss(model.decode, code, c, y))
-    if stage.second_guess and stage.task_loss:
-        terms.append(task_loss(stage.second_guess(model, c), y))
-    if stage.loss:
-        terms.append(stage.loss(model, code, batch))
-    if model.training:  # such as Eq. 12 and 13 of Li et al.
-        terms += [code.penalty, stage.penalty(model) if stage.penalty else 0.0]
-    return sum(terms, c.new_zeros(()))
+        loss = loss + lambda_c * concept_loss(code.logits, c, concept_weights)
+    if lambda_int:
+        loss = loss + lambda_int * intervention_loss(model.decode, code, c, y)
+    return loss + own_loss(model, stage, code, batch)
+
+
+def own_loss(model: ConceptModel, stage: Stage, code: Code, batch: Batch) -> Tensor | float:
+    """Return the stage's own term, plus in training the code's penalty, such as Eq. 12 and 13."""
+    penalty = code.penalty if model.training else 0.0
+    return stage.loss(model, code, batch) + penalty if stage.loss else penalty
 
 
 def task_logits(
-    model: ConceptModel, stage: Stage, code: Code, concepts: Tensor, leaders: Tensor | None = None
+    model: ConceptModel, stage: Stage, code: Code, c: Tensor, *, leaders: Tensor | None = None
 ) -> Tensor:
-    """What L_y judges: the class logits after the stage's interventions, such as RandInt's.
+    """Return the class logits that L_y judges, after the stage's interventions, such as RandInt's.
 
-    Each concept follows the draw for its entry in `leaders` (k,), such as its category's first.
+    `leaders` (k,) names the first concept of each concept's group, whose draw it follows.
     """
-    settings = model.spec.settings
-    if stage.true_concepts:
-        return model.decode(code, concepts)
-    if model.training and settings.use_randint and stage.correctable:
-        mask = randint_mask(code.logits, settings.randint)  # `decode` passes over any blank
-    elif model.training and stage.corrections:
-        mask = stage.corrections(code, settings)
-    else:
+    mask = stage.intervention_mask(model, code)
+    if mask is None:
         return model.decode(code)
     if leaders is not None:
         mask = mask.expand(*mask.shape[:-1], len(leaders))[..., leaders]
-    return model.decode(code, concepts, mask)
+    return model.decode(code, c, mask)
 
 
 def rarity_weights(concepts: Tensor) -> Tensor:
-    """Each concept's negatives over its positives (k,). One that never varies is weighted 1."""
-    positives, negatives = concepts.nansum(0), (1 - concepts).nansum(0)
+    """Return each concept's negatives over its positives (k,), or 1 if it never varies."""
+    positives = concepts.nansum(0)
+    negatives = (1 - concepts).nansum(0)
     return torch.where(positives * negatives > 0, negatives / positives, 1.0)

@@ -10,16 +10,14 @@ from torch import Tensor, nn
 
 from cbmlib.backbones import LastBlock
 from cbmlib.data import ConceptData
-from cbmlib.data.base import random_share
 from cbmlib.device import provenance, seeded
 from cbmlib.errors import CbmlibError
 from cbmlib.models import RECIPES, ConceptModel, Settings, Stage
+from cbmlib.models.recipes import Fit, TrainingRows
 from cbmlib.training.batches import Rows, rows_of
 from cbmlib.training.building import continued_model, new_model
 from cbmlib.training.checkpoints import Checkpoint
 from cbmlib.training.descent import Descent
-
-PROBE_SHARE = 0.2
 
 
 def train_from(
@@ -45,17 +43,14 @@ def train_from(
         }
         saved = checkpoint.load()
         for number, stage in enumerate(RECIPES[recipe].stages):
-            if number < saved.get("stage", 0) or (
-                stage.when and not stage.when(model.spec.settings)
-            ):
+            if number < saved.get("stage", 0):
                 continue
-            if stage.fit or stage.count:
-                _fit(model, stage, _rows_for(stage, splits, data, recipe))
+            if not isinstance(stage, Stage):
+                _run_fit(stage, model, splits["train"])
                 continue
             with _past_a_frozen_block(model, stage, splits) as inputs:
                 rows = _rows_for(stage, inputs, data, recipe)
-                groups = data.all_concept_groups if stage.by_group else model.spec.categories
-                descent = Descent(model, stage, rows, _leaders(groups, model))
+                descent = Descent(model, stage, rows, _leaders(stage.concept_groups(data), model))
                 if saved.get("stage") == number:
                     descent.load_state_dict(saved)
                 while descent.epoch(inputs["val"], on_step):
@@ -67,16 +62,18 @@ def train_from(
 
 
 @torch.no_grad()
-def _fit(model: ConceptModel, stage: Stage, rows: Rows) -> None:
-    """A stage without gradient steps."""
-    if stage.fit:
-        features, start = rows.c.new_empty(len(rows.y), model.spec.features), 0
+def _run_fit(fit: Fit, model: ConceptModel, rows: Rows) -> None:
+    """Run a stage without gradient steps. The rows are encoded only if it asks for features."""
+
+    def features() -> Tensor:
+        encoded = rows.c.new_empty(len(rows.y), model.spec.features)  # joining would need twice it
+        start = 0
         for batch in rows.in_order():
-            features[start : start + len(batch.y)] = model.eval().embed(batch.x)[0]
+            encoded[start : start + len(batch.y)] = model.embed(batch.x)[0]
             start += len(batch.y)
-        stage.fit(model, features, rows.c)
-    elif stage.count:
-        stage.count(model.requires_grad_(False), rows.c, rows.y)
+        return encoded
+
+    fit(model.eval(), TrainingRows(features, rows.c, rows.y))
 
 
 @contextmanager
@@ -99,16 +96,18 @@ def _past_a_frozen_block(
 
 
 def _rows_for(stage: Stage, splits: dict[str, Rows], data: ConceptData, recipe: str) -> Rows:
-    rows = splits["val" if stage.rows == "val" else "train"]
-    if stage.rows in ("probe", "non-probe"):
-        rows = rows.only(random_share(data["train"].units, PROBE_SHARE) == (stage.rows == "probe"))
+    """Return the rows that the stage learns from: a split, or a part of the training split."""
+    rows = splits["train"].only(stage.rows(data)) if callable(stage.rows) else splits[stage.rows]
     if len(rows.y) < 2:
-        raise CbmlibError(f"{recipe} has too few {stage.rows} rows. Give more data.")
+        raise CbmlibError(f"A stage of {recipe} has too few rows to learn from. Give more data.")
     return rows
 
 
-def _leaders(groups: dict[str, list[int]], model: ConceptModel) -> Tensor | None:
-    """The first concept of each concept's group."""
-    leader = {int(i): int(min(group)) for group in groups.values() for i in group}
-    found = [leader.get(i, i) for i in range(model.spec.concepts)]
-    return torch.tensor(found, device=model.device) if groups else None
+def _leaders(concept_groups: dict[str, list[int]], model: ConceptModel) -> Tensor | None:
+    """Return the first concept of each concept's group (k,), or None if there are no groups."""
+    if not concept_groups:
+        return None
+    leaders = torch.arange(model.spec.concepts)
+    for columns in concept_groups.values():
+        leaders[list(columns)] = int(min(columns))
+    return leaders.to(model.device)
