@@ -114,11 +114,23 @@ def test_a_hard_choice_that_the_residual_fixes_is_not_localized():
     residual = rng.normal(size=(2000, 16))
     c = residual @ rng.normal(size=(16, 2)) > 0
     y = np.where(rng.random(2000) < 0.1, rng.integers(4, size=2000), c @ [2, 1])
-    truth, aligned = benign.Truth(c, y), c * 1.0
-    assert (
-        abs(benign.localization_left(truth, aligned[:, :1], residual, [aligned[:, 1:]]).mean) < 0.04
+    truth, aligned = benign.Truth(c, y), {"c0": c[:, :1] * 1.0, "c1": c[:, 1:] * 1.0}
+    test = benign.localization(
+        truth, ["c0"], aligned, residual, concepts="predicted", only_shortfall=False
     )
-    assert benign.localization_right(truth, ["c0"]).mean > 0.4
+    assert abs(test.left.mean) < 0.04 and test.right.mean > 0.4 and test.verdict == "no"
+
+
+@pytest.mark.slow
+def test_a_residual_that_knows_no_concept_overshoots_by_the_chain_rule():
+    """With y = c xor r, the concept says nothing alone, and ln 2 nats once r is known."""
+    c, residual = np.random.default_rng(0).integers(2, size=(2, 400, 1))
+    truth, useless = benign.Truth(c, c ^ residual), {"c0": np.zeros((400, 1))}
+    test = benign.localization(
+        truth, ["c0"], useless, residual * 1.0, concepts="true", only_shortfall=True
+    )
+    assert (test.left.mean, test.right.mean) == pytest.approx((np.log(2), 0), abs=0.02)
+    assert test.verdict == "yes" and test.sides.verdict(only_shortfall=False) == "no"
 
 
 @pytest.mark.slow

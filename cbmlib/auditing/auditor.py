@@ -13,12 +13,13 @@ from joblib import Parallel, cpu_count, delayed
 
 from cbmlib.auditing import verdict
 from cbmlib.auditing.case import Blocks, Case, Parts
-from cbmlib.auditing.findings import Estimate, Example, Sides
+from cbmlib.auditing.findings import Example
 from cbmlib.auditing.page import Audit
 from cbmlib.device import small_fits
 from cbmlib.environment import parse_jobs, progress
 from cbmlib.errors import require_known, require_whole
-from cbmlib.measures import arrays, benign, conditional_entropy, field_scores, leakage
+from cbmlib.measures import Estimate, arrays, benign, conditional_entropy, field_scores, leakage
+from cbmlib.measures.benign import Sides
 from cbmlib.measures.learners import MIN_ROWS, basis_of, residuals
 from cbmlib.measures.nested import Gain, leaks_from
 
@@ -103,7 +104,7 @@ class Auditor:
         left = whole if residual is None else benign.sufficiency_left(self.truth, residual)
         x, has_groups = self.case.features[self.rows], self.case.groups is not None
         right = benign.sufficiency_right(self.truth, x)
-        sides = _sides(self.truth, left, right)
+        sides = benign.paired_sides(left, right, self.folds)
         # The input may hold more than was learned of it; and its gain may be as false as a leak's.
         most = right.interval[1] if right.reads_all else right.entropy.mean()
         low, high = min(sides.difference.low, float(left.mean - most)), sides.difference.high
@@ -226,16 +227,9 @@ class Auditor:
                 + " With the true concepts in place, it counts only what the residual has wrong."
                 * parts.takes_truth
             )
-        if parts.takes_truth:
-            aligned = _joined(
-                {name: self.truth.c.indicators([name]) for name in parts.aligned}, units
-            )
-        is_truth = parts.takes_truth and len(parts.aligned) == len(self.truth.c.names)
-        calls = {
-            name: partial(_localized, self.truth, units[name], name, aligned, residual, is_truth)
-            for name in aligned
-        }
-        return _each("localization", calls)
+        return _each(
+            "localization", {n: partial(_localized, self.truth, units, n, parts) for n in aligned}
+        )
 
     def _warn(self, whole: Gain) -> None:
         rows = len(self.truth.y)
@@ -272,29 +266,17 @@ def _leak(truth: benign.Truth, columns: np.ndarray) -> Estimate:
     return Estimate.of(truth.leakage(columns))
 
 
-def _localized(
-    truth: benign.Truth,
-    members: list[str],
-    name: str,
-    aligned: Blocks,
-    residual: np.ndarray,
-    is_truth: bool,
-) -> Sides:
-    right = benign.localization_right(truth, members)
-    if is_truth and not residual.size:  # the two sides are then one expression
-        return Sides(Estimate.of(right), Estimate.of(right), Estimate(0.0, 0.0, 0.0))
-    others = [aligned[other] for other in aligned if other != name]
-    return _sides(truth, benign.localization_left(truth, aligned[name], residual, others), right)
-
-
-def _sides(truth: benign.Truth, left: Gain, right: Gain) -> Sides:
-    """The difference is paired by row. Its interval also covers what unseen rows left open."""
-    gaps = left.values[0] - right.values[0]
-    margin = (
-        truth.folds.margin(gaps) + sum(abs(own.mean - own.held_out) for own in (left, right)) / 2
-    )
-    gap = float(gaps.mean())
-    return Sides(Estimate.of(left), Estimate.of(right), Estimate(gap, gap - margin, gap + margin))
+def _localized(truth: benign.Truth, units: dict[str, list[str]], unit: str, parts: Parts) -> Sides:
+    assert parts.residual is not None
+    return benign.localization(
+        truth,
+        units[unit],
+        parts.aligned,
+        parts.residual,
+        concepts="true" if parts.takes_truth else "predicted",
+        only_shortfall=True,
+        others=[name for other in units if other != unit for name in units[other]],
+    ).sides
 
 
 def _is_linear_in(residual: np.ndarray, aligned: np.ndarray) -> bool:

@@ -1,64 +1,12 @@
 """What an audit found, as numbers, as a sentence and as JSON."""
 
-import math
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from cbmlib.measures import Sample
+from cbmlib.measures import Estimate
+from cbmlib.measures.benign import Sides
 
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A value, `estimate`, and its 95% interval from `low` to `high`.
-
-    Examples
-    --------
-    >>> f"{Estimate(0.5, 0.4, 0.6):.0%}"
-    '50% [40%, 60%]'
-    """
-
-    estimate: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, sample: Sample) -> "Estimate":
-        return cls(sample.mean, *sample.interval)
-
-    def __sub__(self, other: "Estimate") -> "Estimate":
-        """As for independent errors. Those on the same rows go together, so this is wide."""
-        difference = self.estimate - other.estimate
-        below = math.hypot(self.estimate - self.low, other.high - other.estimate)
-        above = math.hypot(self.high - self.estimate, other.estimate - other.low)
-        return Estimate(difference, difference - below, difference + above)
-
-    def __format__(self, form: str) -> str:
-        value, low, high = (format(x, form or "z.3f") for x in (self.estimate, self.low, self.high))
-        return f"{value} [no interval]" if math.isnan(self.low) else f"{value} [{low}, {high}]"
-
-    def __str__(self) -> str:
-        return format(self)
-
-
-@dataclass(frozen=True)
-class Sides:
-    """The two sides of a condition of Definition 5.1. It holds where they are about equal.
-
-    Examples
-    --------
-    >>> print(Sides.of(left=Estimate(0.5, 0.2, 0.8), right=Estimate(0.75, 0.35, 1.15)).difference)
-    -0.250 [-0.750, 0.250]
-    """
-
-    left: Estimate
-    right: Estimate
-    difference: Estimate  # left minus right
-
-    @classmethod
-    def of(cls, left: Estimate, right: Estimate) -> "Sides":
-        return cls(left, right, left - right)
 
 
 @dataclass(frozen=True)

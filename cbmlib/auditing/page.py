@@ -18,9 +18,10 @@ from jinja2 import Environment, PackageLoader
 
 from cbmlib import __version__
 from cbmlib.auditing import plots
-from cbmlib.auditing.findings import Findings, Sides, printable
+from cbmlib.auditing.findings import Findings, printable
 from cbmlib.data.base import Raw, Texts
 from cbmlib.environment import atomic_path
+from cbmlib.measures.benign import Sides
 from cbmlib.measures.field_scores import NIS_AT_CHANCE
 
 if TYPE_CHECKING:

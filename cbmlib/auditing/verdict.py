@@ -7,9 +7,9 @@ import numpy as np
 from torch.nn import functional
 
 from cbmlib.auditing.case import Parts
-from cbmlib.auditing.findings import Findings, Sides
+from cbmlib.auditing.findings import Findings
 from cbmlib.measures import evidence
-from cbmlib.measures.benign import Truth
+from cbmlib.measures.benign import Sides, Truth
 from cbmlib.measures.learners import principal_axes
 from cbmlib.measures.nested import Gain
 

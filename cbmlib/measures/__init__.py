@@ -2,6 +2,6 @@
 
 from cbmlib.measures.estimators import clm, conditional_entropy, leakage
 from cbmlib.measures.overlap import top_overlap
-from cbmlib.measures.sample import Sample
+from cbmlib.measures.sample import Estimate, Sample
 
-__all__ = ["Sample", "clm", "conditional_entropy", "leakage", "top_overlap"]
+__all__ = ["Estimate", "Sample", "clm", "conditional_entropy", "leakage", "top_overlap"]

@@ -1,5 +1,10 @@
-"""A measurement kept per seed and per test row, so that any difference has a paired interval."""
+"""The two forms of a measurement with its interval.
 
+A `Sample` keeps a value for each seed and row, so that any difference has a paired interval. An
+`Estimate` keeps only the mean and the interval's ends, to be shown or stored.
+"""
+
+import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -28,6 +33,8 @@ class Sample:
     0.75
     >>> Sample(right + 1) - Sample(right)  # paired, so the rows' own spread cancels
     1.0000 [1.0000, 1.0000]
+    >>> f"{Sample(right):.0%}"
+    '75% [25%, 100%]'
     """
 
     values: np.ndarray
@@ -37,8 +44,9 @@ class Sample:
         object.__setattr__(self, "values", np.atleast_2d(np.asarray(self.values, dtype=float)))
 
     def __sub__(self, other: "Sample") -> "Sample":
-        """The paired difference. A sample with one seed, such as a baseline's, pairs with all."""
-        (seeds, rows), (other_seeds, other_rows) = self.values.shape, other.values.shape
+        """Return the paired difference. A sample of one seed, as a baseline's, pairs with all."""
+        seeds, rows = self.values.shape
+        other_seeds, other_rows = other.values.shape
         if rows != other_rows or (seeds != other_seeds and 1 not in (seeds, other_seeds)):
             raise CbmlibError(
                 f"Cannot pair samples of shapes {self.values.shape} and {other.values.shape}. "
@@ -46,8 +54,11 @@ class Sample:
             )
         return Sample(self.values - other.values, self.groups)
 
+    def __format__(self, form: str) -> str:
+        return format(Estimate.of(self), form or ".4f")
+
     def __repr__(self) -> str:
-        return "{:.4f} [{:.4f}, {:.4f}]".format(self.mean, *self.interval)
+        return format(self)
 
     @property
     def mean(self) -> float:
@@ -59,27 +70,75 @@ class Sample:
 
     @cached_property
     def interval(self) -> tuple[float, float]:
-        """The 95% percentile bootstrap over seeds and rows. NaN if there is only one row."""
+        """The 95% percentile bootstrap over seeds and rows. It is NaN if there is only one row."""
         seeds, rows = self.values.shape
         groups = np.arange(rows) if self.groups is None else self.groups
-        _, unit, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        _, group_of_row, sizes = np.unique(groups, return_inverse=True, return_counts=True)
         if len(sizes) < 2:
             return np.nan, np.nan
-        totals = np.stack([np.bincount(unit, weights=row) for row in self.values])
-        unit_draws, seed_draws = _draws(len(sizes), seeds)
-        table = np.vstack([totals, sizes]).T  # (units, seeds + 1)
-        sums = np.vstack([counts @ table for counts in np.array_split(unit_draws, 40)])
-        means = np.take_along_axis(sums, seed_draws, axis=1).mean(1) / sums[:, -1]
+        totals = np.stack([np.bincount(group_of_row, weights=row) for row in self.values])
+        table = np.vstack([totals, sizes]).T  # (groups, seeds + 1)
+        group_counts, drawn_seeds = _resamples(len(sizes), seeds)
+        # The counts are bytes, which a product turns into floats, so a few go at a time.
+        sums = np.vstack([counts @ table for counts in np.array_split(group_counts, 40)])
+        means = np.take_along_axis(sums, drawn_seeds, axis=1).mean(1) / sums[:, -1]
         low, high = np.quantile(means, [0.025, 0.975])
         return float(low), float(high)
 
 
-@lru_cache(maxsize=8)
-def _draws(units: int, seeds: int) -> tuple[np.ndarray, np.ndarray]:
-    """How often each resample takes each unit, and its seeds. Shared: drawing is the slow part."""
+@lru_cache(maxsize=8)  # drawing is the slow part, and many samples have one shape
+def _resamples(groups: int, seeds: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return how often each resample takes each group, and which seeds it takes."""
     rng = np.random.default_rng(0)
-    counts, chosen = np.empty((RESAMPLES, units), np.uint8), np.empty((RESAMPLES, seeds), int)
-    for draw in range(RESAMPLES):
-        counts[draw] = np.bincount(rng.integers(units, size=units), minlength=units)
-        chosen[draw] = rng.integers(seeds, size=seeds)
-    return counts, chosen
+    group_counts = np.empty((RESAMPLES, groups), np.uint8)
+    drawn_seeds = np.empty((RESAMPLES, seeds), int)
+    for resample in range(RESAMPLES):
+        group_counts[resample] = np.bincount(rng.integers(groups, size=groups), minlength=groups)
+        drawn_seeds[resample] = rng.integers(seeds, size=seeds)
+    return group_counts, drawn_seeds
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value, `estimate`, and its 95% interval from `low` to `high`.
+
+    It takes any format of a number, and applies it to all three. Every interval that the library
+    shows is written so.
+
+    Examples
+    --------
+    >>> accuracy = Estimate(0.5, 0.4, 0.6)
+    >>> f"{accuracy}, {accuracy:.0%} or {accuracy.scaled(100):+.1f}"
+    '0.500 [0.400, 0.600], 50% [40%, 60%] or +50.0 [+40.0, +60.0]'
+    """
+
+    estimate: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Estimate":
+        return cls(sample.mean, *sample.interval)
+
+    @classmethod
+    def around(cls, estimate: float, margin: float) -> "Estimate":
+        return cls(float(estimate), float(estimate - margin), float(estimate + margin))
+
+    def scaled(self, factor: float) -> "Estimate":
+        """Return it in another unit. A factor of 100 turns a fraction into points."""
+        return Estimate(factor * self.estimate, factor * self.low, factor * self.high)
+
+    def lies_within(self, low: float, high: float = math.inf) -> str:
+        """Return "yes" if the whole interval does, "no" if none of it does, or else "unknown"."""
+        if low < self.low and self.high < high:
+            return "yes"
+        return "no" if self.high < low or high < self.low else "unknown"
+
+    def __format__(self, form: str) -> str:
+        form = form or "z.3f"
+        if math.isnan(self.low):
+            return f"{self.estimate:{form}} [no interval]"
+        return f"{self.estimate:{form}} [{self.low:{form}}, {self.high:{form}}]"
+
+    def __str__(self) -> str:
+        return format(self)
