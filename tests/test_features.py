@@ -109,7 +109,7 @@ def test_an_interrupted_extraction_resumes(extract, monkeypatch):
 def test_large_features_are_mapped_and_never_copied_for_training(extract, tmp_path, monkeypatch):
     monkeypatch.setattr("cbmlib.features.caching.CHUNK", 5)
     in_memory, _ = extract()
-    monkeypatch.setattr("cbmlib.cache.IN_MEMORY", in_memory.nbytes - 1)
+    monkeypatch.setattr("cbmlib.cache.arrays.IN_MEMORY", in_memory.nbytes - 1)
     x, _ = extract()
     assert isinstance(x.base, np.memmap) and np.array_equal(x, in_memory)
     split = Split(x, np.zeros((12, 1)), np.zeros(12, int))

@@ -63,7 +63,7 @@ def test_clearing_a_shared_cache_removes_cbmlibs_files_and_no_other(cli, cache, 
         os.utime(path, (0, 0))
     users = contents(cache)
 
-    monkeypatch.setattr(the_cache, "IN_MEMORY", 0)
+    monkeypatch.setattr(the_cache.arrays, "IN_MEMORY", 0)
     array = cache / "features" / f"{the_cache.key_of('array')}.npy"
     assert the_cache.joined(lambda: iter([np.eye(2)]), 2, array).tolist() == [[1, 0], [0, 1]]
     the_cache.write(the_cache.entry_path("scores", f"xor-cem-{the_cache.key_of(1)}"), {}, {})
