@@ -7,7 +7,7 @@ concept is on in the prototype of class y that fits the evidence best, and w is 
 """
 
 import copy
-from typing import Self, cast
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ SMOOTHING = 0.02  # rows added to each count, so that no intervention rules a cl
 UNSEEN_CLASS = -1000.0  # the prior of a class with no training row
 AXES = 512  # of the training features, at most. Further directions share the last one's variance.
 FITTED_ROWS = 10_000  # for those axes, at most
-FAMILIAR = 0.99  # the share of unseen training rows whose residual is left alone
+FAMILIAR_SHARE = 0.99  # the share of unseen training rows whose residual is left alone
 OPTIONS = {
     "trust": Option(0.5, share),  # in a predicted concept, against 1 after an intervention
     "prototypes": Option(4, count),  # for each class; with 1, the concepts do not interact
@@ -28,7 +28,7 @@ OPTIONS = {
 
 
 class Evidence(nn.Module):
-    """A predicted concept counts for less than one that an expert has set.
+    """The evidence e, in which a predicted concept counts for less than one that an expert set.
 
     The concepts are read off the same features and err together, so at face value their product
     would be far too sure.
@@ -57,9 +57,10 @@ class Familiarity(nn.Module):
         self.register_buffer("precisions", torch.zeros(min(width, AXES)))
 
     def distance(self, features: Tensor) -> Tensor:
-        """The squared Mahalanobis distance, in units of the threshold."""
-        along = (features - self.centre) @ self.axes
-        across = features - self.centre - along @ self.axes.T
+        """Return each row's squared Mahalanobis distance, in units of the threshold."""
+        centred = features - self.centre
+        along = centred @ self.axes
+        across = centred - along @ self.axes.T
         return along.square() @ self.precisions + across.square().sum(1) * self.precisions[-1]
 
     def forward(self, features: Tensor) -> Tensor:
@@ -76,7 +77,10 @@ def fold_calibration(_: nn.Module, tensors: dict[str, Tensor], prefix: str, *res
 
 
 class BenignBottleneck(Bottleneck):
-    """The residual has an encoder of its own, since the concepts' need keep nothing else."""
+    """The evidence for each concept, and the residual's logits as a side channel.
+
+    The residual has its own encoder, since that of the concepts may drop everything else.
+    """
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -84,10 +88,10 @@ class BenignBottleneck(Bottleneck):
         self.evidence = Evidence(spec)
         self.residual = nn.Sequential(new_encoder(spec), nn.Linear(spec.features, spec.classes))
         self.familiarity = Familiarity(spec.features)
-        self.switch_off()  # so that the concepts are first trained alone
+        self.zero_the_residual()  # so that the concepts are first trained alone
         self.register_load_state_dict_pre_hook(fold_calibration)
 
-    def switch_off(self) -> None:
+    def zero_the_residual(self) -> None:
         for parameter in self.residual[-1].parameters():
             nn.init.zeros_(parameter)
 
@@ -96,80 +100,100 @@ class BenignBottleneck(Bottleneck):
         residual = self.residual(inputs)
         if not training:
             residual = residual * self.familiarity(features)
-        on, off = logits.new_ones(1), logits.new_zeros(1)
-        return Code(logits, self.evidence(logits)[..., None], on, off, residual)
+        evidence = self.evidence(logits)[..., None]
+        return Code(logits, evidence, on=logits.new_ones(1), off=logits.new_zeros(1), side=residual)
 
 
 class EvidenceHead(nn.Module):
+    """The sum at the top of this file, of the evidence and the residual side by side."""
+
     from_no_evidence = True  # its terms need no centring to be read as reasons
     frequencies: Tensor  # t: (classes, prototypes, k)
 
     def __init__(self, width: int, spec: Spec) -> None:
         super().__init__()
+        self.k = spec.concepts
         shape = spec.classes, spec.settings.prototypes
-        self.register_buffer("frequencies", torch.full([*shape, spec.concepts], 0.5))
-        self.priors = nn.Parameter(torch.zeros(shape))
+        self.register_buffer("frequencies", torch.full([*shape, self.k], 0.5))
+        self.priors = nn.Parameter(torch.zeros(shape))  # bias(y) + log(w)
 
     @property
     def bias(self) -> Tensor:
         """Each class's best prior, which no concept should be given the credit for."""
         return self.priors.amax(1)
 
+    def agreement(self, evidence: Tensor) -> Tensor:
+        """Return log(e t + (1 - e)(1 - t)), from (..., k) to (..., classes, prototypes, k)."""
+        t = self.frequencies
+        e = evidence[..., None, None, :].contiguous()
+        return torch.lerp(1 - t, t, e).log()
+
     def forward(self, x: Tensor) -> Tensor:
-        evidence, residual = x.tensor_split([self.frequencies.shape[2]], -1)
-        return (self._fits(evidence).sum(-1) + self.priors).amax(-1) + residual
+        evidence, residual = x.tensor_split([self.k], -1)
+        by_prototype = self.agreement(evidence).sum(-1) + self.priors
+        return by_prototype.amax(-1) + residual
 
     def terms(self, x: Tensor) -> Tensor:
-        k = self.frequencies.shape[2]
-        each = self._fits(x[:, :k]) + (self.priors - self.bias[:, None])[..., None] / k
-        best = each.sum(3, keepdim=True).argmax(2, keepdim=True)
-        return torch.cat([each.take_along_dim(best, 2).squeeze(2).mT, x[:, k:].diag_embed()], 1)
-
-    def _fits(self, evidence: Tensor) -> Tensor:
-        """(..., classes, prototypes, k)"""
-        t = self.frequencies
-        return torch.lerp(1 - t, t, evidence[..., None, None, :].contiguous()).log()
-
-
-def count_prototypes(model: ConceptModel, training: TrainingRows) -> None:
-    """Each class's commonest patterns of concepts, each averaged with the rows nearest to it."""
-    _, c, y = training
-    head = cast(EvidenceHead, model.head)
-    classes, prototypes, _ = head.frequencies.shape
-    head.priors.fill_(UNSEEN_CLASS)
-    for label in y.unique().tolist():
-        own = c[y == label].cpu()
-        patterns, counts = own.nan_to_num(0.5).unique(dim=0, return_counts=True)
-        common = patterns[counts.argsort(descending=True, stable=True)[:prototypes]]
-        nearest = torch.cdist(own.nan_to_num(0.5), common, p=1).argmin(1)
-        for slot in range(prototypes):  # spare ones repeat the others
-            rows = own[nearest == slot % len(common)]
-            t = (rows.nansum(0) + SMOOTHING) / ((~rows.isnan()).sum(0) + 2 * SMOOTHING)
-            head.frequencies[label, slot] = t.clamp(1e-6, 1 - 1e-6)  # within float32's reach
-            head.priors[label, slot] = torch.tensor(classes * len(rows) / len(y)).log()
-
-
-def fit_familiarity(model: ConceptModel, rows: TrainingRows) -> None:
-    """A fifth of the rows set the threshold, since rows that were fitted look too familiar."""
-    features = rows.features()
-    gate = cast(Familiarity, model.get_submodule("bottleneck.familiarity"))
-    order = torch.randperm(len(features))[:FITTED_ROWS].to(features.device)
-    held, fitted = features[order].tensor_split([max(1, len(order) // 5)])
-    gate.centre.copy_(fitted.mean(0))
-    _, lengths, axes = torch.linalg.svd((fitted - gate.centre).cpu(), full_matrices=False)
-    variances, count = torch.zeros(len(gate.precisions)), min(len(lengths), len(gate.precisions))
-    variances[:count], gate.axes[:, :count] = lengths[:count].square(), axes[:count].T
-    gate.precisions.copy_(1 / (variances + 0.01 * variances.mean() + 1e-12))
-    gate.precisions /= gate.distance(held).quantile(FAMILIAR).clamp(min=1e-12)
+        """Return each concept's term, and then each residual's: (rows, k + classes, classes)."""
+        evidence, residual = x.tensor_split([self.k], -1)
+        log_w = self.priors - self.bias[:, None]
+        by_prototype = self.agreement(evidence) + log_w[..., None] / self.k
+        best = by_prototype.sum(3, keepdim=True).argmax(2, keepdim=True)
+        by_concept = by_prototype.take_along_dim(best, 2).squeeze(2).mT
+        return torch.cat([by_concept, residual.diag_embed()], 1)
 
 
 class BenignCEM(ConceptModel):
+    bottleneck: BenignBottleneck
+    head: EvidenceHead
+
     def without_residual(self) -> Self:
+        """Return a copy that predicts from its concepts alone."""
         alone = copy.deepcopy(self)
-        cast(BenignBottleneck, alone.bottleneck).switch_off()
+        alone.bottleneck.zero_the_residual()
         return alone
 
 
+def count_prototypes(model: BenignCEM, rows: TrainingRows) -> None:
+    """Set t and w from each class's commonest concept patterns, and the rows nearest to each."""
+    head = model.head
+    classes, prototypes, _ = head.frequencies.shape
+    head.priors.fill_(UNSEEN_CLASS)
+    for label in rows.y.unique().tolist():
+        c = rows.c[rows.y == label].cpu()
+        patterns, counts = c.nan_to_num(0.5).unique(dim=0, return_counts=True)
+        commonest = patterns[counts.argsort(descending=True, stable=True)[:prototypes]]
+        nearest = torch.cdist(c.nan_to_num(0.5), commonest, p=1).argmin(1)
+        for prototype in range(prototypes):  # spare ones repeat the others
+            members = c[nearest == prototype % len(commonest)]
+            t = (members.nansum(0) + SMOOTHING) / ((~members.isnan()).sum(0) + 2 * SMOOTHING)
+            head.frequencies[label, prototype] = t.clamp(1e-6, 1 - 1e-6)  # within float32's reach
+            head.priors[label, prototype] = torch.tensor(classes * len(members) / len(rows.y)).log()
+
+
+def fit_familiarity(model: BenignCEM, rows: TrainingRows) -> None:
+    """Fit a Gaussian to the training features, and set the distance at which the residual shrinks.
+
+    A fifth of the rows are held out to set it, since rows that were fitted look too familiar.
+    """
+    gate = model.bottleneck.familiarity
+    features = rows.features()
+    sample = features[torch.randperm(len(features))[:FITTED_ROWS].to(features.device)]
+    held_out, fitted = sample.tensor_split([max(1, len(sample) // 5)])
+
+    gate.centre.copy_(fitted.mean(0))
+    _, lengths, axes = torch.linalg.svd((fitted - gate.centre).cpu(), full_matrices=False)
+    rank = min(len(lengths), len(gate.precisions))
+    gate.axes[:, :rank] = axes[:rank].T
+    variances = torch.zeros(len(gate.precisions))
+    variances[:rank] = lengths[:rank].square()
+    gate.precisions.copy_(1 / (variances + 0.01 * variances.mean() + 1e-12))
+
+    threshold = gate.distance(held_out).quantile(FAMILIAR_SHARE)
+    gate.precisions /= threshold.clamp(min=1e-12)
+
+
+# The concepts are learned first, then how to weigh them, and only then the residual.
 STAGES = (
     Stage(learns=("encoder", "bottleneck.project"), task_loss=False),
     count_prototypes,
@@ -182,8 +206,8 @@ RECIPES["benign-cem"] = Recipe(
     "BenignCEM",
     BenignBottleneck,
     STAGES,
-    EvidenceHead,
-    BenignCEM,
+    head=EvidenceHead,
+    model=BenignCEM,
     options=OPTIONS,
     colour="#0033DD",
     marker="*",

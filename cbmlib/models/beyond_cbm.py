@@ -29,10 +29,12 @@ class ProbedBottleneck(Bottleneck):
         z = self.project(features).relu()
         logits = self.probe(z)
         nothing = z.new_zeros(*logits.shape, 0)
-        return Code(logits, nothing, nothing, nothing, z, aligned=logits[..., None])
+        return Code(logits, nothing, nothing, nothing, side=z, aligned=logits[..., None])
 
 
 class EditingModel(ConceptModel):
+    """An intervention edits the features z until the probe reads the concepts in them."""
+
     bottleneck: ProbedBottleneck
 
     def head_input(
@@ -43,31 +45,38 @@ class EditingModel(ConceptModel):
             return code.side
         z = code.side[0].detach()
         concepts = concepts.to(z.dtype).expand_as(code.logits)
-        weights = without_blanks(concepts, mask).to(z.dtype)
-        return (z + self._edit(z, concepts.nan_to_num(), weights))[None]
+        is_set = without_blanks(concepts, mask).to(z.dtype)
+        return (z + self._edit(z, concepts.nan_to_num(), is_set))[None]
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def _edit(self, z: Tensor, concepts: Tensor, mask: Tensor) -> Tensor:
-        """The small change to each row of `z` after which the probe reads the concepts."""
-        concepts, mask = concepts.clone(), mask.clone()  # autograd refuses inference tensors
+        """Return the small change to each row of `z` after which the probe reads the concepts.
+
+        Adam minimises the change's length plus the probe's cross entropy under the mask. Each row
+        stops by itself, once its loss no longer falls.
+        """
+        concepts = concepts.clone()  # autograd refuses inference tensors
+        mask = mask.clone()
         change = torch.zeros(z.shape, device=z.device, requires_grad=True)
         optimiser = torch.optim.Adam([change], lr=EDIT_RATE)
         tolerance = CONCEPT_PULL * (1e-4 if self.training else 1e-6)
-        kept, kept_loss = torch.zeros_like(change), torch.full_like(z[:, 0], torch.inf)
-        improving = torch.ones_like(kept_loss, dtype=torch.bool)
+        best_change = torch.zeros_like(change)
+        last_loss = torch.full_like(z[:, 0], torch.inf)
+        is_improving = torch.ones_like(last_loss, dtype=torch.bool)
         for _ in range(EDIT_STEPS + 1):
             errors = functional.binary_cross_entropy_with_logits(
                 self.bottleneck.probe(z + change), concepts, reduction="none"
             )
             loss = change.norm(dim=1) / (2 * UNITS) + CONCEPT_PULL * (mask * errors).mean(1)
-            improving = improving & (kept_loss - loss.detach() >= tolerance)
-            if z.is_cpu and not improving.any():  # asking would make a GPU wait
+            is_improving &= last_loss - loss.detach() >= tolerance
+            if z.is_cpu and not is_improving.any():  # asking would make a GPU wait
                 break
-            kept, kept_loss = torch.where(improving[:, None], change.detach(), kept), loss.detach()
+            best_change = torch.where(is_improving[:, None], change.detach(), best_change)
+            last_loss = loss.detach()
             (change.grad,) = torch.autograd.grad(loss.sum(), change)
             optimiser.step()
-        return kept
+        return best_change
 
 
 def hidden_layer_head(width: int, spec: Spec) -> nn.Module:
@@ -75,7 +84,7 @@ def hidden_layer_head(width: int, spec: Spec) -> nn.Module:
 
 
 def random_half(code: Code, settings: Settings) -> Tensor:
-    """For each row, a mask over half of the concepts."""
+    """Draw a mask over half of the concepts, for each row."""
     return torch.rand_like(code.logits).argsort(1) < code.logits.shape[1] / 2
 
 
@@ -106,5 +115,10 @@ STAGES = (
 )
 
 RECIPES["beyond-cbm"] = Recipe(
-    "BeyondCBM", ProbedBottleneck, STAGES, hidden_layer_head, EditingModel, colour="#56B4E9"
+    "BeyondCBM",
+    ProbedBottleneck,
+    STAGES,
+    head=hidden_layer_head,
+    model=EditingModel,
+    colour="#56B4E9",
 )

@@ -6,7 +6,6 @@ a concept loss.
 """
 
 from functools import partial
-from typing import cast
 
 import numpy as np
 import torch
@@ -23,8 +22,10 @@ from cbmlib.models.recipes import (
     head_with_dropout,
 )
 
-SMALL_SIDE, LARGE_SIDE = 50, 500  # k' of the Hybrid CBMs: Espinosa Zarlenga, Appendix B.2
-FIXED_LOGIT = 5.0  # likewise
+# From Espinosa Zarlenga, Appendix B.2: k' of the two Hybrid CBMs, and the logit of an intervention.
+SMALL_SIDE = 50
+LARGE_SIDE = 500
+FIXED_LOGIT = 5.0
 
 
 class ScalarBottleneck(Bottleneck):
@@ -32,15 +33,18 @@ class ScalarBottleneck(Bottleneck):
 
     def __init__(self, spec: Spec, rounded: bool = False, side: int = 0) -> None:
         super().__init__()
-        self.concepts, self.rounded = spec.concepts, rounded
+        self.concepts = spec.concepts
+        self.rounded = rounded
         self.project = nn.Linear(spec.features, spec.concepts + side)
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         logits, side = self.project(features).tensor_split([self.concepts], dim=1)
         logits = self.competing(logits)
         values = (self.decided(logits) >= 0).to(logits.dtype) if self.rounded else logits.sigmoid()
-        on, off = logits.new_ones(1), logits.new_zeros(1)
-        return Code(logits, values[..., None], on, off, side.sigmoid() if side.numel() else None)
+        on = logits.new_ones(1)
+        off = logits.new_zeros(1)
+        side_units = side.sigmoid() if side.numel() else None
+        return Code(logits, values[..., None], on, off, side=side_units)
 
 
 class ScoreBottleneck(Bottleneck):
@@ -53,11 +57,14 @@ class ScoreBottleneck(Bottleneck):
         self.register_buffer("states", _fixed_states(spec.concepts))
 
     def code(self, scores: Tensor, side: Tensor | None = None) -> Code:
+        """Return the `Code` in which each concept is represented by its score (rows, k)."""
         off, on = self.states
-        return Code(scores, scores[..., None], on, off, side)
+        return Code(scores, scores[..., None], on, off, side=side)
 
 
 class LogitBottleneck(ScoreBottleneck):
+    """The head reads each concept's logit."""
+
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.project = nn.Linear(spec.features, spec.concepts)
@@ -67,17 +74,22 @@ class LogitBottleneck(ScoreBottleneck):
 
 
 def fit_states(model: ConceptModel, rows: TrainingRows) -> None:
-    """Each score's 5th and 95th training percentile; or -5 and +5, if training intervenes."""
-    bottleneck, settings = cast(ScoreBottleneck, model.bottleneck), model.spec.settings
+    """Set off and on to each score's 5th and 95th percentile, or to -5 and +5.
+
+    They are fixed if the settings say so, or if training itself intervenes.
+    """
+    settings = model.spec.settings
     if settings.fixed_logits or settings.lint_weight or settings.use_randint:
-        bottleneck.states.copy_(_fixed_states(model.spec.concepts))
+        states = _fixed_states(model.spec.concepts)
     else:
         features = rows.features()
-        scores = bottleneck(features, features, False).logits.cpu().numpy()
-        bottleneck.states.copy_(torch.from_numpy(np.percentile(scores, [5, 95], axis=0))[..., None])
+        scores = model.bottleneck(features, features, False).logits.cpu().numpy()
+        states = torch.from_numpy(np.percentile(scores, [5, 95], axis=0))[..., None]
+    model.get_buffer("bottleneck.states").copy_(states)
 
 
 def _fixed_states(concepts: int) -> Tensor:
+    """Return the states (2, concepts, 1) in which off is -5 and on is +5."""
     return torch.tensor([-FIXED_LOGIT, FIXED_LOGIT]).view(2, 1, 1).repeat(1, concepts, 1)
 
 
@@ -89,7 +101,9 @@ class OnTrueConcepts(Stage):
 
 
 # Its validation accuracy soon reaches the concepts' ceiling, where only ties would pick an epoch.
-HEAD_ON_TRUTH = OnTrueConcepts(**vars(head_alone(stops_early=False)))
+HEAD_ON_TRUTH = OnTrueConcepts(
+    learns=("head",), concept_loss=False, learning_rate=0.01, stops_early=False
+)
 _large_hybrid = partial(ScalarBottleneck, side=LARGE_SIDE)
 
 RECIPES["black-box"] = Recipe(

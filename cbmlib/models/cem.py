@@ -13,7 +13,8 @@ class EmbeddingBottleneck(Bottleneck):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.concepts, m = spec.concepts, spec.settings.embedding_size
+        self.concepts = spec.concepts
+        m = spec.settings.embedding_size
         self.project = nn.Linear(spec.features, spec.concepts * 2 * m)
         self.score = nn.Linear(2 * m, 1)  # shared by all concepts
 

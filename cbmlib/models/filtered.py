@@ -1,7 +1,5 @@
 """A control for intervention curves: a black box that rules out contradicted classes."""
 
-from typing import cast
-
 import torch
 from torch import Tensor, nn
 
@@ -24,11 +22,13 @@ class FilterBottleneck(Bottleneck):
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         unknown = features.new_zeros(len(features), self.concepts, 2)
         on, off = torch.eye(2, device=features.device, dtype=features.dtype)
-        return Code(unknown[..., 0], unknown, on, off, self.project(features).sigmoid())
+        return Code(unknown[..., 0], unknown, on, off, side=self.project(features).sigmoid())
 
 
 class FilteredHead(nn.Module):
-    never_seen: Tensor
+    """The black box's head, less a large penalty for each known state that contradicts a class."""
+
+    never_seen: Tensor  # (2 k, classes): whether each concept's on, then off, contradicts the class
 
     def __init__(self, width: int, spec: Spec) -> None:
         super().__init__()
@@ -41,18 +41,19 @@ class FilteredHead(nn.Module):
 
 
 def note_contradictions(model: ConceptModel, rows: TrainingRows) -> None:
-    """A state contradicts a class if no training row of the class has it, or leaves it blank."""
+    """Note the states that contradict a class: no training row of it has them, or a blank there."""
     _, c, y = rows
-    possible = torch.stack([c != 0, c != 1], 2).flatten(1).to(c.dtype)
-    seen = c.new_zeros(model.spec.classes, possible.shape[1]).index_add_(0, y, possible)
-    cast(FilteredHead, model.head).never_seen.copy_(seen.T == 0)
+    is_possible = torch.stack([c != 0, c != 1], 2).flatten(1)  # each concept's on, then its off
+    counts = c.new_zeros(model.spec.classes, 2 * model.spec.concepts)
+    counts.index_add_(0, y, is_possible.to(c.dtype))
+    model.get_buffer("head.never_seen").copy_(counts.T == 0)
 
 
 RECIPES["filtered-black-box"] = Recipe(
     "Filtered black box",
     FilterBottleneck,
     (note_contradictions,),
-    FilteredHead,
+    head=FilteredHead,
     starts_from="black-box",
     colour="#555555",
     marker="s",

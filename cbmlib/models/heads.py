@@ -18,18 +18,18 @@ class LinearHead(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """(classes, width)"""
+        """The weights (classes, width)."""
         return self.linear.weight
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.linear.bias)
 
     def terms(self, x: Tensor) -> Tensor:
-        """Each input's share of each logit: (rows, width, classes). Only a bias is left out."""
+        """Return each input's share of each logit (rows, width, classes), without the bias."""
         return x[..., None] * self.weight.T
 
     def ranking(self) -> tuple[Tensor, Tensor]:
-        """A weight (classes, width) and a bias, whose scores order the classes as the logits do."""
+        """Return a weight (classes, width) and a bias that order the classes as the logits do."""
         return self.weight, self.linear.bias
 
 
@@ -51,11 +51,11 @@ class PrototypeHead(nn.Module):
 
 
 def chosen_head(width: int, spec: Spec) -> nn.Module:
-    """The head that the settings ask for."""
+    """Build the head that the settings ask for."""
     kind = LinearHead if spec.settings.head == "linear" else PrototypeHead
     return kind(width, spec.classes)
 
 
 def squared_distances(x: Tensor, points: Tensor) -> Tensor:
-    """From each of `x` (..., width) to each of `points` (count, width)."""
+    """Return the squared distance from each of `x` (..., width) to each of `points` (n, width)."""
     return x.square().sum(-1, keepdim=True) - 2 * x @ points.T + points.square().sum(1)

@@ -11,7 +11,7 @@ CACHED_CELLS = 2**17  # of Gram matrices, that fit a processor's cache
 
 
 def cs_qmi(k: Tensor, q: Tensor) -> Tensor:
-    """Eq. 22: the information that two variables share, in nats, from their Gram matrices.
+    """Return Eq. 22: the information that two variables share, in nats, from their Gram matrices.
 
     Parameters
     ----------
@@ -31,7 +31,8 @@ def cs_qmi(k: Tensor, q: Tensor) -> Tensor:
     >>> bool(cs_qmi(a, b) < 0.1 < cs_qmi(a, a))
     True
     """
-    k_rows, q_rows = k.mean(-1), q.mean(-1)
+    k_rows = k.mean(-1)
+    q_rows = q.mean(-1)
     joint = (k * q).mean((-2, -1))
     marginals = k_rows.mean(-1) * q_rows.mean()
     cross = (k_rows * q_rows).mean(-1)
@@ -39,7 +40,7 @@ def cs_qmi(k: Tensor, q: Tensor) -> Tensor:
 
 
 def gram(x: Tensor, width: float, trimmed: bool = True) -> Tensor:
-    """The Gaussian kernel between each two rows of `x`.
+    """Return the Gaussian kernel between each two rows of `x`.
 
     Parameters
     ----------
@@ -65,59 +66,80 @@ def gram(x: Tensor, width: float, trimmed: bool = True) -> Tensor:
 
 
 def in_kernel_units(x: Tensor, width: float, trimmed: bool = True) -> Tensor:
-    """The centred rows over sigma."""
+    """Centre the rows of `x`, and divide them by the sigma that `gram` describes."""
     centred = x - x.mean(-2, keepdim=True)
     typical = 2 * centred.square().sum(-1).mean(-1)  # the mean squared distance between two rows
     if trimmed:
-        pairs = (x - x.roll(1, -2)).square().sum(-1).sort(-1).values
-        quarter = pairs.shape[-1] // 4
-        middle = pairs[..., quarter : pairs.shape[-1] - quarter].mean(-1)
-        typical = middle + SPREAD_SHARE * typical
+        to_neighbour = (x - x.roll(1, -2)).square().sum(-1).sort(-1).values
+        rows = x.shape[-2]
+        middle_half = to_neighbour[..., rows // 4 : rows - rows // 4]
+        typical = middle_half.mean(-1) + SPREAD_SHARE * typical
     return centred * (width**2 * (typical + 1e-12)).rsqrt()[..., None, None]
 
 
-def kernel(rows: Tensor, others: Tensor) -> Tensor:
-    """exp(-|a - b|^2 / 2), for each a of `rows` and each b of `others`."""
-    own, other = (part.square().sum(-1, keepdim=True) / 2 for part in (rows, others))
-    return (rows @ others.mT - own - other.mT).clamp(EXPONENT_FLOOR, 0).exp()
+def kernel(a: Tensor, b: Tensor) -> Tensor:
+    """Return exp(-|a_i - b_j|^2 / 2), for each row i of `a` and each row j of `b`."""
+    half_a = _half_square(a)
+    half_b = _half_square(b)
+    return (a @ b.mT - half_a - half_b.mT).clamp(EXPONENT_FLOOR, 0).exp()
+
+
+def _half_square(x: Tensor) -> Tensor:
+    """Return half of each row's squared length, as a column."""
+    return x.square().sum(-1, keepdim=True) / 2
 
 
 def fused_cs_qmi(x: Tensor, q: Tensor, width: float) -> Tensor:
-    """`cs_qmi(gram(x, width), q)` for `x` of shape (count, rows, d). `q` gets no gradient.
+    """Return `cs_qmi(gram(x, width), q)`, faster, for `x` (count, rows, d). `q` gets no gradient.
 
     Autograd would keep several Gram matrices for every concept. Here a few at a time are made,
     summed and turned into the gradient while they are still in the processor's cache.
     """
-    return _Fused.apply(in_kernel_units(x, width), q)
+    return _FusedCsQmi.apply(in_kernel_units(x, width), q)
 
 
-class _Fused(torch.autograd.Function):
+class _FusedCsQmi(torch.autograd.Function):
+    """Eq. 22 and its gradient in one pass, for `x` in kernel units.
+
+    With K the Gram matrix of x, each of Eq. 22's three sums is S_t = sum_ij W_tij K_ij for some
+    weights W_t that depend on Q alone. So
+
+        I = log S_joint + log S_marginal - 2 log S_cross + log mean(Q)
+        G_ij = dI / d(log K_ij) = K_ij sum_t power_t W_tij / S_t, with the powers 1, 1 and -2
+        dI / dx_i = 2 sum_j G_ij (x_j - x_i)
+    """
+
     @staticmethod
     def forward(context: Any, x: Tensor, q: Tensor) -> Tensor:
-        # Eq. 22's three sums are the products of a Gram matrix with these three, and it is
-        # log joint + log marginal - 2 log cross.
-        halves = q.mean(1) / 2
-        weights = torch.stack([q, torch.ones_like(q), halves + halves[:, None]]).flatten(1)
+        half_q_rows = q.mean(1) / 2
+        cross_weights = half_q_rows + half_q_rows[:, None]  # symmetric, so that G is too
+        weights = torch.stack([q, torch.ones_like(q), cross_weights]).flatten(1)
         powers = torch.ones_like(weights[:, 0])
-        powers[2:].fill_(-2)
-        # -|a - b|^2 / 2 = [a, 1, -|a|^2 / 2] . [b, -|b|^2 / 2, 1], so one product makes a matrix.
-        half_norm = -x.square().sum(2, keepdim=True) / 2
-        one = torch.ones_like(half_norm)
-        left, right = torch.cat([x, one, half_norm], 2), torch.cat([x, half_norm, one], 2)
+        powers[2:].fill_(-2)  # in place, since a GPU would wait for a copy
+
+        # -|a - b|^2 / 2 = [a, 1, -|a|^2 / 2] . [b, -|b|^2 / 2, 1], so one product gives log K.
+        minus_half_square = -_half_square(x)
+        one = torch.ones_like(minus_half_square)
+        left = torch.cat([x, one, minus_half_square], 2)
+        right = torch.cat([x, minus_half_square, one], 2)
 
         at_once = max(1, CACHED_CELLS // q.numel()) if x.is_cpu else len(x)
-        sums, pulls = [], []
+        sums = []
+        g_times_left = []
         for a, b in zip(left.split(at_once), right.split(at_once), strict=True):
             k = (a @ b.mT).clamp_(EXPONENT_FLOOR, 0).exp_()
-            sums.append(k.flatten(1) @ weights.T)
-            by_exponent = k.mul_(((powers / sums[-1]) @ weights).view_as(k))
-            pulls.append(by_exponent @ a)
-        # Row i's gradient is twice the sum over j of by_exponent_ij (x_j - x_i).
-        toward_others, total, _ = torch.cat(pulls).split([x.shape[2], 1, 1], dim=2)
-        context.save_for_backward(2 * (toward_others - total * x))
+            s = k.flatten(1) @ weights.T
+            g = k.mul_(((powers / s) @ weights).view_as(k))
+            sums.append(s)
+            g_times_left.append(g @ a)
+
+        # `left` begins with x and 1, so these are sum_j G_ij x_j and sum_j G_ij.
+        g_times_x, g_rows, _ = torch.cat(g_times_left).split([x.shape[2], 1, 1], dim=2)
+        context.save_for_backward(2 * (g_times_x - g_rows * x))
         return torch.cat(sums).log() @ powers + q.mean().log()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, incoming: Tensor) -> tuple[Tensor, None]:
-        return context.saved_tensors[0] * incoming[:, None, None], None
+    def backward(context: Any, output_gradient: Tensor) -> tuple[Tensor, None]:
+        (gradient,) = context.saved_tensors
+        return gradient * output_gradient[:, None, None], None

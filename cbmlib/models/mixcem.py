@@ -20,13 +20,14 @@ class Embeddings(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        k, m = spec.concepts, spec.settings.embedding_size
+        k = spec.concepts
+        m = spec.settings.embedding_size
         self.project = nn.Linear(spec.features, k * 2 * m)
         self.constants = nn.Parameter(torch.randn(k, 2 * m, 1))  # on, then off
         self.scorers = PerConcept(k, 2 * m, 1)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The constants (k, 2 m), the residuals (rows, k, 2 m) and the scores (rows, k)."""
+        """Return the constants (k, 2 m), the residuals (rows, k, 2 m) and the scores (rows, k)."""
         constants = self.constants.squeeze(2)
         residuals = functional.leaky_relu(self.project(features)).unflatten(1, constants.shape)
         return constants, residuals, self.scorers(constants + residuals).squeeze(2)
@@ -49,8 +50,9 @@ class MixtureBottleneck(Bottleneck):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.kept = 1 - spec.settings.residual_dropout
-        self.embeddings, self.calibration = Embeddings(spec), Calibration(spec.concepts)
+        self.keep_chance = 1 - spec.settings.residual_dropout
+        self.embeddings = Embeddings(spec)
+        self.calibration = Calibration(spec.concepts)
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         constants, residuals, scores = self.embeddings(features)
@@ -58,7 +60,7 @@ class MixtureBottleneck(Bottleneck):
         p = logits.sigmoid()
         certainty = 1 - (functional.softplus(logits) - p * logits) / math.log(2)  # 1 - H(p)
         # Both heads are affine, so the mean logit over all draws is the logit of the mean draw.
-        kept = torch.rand_like(p) < self.kept if training else self.kept
+        kept = torch.rand_like(p) < self.keep_chance if training else self.keep_chance
         on, off = (constants + (kept * certainty)[..., None] * residuals).chunk(2, dim=2)
         mixed = torch.lerp(off, on, p[..., None])  # p * on + (1 - p) * off
         return Code(logits, mixed, on, off, aligned=p[..., None], residual=residuals)
@@ -81,6 +83,7 @@ class ByConceptGroup(Stage):
 JOINTLY = ByConceptGroup(
     learns=("encoder", "bottleneck.embeddings", "head"), loss=prior_loss, interventions=randint
 )
+# The same losses once more, on the validation rows.
 CALIBRATING = replace(
     JOINTLY, learns=("bottleneck.calibration",), rows="val", epochs=30, stops_early=False
 )

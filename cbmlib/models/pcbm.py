@@ -19,21 +19,23 @@ class PostHocBottleneck(ScoreBottleneck):
     """The black box's last hidden layer, read through one SVM per concept.
 
     A score is in units of the SVM's margin. A distance would be in the layer's own units, where an
-    intervention with 5 means nothing in particular. With `residual`, the head reads the layer too.
+    intervention with 5 means nothing in particular. A residual PCBM's head reads the layer too.
     """
 
-    def __init__(self, spec: Spec, residual: bool = False) -> None:
+    def __init__(self, spec: Spec, has_residual: bool = False) -> None:
         super().__init__(spec)
-        units, self.residual = spec.concepts + LARGE_SIDE, residual
+        self.has_residual = has_residual
+        units = spec.concepts + LARGE_SIDE
         self.project = nn.Linear(spec.features, units)  # takes the black box's weights, by name
         self.margins = nn.Linear(units, spec.concepts)
 
     def hidden(self, features: Tensor) -> Tensor:
+        """Return the black box's last hidden layer."""
         return self.project(features).sigmoid()
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
         hidden = self.hidden(features)
-        code = self.code(self.margins(hidden), hidden if self.residual else None)
+        code = self.code(self.margins(hidden), hidden if self.has_residual else None)
         return replace(code, aligned=code.predicted[0])  # which tells an audit that it is derived
 
 
@@ -49,6 +51,7 @@ class PostHocHead(LinearHead):
         return torch.cat([self.linear.weight, self.residual], 1)
 
     def ranking(self) -> tuple[Tensor, Tensor]:
+        """Return a linear head's ranking. Only a head that defines its own gets the fast curves."""
         return self.weight, self.linear.bias
 
 
@@ -56,45 +59,51 @@ def elastic_net(model: ConceptModel, code: Code, batch: Batch, strength: float) 
     """Return the penalty, per weight, that keeps the concepts' weights sparse in training."""
     if not model.training:
         return batch.c.new_zeros(())
-    weight = cast(PostHocHead, model.head).linear.weight
+    weight = model.get_parameter("head.linear.weight")
     return strength * (0.99 * weight.abs().sum() + 0.01 * weight.norm()) / weight.numel()
 
 
 def fit_svms(model: ConceptModel, rows: TrainingRows) -> None:
+    """Fit one SVM for each concept to the black box's hidden layer."""
     bottleneck = cast(PostHocBottleneck, model.bottleneck)
     weight, bias = linear_svms(bottleneck.hidden(rows.features()), rows.c)
     bottleneck.margins.load_state_dict({"weight": weight, "bias": bias})
 
 
 def linear_svms(x: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights (k, d) and biases (k,), whose scores are -1 and 1 on the margins.
+    """Return weights w (k, d) and biases b (k,), whose scores are -1 and 1 on the margins.
 
-    The objective is that of scikit-learn's LinearSVC with C = 1 and a free intercept. LinearSVC
-    takes the concepts one by one, and needs minutes for CUB's where this needs seconds.
+    Each concept's minimise |w|^2 / 2 + sum max(0, 1 - s (w . x + b))^2, over the rows where its
+    sign s is known. That is scikit-learn's LinearSVC with C = 1 and a free intercept, which takes
+    the concepts one by one, and needs minutes for CUB's where this needs seconds.
     """
-    x, signs = x.cpu().float(), 2 * c.cpu().float().nan_to_num(0.5) - 1  # 0 if blank
+    x = x.cpu().float()
+    signs = 2 * c.cpu().float().nan_to_num(0.5) - 1  # 0 if blank
     centre = x.mean(0)
+
+    # It is solved in coordinates where the first Hessian is the identity, so few steps suffice.
     centred = (x - centre).double()
-    # Solved in coordinates where the first Hessian is the identity, so that few steps suffice.
     curvature, axes = torch.linalg.eigh(torch.eye(x.shape[1]) + 2 * centred.T @ centred)
     basis = (axes * curvature.rsqrt()).float()
-    whitened, bias_unit = (x - centre) @ basis, (2 * len(x)) ** -0.5
-    weights = torch.zeros(x.shape[1], c.shape[1], requires_grad=True)
-    bias = torch.zeros(c.shape[1], requires_grad=True)
+    whitened = (x - centre) @ basis
+    bias_unit = (2 * len(x)) ** -0.5
+    w = torch.zeros(x.shape[1], c.shape[1], requires_grad=True)
+    b = torch.zeros(c.shape[1], requires_grad=True)
     optimiser = torch.optim.LBFGS(
-        [weights, bias], max_iter=SVM_STEPS, history_size=20, line_search_fn="strong_wolfe"
+        [w, b], max_iter=SVM_STEPS, history_size=20, line_search_fn="strong_wolfe"
     )
 
     def objective() -> Tensor:
         optimiser.zero_grad()
-        shortfall = (signs.abs() - signs * (whitened @ weights + bias_unit * bias)).relu()
-        value = (basis @ weights).square().sum() / 2 + shortfall.square().sum()
-        value.backward()
-        return value
+        scores = whitened @ w + bias_unit * b
+        shortfall = (signs.abs() - signs * scores).relu()
+        loss = (basis @ w).square().sum() / 2 + shortfall.square().sum()
+        loss.backward()
+        return loss
 
     optimiser.step(objective)
-    weight = (basis @ weights.detach()).T
-    return weight, bias_unit * bias.detach() - weight @ centre
+    weight = (basis @ w.detach()).T
+    return weight, bias_unit * b.detach() - weight @ centre
 
 
 RECIPES["pcbm"] = Recipe(
@@ -105,7 +114,7 @@ RECIPES["pcbm"] = Recipe(
         fit_states,
         head_with_dropout(loss=partial(elastic_net, strength=1e-3)),
     ),
-    PostHocHead,
+    head=PostHocHead,
     starts_from="black-box",
     colour="#DDAA33",
     marker="<",
@@ -113,9 +122,9 @@ RECIPES["pcbm"] = Recipe(
 )
 RECIPES["residual-pcbm"] = Recipe(
     "Residual PCBM",
-    partial(PostHocBottleneck, residual=True),
+    partial(PostHocBottleneck, has_residual=True),
     (fit_states, head_with_dropout(loss=partial(elastic_net, strength=0.1))),
-    PostHocHead,
+    head=PostHocHead,
     starts_from="pcbm",
     colour="#882255",
     marker=">",

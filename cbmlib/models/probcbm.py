@@ -19,7 +19,8 @@ class ProbabilisticBottleneck(Bottleneck):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        k, m = spec.concepts, spec.settings.embedding_size
+        k = spec.concepts
+        m = spec.settings.embedding_size
         self.samples = spec.settings.samples
         self.stem = nn.Sequential(nn.Linear(spec.features, k * m), nn.BatchNorm1d(k * m))
         self.maps = PerConcept(k, m, 3 * m)  # on a pooled vector, attention pooling is the average
@@ -32,7 +33,8 @@ class ProbabilisticBottleneck(Bottleneck):
         direct, gated, log_variance = self.maps(self.stem(features).relu()).chunk(3, dim=2)
         normed = functional.layer_norm(direct + gated.sigmoid(), direct.shape[2:])
         mean = functional.normalize(normed * self.norm_weight + self.norm_bias, dim=2)
-        draws, penalty = mean[None], mean.new_zeros(())  # (samples, rows, k, m)
+        draws = mean[None]  # (samples, rows, k, m)
+        penalty = mean.new_zeros(())
         if training:
             log_variance = log_variance.clamp(max=10)
             noise = torch.randn_like(mean.expand(self.samples, -1, -1, -1))
@@ -42,7 +44,9 @@ class ProbabilisticBottleneck(Bottleneck):
         off, on = functional.normalize(self.anchors, dim=2)
         scores = self.sharpness * ((draws - off).norm(dim=3) - (draws - on).norm(dim=3))
         # The logit of the mean probability over the draws.
-        log_on, log_off = (functional.logsigmoid(s).logsumexp(0) for s in (scores, -scores))
+        log_on, log_off = (
+            functional.logsigmoid(signed).logsumexp(0) for signed in (scores, -scores)
+        )
         return Code(log_on - log_off, draws, on, off, penalty=penalty)
 
 
@@ -60,13 +64,15 @@ class ClassEmbeddingHead(nn.Module):
         return -self.sharpness * squared.clamp(min=1e-10).sqrt()
 
     def ranking(self) -> tuple[Tensor, Tensor]:
-        vectors, sign = self.class_vectors, self.sharpness.sign()
+        """Return a weight and a bias, whose scores order the classes as the logits do."""
+        vectors = self.class_vectors
+        sign = self.sharpness.sign()
         bias = 2 * vectors @ self.project.bias - vectors.square().sum(1)
         return sign * 2 * vectors @ self.project.weight, sign * bias
 
 
 def all_or_none(code: Code, settings: Settings) -> Tensor:
-    """For each sample and row, an even chance of intervening on every concept."""
+    """Draw a mask that, for each sample and row, has an even chance of holding every concept."""
     return torch.rand_like(code.predicted[:, :, :1, 0]) < 0.5
 
 
@@ -74,7 +80,7 @@ RECIPES["probcbm"] = Recipe(
     "ProbCBM",
     ProbabilisticBottleneck,
     (CONCEPTS_FIRST, head_alone(interventions=all_or_none)),
-    ClassEmbeddingHead,
+    head=ClassEmbeddingHead,
     options=OPTIONS,
     colour="#CC79A7",
     marker="p",

@@ -58,7 +58,9 @@ class StaticBottleneck(Bottleneck):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        k, m, self.settings = spec.concepts, spec.settings.embedding_size, spec.settings
+        self.settings = spec.settings
+        k = spec.concepts
+        m = spec.settings.embedding_size
         self.project = nn.Linear(spec.features, k * m)  # f_psi_i, for all concepts at once
         # Off, then on. About unit length, so that m does not set the scale of the logits.
         self.codebook = nn.Parameter(torch.randn(2, k, m) / m**0.5)
@@ -69,9 +71,8 @@ class StaticBottleneck(Bottleneck):
         z = self.project(features).unflatten(1, on.shape)
         d_off, d_on = distances(z, off, on)
         logits = concept_logits(d_off, d_on, self.settings.temperature, noisy=training)
-        logits = self.competing(
-            logits
-        )  # this and `decided` leave the paper's yes/no concepts alone
+        # `competing` and `decided` are for categories, and leave the paper's concepts alone.
+        logits = self.competing(logits)
         static = choose_static(self.decided(logits), off, on, self.settings.straight_through)
         return z, logits, static
 
@@ -115,13 +116,16 @@ class BenignLeakageBottleneck(StaticBottleneck):
         off, on = (inject(state, z)[..., None] for state in self.codebook)
         penalty = self.compression(z, injected, inputs) if training else 0.0
         choice = (self.decided(logits) >= 0).to(z.dtype)[..., None]
-        return Code(logits, injected[..., None], on, off, None, penalty, choice, residual=z)
+        return Code(
+            logits, injected[..., None], on, off, penalty=penalty, aligned=choice, residual=z
+        )
 
     def compression(self, z: Tensor, injected: Tensor, inputs: Tensor) -> Tensor:
-        """What Eq. 12 and 13 add to the loss. f_phi(x) is the frozen input."""
-        settings, penalty = self.settings, z.new_zeros(())
+        """Return what Eq. 12 and 13 add to the loss. f_phi(x) is the frozen input."""
+        settings = self.settings
         width = settings.kernel_width
         source = gram(inputs.detach(), width)
+        penalty = z.new_zeros(())
         if settings.beta_cib:
             penalty = penalty + settings.beta_cib * concept_compression(z, source, width)
         if settings.beta_lib:

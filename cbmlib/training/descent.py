@@ -22,21 +22,28 @@ PLATEAU = 10  # epochs without a lower training loss, after which SGD's rate fal
 
 @dataclass
 class Progress:
+    """How far a stage has come, and its best epoch so far."""
+
     epochs: int = 0  # finished
-    best_epochs: int = 0
+    best_epoch: int = 0
     best_score: tuple[float, float] = (math.inf, math.inf)
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Descent:
-    """One stage of gradient descent, an epoch at a time."""
+    """One stage of gradient descent, an epoch at a time. `leaders` is as in `task_logits`."""
 
     def __init__(
         self, model: ConceptModel, stage: Stage, rows: Rows, leaders: Tensor | None = None
     ) -> None:
         settings = model.spec.settings
-        self.model, self.stage, self.rows, self.leaders = model, stage, rows, leaders
+        self.model = model
+        self.stage = stage
+        self.rows = rows
+        self.leaders = leaders
         self.concept_weights = rarity_weights(rows.c) if settings.weigh_by_rarity else None
+        self.progress = Progress()
+
         self.learners = nn.ModuleList(model.get_submodule(name) for name in stage.learns)
         if "encoder" in stage.learns:
             self.learners.append(model.backbone)
@@ -45,10 +52,9 @@ class Descent:
         rate = stage.learning_rate or settings.learning_rate
         self.optimiser = new_optimiser(self.learners, settings, rate)
         self.schedule = ReduceLROnPlateau(self.optimiser, patience=PLATEAU)
-        self.progress = Progress()
 
     def step(self, batch: Batch) -> Tensor:
-        """One update, and its loss. It reads no value back, so a GPU never waits for Python."""
+        """Make one update, and return its loss. It reads no value back, so a GPU never waits."""
         code = self.model.encode(batch.x)
         loss = total_loss(
             self.model,
@@ -64,44 +70,53 @@ class Descent:
         return loss.detach()
 
     def epoch(self, validation: Rows, on_step: Callable[[], object] = lambda: None) -> bool:
-        """Train for one epoch, and keep the weights if they are the best. False after the last."""
-        model, stage, progress, rows = self.model, self.stage, self.progress, len(self.rows.y)
-        settings = model.spec.settings
+        """Train for one epoch, note whether it is the best, and return whether another follows."""
+        settings = self.model.spec.settings
+        progress = self.progress
+        row_count = len(self.rows.y)
         # Equal batches of two rows or more: a tiny last one would upset batch norm and the kernels.
-        batches = min(math.ceil(rows / settings.batch_size), rows // 2)
-        epochs = min(settings.epochs, stage.epochs or settings.epochs)
-        steps_left = (
-            min(settings.max_steps or math.inf, epochs * batches) - progress.epochs * batches
-        )
+        batches = min(math.ceil(row_count / settings.batch_size), row_count // 2)
+        steps_left = self._most_steps(batches) - progress.epochs * batches
 
-        model.eval()  # frozen parts use neither dropout nor batch statistics
-        model.training = True
+        self.model.eval()  # frozen parts use neither dropout nor batch statistics
+        self.model.training = True
         self.learners.train()
-        shuffled = self.rows.for_training(torch.randperm(rows), batches, int(steps_left))
         losses = []
-        for batch in shuffled:
+        for batch in self.rows.for_training(torch.randperm(row_count), batches, steps_left):
             losses.append(self.step(batch))
             on_step()
         if settings.optimiser == "sgd":
             self.schedule.step(torch.stack(losses).sum().item())
 
         progress.epochs += 1
-        score = validate(model, stage, validation, self.concept_weights)
-        if score < progress.best_score or settings.monitor == "last" or not stage.stops_early:
-            progress.best_score, progress.best_epochs = score, progress.epochs
-            progress.best_weights = {name: t.clone() for name, t in model.state_dict().items()}
-        return steps_left > batches and progress.epochs - progress.best_epochs < settings.patience
+        score = validate(self.model, self.stage, validation, self.concept_weights)
+        if score < progress.best_score or settings.monitor == "last" or not self.stage.stops_early:
+            progress.best_score = score
+            progress.best_epoch = progress.epochs
+            weights = self.model.state_dict()
+            progress.best_weights = {name: tensor.clone() for name, tensor in weights.items()}
+        return steps_left > batches and progress.epochs - progress.best_epoch < settings.patience
+
+    def _most_steps(self, batches: int) -> int:
+        """Return the steps that the settings and the stage allow, with `batches` in an epoch."""
+        settings = self.model.spec.settings
+        steps = batches * min(settings.epochs, self.stage.epochs or settings.epochs)
+        return min(steps, settings.max_steps or steps)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the next epoch depends on."""
-        parts = {
-            name: getattr(self, name).state_dict() for name in ("model", "optimiser", "schedule")
+        """Return all that the next epoch depends on."""
+        return {
+            "model": self.model.state_dict(),
+            "optimiser": self.optimiser.state_dict(),
+            "schedule": self.schedule.state_dict(),
+            "progress": vars(self.progress),
+            "random": random_state(self.model.device),
         }
-        return parts | {"progress": vars(self.progress), "random": random_state(self.model.device)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in ("model", "optimiser", "schedule"):
-            getattr(self, name).load_state_dict(state[name])
+        self.model.load_state_dict(state["model"])
+        self.optimiser.load_state_dict(state["optimiser"])
+        self.schedule.load_state_dict(state["schedule"])
         self.progress = Progress(**state["progress"])
         set_random_state(state["random"], self.model.device)
 
@@ -110,25 +125,27 @@ class Descent:
 def validate(
     model: ConceptModel, stage: Stage, rows: Rows, concept_weights: Tensor | None = None
 ) -> tuple[float, float]:
-    """The score that picks a stage's epoch. Lower is better.
+    """Return the score that picks a stage's epoch. Lower is better.
 
     It is the error rate and then the loss to break ties, or the reverse if the settings monitor
     the loss. The error adds those of the task and of the concepts, where the stage trains them.
-    The loss includes any L_int, and the error is measured without interventions.
+    The loss includes any L_int, and the error is measured without random interventions.
     """
     model.eval()
-    losses, errors = rows.c.new_zeros(()), rows.c.new_zeros(())
+    loss_sum = rows.c.new_zeros(())
+    error_sum = rows.c.new_zeros(())
     for batch in rows.in_order():
-        code, known = model.encode(batch.x), ~batch.c.isnan()
-        losses += len(batch.y) * total_loss(
-            model, stage, code, batch, concept_weights=concept_weights
-        )
+        x, c, y = batch
+        code = model.encode(x)
+        loss_sum += len(y) * total_loss(model, stage, code, batch, concept_weights=concept_weights)
         if stage.task_loss:
-            errors += (task_logits(model, stage, code, batch.c).argmax(1) != batch.y).sum()
+            error_sum += (task_logits(model, stage, code, c).argmax(1) != y).sum()
         if stage.concept_loss:
-            wrong = known & ((model.bottleneck.decided(code.logits) >= 0) != (batch.c >= 0.5))
-            errors += len(batch.y) * wrong.sum() / known.sum().clamp(min=1)
-    loss, error = losses.item() / len(rows.y), errors.item() / len(rows.y)
+            is_known = ~c.isnan()
+            is_wrong = (model.bottleneck.decided(code.logits) >= 0) != (c >= 0.5)
+            error_sum += len(y) * (is_known & is_wrong).sum() / is_known.sum().clamp(min=1)
+    loss = loss_sum.item() / len(rows.y)
+    error = error_sum.item() / len(rows.y)
     if not math.isfinite(loss):
         raise CbmlibError(
             f"Training {model.spec.recipe} diverged: the validation loss is {loss}. "

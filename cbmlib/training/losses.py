@@ -13,21 +13,21 @@ from cbmlib.models.information import fused_cs_qmi, gram
 
 
 def task_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """L_y: the cross entropy of the class logits (rows, classes)."""
+    """Return L_y: the cross entropy of the class logits (rows, classes)."""
     return functional.cross_entropy(logits, labels)
 
 
 def concept_loss(logits: Tensor, concepts: Tensor, weights: Tensor | None = None) -> Tensor:
-    """L_c, Eq. 6 of Li et al.: the mean binary cross entropy over the cells that are not blank."""
+    """Return L_c, Eq. 6 of Li et al.: the mean binary cross entropy of the cells that are known."""
     known = ~concepts.isnan()  # (rows, k)
-    each = functional.binary_cross_entropy_with_logits(
+    by_cell = functional.binary_cross_entropy_with_logits(
         logits, concepts.nan_to_num(), weights, reduction="none"
     )
-    return (known * each).sum() / known.sum().clamp(min=1)
+    return (known * by_cell).sum() / known.sum().clamp(min=1)
 
 
 def intervention_loss(model: Model, x: Any, concepts: Tensor, labels: Tensor) -> Tensor:
-    """L_int (Espinosa Zarlenga, section 5.1): the task loss after intervening on every concept.
+    """Return L_int (Espinosa Zarlenga, section 5.1): the task loss with every concept set.
 
     Parameters
     ----------
@@ -56,7 +56,7 @@ def intervention_loss(model: Model, x: Any, concepts: Tensor, labels: Tensor) ->
 
 
 def randint_mask(concepts: Tensor, chance: float = 0.25, by_row: bool = True) -> Tensor:
-    """RandInt (Espinosa Zarlenga et al., 2022): which concepts to intervene on in a training step.
+    """Draw the concepts to intervene on in a step of RandInt (Espinosa Zarlenga et al., 2022).
 
     Parameters
     ----------
@@ -80,7 +80,7 @@ def randint_mask(concepts: Tensor, chance: float = 0.25, by_row: bool = True) ->
 
 
 def cs_qmi_penalty(representation: Tensor, inputs: Tensor, width: float = 0.5) -> Tensor:
-    """What a representation keeps of its input: the second term of Eq. 12 and 13 of Li et al.
+    """Return what a representation keeps of its input, as in Eq. 12 and 13 of Li et al.
 
     Parameters
     ----------
@@ -104,8 +104,8 @@ def cs_qmi_penalty(representation: Tensor, inputs: Tensor, width: float = 0.5) -
     """
     z = plain(representation, "The representation")
     by_concept = z.transpose(0, 1) if z.dim() == 3 else z.reshape(1, len(z), -1)
-    source = gram(plain(inputs, "The inputs").detach().reshape(len(z), -1).to(z.dtype), width)
-    return fused_cs_qmi(by_concept, source, width).mean()
+    x = plain(inputs, "The inputs").detach().reshape(len(z), -1).to(z.dtype)
+    return fused_cs_qmi(by_concept, gram(x, width), width).mean()
 
 
 def total_loss(

@@ -33,13 +33,13 @@ def new_optimiser(learners: nn.Module, settings: Settings, rate: float) -> torch
         )
     if settings.optimiser == "adamw":
         return torch.optim.AdamW(learners.parameters(), rate, weight_decay=decay, fused=True)
-    rates = {
+    rate_by_parameter = {
         parameter: _scaled_rate(layer, rate)
         for layer in learners.modules()
         for parameter in layer.parameters(recurse=False)
     }
     by_rate = defaultdict(list)  # since each group of parameters costs a call in every step
-    for parameter, layer_rate in rates.items():
+    for parameter, layer_rate in rate_by_parameter.items():
         by_rate[layer_rate].append(parameter)
     groups = [{"params": group, "lr": layer_rate} for layer_rate, group in by_rate.items()]
     optimiser = torch.optim.AdamW(groups, betas=SCALED_BETAS, weight_decay=decay, fused=True)

@@ -24,12 +24,14 @@ TARGETS = {"constant batch": 0.8, "DataLoader": 2.0}  # the least that our rate 
 
 
 class Files(Dataset):
-    """As a plain training script reads its images."""
+    """The images as a plain training script reads them."""
 
     def __init__(self, rows: Split, size: int) -> None:
-        self.paths, self.c, self.y = cast(Images, rows.x).paths, rows.c, rows.y
-        steps = transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()
-        self.view = transforms.Compose([*steps, transforms.PILToTensor()])
+        self.paths = cast(Images, rows.x).paths
+        self.c = rows.c
+        self.y = rows.y
+        augment = transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()
+        self.view = transforms.Compose([*augment, transforms.PILToTensor()])
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -42,11 +44,13 @@ class Files(Dataset):
 def rates(
     data: ConceptData, settings: Settings, weights: Path | None, device: torch.device, rounds: int
 ) -> list[Row]:
-    """An epoch of the same steps from each source of images, in turn."""
+    """Time an epoch of the same steps from each source of images, in turn."""
     model = train("hybrid-cbm", data, settings.changed(max_steps=1), device=device, weights=weights)
     rows = rows_of(data["train"], model.spec.backbone, device)
-    descent, size = Descent(model.train(), Stage(), rows), min(settings.batch_size, len(rows.y))
-    steps, workers = len(rows.y) // size, min(8, cpu_count())
+    descent = Descent(model.train(), Stage(), rows)
+    size = min(settings.batch_size, len(rows.y))
+    steps = len(rows.y) // size
+    workers = min(8, cpu_count())
     loader = DataLoader(
         Files(data["train"], settings.image_size),
         size,
@@ -55,12 +59,12 @@ def rates(
         pin_memory=device.type == "cuda",
         persistent_workers=True,
     )
-    constant = Batch(*(own[:size].to(device) for own in (rows.x, rows.c, rows.y)))
+    constant = Batch(*(part[:size].to(device) for part in (rows.x, rows.c, rows.y)))
 
     def epoch(batches: Callable[[], Iterable[Any]]) -> Callable[[], None]:
         def run() -> None:
             for batch in islice(batches(), steps):
-                loss = descent.step(Batch(*(own.to(device, non_blocking=True) for own in batch)))
+                loss = descent.step(Batch(*(part.to(device, non_blocking=True) for part in batch)))
             loss.item()  # waits for the card
 
         return run

@@ -18,24 +18,28 @@ from cbmlib.training.descent import Descent
 
 from .timing import Row, compared, in_turn
 
-CLASSES, BATCH, ROUNDS, STEPS = 200, 128, 15, 8
+CLASSES = 200
+BATCH = 128
+ROUNDS = 15
+STEPS = 8  # in each round
 SHAPES = ((2048, 112), (512, 112), (512, 22))  # features and concepts
 Call = Callable[[], object]
 
 
 def cem_steps() -> Iterator[Row]:
+    """Time our CEM's step against that of PyTorch Concepts."""
     for features, concepts in SHAPES:
-        batch = _batch(features, concepts)
+        batch = _random_batch(features, concepts)
         model = _model("cem", batch)
-        theirs, note = _pytorch_concepts(batch, _size(model))
+        theirs, note = _pytorch_concepts(batch, _parameter_count(model))
         times = in_turn({"ours": _our_step(model, batch), "theirs": theirs}, ROUNDS, STEPS)
         case = f"cem-step-{features}x{concepts}"
         yield compared(case, times["ours"], times["theirs"], "ms", 1.5, note)
 
 
 def fused_cs_qmi() -> Iterator[Row]:
-    """The fast form is kept only while it saves a fifth of a step."""
-    batch = _batch(*SHAPES[0])
+    """Time Eq. 22's two forms. The fast one is kept only while it saves a fifth of a step."""
+    batch = _random_batch(*SHAPES[0])
     step = _our_step(_model("static-cem-bl", batch), batch)
 
     def plain_step() -> None:
@@ -47,39 +51,48 @@ def fused_cs_qmi() -> Iterator[Row]:
     yield compared("fused-cs-qmi", times["fused"], times["plain"], "ms", 1.25, note)
 
 
-def _batch(features: int, concepts: int) -> Batch:
+def _random_batch(features: int, concepts: int) -> Batch:
     torch.manual_seed(0)
     c = (torch.rand(BATCH, concepts) < 0.2).float()
     return Batch(torch.randn(BATCH, features), c, torch.randint(CLASSES, [BATCH]))
 
 
 def _model(recipe: str, batch: Batch) -> ConceptModel:
-    names = ([*map(str, range(count))] for count in (batch.c.shape[1], CLASSES))
+    """Build an untrained model that fits the batch."""
     # At the usual rate the one batch is soon learned, and subnormal gradients slow every side.
     settings = Settings(standardise=False, learning_rate=1e-6)
-    return build(Spec(recipe, batch.x.shape[1], next(names), next(names), settings)).train()
+    spec = Spec(recipe, batch.x.shape[1], _names(batch.c.shape[1]), _names(CLASSES), settings)
+    return build(spec).train()
 
 
-def _size(model: torch.nn.Module) -> int:
+def _names(count: int) -> list[str]:
+    return [str(number) for number in range(count)]
+
+
+def _parameter_count(model: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
 def _our_step(model: ConceptModel, batch: Batch) -> Call:
-    (stage,) = RECIPES[model.spec.recipe].stages
+    """Return a function that trains the model for one step on the batch."""
+    (stage,) = RECIPES[model.spec.recipe].gradient_stages
     descent = Descent(model, stage, Rows(batch.x, torch.arange(BATCH), batch.c, batch.y))
     return lambda: descent.step(batch)
 
 
 def _pytorch_concepts(batch: Batch, our_size: int) -> tuple[Call, str]:
-    """Its CEM with the embedding size that comes nearest to our number of parameters.
+    """Return a step of PyTorch Concepts' CEM, and a note on the two models' sizes.
 
-    It gets the fused optimiser too, and does without the RandInt that our step includes.
+    Its embedding size comes nearest to our number of parameters. It gets the fused optimiser too,
+    and does without the RandInt that our step includes.
     """
     from torch_concepts import Annotations
     from torch_concepts.nn import ConceptEmbeddingModel
 
-    features, k = batch.x.shape[1], batch.c.shape[1]
-    names, size = [*map(str, range(k)), "y"], round(our_size / (k * (features + 1 + CLASSES)))
+    features = batch.x.shape[1]
+    k = batch.c.shape[1]
+    names = [*_names(k), "y"]
+    size = round(our_size / (k * (features + 1 + CLASSES)))
     annotations = Annotations(labels=names, cardinalities=[1] * k + [CLASSES])
     model = ConceptEmbeddingModel(features, annotations, ["y"], embedding_size=size).train()
     optimiser = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
@@ -91,5 +104,6 @@ def _pytorch_concepts(batch: Batch, our_size: int) -> tuple[Call, str]:
         (loss + functional.cross_entropy(classes, batch.y)).backward()
         optimiser.step()
 
-    note = f"parameters: ours {our_size:,}, theirs {_size(model):,} with embeddings of {size}"
+    their_size = _parameter_count(model)
+    note = f"parameters: ours {our_size:,}, theirs {their_size:,} with embeddings of {size}"
     return their_step, note
