@@ -4,6 +4,7 @@ import ast
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,16 +13,16 @@ from cbmlib.data import ConceptData
 from cbmlib.device import small_fits
 from cbmlib.environment import parse_seeds, progress
 from cbmlib.errors import CbmlibError, Note, require_known
-from cbmlib.features import frozen
 from cbmlib.interventions import intervention_curve
+from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, Settings
+from cbmlib.models.settings import LINT, split_lint  # noqa: F401
 from cbmlib.training import train
+from cbmlib.training.building import prepared
 from cbmlib.training.defaults import candidates
 from cbmlib.training.trainer import faults_of
 
-LINT = "+lint"  # ends the name of a model that is trained with L_int
 SMALL_LAYER = 10_000  # inputs times concepts
-LINT_WEIGHT = 5  # the second paper's choice for its Hybrid CBM and CEM
 
 
 class Choice(NamedTuple):
@@ -60,7 +61,7 @@ def tune(
     Parameters
     ----------
     model : str
-        A name in `RECIPES`. With "+lint" after it, L_int is added with the weight 5.
+        A name in `RECIPES`. With "+lint" after it, `lint_weight` is 5 unless it is given.
     data : ConceptData
     seeds : int or list of int
         A count, or the seeds themselves. Settings are judged by the mean over them of the
@@ -80,47 +81,60 @@ def tune(
     >>> model.spec.settings.lint_weight
     5.0
     """
-    recipe, seeds = recipe_of(model), parse_seeds(seeds)
-    stated = Settings(lint_weight=LINT_WEIGHT if model.endswith(LINT) else 0).changed(**settings)
-    data = data if stated.backbone else frozen(data, device, stated.last_block)
-    tried = candidates(data, stated.stated())
-    weights = data.backbone.file if data.backbone and tried[0].backbone else None
-    responds, models = RECIPES[recipe].learns_concepts or tried[0].lint_weight, {}
-    bar = progress(None, f"training {model}", total=len(tried) * len(seeds))
+    recipe = recipe_of(model)
+    seeds = parse_seeds(seeds)
+    stated = Settings(**settings).for_model(model)
+    data = prepared(data, stated, device)
+    weights = data.backbone.file if data.backbone and stated.backbone else None
+    tried = candidates(stated, data)
 
-    def score(own: Settings, seed: int) -> float:
-        with warnings.catch_warnings(action="ignore", category=Note):  # it may not win
-            models[own, seed] = train(recipe, data, own, seed=seed, device=device, weights=weights)
-        curve = intervention_curve(models[own, seed], data, split="val")
-        bar.update()
-        return (curve.area if responds else curve.points[0]).mean
-
-    def validate(trials: list[tuple[str, Settings]]) -> list[Any]:
-        return [np.mean([score(own, seed) for seed in seeds]) for _, own in trials]
-
-    x = data["train"].x
-    is_small = isinstance(x, np.ndarray) and x.shape[1] * len(data.concept_names) < SMALL_LAYER
-    with bar, small_fits() if is_small else nullcontext():
-        best = search({model: tried}, validate)[model].best
-    for fault in {fault: None for seed in seeds for fault in faults_of(models[best, seed], data)}:
+    models: dict[Settings, list[ConceptModel]] = {candidate: [] for candidate in tried}
+    scores: dict[Settings, list[float]] = {candidate: [] for candidate in tried}
+    with small_fits() if _is_small(data) else nullcontext():
+        for candidate, seed in progress(list(product(tried, seeds)), f"training {model}"):
+            with warnings.catch_warnings(action="ignore", category=Note):  # it may not win
+                trained = train(recipe, data, candidate, seed=seed, device=device, weights=weights)
+            models[candidate].append(trained)
+            scores[candidate].append(validation_score(trained, data).mean)
+    best = max(tried, key=lambda candidate: np.mean(scores[candidate]))  # the first, in a tie
+    faults = [fault for trained in models[best] for fault in faults_of(trained, data)]
+    for fault in dict.fromkeys(faults):
         warnings.warn(fault, Note, stacklevel=2)
-    return [models[best, seed] for seed in seeds]
+    return models[best]
+
+
+def validation_score(model: ConceptModel, data: ConceptData) -> Sample:
+    """Return the intervention AUC on the validation rows.
+
+    A model with neither a concept loss nor L_int is judged by its accuracy there instead.
+    """
+    curve = intervention_curve(model, data, split="val")
+    responds = RECIPES[model.spec.recipe].learns_concepts or model.spec.settings.lint_weight
+    return curve.area if responds else curve.points[0]
+
+
+def _is_small(data: ConceptData) -> bool:
+    """Say whether a model's layers on this data are so small that one thread is fastest."""
+    x = data["train"].x
+    return isinstance(x, np.ndarray) and x.shape[1] * len(data.concept_names) < SMALL_LAYER
 
 
 def recipe_of(model: str) -> str:
-    return require_known("model", str(model).removesuffix(LINT), RECIPES)
+    """Return the name in `RECIPES` that a model's name starts with, or stop if there is none."""
+    recipe, _ = split_lint(model)
+    return require_known("model", recipe, RECIPES)
 
 
 def parse_settings(assignments: Sequence[str]) -> dict[str, Any]:
-    """Each is NAME=VALUE, and is checked."""
-    given = {}
+    """Turn texts of the form NAME=VALUE into checked settings, by name."""
+    values = {}
     for assignment in assignments:
         name, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals:
             raise CbmlibError(f"Cannot set {assignment!r}. Give NAME=VALUE, such as epochs=50.")
         try:
-            given[name] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+            values[name] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
         except (SyntaxError, ValueError):
-            given[name] = text
-    Settings(**given)
-    return given
+            values[name] = text
+    Settings(**values)  # stops at an unknown name or a bad value
+    return values

@@ -101,7 +101,7 @@ def test_a_careless_expert_names_another_state(sizes):
 
 
 def test_the_papers_datasets_keep_their_concepts_apart(sizes):
-    assert train("cem", replace(sizes, origin="cub"), BRIEF).spec.categories == {}
+    assert train("cem", replace(sizes, states_compete=False), BRIEF).spec.categories == {}
 
 
 def soft_scores(rows=2000):

@@ -14,6 +14,7 @@ from cbmlib import ConceptClassifier
 from cbmlib.data import ConceptData, Split, from_table
 from cbmlib.features import frozen
 from cbmlib.models import RECIPES, Settings, predict
+from cbmlib.models.settings import PAPERS
 from cbmlib.study import Study
 from cbmlib.training import train
 from cbmlib.training.defaults import completed
@@ -92,8 +93,7 @@ def test_a_study_learns(tmp_path):
 def test_what_a_user_states_is_kept():
     data = generated("embedding", SEED)
     with_epochs = Settings(epochs=7)
-    assert completed(with_epochs, data) == with_epochs
-    assert completed(Settings(), replace(data, origin="cub")) == Settings()
+    assert completed(with_epochs, data) == PAPERS.changed(epochs=7)
     stated = {"dropout": 0, "standardise": True, "optimiser": "sgd", "patience": 3, "samples": 2}
     assert completed(Settings(**stated), data).as_dict().items() >= stated.items()
 

@@ -13,7 +13,7 @@ import typer.main
 from examples import blocks, commands, run_commands, run_python
 
 from cbmlib.cli import app
-from cbmlib.models import RECIPES, Settings, settings
+from cbmlib.models import RECIPES, settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), ROOT / "data" / "README.md", *(ROOT / "docs").glob("*.md")])
@@ -98,7 +98,7 @@ def test_the_documented_defaults_are_the_real_ones():
     documented = re.findall(r"^\| `([a-z_]+)` \| `(.*?)` \|", text_of("reference.md"), re.MULTILINE)
     # Another test's recipe may have declared options too.
     shipped = set(settings.SHARED).union(*(recipe.options for recipe in RECIPES.values()))
-    defaults = Settings().as_dict()
+    defaults = settings.PAPERS.as_dict()
     assert dict(documented) == {name: repr(defaults[name]) for name in shipped}
 
 

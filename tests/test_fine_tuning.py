@@ -17,7 +17,6 @@ from cbmlib.backbones import cropped, random_boxes, random_views
 from cbmlib.data import ConceptData, Images, Split
 from cbmlib.data.backbone import Backbone
 from cbmlib.device import seeded
-from cbmlib.features import extract
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import RECIPES, Settings, load, predict, save
 from cbmlib.training import checkpoints, descent, train
@@ -173,7 +172,8 @@ def test_each_image_is_decoded_once_for_all_stages_and_epochs(colours, weights, 
     opened, open_image = [], Images.open
     monkeypatch.setattr(Images, "open", lambda *given: opened.append(1) or open_image(*given))
     monkeypatch.setattr("cbmlib.training.trainer.anchor_for", lambda *_: None)  # it predicts
-    train("hard-cbm", replace(colours, origin="test"), SETTINGS.changed(epochs=2), weights=weights)
+    monkeypatch.setattr("cbmlib.training.trainer.faults_of", lambda *_: [])  # likewise
+    train("hard-cbm", colours, SETTINGS.changed(epochs=2), weights=weights)
     assert len(opened) == len(colours["train"]) + len(colours["val"])
 
 
@@ -211,22 +211,6 @@ def test_views_are_cropped_and_half_of_them_mirrored():
     assert abs(span).min() < 100 < 180 < abs(span).max()
 
 
-def test_cached_views_follow_their_image(colours, weights, monkeypatch, tmp_path):
-    def training_rows(views, cache):
-        monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path / cache))
-        data = extract(colours, BACKBONE, 16, views=views, weights=weights)
-        assert len(data["test"]) == len(colours["test"])
-        return data["train"]
-
-    plain, rows = training_rows(0, "a"), training_rows(2, "a")
-    whole, first, second = np.split(rows.x, 3)
-    assert np.array_equal(whole, plain.x)
-    assert not np.allclose(first, whole) and not np.allclose(first, second)
-    assert np.array_equal(rows.y, np.tile(plain.y, 3))
-    assert np.array_equal(rows.x, training_rows(2, "b").x)
-    assert len(rows.hold_out(0.25)[1]) == 3 * 24  # an image's views stay together
-
-
 def test_the_cache_key_covers_images_and_weights(colours, weights, tmp_path):
     rows, other = colours["train"], tmp_path / "other"
     other.write_bytes(weights.read_bytes()[:-1])
@@ -252,7 +236,6 @@ def test_images_and_features_are_not_mixed_up(colours, easy, weights):
         "a file's path": lambda: train("cem", colours, SETTINGS, weights=load_file(weights)),
         "reads images": lambda: predict(on_images, easy["test"].x),
         "reads features": lambda: predict(on_features, colours["test"].x),
-        "views must be": lambda: extract(colours, "pixels", views=1),
     }
     for message, call in mistakes.items():
         with pytest.raises(CbmlibError, match=message):

@@ -110,4 +110,4 @@ def test_a_users_data_has_no_origin_and_is_never_taken_for_cub():
     )
     assert keep_groups(birds, 7).name == "cub-incomplete"
     assert (keep_groups(own, 7).name, own.origin) == ("cub-7-groups", "")
-    assert keep_groups(replace(birds, name="mine"), 7).name == "mine-7-groups"
+    assert keep_groups(replace(birds, name="mine"), 7).name == "mine-incomplete"

@@ -65,7 +65,9 @@ def test_sgd_lowers_its_rate_on_a_plateau_and_adamw_does_not(easy, monkeypatch):
     monkeypatch.setattr(descent.Descent, "step", lambda *_: torch.ones(()))
     model, rows = train("joint-cbm", easy, BRIEF, device="cpu"), rows_of(easy["val"], None, "cpu")
     for name, expected in (("sgd", [1e-3] * 11 + [1e-4]), ("adamw", [1e-3] * 12)):
-        model.spec = replace(model.spec, settings=Settings(optimiser=name))
+        model.spec = replace(
+            model.spec, settings=model.spec.settings.changed(optimiser=name, epochs=100)
+        )
         stage = descent.Descent(model, Stage(), rows)
         rates = [stage.epoch(rows) and stage.optimiser.param_groups[0]["lr"] for _ in expected]
         assert rates == pytest.approx(expected)

@@ -4,10 +4,10 @@ from cbmlib.backbones.inputs import GREY_PIXELS, MEAN, STD, normalised, resized
 from cbmlib.backbones.last_block import LastBlock, before_last_block
 from cbmlib.backbones.networks import (
     for_inference,
-    held_network,
     output_width,
     pretrained_network,
     settled,
+    untrained_network,
 )
 from cbmlib.backbones.timm_networks import pretrained
 from cbmlib.backbones.views import cropped, random_boxes, random_views
@@ -27,7 +27,6 @@ __all__ = [
     "before_last_block",
     "cropped",
     "for_inference",
-    "held_network",
     "normalised",
     "output_width",
     "pretrained",
@@ -36,4 +35,5 @@ __all__ = [
     "random_views",
     "resized",
     "settled",
+    "untrained_network",
 ]

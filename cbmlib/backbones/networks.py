@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from cbmlib.backbones.inputs import GREY_PIXELS, expected_inputs
-from cbmlib.backbones.last_block import LastBlock
 from cbmlib.backbones.timm_networks import TimmBlueprint, listed_name, registered
 from cbmlib.backbones.transformers_networks import TransformersBlueprint
 from cbmlib.data.backbone import IMAGE_BACKBONE, Backbone
@@ -78,13 +77,10 @@ def pretrained_network(backbone: Backbone) -> nn.Module:
     return _blueprint(backbone).pretrained(backbone, backbone.size)
 
 
-def held_network(backbone: Backbone | None, is_fine_tuned: bool) -> nn.Module:
-    """Return the part of a backbone that a model holds and trains, with random weights."""
-    if not backbone or not (is_fine_tuned or backbone.is_cut):
-        return nn.Identity()
+def untrained_network(backbone: Backbone) -> nn.Module:
+    """Return a settled backbone's network, with random weights."""
     assert backbone.size
-    network = _blueprint(backbone).untrained(backbone.size)
-    return network if is_fine_tuned else LastBlock(network, backbone.size)
+    return _blueprint(backbone).untrained(backbone.size)
 
 
 @torch.no_grad()

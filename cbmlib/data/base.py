@@ -12,8 +12,8 @@ from cbmlib.data.images import Images
 from cbmlib.data.texts import Texts
 from cbmlib.errors import CbmlibError, require_whole
 
-CUB_INCOMPLETE = ("cub", 7, 42)  # the dataset, its groups and the seed of their draw
-
+GROUPS_SEED = 42  # of the second paper's draw of concept groups
+CUB_INCOMPLETE = ("cub", 7, GROUPS_SEED)  # the dataset, its groups and the seed of their draw
 
 Raw = Images | Texts
 
@@ -47,7 +47,8 @@ class Split:
 
     def __post_init__(self) -> None:
         x = self.x if isinstance(self.x, Raw) else _as_features(self.x)
-        c, y = np.asarray(unwrapped(self.c)), np.asarray(unwrapped(self.y))
+        c = np.asarray(unwrapped(self.c))
+        y = np.asarray(unwrapped(self.y))
         if y.ndim == 2 and y.shape[1] > 1:
             raise CbmlibError("Multi-label targets are out of scope. Give y as one class a row.")
         if y.dtype.kind == "f" and (y % 1 > 0).any():
@@ -99,12 +100,8 @@ class Split:
 
         A group's rows stay together, and so do repeats of one input.
         """
-        held = self.held_out(fraction, seed)
-        return self[~held], self[held]
-
-    def held_out(self, fraction: float, seed: int = 0) -> np.ndarray:
-        """The rows that `hold_out` draws, as a mask of shape (rows,)."""
-        return random_share(linked(self.units, repeats_of(self.x)), fraction, seed)
+        is_drawn = random_share(linked(self.units, repeats_of(self.x)), fraction, seed)
+        return self[~is_drawn], self[is_drawn]
 
     @property
     def units(self) -> np.ndarray:
@@ -132,11 +129,16 @@ class ConceptData:
     counts : dict, optional
         How many labels or rows a loader recoded or dropped, by cause.
     origin : str, optional
-        The built-in dataset that the rows come from. Leave it blank for your own data.
+        The built-in dataset that the rows come from, by which a study looks up a paper's settings.
     backbone : Backbone, optional
         What reads its images or texts. `from_table` and `features.extract` set it.
     withheld : tuple of str, optional
         The concept groups that `keep_groups` has taken away.
+    states_compete : bool
+        If False, models and experts treat a category's states as free concepts, as the papers do
+        with CUB's.
+    incomplete_groups : int, optional
+        How many concept groups the dataset's published incomplete version keeps.
 
     Examples
     --------
@@ -157,6 +159,8 @@ class ConceptData:
     origin: str = ""
     backbone: Backbone | None = None
     withheld: tuple[str, ...] = ()
+    states_compete: bool = True
+    incomplete_groups: int | None = None
 
     def __post_init__(self) -> None:
         for name in dict.fromkeys(["train", "val", "test", *self.splits]):
@@ -191,7 +195,7 @@ class ConceptData:
 
     @property
     def image_size(self) -> int | None:
-        """The one that its table was read with, if any."""
+        """The size of images, in pixels, that its table was read with, if any."""
         return self.backbone.size if self.backbone else None
 
     @property
@@ -214,16 +218,18 @@ class ConceptData:
         categories: dict[str, list[int]] = {}
         for name, group in self.all_concept_groups.items():
             taken = (column for states in categories.values() for column in states)
-            if len(group) > 1 and set(group).isdisjoint(taken):
-                sums = np.concatenate([split.c[:, group].sum(1) for split in self.splits.values()])
-                if (known := sums[~np.isnan(sums)]).size and np.allclose(known, 1, atol=1e-3):
-                    categories[name] = [*map(int, group)]
+            if len(group) == 1 or not set(group).isdisjoint(taken):
+                continue
+            sums = np.concatenate([split.c[:, group].sum(1) for split in self.splits.values()])
+            known_sums = sums[~np.isnan(sums)]
+            if known_sums.size and np.allclose(known_sums, 1, atol=1e-3):
+                categories[name] = [int(column) for column in group]
         return categories
 
     @property
     def competing(self) -> dict[str, list[int]]:
-        """The categories that models and experts treat as such. The papers treat CUB's as free."""
-        return {} if self.origin == "cub" else self.categories
+        """The categories that models and experts treat as such."""
+        return self.categories if self.states_compete else {}
 
     @property
     def variables(self) -> dict[str, list[int]]:
@@ -234,7 +240,7 @@ class ConceptData:
         return dict(sorted((categories | others).items(), key=lambda item: item[1]))
 
     def subsample(self, rows: int) -> "ConceptData":
-        """The dataset with at most `rows` random rows of each split, the same at every call."""
+        """Return the dataset with at most `rows` random rows of each split, the same each time."""
         rng = np.random.default_rng(0)
         splits = {
             name: split[np.sort(rng.permutation(len(split))[:rows])]
@@ -243,7 +249,7 @@ class ConceptData:
         return replace(self, splits=splits)
 
 
-def keep_groups(data: ConceptData, count: int, seed: int = 42) -> ConceptData:
+def keep_groups(data: ConceptData, count: int, seed: int = GROUPS_SEED) -> ConceptData:
     """Keep only some concept groups, so that the concepts no longer fix the label.
 
     Parameters
@@ -275,26 +281,31 @@ def keep_groups(data: ConceptData, count: int, seed: int = 42) -> ConceptData:
     drawn = np.random.RandomState(seed).permutation(total)[:count]  # frozen across NumPy versions
     kept = {name: group for i, (name, group) in enumerate(groups.items()) if i in drawn}
     columns = sorted({column for group in kept.values() for column in group})
-    name, draw = f"{data.name}-{count}-groups", f"{count} of {total} concept groups"
-    if data.origin == data.name and (data.name, count, seed) == CUB_INCOMPLETE:
-        name = "cub-incomplete"
-    elif seed != 42:
-        name, draw = f"{name}-seed-{seed}", f"{draw} from seed {seed}"
+
+    new_name = f"{data.name}-{count}-groups"
+    description = f"{data.title}, {count} of {total} concept groups"
+    if seed != GROUPS_SEED:
+        new_name += f"-seed-{seed}"
+        description += f" from seed {seed}"
+    elif count == data.incomplete_groups:
+        new_name = f"{data.name}-incomplete"
     return replace(
         data,
-        name=name,
-        splits={key: replace(split, c=split.c[:, columns]) for key, split in data.splits.items()},
+        name=new_name,
+        splits={name: replace(rows, c=rows.c[:, columns]) for name, rows in data.splits.items()},
         concept_names=[data.concept_names[column] for column in columns],
         concept_groups={
-            key: [columns.index(column) for column in group] for key, group in kept.items()
+            name: [columns.index(column) for column in group] for name, group in kept.items()
         },
-        description=f"{data.title}, {draw}",
-        withheld=(*data.withheld, *(group for group in groups if group not in kept)),
+        description=description,
+        withheld=(*data.withheld, *(name for name in groups if name not in kept)),
         shift_name="",  # so that its rows do not replace those of the complete data's shift
+        incomplete_groups=None,
     )
 
 
 def _as_features(x: Any) -> np.ndarray:
+    """Return any array, tensor, sparse matrix or data frame of numbers as a float32 array."""
     x = unwrapped(x)
     try:
         return np.asarray(x, dtype=np.float32)
@@ -306,22 +317,23 @@ def _as_features(x: Any) -> np.ndarray:
 
 
 def blocks(x: np.ndarray) -> list[np.ndarray]:
-    """Views of a few rows each, for arrays that are too large to copy."""
+    """Return views of a few rows each, for arrays that are too large to copy."""
     return np.array_split(x, 1 + x.size // 2**21)
 
 
 def all_finite(x: np.ndarray) -> bool:
+    """Say whether `x` is free of NaN and infinity, without making a mask of its whole size."""
     return all(np.isfinite(block).all() for block in blocks(x))
 
 
 def random_share(units: np.ndarray, fraction: float, seed: int = 0) -> np.ndarray:
-    """A mask over rows that picks `fraction` of the distinct units, and at least one."""
+    """Return a mask over rows that picks `fraction` of the distinct units, and at least one."""
     distinct = np.random.default_rng(seed).permutation(np.unique(units))
     return np.isin(units, distinct[: max(1, round(fraction * len(distinct)))])
 
 
 def places_in_class(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Each row's random place, spread evenly from 0 to 1 in its class. One of each class has 0."""
+    """Give each row a random place, spread evenly from 0 to 1 in its class. One in each has 0."""
     places = np.zeros(len(labels))
     for label in np.unique(labels):
         members = rng.permutation(np.flatnonzero(labels == label))

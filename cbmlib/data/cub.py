@@ -86,6 +86,8 @@ def load_cub(root: Path) -> ConceptData:
         description=f"CUB, {len(species)} species{cropped}",
         counts=counts,
         origin="cub",
+        states_compete=False,
+        incomplete_groups=7,
     )
 
 

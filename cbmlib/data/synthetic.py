@@ -86,6 +86,8 @@ def birds(species: int = 20) -> ConceptData:
         GROUPS,
         description="stand-in: generated bird features",
         origin="cub",
+        states_compete=False,
+        incomplete_groups=7,
     )
 
 

@@ -7,22 +7,28 @@ new tokenizer or pooling, and would change whenever a library renames or regroup
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
 
+from cbmlib import cache
 from cbmlib.data.backbone import Backbone
 from cbmlib.device import seeded, small_fits
 from cbmlib.errors import CbmlibError
 
+CODE = ("features/*.py", "backbones/*.py", "data/images.py")
 CPU = torch.device("cpu")
 DIRECTIONS = 16  # a fingerprint holds this many numbers for each fixed input
 TOLERANCE = 1e-3  # of a fingerprint's length. Two machines' rounding differs by about 1e-6.
 
 
 class Encoder(ABC):
-    """A frozen network that is loaded, and is checked against any fingerprint of its backbone."""
+    """A frozen network that is loaded, and is checked against any fingerprint of its backbone.
+
+    Its `key` in the cache is a hash of all that decides its features.
+    """
 
     def __init__(self, backbone: Backbone, device: torch.device, in_bfloat16: bool) -> None:
         self.backbone = backbone
@@ -38,6 +44,14 @@ class Encoder(ABC):
                 "earlier encoder's folder as --weights, or as `weights` to cbmlib.models.load, or "
                 "train again."
             )
+        self.settings = asdict(backbone.portable()) | {
+            "bfloat16": in_bfloat16,
+            "device": device.type,
+        }
+        # The fingerprint stands for the encoder's configuration. Its last digits follow the CPU.
+        rough_fingerprint = [f"{value:.1e}" for value in self.fingerprint]
+        software = cache.code_key(*CODE), cache.versions()["torch"]
+        self.key = cache.key_of(self.settings, software, self.identity(), rough_fingerprint)
 
     @abstractmethod
     def load(self) -> Any:
@@ -48,8 +62,8 @@ class Encoder(ABC):
         """Return the features of a few inputs that never change, computed on the CPU."""
 
     @abstractmethod
-    def features(self, x: Any, seed: int | None, on_rows: Callable[[int], object]) -> np.ndarray:
-        """Return (rows, features), and tell `on_rows` of each batch. A seed draws random views."""
+    def features(self, x: Any, on_rows: Callable[[int], object]) -> np.ndarray:
+        """Return (rows, features), and call `on_rows` with the size of each finished batch."""
 
     @abstractmethod
     def identity(self) -> list[Any]:
@@ -69,6 +83,7 @@ def _plain_float32() -> Iterator[None]:
 
 
 def _fingerprint(features: np.ndarray) -> tuple[float, ...]:
+    """Return each row of the features, projected onto a few fixed random directions."""
     # NumPy promises that RandomState's numbers never change, and does not for default_rng.
     directions = np.random.RandomState(0).standard_normal((features.shape[1], DIRECTIONS))
     return tuple((features @ directions).ravel().tolist())

@@ -16,19 +16,20 @@ from cbmlib.backbones import (
     normalised,
     output_width,
     pretrained_network,
-    random_views,
     resized,
 )
 from cbmlib.backbones.transformers_networks import TransformersNetwork
 from cbmlib.data import Images
-from cbmlib.device import mixed_precision, seeded, small_fits
-from cbmlib.features.encoder import CPU, Encoder
+from cbmlib.device import mixed_precision, small_fits
+from cbmlib.features.encoder import Encoder
 
 CPU_PIXELS = 8 * 224**2  # in a float32 batch
 GPU_BATCH = 128
 
 
 class ImageEncoder(Encoder):
+    """Reads images with a network of timm or of transformers."""
+
     def load(self) -> nn.Module:
         network = pretrained_network(self.backbone)
         output_width(network, self.backbone.size or 0)  # names a size that it cannot read
@@ -36,7 +37,8 @@ class ImageEncoder(Encoder):
 
     def fixed_features(self) -> np.ndarray:
         """Read one pattern of stripes and checks, which is drawn without any image library."""
-        down, across, channel = np.indices((self.backbone.size or 0,) * 2 + (3,))
+        size = self.backbone.size or 0
+        down, across, channel = np.indices((size, size, 3))
         checks = (down // 5 + across // 7) % 2
         pattern = (3 * down + (1 + channel) * across + 85 * channel + 64 * checks) % 256
         return self.network(normalised(torch.tensor(pattern[None]), self.backbone)).numpy()
@@ -45,19 +47,21 @@ class ImageEncoder(Encoder):
         library = "transformers" if isinstance(self.network, TransformersNetwork) else "timm"
         return [*self.network.state_dict().values(), metadata.version(library)]
 
-    def features(self, x: Images, seed: int | None, on_rows: Callable[[int], object]) -> np.ndarray:
+    def features(self, x: Images, on_rows: Callable[[int], object]) -> np.ndarray:
         pixels = torch.from_numpy(resized(x, self.backbone))
         outputs = []
-        for output in self._in_batches(pixels if seed is None else _viewed(pixels, seed)):
+        for output in self._in_batches(pixels):
             outputs.append(output)
             on_rows(len(output))
         return np.concatenate(outputs)
 
     @cached_property
     def _fast_network(self) -> nn.Module:
+        """The network on its device, in a form that only predicts."""
         return for_inference(self.network).to(self.device)
 
     def _in_batches(self, pixels: Tensor) -> Iterator[np.ndarray]:
+        """Yield the features of uint8 images (rows, size, size, 3), a batch at a time."""
         network = self._fast_network
 
         def forward(batch: Tensor) -> np.ndarray:
@@ -73,8 +77,3 @@ class ImageEncoder(Encoder):
         batches = pixels.split(max(1, batch_pixels // pixels.shape[1] ** 2))
         with ThreadPoolExecutor(torch.get_num_threads()) as pool, small_fits():
             yield from pool.map(forward, batches)
-
-
-def _viewed(pixels: Tensor, seed: int) -> Tensor:
-    with seeded(seed, CPU):
-        return torch.cat([random_views(batch).round().byte() for batch in pixels.split(32)])

@@ -3,6 +3,7 @@
 A name may come from a saved model, so no code of an encoder's own is ever run.
 """
 
+import math
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -21,11 +22,13 @@ from cbmlib.errors import CbmlibError
 from cbmlib.features.encoder import CPU, Encoder
 
 BATCH = 32
-OLD_MAX_TOKENS = 512
+OLD_MAX_TOKENS = 512  # at which models of format version 4 cut a text
 SENTENCE = "The Soup was lovely, but we waited 40 minutes!"
 
 
 class TextEncoder(Encoder):
+    """Reads texts in batches. A subclass says how a batch becomes vectors."""
+
     tokenizer: Any
 
     @abstractmethod
@@ -43,15 +46,16 @@ class TextEncoder(Encoder):
 
     def identity(self) -> list[Any]:
         # No vector depends on a pooler, and a checkpoint without one gets it filled at random.
-        weights = [t for name, t in self.network.state_dict().items() if "pooler." not in name]
+        tensors = self.network.state_dict()
+        weights = [tensor for name, tensor in tensors.items() if "pooler." not in name]
         vocabulary = repr(sorted(self.tokenizer.get_vocab().items()))
         return [*weights, vocabulary, metadata.version("transformers")]
 
-    def features(self, x: Texts, seed: int | None, on_rows: Callable[[int], object]) -> np.ndarray:
+    def features(self, x: Texts, on_rows: Callable[[int], object]) -> np.ndarray:
         self.network.to(self.device)
         order = np.argsort([len(text) for text in x.items], stable=True)  # so that little is padded
         outputs = []
-        for batch in np.array_split(x.items[order], -(-len(x) // BATCH)):
+        for batch in np.array_split(x.items[order], math.ceil(len(x) / BATCH)):
             with torch.inference_mode(), mixed_precision(self.device, self.in_bfloat16):
                 outputs.append(self.vectors(list(batch), self.device))
             on_rows(len(batch))
@@ -146,6 +150,7 @@ def _position_counts(network: nn.Module) -> Iterator[int]:
 
 @contextmanager
 def _explaining_failures(source: str) -> Iterator[None]:
+    """Turn any failure to load or run the text encoder at `source` into an error with a fix."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cbmlib.backbones import held_network, normalised
 from cbmlib.data.backbone import Backbone
-from cbmlib.device import index_on, mixed_precision
+from cbmlib.device import index_on
 from cbmlib.models.anchor import Anchor
+from cbmlib.models.modes import mode_of
 from cbmlib.models.settings import Settings
 
 
@@ -192,7 +192,7 @@ class ConceptModel(nn.Module):
         self.anchor: Anchor | None = None  # for what-ifs; `train` fits it
         self.register_buffer("centre", torch.zeros(spec.inputs))
         self.register_buffer("spread", torch.ones(spec.inputs))
-        self.backbone = held_network(spec.backbone, is_fine_tuned=bool(spec.settings.backbone))
+        self.backbone = mode_of(spec.settings).untrained(spec.backbone)
         self.encoder = new_encoder(spec)
         self.bottleneck = bottleneck
         self.head = head
@@ -211,16 +211,7 @@ class ConceptModel(nn.Module):
 
     def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's output and its input."""
-        if self.spec.backbone and self.spec.settings.backbone:
-            with mixed_precision(x.device, self.training and x.is_cuda):
-                pooled = self.backbone(normalised(x, self.spec.backbone)).to(self.centre.dtype)
-            return self.encoder(pooled), pooled.detach()
-        if self.spec.settings.last_block:
-            with mixed_precision(x.device, self.backbone.training):
-                pooled = self.backbone(x).to(self.centre.dtype)
-            return self.encoder(pooled), pooled.detach()
-        inputs = (x - self.centre) / self.spread
-        return self.encoder(inputs), inputs
+        return mode_of(self.spec.settings).embed(self, x)
 
     def encode(self, x: Tensor) -> Code:
         """The `Code` of `x`: (rows, inputs), or uint8 images (rows, height, width, 3)."""

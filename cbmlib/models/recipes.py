@@ -13,7 +13,7 @@ from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.models.base import Batch, Bottleneck, Code, ConceptModel, Spec
 from cbmlib.models.heads import chosen_head
-from cbmlib.models.settings import Settings, declare
+from cbmlib.models.settings import PAPERS, Settings, declare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,7 +181,7 @@ def lineage(name: str) -> list[str]:
 def build(spec: Spec) -> ConceptModel:
     """An untrained model."""
     recipe = RECIPES[require_known("model", spec.recipe, RECIPES)]
-    spec = replace(spec, settings=recipe.filled(spec.settings))
+    spec = replace(spec, settings=recipe.filled(spec.settings).filled_from(PAPERS))
     bottleneck = recipe.bottleneck(spec)
     code = _trial_code(bottleneck, spec)
     size, side = code.predicted.shape[3], 0 if code.side is None else code.side.shape[2]

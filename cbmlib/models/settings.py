@@ -2,17 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from numbers import Integral, Real
 from typing import Annotated, Any, NamedTuple
 
 from cbmlib.errors import CbmlibError, require_known
 
+AUTO: Any = "auto"  # leaves a setting open; `training.defaults` says what then fills it
+LINT = "+lint"  # ends the name of a model that is trained with L_int
+LINT_WEIGHT = 5  # the second paper's choice for its Hybrid CBM and CEM
+
 Check = Callable[[str, Any], Any]  # from a setting's name and value to the value as it is stored
 
 
 def _check(rule: str, holds: Callable[[Any], bool], stored: Callable = lambda x: x) -> Check:
+    """Return a check that refuses a value unless `holds` is true of it, and names the `rule`."""
+
     def check(name: str, value: Any) -> Any:
         if not holds(value):
             raise CbmlibError(f"The setting {name} must be {rule}, not {value!r}.")
@@ -41,8 +47,10 @@ _widths = _check(
     lambda x: isinstance(x, tuple | list) and all(map(_is_count, x)),
     lambda x: tuple(map(int, x)),
 )
-_scaling = _check("True or False, or 'wide'", lambda x: isinstance(x, bool) or x == "wide")
-_LIKE: dict[type, Check] = {  # for an option that is declared by its default alone
+_scaling = _check(
+    "True or False, 'wide' or 'floored'", lambda x: isinstance(x, bool) or x in ("wide", "floored")
+)
+_CHECK_BY_TYPE: dict[type, Check] = {  # for an option that is declared by its default alone
     bool: flag,
     int: _check("a whole number, like its default", lambda x: isinstance(x, Integral), int),
     float: _check("a number", _is_number, float),
@@ -52,135 +60,171 @@ _LIKE: dict[type, Check] = {  # for an option that is declared by its default al
 
 
 def one_of(*choices: str) -> Check:
+    """Return a check that accepts only the `choices`."""
     return partial(require_known, known=choices)
 
 
 class Option(NamedTuple):
-    """A setting's default and its check. A default of None may also be given as a value."""
+    """A setting's default and its check."""
 
     default: Any
     check: Check
 
     def checked(self, name: str, value: Any) -> Any:
-        return None if value is None and self.default is None else self.check(name, value)
+        """Return the value as it is stored. None and "auto" pass where they are the default."""
+        if isinstance(value, str | None) and value == self.default:
+            return value
+        return self.check(name, value)
 
 
-@dataclass(frozen=True, init=False, eq=False)
+@dataclass(frozen=True, init=False)
 class Settings:
-    """All that can be set about a model and its training, by keyword.
+    """All that can be set about a model and its training, by keyword. Equal ones train alike.
 
-    The shared settings are the attributes below, with Li et al.'s values (A.9) where they give
-    one. Each recipe adds its own `options`, such as StaticCEM's `temperature`, which are given and
-    read in the same way. A model ignores the settings that it lacks.
+    The shared settings are the attributes below. Each recipe adds its own `options`, such as
+    StaticCEM's `temperature`, which are given and read in the same way. A model ignores the
+    settings that it lacks.
+
+    A setting at "auto" is open, and so is an option that was given no value. Training fills them
+    in: from the data if `epochs` is open too, and otherwise with the papers' values.
 
     Examples
     --------
     >>> settings = Settings(epochs=20, temperature=0.5).changed(lint_weight=5)
-    >>> settings.lint_weight, settings.temperature, settings.beta_cib
-    (5.0, 0.5, 0.25)
+    >>> settings.lint_weight, settings.temperature, settings.beta_cib, settings.learning_rate
+    (5.0, 0.5, 0.25, 'auto')
     """
 
     # The encoder and the head.
     backbone: Annotated[str | None, _network] = None  # to fine-tune, on data that holds images
-    image_size: Annotated[int, count] = 299  # the backbone's input, in pixels
+    image_size: Annotated[int, count] = AUTO  # the backbone's input, in pixels
     last_block: Annotated[bool, flag] = False  # fine-tune that part alone of the data's ResNet
-    hidden: Annotated[tuple[int, ...], _widths] = ()  # of a trainable encoder
-    # By each column's training mean and deviation. `training.scaling` says what "wide" does.
-    standardise: Annotated[bool | str, _scaling] = True
-    dropout: Annotated[float, _rate] = 0.0  # on the inputs
+    hidden: Annotated[tuple[int, ...], _widths] = AUTO  # the widths of a trainable encoder
+    standardise: Annotated[bool | str, _scaling] = AUTO  # `training.scaling` describes the ways
+    dropout: Annotated[float, _rate] = AUTO  # on the inputs
     embedding_size: Annotated[int, count] = 16  # m
     head: Annotated[str, one_of("linear", "prototype")] = "linear"
     # The loss.
-    concept_weight: Annotated[float, weight] = 1.0  # lambda_c
+    concept_weight: Annotated[float, weight] = AUTO  # lambda_c
     weigh_by_rarity: Annotated[bool, flag] = False  # by each concept's negatives over positives
-    lint_weight: Annotated[float, weight] = 0.0  # lambda_int, the weight of L_int
+    lint_weight: Annotated[float, weight] = AUTO  # lambda_int, the weight of L_int
     randint: Annotated[float, share] = 0.25  # RandInt's chance of intervening on a concept
     use_randint: Annotated[bool, flag] = False  # RandInt by row; CEM has its own regardless
     fixed_logits: Annotated[bool, flag] = False  # intervene on a score with -5 or +5
     # The optimiser. `training.optimisers` describes the three.
-    optimiser: Annotated[str, one_of("adamw", "scaled-adamw", "sgd")] = "adamw"
-    learning_rate: Annotated[float, positive] = 1e-3
+    optimiser: Annotated[str, one_of("adamw", "scaled-adamw", "sgd")] = AUTO
+    learning_rate: Annotated[float, positive] = AUTO
     weight_decay: Annotated[float, weight] = 4e-5
-    batch_size: Annotated[int, count] = 128
-    epochs: Annotated[int, count] = 100  # at most, per stage; see `training.defaults.completed`
-    patience: Annotated[int, count] = 20  # epochs without a better validation result
-    monitor: Annotated[str, one_of("accuracy", "loss", "last")] = "accuracy"  # picks the epoch
+    batch_size: Annotated[int, count] = AUTO
+    epochs: Annotated[int, count] = AUTO  # at most, per stage
+    patience: Annotated[int, count] = AUTO  # epochs without a better validation result
+    monitor: Annotated[str, one_of("accuracy", "loss", "last")] = AUTO  # picks the epoch
     max_steps: Annotated[int | None, count] = None  # per stage, for smoke runs
     # The recipes' options that were given a value.
-    options: tuple[tuple[str, Any], ...] = ()
+    options: tuple[tuple[str, Any], ...] = field(default=(), hash=False)
 
     def __init__(self, *, options: tuple[tuple[str, Any], ...] = (), **values: Any) -> None:
-        known = _known()
-        given = dict(options)
+        known = _known_settings()
+        checked = dict(options)
         for name, value in values.items():
             require_known("setting", name, known)
-            given[name] = known[name].checked(name, value)
+            checked[name] = known[name].checked(name, value)
         for name, option in SHARED.items():
-            object.__setattr__(self, name, given.pop(name, option.default))
-        object.__setattr__(self, "options", tuple(sorted(given.items())))
-        object.__setattr__(self, "given", frozenset(values))  # even if that was the default
+            object.__setattr__(self, name, checked.pop(name, option.default))
+        object.__setattr__(self, "options", tuple(sorted(checked.items())))
 
     def __getattr__(self, name: str) -> Any:
         if name in dict(self.options):
             return dict(self.options)[name]
         if name in _DECLARED:
-            return _DECLARED[name][1].default
+            return _DECLARED[name].default
         raise AttributeError(f"There is no setting {name!r}. Declare it in a Recipe's options.")
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Settings) and self.as_dict() == other.as_dict()
-
-    def __hash__(self) -> int:
-        return hash(tuple(getattr(self, name) for name in SHARED))
-
     def changed(self, **changes: Any) -> "Settings":
-        """A copy with other values for some settings."""
-        shared = {name: value for name, value in self.stated().items() if name in SHARED}
-        return Settings(options=self.options, **shared | changes)
+        """Return a copy with other values for some settings."""
+        return Settings(**vars(self) | changes)
 
-    def stated(self) -> dict[str, Any]:
-        """Return the settings that were given a value, even if that was the default, by name."""
-        shared = {name: getattr(self, name) for name in SHARED if name in self.given}
-        return shared | dict(self.options)
+    def filled_from(self, defaults: "Settings") -> "Settings":
+        """Return a copy in which every open setting has its value from `defaults`."""
+        fills = {name: getattr(defaults, name) for name in SHARED if getattr(self, name) == AUTO}
+        options = dict(defaults.options) | dict(self.options)
+        return self.changed(**fills, options=tuple(options.items()))
+
+    def for_model(self, model: str) -> "Settings":
+        """Return these settings, with an open `lint_weight` at 5 if `model` ends in "+lint"."""
+        _, has_lint = split_lint(model)
+        return self.filled_from(Settings(lint_weight=LINT_WEIGHT)) if has_lint else self
 
     def as_dict(self) -> dict[str, Any]:
-        """Every setting's value by name, with the options of all recipes."""
-        return {name: getattr(self, name) for name in _known()} | dict(self.options)
+        """Return every setting's value by name, with the options of all recipes."""
+        return {name: getattr(self, name) for name in _known_settings()} | dict(self.options)
 
     def departures(self) -> dict[str, Any]:
-        """The settings that are not at their default, by name."""
-        defaults = Settings().as_dict()
-        return {n: v for n, v in self.as_dict().items() if n not in defaults or v != defaults[n]}
+        """Return the settings whose values are not the papers', by name."""
+        papers = PAPERS.as_dict().items()
+        return dict(item for item in self.as_dict().items() if item not in papers)
 
     def plain(self) -> "Settings":
-        """Without interventions in training: how a recipe's starting model is trained."""
+        """Return a copy without interventions in training, for a recipe's starting model."""
         return self.changed(lint_weight=0, use_randint=False, fixed_logits=False)
 
 
 SHARED = {
-    field.name: Option(field.default, field.type.__metadata__[0])  # type: ignore[union-attr]
-    for field in fields(Settings)
-    if field.name != "options"
+    setting.name: Option(setting.default, setting.type.__metadata__[0])  # type: ignore[union-attr]
+    for setting in fields(Settings)
+    if setting.name != "options"
 }
-_DECLARED: dict[str, tuple[str, Option]] = {}  # each with the title of the first recipe to have it
+_DECLARED: dict[str, Option] = {}  # the recipes' options
+_DECLARED_BY: dict[str, str] = {}  # the title of the first recipe to have each option
 
 
-def _known() -> dict[str, Option]:
-    return SHARED | {name: option for name, (_, option) in _DECLARED.items()}
+def _known_settings() -> dict[str, Option]:
+    return SHARED | _DECLARED
 
 
-def declare(owner: str, options: Mapping[str, Any]) -> dict[str, Option]:
+# No shared setting is open here. The values are Li et al.'s (A.9) where they give one.
+PAPERS = Settings(
+    image_size=299,
+    hidden=(),
+    standardise=True,
+    dropout=0,
+    concept_weight=1,
+    lint_weight=0,
+    optimiser="adamw",
+    learning_rate=1e-3,
+    batch_size=128,
+    epochs=100,
+    patience=20,
+    monitor="accuracy",
+)
+
+
+def split_lint(model: str) -> tuple[str, bool]:
+    """Return the recipe's name in a model's name, and whether "+lint" follows it."""
+    return str(model).removesuffix(LINT), str(model).endswith(LINT)
+
+
+def declare(recipe_title: str, options: Mapping[str, Any]) -> dict[str, Option]:
     """Make a recipe's options known to `Settings`. Each is an `Option`, or a plain default."""
-    declared = {}
-    for name, given in options.items():
+    declared = {name: _as_option(name, option) for name, option in options.items()}
+    for name, option in declared.items():
         if not str(name).isidentifier() or hasattr(Settings, name):
-            raise CbmlibError(f"{owner} cannot have an option {name!r}. Choose another name.")
-        if not isinstance(given, Option) and type(given) not in _LIKE:
             raise CbmlibError(
-                f"The option {name} needs a default that is a number, text, True, False or a "
-                f"tuple, not {given!r}."
+                f"{recipe_title} cannot have an option {name!r}. Choose another name."
             )
-        declared[name] = given if isinstance(given, Option) else Option(given, _LIKE[type(given)])
-        if name not in _DECLARED or _DECLARED[name][0] == owner:  # a cell may be run again
-            _DECLARED[name] = owner, declared[name]
+        # The first recipe to declare an option may do so again, as when a cell is run twice.
+        if _DECLARED_BY.setdefault(name, recipe_title) == recipe_title:
+            _DECLARED[name] = option
     return declared
+
+
+def _as_option(name: str, default: Any) -> Option:
+    """Return an `Option` as it is, and pair a plain default with the check of its type."""
+    if isinstance(default, Option):
+        return default
+    if type(default) not in _CHECK_BY_TYPE:
+        raise CbmlibError(
+            f"The option {name} needs a default that is a number, text, True, False or a "
+            f"tuple, not {default!r}."
+        )
+    return Option(default, _CHECK_BY_TYPE[type(default)])

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,7 +17,7 @@ from cbmlib.errors import CbmlibError
 from cbmlib.models.anchor import Anchor
 from cbmlib.models.base import ConceptModel, Spec
 from cbmlib.models.recipes import RECIPES, build
-from cbmlib.models.settings import SHARED, Settings
+from cbmlib.models.settings import PAPERS, SHARED, Settings
 
 # Earlier versions lack some settings, which take their defaults. Version 4 added the backbone and
 # a checksum, and version 5 the anchor and the backbone's fingerprint.
@@ -44,13 +45,18 @@ def save(model: ConceptModel, path: str | Path) -> None:
 
 
 def packed(model: ConceptModel) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    spec = vars(model.spec) | {"settings": model.spec.settings.as_dict()}
+    spec = vars(model.spec) | {"settings": _stored_settings(model.spec.settings)}
     spec["backbone"] = model.spec.backbone and model.spec.backbone.as_record()
     header = {"format_version": str(FORMAT_VERSION), "cbmlib_spec": json.dumps(spec)}
     tensors = dict(model.state_dict())
     if model.anchor:
         tensors |= {ANCHOR + name: tensor for name, tensor in model.anchor.tensors().items()}
     return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, header
+
+
+def _stored_settings(settings: Settings) -> dict[str, Any]:
+    """Return the shared settings, and the options that have a value, by name."""
+    return {name: getattr(settings, name) for name in SHARED} | dict(settings.options)
 
 
 def _checksum(weights: dict[str, torch.Tensor], header: dict[str, str]) -> str:
@@ -77,7 +83,7 @@ def unpacked(weights: dict[str, torch.Tensor], header: dict[str, str]) -> Concep
     shared = {name: value for name, value in stored["settings"].items() if name in SHARED}
     # The options may include those of recipes that this process does not know.
     options = tuple(item for item in stored["settings"].items() if item[0] not in SHARED)
-    settings, backbone = Settings(options=options, **shared), None
+    settings, backbone = Settings(options=options, **shared).filled_from(PAPERS), None
     if record := stored.get("backbone"):
         backbone = Backbone.from_record(record)
     elif settings.backbone:

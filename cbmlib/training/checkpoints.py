@@ -19,7 +19,7 @@ from cbmlib.environment import precision
 from cbmlib.models import RECIPES, Settings
 from cbmlib.models.recipes import lineage
 
-TRAINING_CODE = ("models/*.py", "training/*.py", "backbones/*.py", "device.py", "data/base.py")
+TRAINING_CODE = ("models/**/*.py", "training/*.py", "backbones/*.py", "device.py", "data/base.py")
 SECONDS_BETWEEN = 60  # checkpoints, at least: each is several times the network's size
 
 
@@ -49,7 +49,7 @@ def data_key(data: ConceptData, weights: str | Path | None = None) -> str:
     start = weights and np.fromfile(Path(weights).expanduser(), np.uint8)
     names = list(data.concept_names), list(data.class_names)
     groups = [np.asarray(group).tolist() for group in data.concept_groups.values()]
-    kind = bool(data.origin), data.categories, data.backbone and data.backbone.portable()
+    kind = data.states_compete, data.categories, data.backbone and data.backbone.portable()
     return cache.key_of(names, groups, kind, rows_key([data["train"], data["val"]]), start)
 
 

@@ -9,13 +9,13 @@ import torch
 from cbmlib.data import ConceptData
 from cbmlib.device import choose_device
 from cbmlib.environment import progress
-from cbmlib.errors import CbmlibError, Note
-from cbmlib.features import frozen
-from cbmlib.models import RECIPES, ConceptModel, Settings
+from cbmlib.errors import Note
+from cbmlib.models import ConceptModel, Settings
 from cbmlib.models.recipes import lineage
+from cbmlib.models.settings import split_lint
 from cbmlib.training.anchoring import anchor_for
 from cbmlib.training.batches import rows_of
-from cbmlib.training.building import check_inputs
+from cbmlib.training.building import check_inputs, prepared
 from cbmlib.training.checkpoints import Checkpoint, data_key, run_key
 from cbmlib.training.defaults import completed
 from cbmlib.training.stages import train_from
@@ -35,15 +35,15 @@ def train(
     Parameters
     ----------
     model : str
-        A name in `RECIPES`.
+        A name in `RECIPES`. With "+lint" after it, an open `lint_weight` is 5.
     data : ConceptData
         Features; or images or texts from `from_table`, which go through its frozen backbone. If
         the settings name a `backbone`, that network is fine-tuned on the images instead, and an
         interrupted call continues from a checkpoint in the cache. With the setting `last_block`,
         only the last block of the data's own backbone is fine-tuned.
     settings : Settings, optional
-        On your own data, the default is the first that `cbmlib train` tries. That also fills in
-        whatever the settings leave out, unless they state `epochs`.
+        The default is the first that `cbmlib train` tries on this data. That also fills in
+        whatever the settings leave open, unless they state `epochs`: then the papers' values do.
     seed : int
         Fixes the starting weights, the batches and the noise. PyTorch's own seed is left alone.
     device : str
@@ -62,22 +62,33 @@ def train(
     >>> train("static-cem", load("xor"), Settings(epochs=1)).spec.concepts
     2
     """
-    if (plain := str(model).removesuffix("+lint")) != model and plain in RECIPES:
-        raise CbmlibError(
-            f"Only a Study knows {model!r}. Give {plain!r} and the setting lint_weight."
-        )
-    names, target, settings = lineage(model), choose_device(device), settings or Settings()
-    data = data if settings.backbone else frozen(data, device, settings.last_block)
+    recipe, _ = split_lint(model)
+    recipes = lineage(recipe)
+    target = choose_device(device)
+    settings = (settings or Settings()).for_model(model)
+    data = prepared(data, settings, device)
     settings = completed(settings, data)
     check_inputs(data, settings, weights)
-    rows = data_key(data, weights) if settings.backbone else None
-    network, checkpoints = None, []
-    for name in names:
-        own = settings if name == model else settings.plain()
-        checkpoints.append(Checkpoint(rows and run_key(name, rows, own, seed, target)))
+
+    rows_key = data_key(data, weights) if settings.backbone else None  # only fine-tuning resumes
+    network = None
+    checkpoints = []
+    for name in recipes:
+        its_settings = settings if name == recipe else settings.plain()
+        checkpoint = Checkpoint(rows_key and run_key(name, rows_key, its_settings, seed, target))
+        checkpoints.append(checkpoint)
         with progress(None, f"{name}, seed {seed}", unit=" steps") as bar:
-            given = name, data, own, seed, target, weights, checkpoints[-1]
-            network = train_from(network, *given, on_step=bar.update)
+            network = train_from(
+                network,
+                name,
+                data,
+                its_settings,
+                seed=seed,
+                device=target,
+                weights=weights,
+                checkpoint=checkpoint,
+                on_step=bar.update,
+            )
     for checkpoint in checkpoints:
         checkpoint.remove()
     assert network
@@ -89,16 +100,19 @@ def train(
 
 @torch.no_grad()
 def faults_of(model: ConceptModel, data: ConceptData) -> list[str]:
-    """On a user's own data, with the inputs that `model.encode` takes."""
-    if data.origin or model.spec.settings.max_steps:
+    """Return a sentence for each sign that the model could not learn from the prepared data."""
+    if model.spec.settings.max_steps:  # a smoke run is not meant to learn
         return []
-    faults, rows = [], rows_of(data["val"], model.spec.backbone, model.device)
-    if (blank := np.array(data.concept_names)[np.isnan(data["train"].c).all(0)]).size:
-        faults.append(f"The concepts {blank.tolist()} are blank in every training row.")
-    named = torch.cat([model(batch.x).argmax(1) for batch in rows.in_order()]).unique()
-    if len(named) == 1 < len(rows.y.unique()):
+    faults = []
+    is_blank = np.isnan(data["train"].c).all(0)
+    if is_blank.any():
+        blank_concepts = np.array(data.concept_names)[is_blank].tolist()
+        faults.append(f"The concepts {blank_concepts} are blank in every training row.")
+    rows = rows_of(data["val"], model.spec.backbone, model.device)
+    predicted = torch.cat([model(batch.x).argmax(1) for batch in rows.in_order()]).unique()
+    if len(predicted) == 1 and len(rows.y.unique()) > 1:
         faults.append(
-            f"{model.spec.recipe} names the class {data.class_names[named[0]]!r} for every "
+            f"{model.spec.recipe} names the class {data.class_names[predicted[0]]!r} for every "
             "validation row. Try a higher learning_rate, more epochs or hidden layers."
         )
     return faults
