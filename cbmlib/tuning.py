@@ -61,7 +61,7 @@ def tune(
     Parameters
     ----------
     model : str
-        A name in `RECIPES`. With "+lint" after it, `lint_weight` is 5 unless it is given.
+        A name in `RECIPES`. With "+lint" after it, L_int is added, as in `train`.
     data : ConceptData
     seeds : int or list of int
         A count, or the seeds themselves. Settings are judged by the mean over them of the

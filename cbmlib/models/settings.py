@@ -107,7 +107,7 @@ class Settings:
     # The loss.
     concept_weight: Annotated[float, weight] = AUTO  # lambda_c
     weigh_by_rarity: Annotated[bool, flag] = False  # by each concept's negatives over positives
-    lint_weight: Annotated[float, weight] = AUTO  # lambda_int, the weight of L_int
+    lint_weight: Annotated[float, weight] = 0.0  # lambda_int, the weight of L_int
     randint: Annotated[float, share] = 0.25  # RandInt's chance of intervening on a concept
     use_randint: Annotated[bool, flag] = False  # RandInt by row; CEM has its own regardless
     fixed_logits: Annotated[bool, flag] = False  # intervene on a score with -5 or +5
@@ -151,9 +151,9 @@ class Settings:
         return self.changed(**fills, options=tuple(options.items()))
 
     def for_model(self, model: str) -> "Settings":
-        """Return these settings, with an open `lint_weight` at 5 if `model` ends in "+lint"."""
+        """Return these settings, with a `lint_weight` of 5 in place of 0 for a "+lint" model."""
         _, has_lint = split_lint(model)
-        return self.filled_from(Settings(lint_weight=LINT_WEIGHT)) if has_lint else self
+        return self.changed(lint_weight=self.lint_weight or LINT_WEIGHT) if has_lint else self
 
     def as_dict(self) -> dict[str, Any]:
         """Return every setting's value by name, with the options of all recipes."""
@@ -189,7 +189,6 @@ PAPERS = Settings(
     standardise=True,
     dropout=0,
     concept_weight=1,
-    lint_weight=0,
     optimiser="adamw",
     learning_rate=1e-3,
     batch_size=128,

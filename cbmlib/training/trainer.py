@@ -35,7 +35,8 @@ def train(
     Parameters
     ----------
     model : str
-        A name in `RECIPES`. With "+lint" after it, an open `lint_weight` is 5.
+        A name in `RECIPES`. With "+lint" after it, L_int is added with the weight 5, unless the
+        settings give another `lint_weight` above 0.
     data : ConceptData
         Features; or images or texts from `from_table`, which go through its frozen backbone. If
         the settings name a `backbone`, that network is fine-tuned on the images instead, and an
