@@ -41,7 +41,7 @@ def completed(settings: Settings | None, data: ConceptData) -> Settings:
     settings = settings or Settings()
     if data.origin:
         return settings.filled_from(PAPERS)
-    if settings.epochs == AUTO and not (settings.backbone or settings.last_block):
+    if settings.epochs == AUTO:
         return candidates(settings, data)[0]
     if settings.backbone and data.image_size:  # the size at which its table was read
         settings = settings.filled_from(Settings(image_size=data.image_size))
