@@ -12,6 +12,7 @@ from sklearn.metrics import balanced_accuracy_score
 
 from cbmlib import ConceptClassifier
 from cbmlib.data import ConceptData, Split, from_table
+from cbmlib.data.synthetic import STAND_INS
 from cbmlib.features import frozen
 from cbmlib.models import RECIPES, Settings, predict
 from cbmlib.models.settings import PAPERS
@@ -130,6 +131,41 @@ def test_the_same_features_train_alike_from_arrays_and_from_images(pictures, fit
     )
     assert is_embedding(arrays["train"].x)
     torch.testing.assert_close(fit(arrays).state_dict(), fit(pictures).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("settings", [Settings(max_steps=2), Settings(epochs=1)], ids=range(2))
+@pytest.mark.parametrize("name", ["cub", "nih"])
+def test_the_same_arrays_train_alike_as_built_in_data_and_as_ones_own(name, settings):
+    def with_faint_column(rows):
+        return np.column_stack([rows.x, 1e-3 * rows.x[:, 0]])
+
+    built_in = _with_inputs(STAND_INS[name]().subsample(100), with_faint_column)
+    names = built_in.concept_names, built_in.class_names, built_in.concept_groups
+    mine = ConceptData("mine", built_in.splits, *names, states_compete=built_in.states_compete)
+    first, second = (train("cem", data, settings, device="cpu") for data in (built_in, mine))
+    assert first.spec == second.spec
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def test_settings_that_train_differently_are_unequal():
+    data = generated("AND", SEED)
+    for name in ("epochs", "learning_rate", "samples"):
+        stated = Settings(**{name: getattr(PAPERS, name)})
+        assert completed(stated, data) != completed(Settings(), data)
+        assert stated != Settings()
+    assert Settings(epochs=3).changed(epochs="auto") == Settings()
+
+
+@pytest.mark.parametrize(("stated", "used"), [(0, 5), (2, 2)])
+def test_lint_after_a_name_means_the_same_everywhere(stated, used):
+    data = generated("60 rows", SEED)
+    rows = data["train"]
+    values = {"max_steps": 1, "lint_weight": stated}
+    classifier = ConceptClassifier("cem+lint", settings=values).fit(rows.x, rows.y, rows.c)
+    trained = train("cem+lint", data, Settings(**values))
+    for model in (trained, *tune("cem+lint", data, **values), classifier.model_):
+        assert (model.spec.recipe, model.spec.settings.lint_weight) == ("cem", used)
+        assert "auto" not in model.spec.settings.as_dict().values()
 
 
 def test_only_related_columns_on_one_scale_are_an_embedding():

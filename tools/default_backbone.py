@@ -57,11 +57,11 @@ def blood_cells() -> ConceptData:
     return ConceptData("wbcatt-incomplete", splits, list(concepts), list(classes), groups, title)
 
 
-def as_users_data(data: ConceptData) -> ConceptData:
-    """Cap the rows, drop the test split, and have the data trained as a user's own is."""
+def without_test_rows(data: ConceptData) -> ConceptData:
+    """Cap the rows, and drop the test split."""
     data = data.subsample(MAX_ROWS)
     splits = {"train": data["train"], "val": data["val"], "test": data["val"][:1]}
-    return replace(data, splits=splits, origin="")
+    return replace(data, splits=splits)
 
 
 def accuracy_and_seconds(data: ConceptData, backbone: Backbone) -> tuple[Sample, float]:
@@ -108,7 +108,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as empty_cache:  # cached features would take no time
         os.environ["CBMLIB_CACHE"] = empty_cache
         for data in (load("nih"), birds, blood_cells()):
-            tables.append(compare(as_users_data(data)))
+            tables.append(compare(without_test_rows(data)))
             print(tables[-1].to_string(index=False), flush=True)
     pd.concat(tables).assign(format_version=1).to_csv(TABLE, index=False, float_format="%.4f")
 

@@ -39,8 +39,6 @@ MAX_EPOCHS = 1000
 def completed(settings: Settings | None, data: ConceptData) -> Settings:
     """Return the settings that `train` uses on this data, in which nothing is open."""
     settings = settings or Settings()
-    if data.origin:
-        return settings.filled_from(PAPERS)
     if settings.epochs == AUTO:
         return candidates(settings, data)[0]
     if settings.backbone and data.image_size:  # the size at which its table was read

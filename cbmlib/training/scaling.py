@@ -38,7 +38,7 @@ def fit_scales(model: ConceptModel, data: ConceptData) -> None:
     spread = np.sqrt(sum(np.square(block - centre).sum(0) for block in blocks(x)) / len(x))
     # A floor keeps features that are nearly constant in training from exploding later.
     floored = spread.clip(min=0.1 * float(np.median(spread)) or 1.0)
-    if model.spec.settings.standardise == "floored" or data.origin:
+    if model.spec.settings.standardise == "floored":
         spread = floored
     elif is_wide and is_embedding(x):
         spread = _shared_spread(_sample(x), spread)

@@ -75,8 +75,8 @@ def _accuracies(folder: str, labels: np.ndarray) -> Iterator[Row]:
             "unit": "%",
             "met": abs(gap.mean) <= MARGIN,
             "rounds": 1,
-            "note": "difference {:+.2f} [{:+.2f}, {:+.2f}] points".format(gap.mean, *gap.interval)
-            + f"; majority {majority:.1f}%; digits through ResNet-18 at {DIGIT_SIZE} px",
+            "note": f"difference {gap:+.2f} points; "
+            f"majority {majority:.1f}%; digits through ResNet-18 at {DIGIT_SIZE} px",
         }
 
 
