@@ -31,23 +31,16 @@ from cbmlib.data.catalog import SOURCES
 from cbmlib.device import describe_choice
 from cbmlib.environment import atomic_path, data_folder, require_writable_cache
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.runs import scales
-from cbmlib.runs.cluster import connected
-from cbmlib.runs.workers import MAX_DEFAULT_JOBS, Workers
+from cbmlib.report import tables
+from cbmlib.scales import scale_of
 from cbmlib.study import Study
+from cbmlib.study.cluster import connected
+from cbmlib.study.workers import MAX_DEFAULT_JOBS, Workers
 
 NAMED_STUDY = r"""(Study|Scorecard)\(\s*["']([^"']+)"""
 PROGRESS_BAR = r"(.*?):? +\d+%\|.*\| *(\d+/\d+) .*"  # its title and its count
-STUDY_PARAMETERS = (
-    "scale",
-    "seeds",
-    "device",
-    "out",
-    "max_steps",
-    "max_rows",
-    "weights",
-    "image_size",
-)
+SCALE_PARAMETERS = ("max_steps", "max_rows", "image_size", "weights")
+STUDY_PARAMETERS = ("seeds", "device", "out")
 
 
 def run_notebooks(
@@ -212,10 +205,13 @@ def _check_ahead(
     notebooks: dict[Path, nbformat.NotebookNode], parameters: dict[str, Any], workers: Workers
 ) -> Study:
     """Fail now on what would stop a later notebook. Each lists its datasets in its metadata."""
+    caps = {name: parameters[name] for name in SCALE_PARAMETERS if name in parameters}
     shared = {name: parameters[name] for name in STUDY_PARAMETERS if name in parameters}
-    study = Study("", jobs=workers.jobs, scheduler=workers.scheduler, **shared)
-    # Once more for the other backbone's file, which the second paper's notebooks give as `weights`.
-    Study("", scale=study.scale_name, out=study.out, weights=parameters.get("resnet18_weights"))
+    scale = scale_of(parameters.get("scale"), **caps)
+    scale_of(scale.name, weights=parameters.get("resnet18_weights"))  # checks that file too
+    study = Study("", scale=scale, jobs=workers.jobs, scheduler=workers.scheduler, **shared)
+    for name in tables.COLUMNS:
+        tables.read_table(study.out, name)
     missing: dict[str, str] = {}
     ready: list[str] = []
     for path, notebook in notebooks.items():
@@ -226,15 +222,15 @@ def _check_ahead(
                 f"results. Change the name in {named[1]}(...) to {path.stem!r}."
             )
         names = [
-            scales.xray_dataset(parameters.get("source"), study.scale) if name == "xray" else name
+            scale.xrays(parameters.get("source")) if name == "xray" else name
             for name in notebook.metadata.get("cbmlib", {}).get("data", [])
         ]
-        absent = [part for name in names for part in scales.absent(name, study.scale)]
+        absent = [part for name in names for part in scale.absent(name)]
         missing |= {name: SOURCES[name].how_to_get for name in absent}
         ready += [] if absent else [path.stem.split("_")[0]]
     if missing:
         raise CbmlibError(
-            f"The {study.scale_name} scale needs data that is not in {data_folder()}:\n"
+            f"The {scale.name} scale needs data that is not in {data_folder()}:\n"
             + "".join(f"  {name}: {how}\n" for name, how in missing.items())
             + "CBMLIB_DATA names another folder. If make installed cbmlib, it is in .venv/bin."
             + (f" These notebooks can run now: {' '.join(ready)}." if ready else "")

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from cbmlib.interventions import Expert
+from cbmlib.scales import scale_of
 from cbmlib.study import Study, variant
 
 MODELS = [variant(name, epochs=3, dropout=0.1) for name in ("cem", "static-cem-bl", "pcbm")]
@@ -19,8 +20,9 @@ ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
 
 
 def table(**workers):
-    study = Study("grid", scale="quick", seeds=4, device="cpu", max_rows=1000, **workers)
-    results = study.run(study.read("dot"), MODELS, experts=[Expert()])
+    scale = scale_of("quick", max_rows=1000)
+    study = Study("grid", scale=scale, seeds=4, device="cpu", **workers)
+    results = study.run(scale.read("dot"), MODELS, experts=[Expert()])
     return results.table().to_csv(index=False)  # every digit
 
 

@@ -22,7 +22,7 @@ from tools.gpu import __main__ as check
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
 PRESENT = ["torch", "torchvision", "timm", "numpy", "pandas", "scipy", "scikit-learn", "pytest"]
-NOT_TOOLKIT = ("runs", "report", "study", "scorecard", "edit_study", "reproduce", "publish", "cli")
+NOT_TOOLKIT = ("report", "study", "scorecard", "reproduce", "publish", "cli")
 
 
 def with_requirements(names):

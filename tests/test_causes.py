@@ -9,9 +9,10 @@ from cbmlib.measures import Sample
 from cbmlib.models import Settings
 from cbmlib.report import causes, paper2
 from cbmlib.report.claims import Claim, Quantity, above, below
-from cbmlib.runs import scales
-from cbmlib.runs.results import Results, variant
-from cbmlib.study import Factor, Study
+from cbmlib.report.verdicts import conclude
+from cbmlib.scales import scale_of
+from cbmlib.scales.settings import settings_for, tuned_2
+from cbmlib.study import Factor, Results, Study, variant
 
 
 def claim_that(dataset, model, bound, kind=above):
@@ -32,12 +33,12 @@ def claim_that(dataset, model, bound, kind=above):
     ],
 )
 def test_a_cause_closes_over_half_of_the_gap(kind, before, after, cause):
-    claim, results, trials = claim_that("d", "cem", 80, kind), Results([0, 1, 2]), causes.Trials()
+    claim, results = claim_that("d", "cem", 80, kind), Results([0, 1, 2])
     for dataset, by_seed in {"d": before, **after}.items():
         results[dataset, "cem", "task_accuracy"] = Sample(np.ones((3, 10)) * np.c_[by_seed])
-    for name in after:
-        trials.add(claim, name, causes.changed(claim.rules[0], lambda q: q.model, name), results)
-    assert trials.columns(claim, "not reproduced")["cause"] == cause
+    rules = {name: causes.changed(claim.rules[0], lambda q: q.model, name) for name in after}
+    trials = [causes.trial_of(claim, name, rule, results) for name, rule in rules.items()]
+    assert causes.findings(trials, "not reproduced")["cause"] == cause
 
 
 def test_a_factor_changes_every_trained_term_and_no_baseline():
@@ -49,7 +50,8 @@ def test_a_factor_changes_every_trained_term_and_no_baseline():
     (inner,) = rule.quantity.minus
     assert rule.quantity.model.setting == inner.model.setting == "learning_rate=0.5"
     assert inner.minus == (majority,) and rule.low == 1
-    assert factor.covers(above(own - majority, 0)) and not factor.covers(above(own - rival, 0))
+    assert causes.covers(factor, above(own - majority, 0))
+    assert not causes.covers(factor, above(own - rival, 0))
 
 
 @pytest.mark.slow
@@ -61,8 +63,9 @@ def test_a_study_names_the_planted_cause(easy, tmp_path):
     study.run(fewer, ["independent-cbm"])
     failed, held = (claim_that(fewer.name, "independent-cbm", bound) for bound in (90, 5))
     factors = [Factor("dropout", {"dropout": 0.1}), Factor("every concept", data=lambda: easy)]
-    assert study.explain([failed, held], factors)["Moves it"].tolist() == ["", "yes"]
-    study.conclude([failed, held])
+    explained = causes.explain(study, [failed, held], factors)
+    assert causes.readable(explained)["Moves it"].tolist() == ["", "yes"]
+    conclude(study, [failed, held], explained)
 
     claims, trials = (pd.read_csv(tmp_path / f"results/{n}.csv") for n in ("claims", "90_factors"))
     assert claims["cause"].fillna("").tolist() == ["every concept", ""]
@@ -85,7 +88,7 @@ def test_an_experiment_with_fewer_seeds_leaves_a_verdicts_own_alone(short_study,
         return variant(model, dropout=0.1) if model == own.model else model
 
     factors = [Factor("one", cem_alone, seeds=2), Factor("both", {"dropout": 0.2}, seeds=2)]
-    short_study.explain([claim], factors)
+    causes.explain(short_study, [claim], factors)
     assert len(rival.measure(results).values) == 3
     assert len(results[easy.name, variant("cem", dropout=0.2), "task_accuracy"].values) == 2
 
@@ -98,10 +101,11 @@ def test_a_factor_that_diverges_costs_no_verdict_and_no_other_experiment(
     claim = claim_that(easy.name, "cem", 200)
     wild = Factor("a wild rate", {"optimiser": "sgd", "learning_rate": 1e30})
     with pytest.warns(UserWarning, match="(?s)With a wild rate.*diverged"):
-        shown = short_study.explain([claim], [wild, Factor("dropout", {"dropout": 0.1})])
+        trials = causes.explain(short_study, [claim], [wild, Factor("dropout", {"dropout": 0.1})])
+    shown = causes.readable(trials)
     assert shown["Verdict now"].tolist() == ["not run", "not reproduced"]
     assert shown["Now [95%]"].iloc[0] == "failed"
-    short_study.conclude([claim])
+    conclude(short_study, [claim], trials)
     (row,) = pd.read_csv(tmp_path / "results/claims.csv").itertuples()
     assert (row.verdict, row.cause) == ("not reproduced", "unknown")
 
@@ -110,20 +114,21 @@ def test_a_factor_that_diverges_costs_no_verdict_and_no_other_experiment(
 def test_a_recheck_trains_with_the_tuned_settings(short_study, easy, tmp_path):
     claim = claim_that(easy.name, "joint-cbm", 45)
     short_study.run(easy, ["joint-cbm"])
-    short_study.recheck([claim])
-    short_study.conclude([claim])
+    trials = causes.recheck(short_study, [claim])
+    conclude(short_study, [claim], trials)
     (row,) = pd.read_csv(tmp_path / "results/claims.csv").itertuples()
     assert (row.verdict, row.tuned_verdict) == ("not reproduced", "reproduced")
 
 
 @pytest.mark.parametrize("scale", ["standard", "paper"])
 def test_the_second_papers_models_get_its_authors_recipe(scale):
+    birds = scale_of("quick").read("cub")
     for model in paper2.ALL_MODELS:
         fewer, complete = (
-            scales.settings_for(scales.SCALES_2[scale], "cub", model, is_complete)
-            for is_complete in (False, True)
+            settings_for(scale_of(scale, paper=2), data, model)
+            for data in (keep_groups(birds, 7), birds)
         )
         assert (fewer.optimiser, fewer.learning_rate, fewer.batch_size) == ("sgd", 0.01, 64)
         assert (fewer.monitor, fewer.patience, fewer.dropout) == ("loss", 15, 0)
         assert (fewer.concept_weight, complete.concept_weight) == (1, 5)
-        assert complete.changed(**scales.tuned_2(model)).optimiser == "adamw"
+        assert complete.changed(**tuned_2(model)).optimiser == "adamw"

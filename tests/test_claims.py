@@ -12,7 +12,7 @@ from cbmlib.models import RECIPES
 from cbmlib.report import figures, paper1, paper2, summary, tables
 from cbmlib.report.claims import Claim, Quantity, above, below, judge, within
 from cbmlib.report.outputs import Outputs
-from cbmlib.runs.results import Results, variant
+from cbmlib.study import Results, variant
 
 ANY = Quantity("mnist", paper1.BL, "task_accuracy")
 

@@ -17,9 +17,8 @@ from distributed import Client, LocalCluster
 from grids import entries, wait_until
 
 from cbmlib import CbmlibError
-from cbmlib.runs import cluster
-from cbmlib.runs.workers import Task, Workers, handed_over, packed
-from cbmlib.study import Study
+from cbmlib.study import Study, cluster
+from cbmlib.study.workers import Task, Workers, handed_over, packed
 
 pytestmark = pytest.mark.slow
 

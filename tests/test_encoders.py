@@ -23,9 +23,9 @@ from cbmlib.features import extract, features_of, frozen, frozen_as_for
 from cbmlib.interventions import fit_anchor, intervention_curve
 from cbmlib.models import Settings, load, predict, save
 from cbmlib.models.storage import packed, unpacked
-from cbmlib.runs.grid import Grid
-from cbmlib.runs.results import variant
-from cbmlib.runs.workers import Workers
+from cbmlib.study import variant
+from cbmlib.study.grid import Grid
+from cbmlib.study.workers import Workers
 from cbmlib.training import train
 from cbmlib.widgets import Corrector
 
@@ -373,6 +373,6 @@ def test_a_grid_extracts_features_on_its_own_device(tmp_path, monkeypatch):
 
     monkeypatch.setattr("cbmlib.features.extraction.choose_device", choose_device)
     backbone = Backbone(str(encoders.timm_network(tmp_path / "encoder")), size=16)
-    data, cpu = replace(dataset(IMAGES), backbone=backbone), torch.device("cpu")
-    Grid(cpu, Workers.chosen(1)).models(data, variant("cem"), ONE_STEP, [0], cpu)
+    data = replace(dataset(IMAGES), backbone=backbone)
+    Grid(Workers.chosen(1), "cpu").models(data, variant("cem"), ONE_STEP, [0])
     assert asked_for == ["cpu"]

@@ -13,11 +13,10 @@ from grids import entries
 from torch import nn
 
 from cbmlib import CbmlibError
-from cbmlib.cache import code_key, key_of
+from cbmlib.cache import key_of
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import Bottleneck, Code, Recipe, Settings, Stage, load, predict, save
-from cbmlib.runs import grid
-from cbmlib.study import Study, variant
+from cbmlib.study import Study, run, variant
 from cbmlib.training import train
 
 BRIEF = Settings(epochs=8, learning_rate=0.05)
@@ -72,8 +71,10 @@ def run_cell(source=CELL):
 @pytest.fixture
 def trainings(monkeypatch):
     """The recipes that this process trains."""
-    names, train_from = [], grid.train_from
-    monkeypatch.setattr(grid, "train_from", lambda *a: names.append(a[1]) or train_from(*a))
+    names, train_from = [], run.train_from
+    monkeypatch.setattr(
+        run, "train_from", lambda *a, **k: names.append(a[1]) or train_from(*a, **k)
+    )
     return names
 
 
@@ -264,9 +265,3 @@ def test_a_key_follows_values_and_a_users_modules():
     keys = [key(body, value) for body in ("x", "-x") for value in values]
     assert len(set(keys)) == len(keys)
     assert key("x", torch.ones(2)) == key("x", torch.ones(2))
-
-
-def test_a_pattern_that_matches_no_file_is_refused():
-    assert code_key("errors.py") != code_key("errors.py", "models/*.py")
-    with pytest.raises(FileNotFoundError, match=r"modles/\*\.py"):
-        code_key("errors.py", "modles/*.py")

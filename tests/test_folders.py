@@ -109,4 +109,28 @@ def test_compare_gives_pythons_numbers_and_tells_a_leaky_model_from_a_pure_one(c
     assert leaks.loc["hard-cbm", "estimate"] < 0.1 < leaks.loc["small-hybrid-cbm+lint", "low"]
     assert found.loc[("majority", "task_accuracy"), "high"] < 0.65
     page = Path("comparison/comparison.html").read_text("utf-8")
-    assert page.count("<img") == 3 and "<i>" not in page
+    assert "Intervention AUC" in page and "<i>" not in page
+
+
+@pytest.mark.slow
+def test_compare_resumes_from_the_cache_and_says_why_it_measured_no_leakage(
+    cli, cache, monkeypatch
+):
+    x = np.random.default_rng(0).normal(size=(100, 2))
+    pd.DataFrame({"ripe": x[:, 0] > 0, "f": x[:, 0], "use": x.sum(1) > 0}).to_csv("rows.csv")
+    options = [
+        "rows.csv",
+        "--label=use",
+        "--concepts=ripe",
+        "--features=f",
+        "--seeds=2",
+        "--setting=epochs=2",
+    ]
+    monkeypatch.setenv("CBMLIB_JOBS", "1")
+    code, first = cli("compare", *options, "--models=hard-cbm,cem", "--out=first")
+    assert code == 0 and "Leakage was not measured on the test rows" in first.out
+
+    monkeypatch.delattr("cbmlib.study.run.train_from")  # so that any training would fail
+    code, again = cli("compare", *options, "--models=hard-cbm,cem", "--out=again")
+    assert code == 0 and again.out == first.out.replace("in first", "in again")
+    assert Path("again/comparison.csv").read_text() == Path("first/comparison.csv").read_text()

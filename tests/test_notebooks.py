@@ -17,10 +17,11 @@ from layouts import write_chexpert, write_cub, write_mimic, write_mnist, write_n
 from safetensors.torch import save_file
 
 from cbmlib.cli.reproduce import find_notebooks
-from cbmlib.models import load
+from cbmlib.models import load, predict
 from cbmlib.publish import UNPUBLISHED, cleaned
-from cbmlib.report import paper2
+from cbmlib.report import paper2, scorecard
 from cbmlib.report.tables import read_table
+from cbmlib.scales import scale_of
 from cbmlib.scorecard import Scorecard
 from cbmlib.study import Study
 
@@ -129,17 +130,21 @@ def photographs(notebook):
 @pytest.mark.parametrize(("name", "model"), [("mnist", "probcbm"), ("cub", "static-cem-bl")])
 def test_the_first_papers_scale_trains_on_a_frozen_resnet_50(name, model, real_data):
     weights = real_data / "resnet50.safetensors"
-    study = Study("test", scale="paper", seeds=1, max_steps=2, max_rows=6, weights=weights)
-    data = study.features(study.read(name))
+    scale = scale_of("paper", max_steps=2, max_rows=6, weights=weights)
+    study = Study("test", scale=scale, seeds=1)
+    data = scale.features(scale.read(name), study.device)
     assert data["test"].x.shape == (6, 2048)
-    assert study.settings(data, model).epochs == 300
-    assert 0 <= study.run(data, [model])[name, model, "intervened_accuracy"].mean <= 1
+    (trained,) = study.models(data, model)
+    assert trained.spec.settings.epochs == 300
+    is_right = predict(trained, data["test"].x).labels == data["test"].y
+    assert study.run(data, [model])[name, model, "task_accuracy"].mean == is_right.mean()
 
 
 def test_the_second_papers_scale_fine_tunes_every_model(real_data):
     options = {"max_steps": 1, "image_size": 32, "weights": real_data / "resnet18.safetensors"}
-    study = Study("test", paper=2, scale="paper", seeds=1, **options)
-    data = study.features(study.read("cub-incomplete"))
+    scale = scale_of("paper", paper=2, **options)
+    study = Study("test", scale=scale, seeds=1)
+    data = scale.features(scale.read("cub-incomplete"), study.device)
     for model in paper2.ALL_MODELS:
         settings = study.settings(data, model)
         assert settings.backbone.startswith("resnet18") and settings.optimiser == "sgd"
@@ -148,9 +153,7 @@ def test_the_second_papers_scale_fine_tunes_every_model(real_data):
 
 
 def test_the_quick_scale_has_a_stand_in_for_each_dataset_of_the_scorecard():
-    study = Scorecard("test")
-    cub, mnist, nih, *_ = study.datasets()
+    cub, mnist, nih, *_ = scorecard.datasets(Scorecard("test"))
     for data in (cub, mnist, nih):
         assert data.title.startswith("stand-in")
-        results = study.compare(data, ["benign-cem"])
-        assert 0 <= results[f"{data.name}-shift", "benign-cem", "task_accuracy"].mean <= 1
+        assert data["shift"].features.shape[1] == data["train"].features.shape[1]

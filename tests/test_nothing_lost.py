@@ -21,9 +21,10 @@ from grids import entries, wait_until
 from cbmlib import CbmlibError
 from cbmlib.cache import read, write
 from cbmlib.models import load, save
-from cbmlib.runs import grid as runs
-from cbmlib.runs.workers import Task, Workers
+from cbmlib.report.verdicts import conclude
 from cbmlib.study import Study, variant
+from cbmlib.study import grid as runs
+from cbmlib.study.workers import Task, Workers
 
 pytestmark = pytest.mark.slow
 
@@ -172,7 +173,7 @@ def test_a_task_that_kills_its_process_costs_no_other(cache, tmp_path):
 
 def test_local_workers_divide_the_cores(cache, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "64")
-    monkeypatch.setattr("cbmlib.runs.workers.cpu_count", lambda: 3)
+    monkeypatch.setattr("cbmlib.study.workers.cpu_count", lambda: 3)
     found = Workers(jobs=2).finish([Task("", grids.process_and_threads)] * 4, "test")
     assert all(process != os.getpid() and threads == 1 for process, threads in found)
 
@@ -183,7 +184,7 @@ def test_results_record_how_they_were_made(easy, cache, tmp_path):
         variant("cem", dropout=0.3),
     )
     study.run(easy, [model])
-    study.conclude([])
+    conclude(study, [])
     (row,) = pd.read_csv(tmp_path / "results" / "07_runs.csv").to_dict("records")
     assert (row["seed"], row["device"], row["numpy"]) == (4, "cpu", np.__version__)
     assert json.loads(row["settings"])["dropout"] == 0.3

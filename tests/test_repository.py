@@ -13,9 +13,10 @@ import pytest
 from cbmlib.models import RECIPES
 from cbmlib.publish import UNPUBLISHED, pages
 from cbmlib.report import estimators, paper1, paper2, summary, tables
-from cbmlib.runs.results import factor
-from cbmlib.runs.scales import CHOSEN_FILE, CHOSEN_FILE_2
+from cbmlib.report.measurements import PUBLISHED_LEAKAGE
+from cbmlib.scales.settings import CHOSEN_FILE, CHOSEN_FILE_2
 from cbmlib.study import Study
+from cbmlib.study.results import shown_scale
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -160,7 +161,7 @@ def test_the_claims_rest_on_the_metrics(claims, metrics):
     for claim in [*first, *paper2.figures_6_and_8(), *paper2.section_6_2()]:
         quantity = claim.quantity
         key = (quantity.dataset, quantity.model.model, quantity.model.setting, quantity.metric)
-        measured = factor(quantity.metric) * means[notebooks[claim.where, claim.text], *key]
+        measured = shown_scale(quantity.metric) * means[notebooks[claim.where, claim.text], *key]
         assert measured == pytest.approx(ours[claim.where, claim.text], abs=1e-3)
 
 
@@ -169,7 +170,7 @@ def test_the_claims_rest_on_the_metrics(claims, metrics):
 def test_todays_code_gives_the_committed_numbers(dataset, metrics):
     """Another processor changes a run as another seed would, so they need only be as close."""
     study, models = Study("test", scale="standard", seeds=2, jobs=1), ["cem", "static-cem"]
-    fresh = study.run(study.read(dataset), models, leakage=True).table()
+    fresh = study.run(study.scale.read(dataset), models, measures=[PUBLISHED_LEAKAGE]).table()
     committed = metrics.query(f"notebook == '01_synthetic_leakage' and dataset == '{dataset}'")
     for model, metric in product(models, ("task_accuracy", "concept_accuracy", "leakage")):
         rows = f"model == '{model}' and setting == '' and metric == '{metric}'"

@@ -25,16 +25,18 @@ from cbmlib.study import Study
 ROOT = Path(__file__).parent.parent
 SMALL_STUDY = """
 import sys
-from cbmlib.report import claims, figures
+from cbmlib.plotting import panels
+from cbmlib.report import claims, outputs, verdicts
 from cbmlib.study import Study, variant
 
 assert sys.executable == {python!r}
 study = Study("01_small", scale=scale, seeds=seeds, device=device, out=out)
-data, model = study.read("xor"), variant("cem", epochs=1)
+data, model = study.scale.read("xor"), variant("cem", epochs=1)
 study.run(data, [model])
-study.show(figures.panels(1)[0], "blank", data)
+outputs.show(study, panels(1)[0], "blank", data)
 accuracy = claims.Quantity("xor", model, "task_accuracy")
-study.conclude([claims.Claim("Here", "It learns", 1, accuracy, [claims.above(accuracy, 0)], True)])
+claim = claims.Claim("Here", "It learns", 1, accuracy, [claims.above(accuracy, 0)], True)
+verdicts.conclude(study, [claim])
 """
 
 
@@ -420,6 +422,6 @@ def test_bad_seeds_are_refused(given):
 
 def test_the_default_scale_comes_from_the_environment(monkeypatch):
     monkeypatch.setenv("CBMLIB_SCALE", "standard")
-    assert Study("01_any").scale_name == "standard"
+    assert Study("01_any").scale.name == "standard"
     with pytest.raises(CbmlibError, match="cbmlib data fetch cub"):  # never a silent stand-in
-        Study("01_any").read("cub")
+        Study("01_any").scale.read("cub")

@@ -10,10 +10,13 @@ from cbmlib.data.synthetic import noisy
 from cbmlib.interventions import intervention_curve
 from cbmlib.measures import Sample
 from cbmlib.models import Settings, predict
-from cbmlib.report import scorecard, targets
-from cbmlib.runs.results import Results, variant
-from cbmlib.runs.scales import SCALES_BOTH
+from cbmlib.report import targets
+from cbmlib.report.claims import Claim, Quantity, above
+from cbmlib.report.measurements import measure_information
+from cbmlib.report.setup import lint_weights, tried_settings
+from cbmlib.scales import scale_of
 from cbmlib.scorecard import Scorecard
+from cbmlib.study import Results, variant
 
 
 def test_noise_sets_a_tenth_of_the_values_to_black_or_white():
@@ -28,12 +31,11 @@ def test_noise_sets_a_tenth_of_the_values_to_black_or_white():
 
 
 @pytest.fixture
-def small_study(tmp_path, monkeypatch):
+def small_study(tmp_path):
     def make(seeds, epochs=4, **changes):
-        scale = replace(SCALES_BOTH["standard"], information_seeds=2, **changes)
-        monkeypatch.setitem(SCALES_BOTH, "standard", scale)
+        scale = replace(scale_of("standard", "both"), information_seeds=2, **changes)
         settings = Settings(epochs=epochs) if epochs else None
-        return Scorecard("test", settings, scale="standard", seeds=seeds, out=tmp_path, jobs=1)
+        return Scorecard("test", settings, scale=scale, seeds=seeds, out=tmp_path, jobs=1)
 
     return make
 
@@ -44,7 +46,7 @@ def test_every_model_gets_the_same_search_on_validation_rows(easy, small_study):
     scrambled = replace(easy["test"], y=easy["test"].y[::-1])
     data = replace(easy, splits=easy.splits | {"test": scrambled})
     study.compare(data, models)
-    trials = study.trials().groupby("model")
+    trials = tried_settings(study).groupby("model")
     assert trials.size().to_dict() == {"joint-cbm": 3, "cem": 3, "black-box": 3, "cem+lint": 2}
 
     def area(rate):
@@ -56,7 +58,7 @@ def test_every_model_gets_the_same_search_on_validation_rows(easy, small_study):
     assert study.settings(data, "joint-cbm").learning_rate == max(areas, key=areas.get)
     with_lint = study.settings(data, "cem+lint")
     assert with_lint.lint_weight and with_lint.changed(lint_weight=0) == study.settings(data, "cem")
-    (shown,) = study.lint_weights(data, ["cem"]).to_dict("records")
+    (shown,) = lint_weights(study, study.searches[1], data, ["cem"]).to_dict("records")
     assert list(shown) == ["weight 1", "weight 10", "chosen"]
     assert float(shown["chosen"]) == with_lint.lint_weight
     for weight, area in zip((1, 10), trials.get_group("cem+lint")["validation"], strict=True):
@@ -99,7 +101,8 @@ def test_information_where_the_truth_is_known(small_study):
         ConceptData("bits", splits, [*"ca"], [*"0123"]),
         small_study(3, 15, tried_rates=[0.05]),
     )
-    results, bit = study.measure_information(data, ["hard-cbm", "small-hybrid-cbm"]), np.log(2)
+    measure_information(study, data, ["hard-cbm", "small-hybrid-cbm"])
+    results, bit = study.results, np.log(2)
     for model, metric, truth in (
         ("concepts-only", "input_information", bit),
         ("concepts-only", "group_information", bit),
@@ -114,27 +117,30 @@ def test_information_where_the_truth_is_known(small_study):
             model,
             metric,
         )
-    results.descriptions["bits"] = ""
     assert set(results.table().query("model == 'hard-cbm'")["seed"]) == {0, 1}  # none is made up
 
 
-def test_a_target_goes_by_its_mean_and_meets_the_best_rival():
-    name, results = targets.INCOMPLETE, Results([0], descriptions={targets.INCOMPLETE: ""})
+def results_with(percentages):
+    """Each model is right on its share of 1,000 rows; a negative share counts from the end."""
+    results = Results([0], descriptions={"d": ""})
+    for model, percent in percentages.items():
+        is_right = np.arange(1000) < 10 * abs(percent)
+        results["d", model, "intervention_auc"] = Sample(is_right[:: int(np.sign(percent))])
+    return results
 
-    def put(model, metric, percent, shuffled=False):
-        right = np.arange(1000) < 10 * percent
-        results[name, model, metric] = Sample(right[::-1] if shuffled else right)
 
-    for model in ("majority", "benign-cem", "black-box", "filtered-black-box", "independent-cbm"):
-        for metric in (*scorecard.ACCURACIES.values(), "residual_off_accuracy"):
-            put(model, metric, 60)
-    put("black-box", "task_accuracy", 60.5, shuffled=True)
-    put("filtered-black-box", "intervention_auc", 90)
-    put("cem+lint", "intervention_auc", 60.2)
-    put(variant("cem", lint_weight=100), "intervention_auc", 99)  # a point of a sweep
-    claims = targets.targets(results, [name], [name])
-    found = targets.verdicts(claims, results)
-    assert found["verdict"].tolist() == ["met", "met", "missed", "met", "met", "missed", "missed"]
-    assert found["by_interval"].tolist()[:3] == ["undecided", "met", "missed"]
-    assert found["what"][5].endswith("against CEM + L_int")
+def test_a_target_goes_by_its_mean_and_says_whether_chance_could_undo_it():
+    rivals = {"black-box": -60.5, "cem": 60, "filtered-black-box": 90}
+    results = results_with({"chain-cbm": 60, **rivals})
+    ours, *theirs = (Quantity("d", variant(m), "intervention_auc") for m in ("chain-cbm", *rivals))
+    claims = [Claim("Target 1", "", None, ours, (above(ours - rival, -1),)) for rival in theirs]
+    verdicts = targets.verdicts(claims, results)
+    assert verdicts["verdict"].tolist() == ["met", "met", "missed"]
+    assert verdicts["by_interval"].tolist() == ["undecided", "met", "missed"]
     assert set(targets.verdicts(claims, results, "capped")["verdict"]) == {"not run"}
+
+
+def test_the_best_rival_is_no_control_and_no_point_of_a_sweep():
+    swept = variant("cem", lint_weight=100)
+    results = results_with({"cem": 60, "cem+lint": 61, "filtered-black-box": 90, swept: 99})
+    assert targets.best_rival(results, "d") == variant("cem+lint")

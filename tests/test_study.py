@@ -10,17 +10,23 @@ from cbmlib.data import ConceptData, Split, keep_groups, load
 from cbmlib.interventions import Expert, intervention_curve, what_if
 from cbmlib.measures import clm, leakage
 from cbmlib.models import Settings, predict
+from cbmlib.models.settings import PAPERS
 from cbmlib.report import paper1, paper2
-from cbmlib.runs import grid
-from cbmlib.scorecard import Scorecard
-from cbmlib.study import Study, variant
+from cbmlib.report.claims import withheld
+from cbmlib.report.measurements import PUBLISHED_LEAKAGE, measure_information
+from cbmlib.report.setup import lint_weights, settings_table
+from cbmlib.report.verdicts import conclude
+from cbmlib.scales import scale_of
+from cbmlib.study import Search, Study, grid, variant
+from cbmlib.study.search import lint_search
 
 
 @pytest.mark.slow
 def test_results_match_scoring_each_model_by_hand(tmp_path):
-    study = Study("test", seeds=[4, 2], max_steps=20, max_rows=600, out=tmp_path, jobs=1)
-    data, models = study.read("dot"), ["hard-cbm", variant("cem", embedding_size=2)]
-    results, rows = study.run(data, models, leakage=True), data["test"]
+    scale = scale_of(max_steps=20, max_rows=600)
+    study = Study("test", scale=scale, seeds=[4, 2], out=tmp_path, jobs=1)
+    data, models = scale.read("dot"), ["hard-cbm", variant("cem", embedding_size=2)]
+    results, rows = study.run(data, models, measures=[PUBLISHED_LEAKAGE]), data["test"]
     table = results.table().set_index(["model", "setting", "seed", "metric"])["value"]
     truth = dict(zip(data.concept_names, rows.c.T, strict=True))
     for model, key in zip(models, [("hard-cbm", ""), ("cem", "embedding_size=2")], strict=True):
@@ -48,25 +54,30 @@ def test_results_match_scoring_each_model_by_hand(tmp_path):
         ({}, paper1.table_2("mnist")[0], "smoke run"),
         ({}, paper1.table_2("chexpert")[0], "smoke run"),
         ({}, paper1.section_2_2("dot", (0, 1))[0], "smoke run"),
-        ({"seeds": 2}, paper1.theorem_1("dot")[0], "fewer than 3 seeds"),
+        ({"paper": 2}, paper1.theorem_1("dot")[0], "smoke run"),
         ({"paper": 2}, paper2.figure_5()[0], "smoke run"),
-        ({"paper": 2, "scale": "paper", "image_size": 64}, paper2.figure_5()[0], "capped"),
-        ({"paper": 2, "scale": "standard"}, paper2.figure_5()[0], ""),
-        ({"scale": "standard"}, paper1.table_2("mnist")[0], ""),
-        ({"scale": "paper", "max_steps": 5}, paper1.table_2("mnist")[0], "capped"),
+        ({"paper": 2, "name": "paper", "image_size": 64}, paper2.figure_5()[0], "capped"),
+        ({"paper": 2, "name": "standard"}, paper2.figure_5()[0], ""),
+        ({"name": "standard"}, paper1.table_2("mnist")[0], ""),
+        ({"name": "paper", "max_steps": 5}, paper1.table_2("mnist")[0], "capped"),
     ],
 )
 def test_only_a_full_run_earns_a_verdict(options, claim, reason, easy):
-    study, name = Study("test", **options), claim.quantity.dataset
+    study, name = Study("test", scale=scale_of(**options), seeds=3), claim.quantity.dataset
     study.run(replace(easy, name=name, origin=name.split("-")[0]), [])
-    withheld = study._withheld(claim)
-    assert reason in withheld if reason else not withheld
+    why = withheld(study, claim)
+    assert reason in why if reason else not why
+
+
+def test_two_seeds_earn_no_verdict():
+    assert withheld(Study("test", seeds=2), paper1.theorem_1("dot")[0]) == "fewer than 3 seeds"
 
 
 @pytest.mark.slow
-def test_the_weight_of_l_int_is_chosen_on_validation_rows_alone(tmp_path):
-    study = Study("test", seeds=2, paper=2, out=tmp_path, jobs=1)
-    data = keep_groups(study.read("cub"), 2)
+def test_the_weight_of_l_int_is_chosen_on_validation_rows_alone():
+    scale, search = scale_of(paper=2), lint_search([0, 1, 5, 10])
+    study, blind = (Study("test", scale=scale, search=[search], seeds=2, jobs=1) for _ in range(2))
+    data = keep_groups(scale.read("cub"), 2)
     areas = {
         weight: np.mean(
             [
@@ -79,8 +90,7 @@ def test_the_weight_of_l_int_is_chosen_on_validation_rows_alone(tmp_path):
     best, test = max(areas, key=areas.get), data["test"]
     assert best > 0
     scrambled = replace(data, splits={**data.splits, "test": replace(test, y=test.y[::-1])})
-    blind = Study("test", seeds=2, paper=2, out=tmp_path, jobs=1)
-    assert blind.lint_weights(scrambled, ["logit-cbm"])["chosen"].tolist() == [str(best)]
+    assert lint_weights(blind, search, scrambled, ["logit-cbm"])["chosen"].tolist() == [str(best)]
 
     results = study.run(data, ["logit-cbm+lint"], experts=[Expert()])
     trained = study.models(data, "logit-cbm+lint")
@@ -93,9 +103,25 @@ def test_the_weight_of_l_int_is_chosen_on_validation_rows_alone(tmp_path):
 
 
 @pytest.mark.parametrize("paper", [2, "both"])
-def test_a_users_data_gets_the_same_settings_under_either_paper(paper, easy, tmp_path):
-    first, other = (Study("test", paper=which, out=tmp_path) for which in (1, paper))
+def test_a_users_data_gets_the_same_settings_under_either_paper(paper, easy):
+    first, other = (Study("test", scale=scale_of(paper=which)) for which in (1, paper))
     assert other.settings(easy, "cem") == first.settings(easy, "cem")
+
+
+def test_without_a_search_l_int_has_the_weight_that_train_gives_it(easy):
+    for data, settings in ((easy, None), (easy, Settings(epochs=1)), (load("xor"), None)):
+        study = Study("test", settings=settings)
+        assert study.settings(data, "cem+lint") == study.settings(data, "cem").changed(
+            lint_weight=5
+        )
+
+
+def test_a_search_passes_over_a_model_that_states_its_setting(easy):
+    rates = Search([{"learning_rate": 1e-7}, {"learning_rate": 0.05}])
+    study = Study("test", settings=Settings(epochs=5), search=[rates], seeds=1, jobs=1)
+    assert study.settings(easy, variant("cem", learning_rate=1e-7)).learning_rate == 1e-7
+    assert not study.choices
+    assert study.settings(easy, "cem").learning_rate == 0.05
 
 
 def test_a_weight_of_l_int_names_the_variant():
@@ -111,7 +137,7 @@ def test_mistakes_are_named_before_training(easy, monkeypatch):
     monkeypatch.delattr(grid.Grid, "scores")
     study = Study("test")
     for message, call in {
-        "a list of models": lambda: study.run(easy, "cem"),
+        "models must be a list": lambda: study.run(easy, "cem"),
         "experts must be a list": lambda: study.run(easy, ["cem"], experts=Expert()),
         "measures must be a list": lambda: study.run(easy, ["cem"], measures=len),
         "settings must be like": lambda: Study("test", settings={"epochs": 1}),
@@ -123,7 +149,7 @@ def test_mistakes_are_named_before_training(easy, monkeypatch):
 
 @pytest.mark.parametrize("paper", [1, 2, "both"])
 def test_settings_follow_the_data_and_never_its_name(paper, easy):
-    quick, standard = (Study("test", scale=s, paper=paper) for s in ("quick", "standard"))
+    quick, standard = (Study("test", scale=scale_of(s, paper)) for s in ("quick", "standard"))
     own = quick.settings(easy, "cem")
     assert own.epochs >= 100 and own == standard.settings(easy, "cem")
     for name in ("trig", "mnist", "cub-of-my-own"):
@@ -137,9 +163,10 @@ def test_settings_follow_the_data_and_never_its_name(paper, easy):
 def test_a_studys_own_settings_replace_the_datasets(easy):
     mine, trig = Settings(epochs=7, max_steps=3, temperature=2), load("trig")
     study = Study("test", settings=mine)
-    assert study.settings(trig, "static-cem") == study.settings(easy, "cem") == mine
-    assert study.settings(trig, variant("cem", epochs=2)) == mine.changed(epochs=2)
-    assert set(study.settings_table(trig, ["cem"])) == {"epochs", "max_steps", "temperature"}
+    complete = mine.filled_from(PAPERS)
+    assert study.settings(trig, "static-cem") == study.settings(easy, "cem") == complete
+    assert study.settings(trig, variant("cem", epochs=2)) == complete.changed(epochs=2)
+    assert set(settings_table(study, trig, ["cem"])) == {"epochs", "max_steps", "temperature"}
 
 
 def test_two_datasets_of_one_name_both_keep_their_results(easy, tmp_path):
@@ -156,7 +183,7 @@ def test_two_datasets_of_one_name_both_keep_their_results(easy, tmp_path):
     assert results["easy (1)", "joint-cbm", "task_accuracy"].mean == first > 0.9
     assert results["easy", "joint-cbm", "task_accuracy"].mean < 0.5
     assert not results.cell("easy", "hard-cbm", "task_accuracy")  # it never saw the second
-    study.conclude([])
+    conclude(study, [])
     for table in ("metrics", "test_runs"):
         assert set(pd.read_csv(tmp_path / f"results/{table}.csv")["dataset"]) == {
             "easy",
@@ -165,7 +192,7 @@ def test_two_datasets_of_one_name_both_keep_their_results(easy, tmp_path):
 
 
 @pytest.mark.slow
-def test_leakage_keeps_patients_whole_and_names_its_estimator(tmp_path):
+def test_leakage_keeps_patients_whole_and_names_its_estimator():
     """Each patient has one random label and eight equal rows, so the input leaks nothing."""
     rng, patients = np.random.default_rng(0), np.arange(1600) // 8
     x, y = rng.normal(size=(200, 6))[patients], rng.integers(2, size=200)[patients]
@@ -174,9 +201,8 @@ def test_leakage_keeps_patients_whole_and_names_its_estimator(tmp_path):
     data, test = ConceptData("ward", splits, ["a"], ["0", "1"]), splits["test"]
 
     for _ in ("computed", "read from the cache"):
-        study = Scorecard("test", Settings(epochs=1), seeds=1, jobs=1, out=tmp_path)
-        study.measure_information(data, ["cem"])
-        results = study.run(data, ["cem"], leakage=True)
+        study = Study("test", settings=Settings(epochs=1), seeds=1, jobs=1)
+        results = study.run(data, ["cem"], measures=[PUBLISHED_LEAKAGE])
         read = predict(study.models(data, "cem")[0], test.x).representation
         ungrouped = leakage(test.c, test.y, read, estimator="predictor")
         assert ungrouped.mean > 0.3  # a classifier recognises the patients
@@ -186,8 +212,9 @@ def test_leakage_keeps_patients_whole_and_names_its_estimator(tmp_path):
         assert len(set(results["ward", "cem", "error_leakage"].groups)) == 150
 
     table = results.table().query("metric == 'leakage'").set_index("estimator")["value"]
-    nested = results["ward", "cem", "leakage", "nested"].mean
-    assert table.to_dict() == {"predictor": ours.mean, "nested": nested} and nested != ours.mean
+    assert table.to_dict() == {"predictor": ours.mean}
+    with pytest.raises(CbmlibError, match="has leakage by the predictor estimator"):
+        measure_information(study, data, ["cem"])
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import torch
 from cbmlib import CbmlibError
 from cbmlib.data import Split
 from cbmlib.models import RECIPES, Settings, Stage, predict
-from cbmlib.runs import grid
+from cbmlib.study import run
 from cbmlib.training import descent, stages, train
 from cbmlib.training.batches import Rows, rows_of
 from cbmlib.training.checkpoints import data_key
@@ -81,11 +81,13 @@ def test_divergence_is_an_error_and_not_a_result(easy):
 def test_the_cache_trains_once_per_settings_seed_and_data(easy, monkeypatch, tmp_path):
     monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path))
     calls = []
-    monkeypatch.setattr(grid, "train_from", lambda *a: calls.append(1) or stages.train_from(*a))
+    monkeypatch.setattr(
+        run, "train_from", lambda *a, **k: calls.append(1) or stages.train_from(*a, **k)
+    )
 
     def trains(data=easy, settings=BRIEF, seed=0):
         calls.clear()
-        grid.Run(
+        run.Run(
             {"cem": RECIPES["cem"]}, settings, seed, torch.device("cpu"), "d", data_key(data)
         ).model(data)
         return bool(calls)
@@ -98,8 +100,6 @@ def test_the_cache_trains_once_per_settings_seed_and_data(easy, monkeypatch, tmp
         entry.write_bytes(entry.read_bytes()[:-8])
     with pytest.warns(UserWarning, match="damaged"):
         assert trains()
-    monkeypatch.setattr("cbmlib.cache.code_key", lambda *_: "edited")
-    assert trains()
 
 
 @pytest.mark.parametrize(

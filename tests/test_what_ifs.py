@@ -18,7 +18,7 @@ from cbmlib.models import RECIPES, Settings, load, predict, save, without_residu
 from cbmlib.models.anchor import moved
 from cbmlib.models.residual import reads_a_residual
 from cbmlib.report import what_ifs
-from cbmlib.runs.results import Results
+from cbmlib.study import Results
 from cbmlib.training import train
 from cbmlib.training.anchoring import fit_rule
 from cbmlib.widgets import Corrector

@@ -28,7 +28,10 @@ def compare(
     overwrite: options.Overwrite = False,
     **reading: Any,
 ) -> None:
-    """Tune several models alike, and compare their accuracy, interventions and leakage."""
+    """Tune several models alike, and compare their accuracy, interventions and leakage.
+
+    Every run is cached, so the same command continues where it stopped.
+    """
     names = list(dict.fromkeys(filter(None, map(str.strip, models.split(",")))))
     if not names:
         raise CbmlibError("--models names no model. Give some, such as cem,independent-cbm.")
@@ -37,15 +40,13 @@ def compare(
     with output.claimed() as folder:
         data, settings = prepared(tables, names, setting or [], seed, device, reading)
         output.require_unread()
-        from cbmlib.cli.comparison import Comparison
-        from cbmlib.features import frozen
+        from cbmlib.cli.comparison import compared
+        from cbmlib.models import Settings
 
-        last_block = settings.get("last_block", False)
-        ready: Any = data if settings.get("backbone") else frozen(data, device, last_block)
-        comparison = Comparison(ready, training_seeds)
-        with noting(comparison.notes):
-            for name in names:
-                print(f"Training and scoring {name}.", file=sys.stderr)
-                comparison.add(name, device, settings)
+        print(f"Training and scoring {', '.join(names)}.", file=sys.stderr)
+        warned: list[str] = []
+        with noting(warned):
+            comparison = compared(data, names, Settings(**settings), training_seeds, device)
+        comparison.notes += warned
         comparison.save(folder)
     print(f"{comparison.to_text()}\n\nSaved in {out}. The page is {COMPARISON_PAGE}.")

@@ -1,26 +1,30 @@
 """Several models on one table, tuned alike: their accuracy, interventions and leakage."""
 
 import textwrap
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from cbmlib.auditing import Audit, Estimate, audit, plots
+from cbmlib.auditing import Audit, audit, plots
 from cbmlib.auditing.page import Section, render_page
 from cbmlib.cli.output import COMPARISON_PAGE, COMPARISON_TABLE
 from cbmlib.cli.training_report import BASELINES, as_share, notes_on, sizes_of
-from cbmlib.environment import progress
+from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError
-from cbmlib.interventions import Curve, intervention_curve
-from cbmlib.measures import Sample
-from cbmlib.models import RECIPES, ConceptModel, predict
-from cbmlib.scoring import accuracies, trivial_accuracies, trivial_metric
+from cbmlib.interventions import Expert
+from cbmlib.measures import Estimate, Sample
+from cbmlib.models import RECIPES, ConceptModel, Settings, predict
+from cbmlib.scoring import trivial_metric
+from cbmlib.study import Measure, Results, Search, Study, variant
+from cbmlib.study.measuring import Metrics, point_metric
 from cbmlib.tables.dataset import TableData
 from cbmlib.tables.files import as_csv
-from cbmlib.tuning import LINT, recipe_of, tune
+from cbmlib.training.building import prepared
+from cbmlib.training.defaults import candidates
+from cbmlib.training.trainer import faults_of
 
 FORMAT_VERSION = 1
 ACCURACY = {
@@ -30,143 +34,192 @@ ACCURACY = {
 }
 INTERVENTIONS = {"intervention_auc": "Intervention AUC", "intervened_accuracy": "After all"}
 CEILING = "Ceiling, H(y | c)"
+FINDINGS = ("found", "none", "inconclusive", "uninformative")  # the cache keeps a finding's place
+ENDS = ("estimate", "low", "high")
 
 
+def compared(
+    data: TableData, models: list[str], settings: Settings, seeds: list[int], device: str
+) -> "Comparison":
+    """Give each model the search of `cbmlib train`, and score it. Finished runs are cached."""
+    inputs = prepared(data, settings, device)
+    tried = [candidate.as_dict() for candidate in candidates(settings, inputs)]
+    for candidate in tried:
+        del candidate["lint_weight"]  # which a model's name sets
+    study = Study("compare", settings=settings, search=[Search(tried)], seeds=seeds, device=device)
+    results = study.run(inputs, models, experts=[Expert()], measures=[Measure(_audited)])
+
+    notes = notes_on(data)
+    chosen = {name: study.settings(inputs, name) for name in models}
+    for name in models:
+        if not RECIPES[variant(name).recipe].learns_concepts:
+            notes.append(f"{name} learns no concepts. Its first units stand in for them.")
+        networks = study.grid.models(inputs, variant(name), chosen[name], seeds)
+        notes += [fault for network in networks for fault in faults_of(network, inputs)]
+        if np.isnan(results[data.name, name, "audit_finding"].mean):
+            notes += _why_not_audited(networks[0], inputs)
+    return Comparison(data, results, chosen, list(dict.fromkeys(notes)))
+
+
+def _audit_of(model: ConceptModel, data: ConceptData) -> Audit:
+    """Audit what the model's head reads on the test rows."""
+    test = data["test"]
+    return audit(test.c, test.y, predict(model, test.x).representation, groups=test.groups)
+
+
+def _audited(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
+    """Measure an audit's finding, and its leakage and ceiling with their intervals.
+
+    All are NaN if the audit refuses the test rows, as it does when they are too few.
+    """
+    names = ["audit_finding", *(f"{name}_{end}" for name in ("leakage", "ceiling") for end in ENDS)]
+    try:
+        report = _audit_of(model, data)
+    except CbmlibError:
+        return dict.fromkeys(names, Sample(np.array(np.nan)))
+    values = FINDINGS.index(report.finding), *astuple(report.leakage), *astuple(report.ceiling)
+    return {name: Sample(np.array(value)) for name, value in zip(names, values, strict=True)}
+
+
+def _why_not_audited(model: ConceptModel, data: ConceptData) -> list[str]:
+    """Repeat an audit that was refused, and return its reason as a note."""
+    try:
+        _audit_of(model, data)
+    except CbmlibError as error:
+        return [f"Leakage was not measured on the test rows: {error}"]
+    return ["Leakage was not measured on the test rows: the audit refused some seeds' models."]
+
+
+@dataclass
 class Comparison:
-    """`rows` has the estimates of each baseline and each model, by metric."""
+    """A finished comparison, as text, as a table and as a page."""
 
-    def __init__(self, data: TableData, seeds: list[int]) -> None:
-        self.data, self.seeds, self.notes = data, seeds, notes_on(data)
-        self.curves: dict[str, list[Estimate]] = {}
-        self.findings: dict[str, str] = {}  # of each seed's audit
-        self.settings: dict[str, str] = {}
-        test, metrics = data["test"], [*ACCURACY, *INTERVENTIONS]
-        trivial = trivial_accuracies(data["train"], test)
-        self.rows: dict[str, dict[str, Estimate]] = {
-            name: {
-                m: as_share(own) for m in metrics if (own := trivial[name].get(trivial_metric(m)))
-            }
-            for name in BASELINES
-        }
-
-    def add(self, name: str, device: str, settings: dict[str, Any]) -> None:
-        models = tune(name, self.data, self.seeds, device, **settings)
-        scores, curves, leaks = [], [], []
-        learns = RECIPES[recipe_of(name)].learns_concepts
-        for model in progress(models, f"scoring {name}"):
-            scores.append(accuracies(model, self.data, "test", with_concepts=True))
-            curves.append(intervention_curve(model, self.data).points)
-            leaks.append(self._audit(model))
-        curve = Curve([_over_seeds(points) for points in zip(*curves, strict=True)])
-        found = {metric: _over_seeds([own[metric] for own in scores]) for metric in scores[0]}
-        found["intervention_auc"] = curve.area
-        if not learns:
-            self.notes.append(f"{name} learns no concepts. Its first units stand in for them.")
-        self.rows[name] = {m: as_share(found[m]) for m in ACCURACY | INTERVENTIONS if m in found}
-        if audits := [own for own in leaks if own]:
-            estimates, lows, highs = np.array([astuple(own.leakage) for own in audits]).T
-            self.rows["concepts-only"]["leakage_ceiling"] = audits[0].ceiling
-            self.findings[_title(name)] = ", ".join(own.finding for own in audits)
-            self.rows[name]["leakage"] = Estimate(estimates.mean(), lows.min(), highs.max())
-        self.curves[name] = list(map(as_share, curve.points))
-        departures = models[0].spec.settings.departures()
-        self.settings[name] = " ".join(f"{key}={value}" for key, value in departures.items())
-
-    def _audit(self, model: ConceptModel) -> Audit | None:
-        test = self.data["test"]
-        try:
-            read = predict(model, test.x).representation
-            return audit(test.c, test.y, read, groups=test.groups)
-        except CbmlibError as error:
-            if (note := f"Leakage was not measured on the test rows: {error}") not in self.notes:
-                self.notes.append(note)
-            return None
+    data: TableData
+    results: Results
+    settings: dict[str, Settings]  # what the search chose for each model
+    notes: list[str]
 
     def table(self) -> pd.DataFrame:
-        """A row for each model and metric, with fractions and nats."""
+        """Return a row for each model and metric, with fractions and nats."""
         rows = []
-        for name, own in self.rows.items():
-            points = {
-                f"after_{n}_groups_accuracy": p for n, p in enumerate(self.curves.get(name, []))
-            }
-            rows += [
-                {
-                    "model": name,
-                    "metric": metric,
-                    **vars(found),
-                    "settings": self.settings.get(name, ""),
-                }
-                for metric, found in (own | points).items()
-            ]
-        seeds = " ".join(map(str, self.seeds))
+        for name in (*BASELINES, *self.settings):
+            departures = self.settings[name].departures() if name in self.settings else {}
+            settings = " ".join(f"{setting}={value}" for setting, value in departures.items())
+            for metric, estimate in self._estimates(name).items():
+                rows.append(
+                    {"model": name, "metric": metric, **vars(estimate), "settings": settings}
+                )
+        seeds = " ".join(map(str, self.results.seeds))
         return pd.DataFrame(rows).assign(seeds=seeds, format_version=FORMAT_VERSION)
 
     def save(self, folder: Path) -> None:
         (folder / COMPARISON_TABLE).write_bytes(as_csv(self.table()).encode())
-        title = f"{len(self.curves)} models on {self.data.name}"
+        title = f"{len(self.settings)} models on {self.data.name}"
         page = render_page(title, None, self.notes, self._sections())
         (folder / COMPARISON_PAGE).write_bytes(page)
 
     def to_text(self) -> str:
         sections = self._sections()
-        texts = [textwrap.fill(text, 100) for text in (sections[0].reading, *self.notes)]
-        return "\n\n".join([texts[0], *map(str, sections), *texts[1:]])
+        notes = [textwrap.fill(note, 100) for note in self.notes]
+        return "\n\n".join([textwrap.fill(sections[0].reading, 100), *map(str, sections), *notes])
+
+    def _estimates(self, name: str) -> dict[str, Estimate]:
+        """Return all that the table has on a model or a baseline, by metric."""
+        estimates = self._scores(name)
+        audited = self._audited_models()
+        if name == "concepts-only" and audited:
+            estimates["leakage_ceiling"] = self._over_seeds(audited[-1], "ceiling")
+        if name in audited:
+            estimates["leakage"] = self._over_seeds(name, "leakage")
+        if name in self.settings:
+            estimates |= {point_metric(Expert(), n): p for n, p in enumerate(self._curve(name))}
+        return estimates
+
+    def _scores(self, name: str) -> dict[str, Estimate]:
+        """Return the accuracies and AUCs of a model or a baseline, by metric."""
+        scores = {}
+        for metric in ACCURACY | INTERVENTIONS:
+            measured = trivial_metric(metric) if name in BASELINES else metric
+            if sample := self.results.get(self.data.name, name, measured):
+                scores[metric] = as_share(sample)
+        return scores
+
+    def _curve(self, name: str) -> list[Estimate]:
+        return [as_share(point) for point in self.results.curve(self.data.name, name).points]
+
+    def _per_seed(self, name: str, metric: str) -> np.ndarray:
+        return self.results[self.data.name, name, metric].per_seed
+
+    def _audited_models(self) -> list[str]:
+        """List the models that were audited with every seed."""
+        findings = {name: self._per_seed(name, "audit_finding") for name in self.settings}
+        return [name for name, by_seed in findings.items() if not np.isnan(by_seed).any()]
+
+    def _over_seeds(self, name: str, amount: str) -> Estimate:
+        """Return the seeds' mean leakage or ceiling, with an interval that spans all of theirs."""
+        estimates, lows, highs = (self._per_seed(name, f"{amount}_{end}") for end in ENDS)
+        return Estimate(estimates.mean(), lows.min(), highs.max())
 
     def _sections(self) -> list[Section]:
-        def cells(metrics: dict[str, str]) -> list[list[str]]:
-            return [
-                [_title(name), *(f"{own[m]:.1%}" if m in own else "" for m in metrics)]
-                for name, own in self.rows.items()
-            ]
+        """Return the page's sections. That on leakage is left out if none was measured."""
+        seeds = "1 seed" if len(self.results.seeds) == 1 else f"{len(self.results.seeds)} seeds"
+        accuracy = Section(
+            "Accuracy",
+            f"Means over {seeds} on the test rows ({sizes_of(self.data)} rows). Each model "
+            "tried the same settings, and the validation rows chose. Brackets are 95% "
+            "intervals over seeds and rows, or groups if there are any.",
+            ["", *ACCURACY.values()],
+            self._cells(ACCURACY),
+            self._accuracy_plot,
+        )
+        interventions = Section(
+            "Interventions",
+            "Accuracy as an expert sets one concept after another to its true value, in a "
+            "random order. The intervention AUC is the mean along the curve.",
+            ["", *INTERVENTIONS.values()],
+            self._cells(INTERVENTIONS),
+            self._curves_plot,
+        )
+        leakage = [self._leakage_section()] if self._audited_models() else []
+        return [accuracy, interventions, *leakage]
 
-        leaks = {
-            _title(name): own["leakage"] for name, own in self.rows.items() if "leakage" in own
-        }
-        if leaks:
-            leaks[CEILING] = self.rows["concepts-only"]["leakage_ceiling"]
-        seeds = f"{len(self.seeds)} seed" + "s" * (len(self.seeds) > 1)
-        sections = [
-            Section(
-                "Accuracy",
-                f"Means over {seeds} on the test rows ({sizes_of(self.data)} rows). Each model "
-                "tried the same settings, and the validation rows chose. Brackets are 95% "
-                "intervals over seeds and rows, or groups if there are any.",
-                ["", *ACCURACY.values()],
-                cells(ACCURACY),
-                self._accuracy_plot,
-            ),
-            Section(
-                "Interventions",
-                "Accuracy as an expert sets one concept after another to its true value, in a "
-                "random order. The intervention AUC is the mean along the curve.",
-                ["", *INTERVENTIONS.values()],
-                cells(INTERVENTIONS),
-                self._curves_plot,
-            ),
-            Section(
-                "Leakage",
-                "What a model's representation says about the label beyond the true concepts. It "
-                "is 0 with no leak, and the estimate tends to be low. A bracket spans every seed's "
-                "95% interval. Under a ceiling near 0, all models look free of leaks.",
-                ["", "Nats", "Each seed's finding"],
-                [[name, f"{leak}", self.findings.get(name, "")] for name, leak in leaks.items()],
-                lambda: plots.estimates(leaks),
-            ),
-        ]
-        return [section for section in sections if section.rows]
+    def _cells(self, metrics: dict[str, str]) -> list[list[str]]:
+        """Return a row of text for each baseline and model: its title, then these metrics."""
+        rows = []
+        for name in (*BASELINES, *self.settings):
+            scores = self._scores(name)
+            cells = [f"{scores[metric]:.1%}" if metric in scores else "" for metric in metrics]
+            rows.append([_title(name), *cells])
+        return rows
+
+    def _leakage_section(self) -> Section:
+        """Return each model's leakage and its seeds' findings, with the ceiling below them."""
+        leaks = {}
+        findings = {}
+        for name in self._audited_models():
+            leaks[_title(name)] = self._over_seeds(name, "leakage")
+            places = self._per_seed(name, "audit_finding").astype(int)
+            findings[_title(name)] = ", ".join(FINDINGS[place] for place in places)
+        leaks[CEILING] = self._estimates("concepts-only")["leakage_ceiling"]
+        return Section(
+            "Leakage",
+            "What a model's representation says about the label beyond the true concepts. It "
+            "is 0 with no leak, and the estimate tends to be low. A bracket spans every seed's "
+            "95% interval. Under a ceiling near 0, all models look free of leaks.",
+            ["", "Nats", "Each seed's finding"],
+            [[title, f"{leak}", findings.get(title, "")] for title, leak in leaks.items()],
+            lambda: plots.estimates(leaks),
+        )
 
     def _accuracy_plot(self) -> Any:
-        accuracy = {_title(name): own["task_accuracy"] for name, own in self.rows.items()}
-        return plots.estimates(accuracy, "accuracy")
+        names = *BASELINES, *self.settings
+        accuracies = {_title(name): self._scores(name)["task_accuracy"] for name in names}
+        return plots.estimates(accuracies, "accuracy")
 
     def _curves_plot(self) -> Any:
-        baselines = {name: self.rows[name]["task_accuracy"] for name in BASELINES}
-        return plots.curves({_title(name): own for name, own in self.curves.items()}, baselines)
+        baselines = {name: self._scores(name)["task_accuracy"] for name in BASELINES}
+        return plots.curves({_title(name): self._curve(name) for name in self.settings}, baselines)
 
 
 def _title(name: str) -> str:
-    return BASELINES.get(name) or RECIPES[recipe_of(name)].title + " + L_int" * name.endswith(LINT)
-
-
-def _over_seeds(samples: Any) -> Sample:
-    return Sample(np.vstack([sample.values for sample in samples]), samples[0].groups)
+    return BASELINES.get(name) or variant(name).title

@@ -1,83 +1,29 @@
 """Experiments on a verdict: the same claim with one factor changed, and which factor is a cause."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from math import nan
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
-from cbmlib.data import ConceptData
-from cbmlib.report.claims import NOT_RUN, Claim, Quantity, Rule, estimate
-from cbmlib.runs.results import TRIVIAL, Results, Variant, variant
+from cbmlib.measures import Estimate
+from cbmlib.report.claims import NOT_RUN, Claim, Quantity, Rule, estimate, judge, withheld
+from cbmlib.report.outputs import WholeTable
+from cbmlib.scales.settings import tuned_2
+from cbmlib.study import Factor, Results, Study, Variant, variant
+from cbmlib.study.variants import TRIVIAL
+from cbmlib.study.workers import RunsFailed
 
-TUNED, UNKNOWN = "tuned settings", "unknown"
-
-
-@dataclass(frozen=True, eq=False)
-class Factor:
-    """One thing that an experiment changes in the models of a claim, or in its data.
-
-    Parameters
-    ----------
-    name : str
-        What claims.csv calls it, as a `cause`.
-    settings : dict or callable
-        Changes to each model's settings; or a function from a model's variant to another.
-    data : callable, optional
-        Makes the dataset that takes the place of the claim's. It needs a name of its own.
-    only : list of str or Variant, optional
-        A claim that compares any other model is passed over.
-    seeds : int, optional
-        Use only the first few, for a costly experiment that changes every model in it.
-
-    Examples
-    --------
-    >>> Factor("a heavier concept loss", {"concept_weight": 25}).applied("cem").title
-    'CEM, concept_weight=25'
-    """
-
-    name: str
-    settings: Mapping[str, Any] | Callable[[Variant], Variant] = field(default_factory=dict)
-    data: Callable[[], ConceptData] | None = None
-    only: Collection[str | Variant] | None = None
-    seeds: int | None = None
-
-    def applied(self, model: str | Variant) -> Variant:
-        own = variant(model)
-        return self.settings(own) if callable(self.settings) else variant(own, **self.settings)
-
-    def covers(self, rule: Rule) -> bool:
-        models = {model for _, model in models_in([rule])}
-        return self.only is None or models <= set(map(variant, self.only))
-
-
-def trained(quantity: Quantity) -> Iterator[Quantity]:
-    """Its terms, but for those of the trivial baselines."""
-    if quantity.model.model not in TRIVIAL:
-        yield quantity
-    for other in quantity.minus:
-        yield from trained(other)
-
-
-def models_in(rules: Iterable[Rule]) -> list[tuple[str, Variant]]:
-    """Each dataset and trained model that they compare, once and in order."""
-    terms = [term for rule in rules for term in trained(rule.quantity)]
-    return list(dict.fromkeys((term.dataset, term.model) for term in terms))
-
-
-def changed(rule: Rule, model: Callable[[Quantity], Variant], dataset: str | None = None) -> Rule:
-    """The same rule, on other models or other data."""
-
-    def term(own: Quantity) -> Quantity:
-        new = own.model if own.model.model in TRIVIAL else model(own)
-        return Quantity(dataset or own.dataset, new, own.metric, tuple(map(term, own.minus)))
-
-    return replace(rule, quantity=term(rule.quantity))
+TUNED = "tuned settings"  # the factor of `recheck`
+UNKNOWN = "unknown"
+Runner = Callable[..., object]  # like `Study.run`: it takes the data, the models and `seeds`
 
 
 class Trial(NamedTuple):
-    """What a claim's rule tests, before a factor and with it."""
+    """What a claim's rule tests, before a factor and with it. It is a row of NN_factors.csv."""
 
     where: str
     claim: str
@@ -92,70 +38,184 @@ class Trial(NamedTuple):
     seeds: int = 0
 
 
-class Trials:
-    """A study's experiments on its claims."""
+def explain(
+    study: Study, claims: Sequence[Claim], factors: Sequence[Factor], run: Runner | None = None
+) -> list[Trial]:
+    """Measure each claim that was not reproduced again, with one factor changed at a time.
 
-    def __init__(self) -> None:
-        self._made: dict[tuple[str, str, str], Trial] = {}
+    A model keeps the weight of L_int that it had. An experiment whose training fails, as by
+    diverging, gets a warning and the verdict "not run". `run` takes the place of `study.run`, where
+    the claims need more than accuracies.
+    """
+    failed = {
+        claim: claim.deciding_rule(study.results)
+        for claim in claims
+        if judge(claim, study.results, withheld(study, claim))["verdict"] == "not reproduced"
+    }
+    trials = [trial for factor in factors for trial in _try_factor(study, failed, factor, run)]
+    return trials_of(claims, trials)
 
-    def add(self, claim: Claim, factor: str, rule: Rule, results: Results) -> None:
-        """`rule` is the claim's, as the factor has changed it."""
-        own = claim.deciding_rule(results)
-        before, *interval = estimate(own.quantity, results)
-        value, low, high = estimate(rule.quantity, results)
-        halfway = replace(
-            rule,
-            low=min(rule.low, (rule.low + before) / 2),
-            high=max(rule.high, (rule.high + before) / 2),
+
+def _try_factor(
+    study: Study, failed: dict[Claim, Rule], factor: Factor, run: Runner | None
+) -> Iterator[Trial]:
+    """Measure, with this factor, the rule of each failed claim that the factor changes."""
+    covered = {claim: rule for claim, rule in failed.items() if covers(factor, rule)}
+    dataset = None
+    if covered and factor.data:
+        other_data = factor.data()
+        study.run(other_data, [])  # enters it, with its baselines
+        dataset = other_data.name
+    model_of = partial(_model_under, study, factor)
+    rules = {claim: changed(rule, model_of, dataset) for claim, rule in covered.items()}
+    rules = {claim: rule for claim, rule in rules.items() if rule != failed[claim]}
+    # A model that the factor leaves alone must keep the seeds behind its verdict.
+    shares_a_model = not set(models_in(failed.values())).isdisjoint(models_in(rules.values()))
+    for claim, rule in rules.items():
+        try:
+            _measure(study, [rule], run, seeds=None if shares_a_model else factor.seeds)
+        except RunsFailed as error:
+            warnings.warn(f"With {factor.name}: {error}", stacklevel=2)
+            before, _, _ = estimate(failed[claim].quantity, study.results)
+            yield Trial(claim.where, claim.text, factor.name, before)
+        else:
+            yield trial_of(claim, factor.name, rule, study.results)
+
+
+def recheck(study: Study, claims: Sequence[Claim], run: Runner | None = None) -> list[Trial]:
+    """Judge the second paper's claims again, with our tuned settings in place of its recipe.
+
+    `run` is as for `explain`, and here too a model keeps its weight of L_int.
+    """
+    if study.scale.fine_tunes:  # the settings were tuned on frozen features
+        return []
+    tuned = Factor(TUNED, lambda model: variant(model, **tuned_2(model.recipe)))
+    model_of = partial(_model_under, study, tuned)
+    again = {
+        claim: replace(claim, rules=tuple(changed(rule, model_of) for rule in claim.rules))
+        for claim in claims
+        if not withheld(study, claim)
+    }
+    _measure(study, [rule for claim in again.values() for rule in claim.rules], run)
+    return [
+        trial_of(claim, TUNED, tuned_claim.deciding_rule(study.results), study.results)
+        for claim, tuned_claim in again.items()
+    ]
+
+
+def _model_under(study: Study, factor: Factor, term: Quantity) -> Variant:
+    """Return a term's model as the factor changes it, with its weight of L_int held as it was."""
+    model = term.model
+    if model.has_lint:
+        weight = study.settings(study.datasets[term.dataset], model).lint_weight
+        model = variant(model, lint_weight=weight)
+    is_unchanged = factor.applied(model) == model and not factor.data
+    return term.model if is_unchanged else factor.applied(model)
+
+
+def _measure(
+    study: Study, rules: Iterable[Rule], run: Runner | None, seeds: int | None = None
+) -> None:
+    """Run every model that the rules compare, one dataset at a time."""
+    compared = models_in(rules)
+    for name in dict.fromkeys(dataset for dataset, _ in compared):
+        models = [model for dataset, model in compared if dataset == name]
+        (run or study.run)(study.datasets[name], models, seeds=seeds)
+
+
+def covers(factor: Factor, rule: Rule) -> bool:
+    """Say whether the factor applies to every model that the rule compares."""
+    models = {model for _, model in models_in([rule])}
+    return factor.only is None or models <= set(map(variant, factor.only))
+
+
+def models_in(rules: Iterable[Rule]) -> list[tuple[str, Variant]]:
+    """List each dataset and trained model that the rules compare, once and in order."""
+    terms = [term for rule in rules for term in _terms(rule.quantity)]
+    trained = [(term.dataset, term.model) for term in terms if term.model.model not in TRIVIAL]
+    return list(dict.fromkeys(trained))
+
+
+def _terms(quantity: Quantity) -> Iterator[Quantity]:
+    """Yield the quantity, and everything that is subtracted in it at any depth."""
+    yield quantity
+    for subtracted in quantity.minus:
+        yield from _terms(subtracted)
+
+
+def changed(
+    rule: Rule, model_of: Callable[[Quantity], Variant], dataset: str | None = None
+) -> Rule:
+    """Return the same rule on other models, or on other data. The trivial baselines stay."""
+
+    def changed_term(term: Quantity) -> Quantity:
+        model = term.model if term.model.model in TRIVIAL else model_of(term)
+        minus = tuple(map(changed_term, term.minus))
+        return Quantity(dataset or term.dataset, model, term.metric, minus)
+
+    return replace(rule, quantity=changed_term(rule.quantity))
+
+
+def trial_of(claim: Claim, factor: str, rule: Rule, results: Results) -> Trial:
+    """Compare the claim's own rule with `rule`, which is that rule as the factor has changed it."""
+    original = claim.deciding_rule(results)
+    before, *interval_before = estimate(original.quantity, results)
+    value, low, high = estimate(rule.quantity, results)
+    halfway = replace(
+        rule,
+        low=min(rule.low, (rule.low + before) / 2),
+        high=max(rule.high, (rule.high + before) / 2),
+    )
+    had_failed = original.verdict(*interval_before) == "not reproduced"
+    return Trial(
+        claim.where,
+        claim.text,
+        factor,
+        before,
+        value=value,
+        low=low,
+        high=high,
+        verdict=rule.verdict(low, high),
+        moves=had_failed and halfway.verdict(low, high) == "reproduced",
+        shortfall=max(rule.low - value, value - rule.high, 0),
+        seeds=len(rule.quantity.measure(results).values),
+    )
+
+
+def trials_of(claims: Sequence[Claim], trials: Sequence[Trial]) -> list[Trial]:
+    """Return the trials that belong to these claims, in the claims' order."""
+    return [
+        trial
+        for claim in claims
+        for trial in trials
+        if (trial.where, trial.claim) == (claim.where, claim.text)
+    ]
+
+
+def findings(trials: Sequence[Trial], verdict: str) -> dict[str, str]:
+    """Return one claim's `tuned_verdict` and `cause`, where it has them.
+
+    The cause is the factor that leaves the least shortfall, among those that move the claim. The
+    tuned settings change several things at once, so they are never a cause.
+    """
+    by_factor = {trial.factor: trial for trial in trials}
+    columns = {}
+    if tuned := by_factor.pop(TUNED, None):
+        columns["tuned_verdict"] = tuned.verdict
+    if verdict == "not reproduced":
+        moving = [trial for trial in by_factor.values() if trial.moves]
+        columns["cause"] = (
+            min(moving, key=lambda trial: trial.shortfall).factor if moving else UNKNOWN
         )
-        verdicts = own.verdict(*interval), halfway.verdict(low, high)
-        key = claim.where, claim.text, factor
-        self._made[key] = Trial(
-            *key,
-            before,
-            value,
-            low,
-            high,
-            verdict=rule.verdict(low, high),
-            moves=verdicts == ("not reproduced", "reproduced"),
-            shortfall=max(rule.low - value, value - rule.high, 0),
-            seeds=len(rule.quantity.measure(results).values),
-        )
+    return columns
 
-    def add_failure(self, claim: Claim, factor: str, results: Results) -> None:
-        """The models could not be trained with this factor."""
-        before, *_ = estimate(claim.deciding_rule(results).quantity, results)
-        key = claim.where, claim.text, factor
-        self._made[key] = Trial(*key, before)
 
-    def columns(self, claim: Claim, verdict: str) -> dict[str, str]:
-        """Its `tuned_verdict`, and as its `cause` the moving factor with the least shortfall."""
-        trials, found = {own.factor: own for own in self._of([claim])}, {}
-        if tuned := trials.pop(TUNED, None):  # which is several factors at once, and so no cause
-            found["tuned_verdict"] = tuned.verdict
-        if verdict == "not reproduced":
-            moving = {name: own.shortfall for name, own in trials.items() if own.moves}
-            found["cause"] = min(moving, key=moving.__getitem__, default=UNKNOWN)
-        return found
-
-    def table(self, claims: Sequence[Claim]) -> pd.DataFrame:
-        return pd.DataFrame(self._of(claims), columns=Trial._fields)
-
-    def readable(self, claims: Sequence[Claim], factors: Sequence[str]) -> pd.DataFrame:
-        rows = [
-            [
-                *(own.where, own.claim, own.factor, f"{own.before:z.2f}"),
-                f"{own.value:z.2f} [{own.low:z.2f}, {own.high:z.2f}]" if own.seeds else "failed",
-                *(own.verdict, "yes" * own.moves),
-            ]
-            for own in self._of(claims)
-            if own.factor in factors
-        ]
-        names = ["Where", "Claim", "With", "Tested before", "Now [95%]", "Verdict now", "Moves it"]
-        return pd.DataFrame(rows, columns=names).set_index(names[:3])
-
-    def _of(self, claims: Sequence[Claim]) -> list[Trial]:
-        made = self._made.items()
-        return [
-            own for claim in claims for key, own in made if key[:2] == (claim.where, claim.text)
-        ]
+def readable(trials: Sequence[Trial]) -> pd.DataFrame:
+    """Return the trials as a table of text."""
+    rows = []
+    for trial in trials:
+        now = f"{Estimate(trial.value, trial.low, trial.high):z.2f}" if trial.seeds else "failed"
+        numbers = f"{trial.before:z.2f}", now, trial.verdict, "yes" if trial.moves else ""
+        rows.append((trial.where, trial.claim, trial.factor, *numbers))
+    names = ["Where", "Claim", "With", "Tested before", "Now [95%]", "Verdict now", "Moves it"]
+    return WholeTable(pd.DataFrame(rows, columns=names).set_index(names[:3]))

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cbmlib.measures import Sample
-from cbmlib.runs.results import Results, Variant, factor, is_fraction, variant
+from cbmlib.scales.settings import is_smoke_run
 from cbmlib.scoring import METRIC_NAMES, trivial_metric
+from cbmlib.study import Results, Study, Variant, variant
+from cbmlib.study.results import is_fraction, shown_scale
 
 VERDICTS = ("not reproduced", "inconclusive", "reproduced")  # worst first
 NOT_RUN = "not run"
+MIN_SEEDS = 3  # for a verdict
 UNITS = {
     "nats": (
         *("leakage", "error_leakage", "corrected_leakage", "clm_predictor", "label_entropy"),
@@ -60,7 +63,7 @@ class Quantity:
             return 0.0
         metric = trivial_metric(self.metric)
         sample = results.samples.get((self.dataset, variant("majority"), metric))
-        return factor(metric) * sample.mean if sample else math.nan
+        return shown_scale(metric) * sample.mean if sample else math.nan
 
 
 @dataclass(frozen=True)
@@ -115,8 +118,18 @@ class Claim:
         return pick(self.rules, key=lambda rule: rule.standing(*estimate(rule.quantity, results)))
 
 
-def judge(claim: Claim, results: Results, withheld: str = "") -> dict[str, Any]:
-    """A row of claims.csv. `withheld` is the reason, if any, why this run earns no verdict."""
+def withheld(study: Study, claim: Claim) -> str:
+    """Return the reason why this study gives the claim no verdict, or nothing if it gives one."""
+    data = study.datasets.get(claim.quantity.dataset)
+    if data and is_smoke_run(study.scale, data, claim.quantity.model.recipe):
+        return f"only a smoke run at the {study.scale.name} scale"
+    if study.scale.is_capped:
+        return "the run was capped"
+    return f"fewer than {MIN_SEEDS} seeds" if len(study.seeds) < MIN_SEEDS else ""
+
+
+def judge(claim: Claim, results: Results, why_withheld: str = "") -> dict[str, Any]:
+    """A row of claims.csv. `why_withheld` is the reason, if any, why this run earns no verdict."""
     quantity = claim.quantity
     row = {
         "paper": claim.paper,
@@ -143,8 +156,8 @@ def judge(claim: Claim, results: Results, withheld: str = "") -> dict[str, Any]:
         "trivial": quantity.trivial(results),
         "rule": rule.wording,
         "tested": str(rule.quantity),
-        "verdict": NOT_RUN if withheld else rule.verdict(*tested[1:]),
-        "note": f"no verdict: {withheld}" if withheld else note,
+        "verdict": NOT_RUN if why_withheld else rule.verdict(*tested[1:]),
+        "note": f"no verdict: {why_withheld}" if why_withheld else note,
         "data": results.descriptions[quantity.dataset],
         "seeds": seeds if seeds > 1 else len(results.seeds),  # a baseline holds for every seed
     }
@@ -155,5 +168,5 @@ def estimate(quantity: Quantity, results: Results) -> tuple[float, ...]:
     sample = quantity.measure(results)
     # Rounded, so that floating-point dust cannot lift an exact tie over a bound.
     return tuple(
-        round(factor(quantity.metric) * value, 9) for value in (sample.mean, *sample.interval)
+        round(shown_scale(quantity.metric) * value, 9) for value in (sample.mean, *sample.interval)
     )

@@ -13,8 +13,8 @@ from matplotlib.ticker import MaxNLocator
 from cbmlib.data import ConceptData
 from cbmlib.interventions import Expert
 from cbmlib.measures import Sample
-from cbmlib.report.figures import COLOURS, GREY, Models, colour_of, marker_of
-from cbmlib.runs.results import Results, Variant, variant
+from cbmlib.report.figures import COLOURS, GREY, colour_of, marker_of
+from cbmlib.study import Models, Results, Variant, variant
 
 # Their task accuracy is drawn on every plot.
 REFERENCES = {

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from cbmlib.data import ConceptData, Images
 from cbmlib.models import ConceptModel, contributions, predict
 from cbmlib.report.figures import GREY, colour_of, panels
-from cbmlib.runs.results import variant
+from cbmlib.study import variant
 
 TOP = 5
 

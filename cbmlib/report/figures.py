@@ -2,7 +2,7 @@
 
 import colorsys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,12 @@ from cbmlib.environment import atomic_path
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES
 from cbmlib.plotting import GREY, legend
-from cbmlib.plotting import panels as panels  # released under this module
 from cbmlib.report.claims import unit
-from cbmlib.runs.results import Results, Variant, factor, is_fraction, variant
 from cbmlib.scoring import METRIC_NAMES, trivial_metric
+from cbmlib.study import Models, Results, Variant, variant
+from cbmlib.study.results import is_fraction, shown_scale
 
 COLOURS = {name: recipe.colour for name, recipe in RECIPES.items() if recipe.colour}
-Models = Sequence[str | Variant]
 
 
 def compare(ax: Axes, results: Results, dataset: str, models: Models, metric: str) -> None:
@@ -60,7 +59,7 @@ def pairs(
     _trivial_lines(ax, ax.axvline, results, dataset, first)
 
 
-def corrections(ax: Axes, results: Results, dataset: str, models: Models) -> None:
+def before_and_after(ax: Axes, results: Results, dataset: str, models: Models) -> None:
     metrics = {"as predicted": "task_accuracy", "after all interventions": "intervened_accuracy"}
     pairs(ax, results, dataset, models, metrics, marker="o")
 
@@ -71,7 +70,7 @@ def sweep(
     """A metric against a setting, whose values are spaced evenly."""
     samples = [results[dataset, model, metric] for model in variants.values()]
     colour = colour_of(next(iter(variants.values())))
-    ax.plot([factor(metric) * sample.mean for sample in samples], color=colour, linewidth=1)
+    ax.plot([shown_scale(metric) * sample.mean for sample in samples], color=colour, linewidth=1)
     for position, sample in enumerate(samples):
         _mark(ax, position, sample, metric, colour, upright=True)
     ax.set_xticks(range(len(variants)), [f"{value:g}" for value in variants])
@@ -100,7 +99,7 @@ def _mark(
     upright: bool = False,
 ) -> None:
     def plot(values: Any, shift: float, *style: str, **options: Any) -> None:
-        along = factor(metric) * np.atleast_1d(values)
+        along = shown_scale(metric) * np.atleast_1d(values)
         across = np.full(len(along), position + shift)
         ax.plot(*((across, along) if upright else (along, across)), *style, color=colour, **options)
 
@@ -123,7 +122,7 @@ def _trivial_lines(ax: Axes, line: Any, results: Results, dataset: str, metric: 
         references = {"ceiling, H(y | c)": ("concepts-only", "label_entropy", "-.")}
     for label, (model, its_metric, style) in references.items():
         if sample := results.samples.get((dataset, variant(model), its_metric)):
-            value = factor(metric) * sample.mean
+            value = shown_scale(metric) * sample.mean
             line(value, color=GREY, linestyle=style, linewidth=1.2, label=label, zorder=0)
     ax.autoscale_view()  # so that a line near the edge gets a margin too
 

@@ -6,10 +6,9 @@ number there is judged by the comparison it supports and not by its digits.
 
 from typing import Any
 
-from cbmlib.report.causes import Factor
 from cbmlib.report.claims import Claim, Quantity, above, below, within
-from cbmlib.runs.results import Variant, variant
 from cbmlib.scoring import METRIC_NAMES
+from cbmlib.study import Factor, Variant, variant
 
 STATIC, BL, CEM = variant("static-cem"), variant("static-cem-bl"), variant("cem")
 STRAIGHT_THROUGH = variant(STATIC, straight_through=True)

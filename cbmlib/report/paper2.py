@@ -5,14 +5,16 @@ supports and not by its digits. The models of each panel are inferred from the p
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise, product
 from typing import Any
 
-from cbmlib.report.causes import Factor
+from cbmlib.data import ConceptData
+from cbmlib.models.settings import LINT
 from cbmlib.report.claims import Claim, Quantity, Rule, above, below, within
-from cbmlib.runs.results import LINT, Variant, variant
 from cbmlib.scoring import METRIC_NAMES
+from cbmlib.study import Factor, Study, Variant, variant
 
 INCOMPLETE = "cub-incomplete"
 BLACK_BOX, INDEPENDENT, JOINT, HYBRID = "black-box", "independent-cbm", "joint-cbm", "hybrid-cbm"
@@ -26,8 +28,9 @@ UNBOUNDED = ("logit-cbm", "pcbm", "residual-pcbm")  # of UNINTERVENABLE
 WITH_RESIDUAL = (HYBRID, "cem-no-randint")  # of FIGURE_6
 HYBRID_RANDINT = variant(HYBRID, use_randint=True)
 FINE_TUNED = (INDEPENDENT, HYBRID, HYBRID + LINT, "cem-no-randint", "cem-no-randint" + LINT)
-# Settings under which a model fits its training birds quickly, and leans less on its concepts.
-QUICK_FIT = {"standardise": True, "dropout": 0, "learning_rate": 0.001}
+# The last block is fine-tuned at a size and with the seeds that two cores can bear.
+BLOCK_IMAGE_SIZE = 128
+BLOCK_SEEDS = 3
 UNWEIGHTED = {"weigh_by_rarity": False}
 FIDELITIES = TASK, CONCEPT = "task_accuracy", "concept_auc"
 AREA, OVERLAP = "intervention_auc", "top5_overlap"
@@ -203,12 +206,35 @@ def factors() -> list[Factor]:
 
     changes: dict[str, Any] = {
         "AdamW at 0.001 in place of SGD": {"optimiser": "adamw", "learning_rate": 0.001},
-        "standardised features": {"standardise": True},
+        "standardised features": {"standardise": "floored"},
         "no rarity weights": concept_loss(**UNWEIGHTED),
         "a concept weight of 0.1": concept_loss(concept_weight=0.1),
         "a concept weight of 25": concept_loss(concept_weight=25),
     }
     return [Factor(name, change, seeds=3) for name, change in changes.items()]
+
+
+def backbone_factors(study: Study, images: ConceptData) -> list[Factor]:
+    """Return smaller images as a control, and then the backbone's last block fine-tuned on them.
+
+    There are none in a quick or capped run, or where the scale fine-tunes already.
+    """
+    if study.scale.is_small or study.scale.fine_tunes:
+        return []
+    scale = replace(study.scale, image_size=BLOCK_IMAGE_SIZE)
+
+    def smaller(kind: str, last_block: bool) -> ConceptData:
+        title = f"{images.title}, {scale.image_size} px"
+        data = replace(images, name=f"{images.name}-{kind}", description=title)
+        return scale.features(data, study.device, last_block)
+
+    factor = partial(Factor, only=FINE_TUNED, seeds=BLOCK_SEEDS)
+    return [
+        factor("smaller images", {}, partial(smaller, "small", False)),
+        factor(
+            "a fine-tuned last block", {"last_block": True}, partial(smaller, "last-block", True)
+        ),
+    ]
 
 
 def fixed(model: str) -> Variant:

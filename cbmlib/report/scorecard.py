@@ -1,27 +1,29 @@
 """The scorecard's tables. Cells are text: a mean and its 95% interval, in percent or in nats."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import pandas as pd
 
-from cbmlib.data import ConceptData
+from cbmlib.data import ConceptData, keep_groups
+from cbmlib.data.synthetic import noisy
 from cbmlib.measures import Sample, conditional_entropy
-from cbmlib.report.figures import Models
+from cbmlib.models.settings import LINT
+from cbmlib.report.measurements import telling_group
 from cbmlib.report.targets import (
     AFTER,
-    ALONE,
     AREA,
     BEFORE,
     CHAIN,
     CONTROL,
     OURS,
-    PURE,
     best_rival,
     short_name,
 )
-from cbmlib.runs.evaluate import table_name, telling_group
-from cbmlib.runs.results import LINT, Results, Variant, factor, is_fraction, variant
+from cbmlib.study import Models, Results, Study, Variant, variant
+from cbmlib.study.measuring import table_name
+from cbmlib.study.results import is_fraction, shown_scale
 
 ACCURACIES = {"accuracy": BEFORE, "concept AUC": "concept_auc", "corrected": AFTER, "area": AREA}
 # Each with what stands beside it: a ceiling, or Definition 5.1's right side.
@@ -31,6 +33,17 @@ INFORMATION = {
     "localization": ("localized_information", "group_information"),
 }
 BASELINES = ("majority", "concepts-only")
+
+
+def datasets(study: Study) -> list[ConceptData]:
+    """Return three datasets whose concepts all but fix the label, then four with room to leak."""
+    scale = study.scale
+    cub = scale.read("cub")
+    cub = replace(cub, splits=cub.splits | {"shift": noisy(cub["test"], scale.image_size)})
+    cub = scale.features(cub, study.device)
+    mnist, nih = (scale.features(scale.read(name), study.device) for name in ("mnist", "nih"))
+    with_room = [scale.read("dot"), scale.read("trig"), keep_groups(cub, 3), keep_groups(nih, 7)]
+    return [keep_groups(cub, 7), mnist, nih, *with_room]
 
 
 def sources(datasets: Sequence[ConceptData]) -> str:
@@ -67,7 +80,7 @@ def cell(sample: Sample | None, metric: str, signed: bool = False) -> str:
     if sample is None:
         return ""
     form = "{:" + "+" * signed + ("z.1f}" if is_fraction(metric) else "z.2f}")
-    values = (factor(metric) * value for value in (sample.mean, *sample.interval))
+    values = (shown_scale(metric) * value for value in (sample.mean, *sample.interval))
     return f"{form} [{form}, {form}]".format(*values)
 
 
@@ -78,10 +91,11 @@ def card(results: Results, data: ConceptData, models: Models) -> pd.DataFrame:
 
     Examples
     --------
+    >>> from cbmlib.data import load
     >>> from cbmlib.models import Settings
     >>> from cbmlib.scorecard import Scorecard
     >>> study = Scorecard("example", Settings(epochs=1), seeds=1, jobs=1)
-    >>> xor = study.read("xor")
+    >>> xor = load("xor")
     >>> list(card(study.compare(xor, ["cem"]), xor, ["cem"]).index)
     ['Majority', 'True concepts', 'CEM']
     """
@@ -90,10 +104,7 @@ def card(results: Results, data: ConceptData, models: Models) -> pd.DataFrame:
     for model in map(variant, [*BASELINES, *models]):
         trivial = model.model in BASELINES
         metrics = ACCURACIES | {title: pair[trivial] for title, pair in INFORMATION.items()}
-        row = {
-            title: cell(results.get(data.name, model, m, "nested" * (m == "leakage")), m)
-            for title, m in metrics.items()
-        }
+        row = {title: cell(results.get(data.name, model, m), m) for title, m in metrics.items()}
         if not trivial:
             row |= {title: row[title] or "not measured" for title in INFORMATION}
         if before := found.get((shift, model, BEFORE)):
@@ -112,21 +123,6 @@ def table(results: Results, dataset: str, metrics: Sequence[str], models: Models
     return pd.DataFrame(rows, [title.replace("_", " ") for title in titles]).T
 
 
-def residual(results: Results, datasets: Sequence[ConceptData]) -> pd.DataFrame:
-    columns = {
-        "residual's share": (OURS, "residual_share"),
-        "accuracy": (OURS, BEFORE),
-        "residual off": (OURS, ALONE),
-        "Independent CBM": (PURE, BEFORE),
-        "majority": ("majority", BEFORE),
-    }
-    rows = {
-        short_name(data): [cell(results[data.name, *key], key[1]) for key in columns.values()]
-        for data in datasets
-    }
-    return pd.DataFrame(rows, list(columns)).T
-
-
 def intervals(results: Results) -> pd.DataFrame:
     """Each mean with its interval, which metrics.csv lacks. A curve's points are left out."""
     rows = [
@@ -136,21 +132,6 @@ def intervals(results: Results) -> pd.DataFrame:
     ]
     columns = ["dataset", "model", "setting", "metric", "mean", "low", "high"]
     return pd.DataFrame(rows, columns=columns)
-
-
-def changes(
-    results: Results, columns: Mapping[str, tuple[str, str]], base: str, models: Models
-) -> pd.DataFrame:
-    """`base` itself, then each model minus it. `columns` maps a title to a dataset and a metric."""
-    rows = {variant(base).title: [cell(results[d, base, m], m) for d, m in columns.values()]}
-    for model in map(variant, models):
-        rows[model.setting or model.title] = [
-            cell(own - results[dataset, base, metric], metric, signed=True)
-            if (own := results.samples.get((dataset, model, metric)))
-            else "not measured"
-            for dataset, metric in columns.values()
-        ]
-    return pd.DataFrame(rows, list(columns)).T
 
 
 def headline(results: Results, datasets: Sequence[ConceptData]) -> pd.DataFrame:

@@ -8,8 +8,9 @@ from tabulate import tabulate
 
 from cbmlib.report.claims import NOT_RUN, VERDICTS
 from cbmlib.report.tables import read_table
-from cbmlib.runs.results import TRIVIAL, factor, is_fraction
 from cbmlib.scoring import trivial_metric
+from cbmlib.study.results import is_fraction, shown_scale
+from cbmlib.study.variants import TRIVIAL
 
 MAX_LINES, MAX_ROWS, MAX_METRICS = 29, 10, 4  # in all; of a run's own measurements
 USUAL_METRICS = ("task_accuracy", "concept_accuracy", "intervened_accuracy", "leakage")
@@ -112,7 +113,7 @@ def _measurements(own: pd.DataFrame, committed: pd.DataFrame) -> list[str]:
     def cell(run: tuple[str, ...], metric: str) -> str:
         form = "{:.1f}" if is_fraction(metric) else "{:z.3f}"
         values = means.loc[run, metric], majority.get((run[1], trivial_metric(metric)))
-        ours, trivial = ("" if pd.isna(v) else form.format(factor(metric) * v) for v in values)
+        ours, trivial = ("" if pd.isna(v) else form.format(shown_scale(metric) * v) for v in values)
         return f"{ours} ({trivial})" if ours and trivial else ours
 
     rows = [

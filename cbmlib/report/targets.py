@@ -1,19 +1,19 @@
-"""This project's targets for BenignCEM, and the second paper's claim about localization."""
+"""Verdicts on this project's own targets, and the second paper's claim about localization."""
 
 from collections.abc import Callable, Sequence
 
 import pandas as pd
 
 from cbmlib.data import ConceptData
-from cbmlib.report.causes import Factor
-from cbmlib.report.claims import NOT_RUN, Claim, Quantity, above, judge, within
-from cbmlib.runs.results import Results, Variant, variant
+from cbmlib.measures import benign
+from cbmlib.report.claims import NOT_RUN, Claim, Quantity, judge, withheld, within
+from cbmlib.report.outputs import WholeTable, save_table
+from cbmlib.study import Factor, Results, Study, Variant, variant
 
 OURS, CONTROL, INCOMPLETE = "benign-cem", "filtered-black-box", "cub-incomplete"
 CHAIN = "chain-cbm"
 BEFORE, AFTER, AREA = "task_accuracy", "intervened_accuracy", "intervention_auc"
 PURE, CONCEPTS, ALONE = "independent-cbm", "concept_auc", "residual_off_accuracy"
-LOCALIZATION_MARGIN = 0.05  # nats
 BY_INTERVAL = {"reproduced": "met", "not reproduced": "missed", "inconclusive": "undecided"}
 SHORT_NAMES = {
     "cub-incomplete": "CUB-Incomplete",
@@ -43,45 +43,25 @@ def best_rival(results: Results, dataset: str) -> Variant:
     return max(areas, key=areas.__getitem__)
 
 
-def targets(results: Results, datasets: Sequence[str], shifts: Sequence[str]) -> list[Claim]:
-    """Margins are in points. "Within" is one-sided: doing better misses no target."""
-
-    def target(number: int, text: str, own: Quantity, other: Quantity, bound: float) -> Claim:
-        rule = above(own - other, bound)
-        return Claim(f"Target {number}", f"{own.dataset}: {text}", None, own, (rule,))
-
-    claims = [
-        target(number, text, _of(OURS, metric), _of(other, its_metric), bound)
-        for number, text, metric, other, its_metric, bound in (
-            (1, "accuracy against the black box", BEFORE, "black-box", BEFORE, -1),
-            (2, "corrected accuracy against the control", AFTER, CONTROL, AFTER, -1),
-            (2, "area against the control", AREA, CONTROL, AREA, -1),
-            (3, "concept AUC against the Independent CBM", CONCEPTS, PURE, CONCEPTS, -2),
-            (3, "residual off, against the Independent CBM", ALONE, PURE, BEFORE, -2),
-        )
-    ]
-    for name in datasets:
-        rival, bound = best_rival(results, name), 0 if name == INCOMPLETE else -1
-        own, other = _of(OURS, AREA, name), _of(rival, AREA, name)
-        claims.append(target(4, f"area against {rival.title}", own, other, bound))
-    for name in shifts:
-        after, before = (_of(OURS, metric, name) for metric in (AFTER, BEFORE))
-        claims.append(target(5, "corrected accuracy against uncorrected", after, before, 0))
-    return claims
+def judge_targets(study: Study, claims: Sequence[Claim]) -> pd.DataFrame:
+    """Write the verdicts on our own targets to results/, and return them for reading."""
+    table = verdicts(claims, study.results, withheld(study, claims[0]))
+    save_table(study, table, "targets")
+    return WholeTable(readable(table))
 
 
-def verdicts(claims: Sequence[Claim], results: Results, withheld: str = "") -> pd.DataFrame:
+def verdicts(claims: Sequence[Claim], results: Results, why_withheld: str = "") -> pd.DataFrame:
     """A target is set on the mean of the seeds. `by_interval` says whether chance could undo it."""
     rows = []
     for claim in claims:
-        row, bound = judge(claim, results, withheld), claim.rules[0].low
+        row, bound = judge(claim, results, why_withheld), claim.rules[0].low
         verdict = "met" if row["tested_value"] > bound else "missed"
         rows.append(
             {"target": claim.where.split()[-1], "what": claim.text}
             | {name: row[name] for name in ("ours", "low", "high", "trivial")}
             | {"difference": row["tested_value"], "must_exceed": bound}
             | {f"difference_{end}": row[f"tested_{end}"] for end in ("low", "high")}
-            | {"verdict": NOT_RUN if withheld else verdict}
+            | {"verdict": NOT_RUN if why_withheld else verdict}
             | {"by_interval": BY_INTERVAL.get(row["verdict"], NOT_RUN), "seeds": row["seeds"]}
         )
     return pd.DataFrame(rows)
@@ -109,7 +89,7 @@ def localization(results: Results, data: ConceptData, models: Sequence[Variant])
             text = (
                 f"{short_name(data)}: {variant(model.model).title} is localized: left minus right"
             )
-            rules = (within(gap, LOCALIZATION_MARGIN, 0),)
+            rules = (within(gap, benign.MARGIN, 0),)
             claims.append(Claim("Definition 5.1", text, None, gap, rules, headline=True, paper=2))
     return claims
 

@@ -8,9 +8,10 @@ from matplotlib.axes import Axes
 
 from cbmlib.measures import Sample
 from cbmlib.report.curves import REFERENCES
-from cbmlib.report.figures import GREY, Models, colour_of, marker_of
+from cbmlib.report.figures import GREY, colour_of, marker_of
 from cbmlib.report.targets import AFTER, AREA, BEFORE, CHAIN, CONTROL, OURS
-from cbmlib.runs.results import Results, Variant, factor, variant
+from cbmlib.study import Models, Results, Variant, variant
+from cbmlib.study.results import shown_scale
 
 
 def before_against_after(ax: Axes, results: Results, dataset: str, models: Models) -> None:
@@ -60,10 +61,12 @@ def against_weight(
         ax.set_ylabel(label)
         if reference := results.samples.get((dataset, variant(baseline), its_metric)):
             style, name = (":", "majority answer") if metric == AREA else ("--", "right side")
-            ax.axhline(factor(metric) * reference.mean, color=GREY, linestyle=style, label=name)
+            ax.axhline(
+                shown_scale(metric) * reference.mean, color=GREY, linestyle=style, label=name
+            )
             for sweep in sweeps:
                 samples = [results[dataset, model, metric] for model in sweep.values()]
-                _band(ax, samples, factor(metric), variant(next(iter(sweep.values())).recipe))
+                _band(ax, samples, shown_scale(metric), variant(next(iter(sweep.values())).recipe))
     axes[-1].set_xlabel("weight of L_int")
 
 

@@ -15,7 +15,7 @@ from cbmlib.auditing import audit
 from cbmlib.data.known_leakage import KnownCase, known_case
 from cbmlib.device import provenance
 from cbmlib.measures import leakage
-from cbmlib.runs.workers import Task, Workers
+from cbmlib.study.workers import Task, Workers
 
 ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix")
 CODE = (

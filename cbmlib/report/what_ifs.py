@@ -11,11 +11,11 @@ from scipy import stats
 
 from cbmlib.measures import Sample
 from cbmlib.report.claims import NOT_RUN, Claim, Quantity, above
-from cbmlib.report.figures import GREY, Models, colour_of, marker_of
+from cbmlib.report.edits import ANCHORED, VERDICTS
+from cbmlib.report.figures import GREY, colour_of, marker_of
 from cbmlib.report.scorecard import BASELINES, cell
 from cbmlib.report.targets import AFTER, ALONE, AREA, BEFORE, CHAIN, CONTROL, INCOMPLETE, PURE
-from cbmlib.runs.edits import ANCHORED, VERDICTS
-from cbmlib.runs.results import Results, Variant, variant
+from cbmlib.study import Models, Results, Variant, variant
 
 OURS, BLACK_BOX, DATA = CHAIN, "black-box", "cebab"
 OWN = "what_if_accuracy"

@@ -14,7 +14,7 @@ from cbmlib.device import provenance
 from cbmlib.interventions import intervention_curve
 from cbmlib.measures import Sample, top_overlap
 from cbmlib.models import load, save
-from cbmlib.runs.scales import SCALES_2, settings_for
+from cbmlib.scales import scale_of, settings_for
 from cbmlib.scoring import accuracies, trivial_accuracies, trivial_metric
 from cbmlib.training import train
 from cbmlib.training.checkpoints import rows_key, run_key
@@ -40,7 +40,7 @@ class Experiment:
     caps: dict[str, Any]
 
     def settings(self, recipe: str) -> Any:
-        return settings_for(SCALES_2["paper"], "cub", recipe).changed(**self.caps)
+        return settings_for(scale_of("paper", paper=2), self.data, recipe).changed(**self.caps)
 
     def scores(self, model: str, lint_weight: float, seed: int) -> Scores:
         """From the cache, or else trained, which goes on from any checkpoint."""

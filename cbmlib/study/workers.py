@@ -34,7 +34,7 @@ from cbmlib.environment import (
     require_writable_cache,
 )
 from cbmlib.errors import CbmlibError
-from cbmlib.runs.cluster import on_cluster
+from cbmlib.study.cluster import on_cluster
 
 MAX_DEFAULT_JOBS = 8  # each process takes some 500 MB
 _ONE_AT_A_TIME = threading.Lock()  # a Dask worker's threads would share PyTorch's generator

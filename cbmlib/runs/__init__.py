@@ -1,1 +1,0 @@
-"""A grid of settings in, a tidy table out."""

@@ -1,0 +1,169 @@
+"""Training and scoring every model with every seed. Only what the cache lacks is computed."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cbmlib import cache
+from cbmlib.data import ConceptData, Images
+from cbmlib.measures import Sample
+from cbmlib.models import RECIPES, ConceptModel, Settings
+from cbmlib.models.recipes import lineage
+from cbmlib.study.measuring import Measure, Metrics
+from cbmlib.study.run import Run, Scored
+from cbmlib.study.variants import Variant
+from cbmlib.study.workers import MAX_DEFAULT_JOBS, Task, Workers
+from cbmlib.training.building import prepared
+from cbmlib.training.checkpoints import data_key, rows_key
+
+MEMORY_FOR_FITS = 4e9  # bytes; a stage without gradient steps holds a copy of the training features
+Runs = dict[tuple[Variant, int], Run]  # by the model and the seed
+
+
+class Grid:
+    """Hands runs to the workers, and keeps a record of each.
+
+    `weights` is a file that a fine-tuned backbone starts from, in place of its download.
+    """
+
+    def __init__(
+        self, workers: Workers, device: str | torch.device = "auto", weights: Path | None = None
+    ) -> None:
+        self.workers = workers
+        self.local_device, self.device = workers.devices(device)
+        self.weights = weights
+        # Each run's settings, device and package versions, by its dataset, model and seed.
+        self.records: dict[tuple[str, Variant, int], dict[str, Any]] = {}
+
+    def scores(
+        self,
+        data: ConceptData,
+        settings: dict[Variant, Settings],
+        seeds: list[int],
+        measures: Sequence[Measure],
+    ) -> dict[tuple[Variant, Measure], Metrics]:
+        """Return what each measure makes of each model, with a row of values for each seed.
+
+        If any run fails, the others are finished and stored, and then the error names it.
+        """
+        if not settings:
+            return {}
+        data = prepared(data, next(iter(settings.values())), self.local_device)
+        runs = self._runs(data, settings, seeds)
+        keys = _measure_keys(measures, data)
+        scored = self._take(runs, {key: measure for measure, key in keys.items()}, data)
+        metrics = {}
+        for model in settings:
+            for measure, key in keys.items():
+                by_seed = [scored[runs[model, seed].key][key] for seed in seeds]
+                metrics[model, measure] = _stacked([scores.samples for scores in by_seed])
+                for seed, scores in zip(seeds, by_seed, strict=True):
+                    self._record(model, runs[model, seed], scores.provenance)
+        return metrics
+
+    def models(
+        self, data: ConceptData, model: Variant, settings: Settings, seeds: list[int]
+    ) -> list[ConceptModel]:
+        """Return each seed's network on this process's device. The workers train any new ones."""
+        data = prepared(data, settings, self.local_device)
+        runs = self._runs(data, {model: settings}, seeds).values()
+        stored = {run: run.stored_model(self.local_device) for run in runs}
+        untrained = [run for run in runs if stored[run] is None]
+        self._finish({run: _task(model, run, measures={}) for run in untrained}, data)
+        networks = []
+        for run in runs:
+            network = stored[run] or run.stored_model(self.local_device) or run.model(data)
+            if data.backbone and not settings.backbone:  # the cache keeps no path of its weights
+                network.spec = replace(network.spec, backbone=data.backbone)
+            self._record(model, run, network.provenance)
+            networks.append(network)
+        return networks
+
+    def _runs(self, data: ConceptData, settings: dict[Variant, Settings], seeds: list[int]) -> Runs:
+        """Return a run for each model and seed."""
+        weights = None  # on frozen features, a backbone's weights have done their work already
+        if isinstance(data["train"].x, Images):
+            weights = self.weights or (data.backbone and data.backbone.file)
+        rows = data_key(data, weights)
+        return {
+            (model, seed): Run(
+                recipes={name: RECIPES[name] for name in lineage(model.recipe)},
+                settings=settings[model],
+                seed=seed,
+                device=self.device,
+                dataset=data.name,
+                data_key=rows,
+                weights=weights,
+            )
+            for model in settings
+            for seed in seeds
+        }
+
+    def _take(
+        self, runs: Runs, measures: dict[str, Measure], data: ConceptData
+    ) -> dict[str, dict[str, Scored]]:
+        """Return the scores by the run's key and the measure's, from the cache or the workers."""
+        scored: dict[str, dict[str, Scored]] = {}
+        tasks = {}
+        for (model, _), run in runs.items():
+            if run.key in scored:  # two variants can come to the same settings
+                continue
+            stored = {key: run.stored_scores(key) for key in measures}
+            scored[run.key] = {key: scores for key, scores in stored.items() if scores}
+            if missing := {key: measures[key] for key in measures if stored[key] is None}:
+                tasks[run] = _task(model, run, missing)
+        for run, new_scores in zip(tasks, self._finish(tasks, data), strict=True):
+            scored[run.key] |= new_scores
+        return scored
+
+    def _finish(self, tasks: dict[Run, Task], data: ConceptData) -> list[Any]:
+        """Return each task's value. By default, only as many run at once as memory allows."""
+        x = data["train"].x
+        jobs = MAX_DEFAULT_JOBS
+        if self.device.type != "cpu" or not isinstance(x, np.ndarray):
+            jobs = 1
+        elif any(callable(stage) for run in tasks for stage in RECIPES[run.recipe].stages):
+            jobs = int(MEMORY_FOR_FITS // x.nbytes)
+        return self.workers.finish(list(tasks.values()), f"runs, {data.name}", data, jobs)
+
+    def _record(self, model: Variant, run: Run, provenance: dict[str, Any]) -> None:
+        """Note how a run was made, as a row of the table of runs."""
+        settings = RECIPES[run.recipe].filled(run.settings).as_dict()
+        self.records[run.dataset, model, run.seed] = {
+            "model": model.model,
+            "setting": model.setting,
+            "seed": run.seed,
+            "device": provenance["device"],
+            **provenance["versions"],
+            "settings": json.dumps(settings, separators=(",", ":")),
+        }
+
+
+def _measure_keys(measures: Sequence[Measure], data: ConceptData) -> dict[Measure, str]:
+    """Return a hash for each measure of its code, the rows that it scores and the packages."""
+    rows = {split: rows_key([data[split]]) for split in {measure.split for measure in measures}}
+    return {
+        measure: cache.key_with_code(measure, rows[measure.split], cache.versions())
+        for measure in measures
+    }
+
+
+def _task(model: Variant, run: Run, measures: dict[str, Measure]) -> Task:
+    """Return the task of training a run and taking these measures, under a name for its errors."""
+    setting = f" ({model.setting})" if model.changes else ""
+    name = f"{model.model}{setting} on {run.dataset}, seed {run.seed}"
+    return Task(name, partial(run.score, measures))
+
+
+def _stacked(by_seed: list[Metrics]) -> Metrics:
+    """Join the seeds' samples of each metric into one, which has a row for each seed."""
+    return {
+        metric: Sample(np.vstack([samples[metric].values for samples in by_seed]), first.groups)
+        for metric, first in by_seed[0].items()
+    }
