@@ -1,23 +1,30 @@
 """A notebook widget in which the reader intervenes on concepts and watches the prediction move."""
 
-from dataclasses import replace
 from functools import cached_property
 from html import escape
 
 import ipywidgets
 import numpy as np
 
-from cbmlib.data import ConceptData, Split
+from cbmlib.data import ConceptData
 from cbmlib.errors import require_known
-from cbmlib.interventions.curves import Expert, require_fit
 from cbmlib.interventions.what_ifs import UnjoinedAnchor, answers, chosen_anchor
 from cbmlib.models import ConceptModel, predict
 from cbmlib.models.anchor import Anchor
-from cbmlib.models.inference import intervention_table
+from cbmlib.models.inputs import Inputs, by_name
 from cbmlib.models.settings import share
+from cbmlib.models.wrapping import require_trained_on
 
 CLASSES_SHOWN = 6
-CORRECT, WHAT_IF, OWN_ANSWER = "correct a concept", "what if", "what if, the model's own answer"
+INTERVENTION = "intervention"
+WHAT_IF = "what if"
+OWN_ANSWER = "what if, the model's own answer"
+GRID = {
+    "grid_template_columns": "max-content max-content auto",
+    "grid_gap": "0 1em",
+    "max_height": "24em",
+    "overflow": "auto",
+}
 
 
 class Corrector(ipywidgets.VBox):
@@ -36,8 +43,8 @@ class Corrector(ipywidgets.VBox):
     Attributes
     ----------
     row, question, controls
-        The box that picks an example; whether a value is a correction or a what-if; and a dropdown
-        for each concept or category, by name.
+        The box that picks an example; whether a value is an intervention or a what-if; and a
+        dropdown for each concept or category, by name.
     probabilities : array of shape (classes,)
         The prediction under the chosen interventions.
 
@@ -59,93 +66,97 @@ class Corrector(ipywidgets.VBox):
         anchor: UnjoinedAnchor | None = None,
         keep: float = 1.0,
     ) -> None:
+        require_trained_on(model, data)
+        self.model = model
+        self._data = data
+        self._examples = data[require_known("split", split, data.splits)]
+        self._variables = data.variables
+        self._unjoined_anchor = anchor
         self._keep = share("keep", keep)
-        require_known("split", split, data.splits)
-        require_fit(model, data, Expert())
-        self.model, self.examples, self.groups = model, data[split], data.variables
-        self.row = ipywidgets.BoundedIntText(0, max=len(self.examples) - 1, description="Row")
-        self._data, self._unjoined_anchor = data, anchor
-        questions = [CORRECT, WHAT_IF, OWN_ANSWER]
+
+        self.row = ipywidgets.BoundedIntText(0, max=len(self._examples) - 1, description="Row")
+        questions = [INTERVENTION, WHAT_IF, OWN_ANSWER]
         self.question = ipywidgets.Dropdown(options=questions, description="Question")
-        self.controls = {
-            name: ipywidgets.Dropdown(options=["as predicted", *self._states(name)])
-            for name in self.groups
-        }
-        self._remarks = {name: ipywidgets.HTML() for name in self.groups}
-        self._bars = ipywidgets.HTML()
         self.truth = ipywidgets.Button(description="Intervene on all")
         self.reset = ipywidgets.Button(description="Undo all")
-
-        cells = [
-            cell
-            for name in self.groups
-            for cell in (ipywidgets.HTML(escape(name)), self.controls[name], self._remarks[name])
-        ]
-        layout = {"grid_template_columns": "max-content max-content auto", "grid_gap": "0 1em"}
-        grid = ipywidgets.GridBox(
-            cells, layout={**layout, "max_height": "24em", "overflow": "auto"}
-        )
+        self.controls = {}
+        self._remarks = {}
+        cells = []
+        for name in self._variables:
+            self.controls[name] = ipywidgets.Dropdown(options=["as predicted", *self._states(name)])
+            self._remarks[name] = ipywidgets.HTML()
+            cells += [ipywidgets.HTML(escape(name)), self.controls[name], self._remarks[name]]
+        self._bars = ipywidgets.HTML()
         top = ipywidgets.HBox([self.row, self.question, self.truth, self.reset])
-        super().__init__([top, grid, self._bars])
+        super().__init__([top, ipywidgets.GridBox(cells, layout=GRID), self._bars])
+
         for control in (*self.controls.values(), self.question):
             control.observe(lambda _: self._update(), "index")
-        self.row.observe(lambda _: self._set_all(truth=False), "value")
-        self.truth.on_click(lambda _: self._set_all(truth=True))
-        self.reset.on_click(lambda _: self._set_all(truth=False))
+        self.row.observe(lambda _: self._set_all(to_truth=False), "value")
+        self.truth.on_click(lambda _: self._set_all(to_truth=True))
+        self.reset.on_click(lambda _: self._set_all(to_truth=False))
         self._update()
 
     @cached_property
     def _anchor(self) -> Anchor | None:
+        """The anchor for what-ifs, which is fitted only once the reader asks for one."""
         return chosen_anchor(self.model, "anchored", self._unjoined_anchor, self._data)
 
     def _states(self, name: str) -> list[str]:
-        names = [self.model.spec.concept_names[column] for column in self.groups[name]]
-        return [n.removeprefix(f"{name}=") for n in names] if len(names) > 1 else ["no", "yes"]
+        """Return the states of the category `name`, or no and yes if it is a single concept."""
+        names = [self._data.concept_names[column] for column in self._variables[name]]
+        if len(names) == 1:
+            return ["no", "yes"]
+        return [concept.removeprefix(f"{name}=") for concept in names]
 
-    def _chances(self, name: str, concepts: np.ndarray) -> np.ndarray:
-        """Return the probability of each of the variable's `_states`."""
-        values = concepts[self.groups[name]]
-        return values if len(values) > 1 else np.array([1 - values[0], values[0]])
+    def _likeliest(self, name: str, concepts: np.ndarray) -> tuple[str, float]:
+        """Return the likeliest state of `name` by `concepts` (k,), and its probability or NaN."""
+        chances = concepts[self._variables[name]]
+        if len(chances) == 1:
+            chances = np.append(1 - chances, chances)
+        return self._states(name)[chances.argmax()], chances.max()
 
-    def _set_all(self, truth: bool) -> None:
+    def _set_all(self, to_truth: bool) -> None:
+        """Set each control to its true state, where that is known, or else to "as predicted"."""
         for name, control in self.controls.items():
-            known = self._chances(name, self.examples.c[self.row.value])
-            control.index = 1 + int(known.argmax()) if truth and not np.isnan(known).any() else 0
+            state, chance = self._likeliest(name, self._examples.c[self.row.value])
+            control.value = state if to_truth and not np.isnan(chance) else "as predicted"
         self._update()
 
     def _update(self) -> None:
-        example, names = self.examples[np.array([self.row.value])], self.model.spec.concept_names
-        chosen: dict[str, float] = {}
-        for name, columns in self.groups.items():
-            if index := self.controls[name].index:
-                # A single concept has the states no and yes, and yes is the last.
-                on = np.eye(len(self._states(name)))[index - 1, -len(columns) :]
-                chosen.update(zip((names[column] for column in columns), on, strict=True))
-        before = predict(self.model, example.x)
-        title, self.probabilities = self._answer(example, chosen)
+        """Show the remark on each concept, and the answer to the question that the controls ask."""
+        example = self._examples[np.array([self.row.value])]
+        unaided = predict(self.model, example.x)
         for name, remark in self._remarks.items():
-            states, known = self._states(name), self._chances(name, example.c[0])
-            predicted = self._chances(name, before.concept_probabilities[0])
-            true = "blank" if np.isnan(known).any() else states[known.argmax()]
-            remark.value = escape(
-                f"predicted {states[predicted.argmax()]} ({predicted.max():.0%}); truly {true}"
-            )
-        self._bars.value = self._table(title, before.probabilities[0], int(example.y[0]))
+            predicted, chance = self._likeliest(name, unaided.concept_probabilities[0])
+            true, true_chance = self._likeliest(name, example.c[0])
+            true = "blank" if np.isnan(true_chance) else true
+            remark.value = escape(f"predicted {predicted} ({chance:.0%}); truly {true}")
+        title, self.probabilities = self._answer(example.x)
+        self._bars.value = self._table(title, unaided.probabilities[0], int(example.y[0]))
 
-    def _answer(self, example: Split, chosen: dict[str, float]) -> tuple[str, np.ndarray]:
-        """Return a title that says which answer this is, and its class probabilities."""
-        if self.question.value == CORRECT:
-            return "The prediction", predict(self.model, example.x, chosen).probabilities[0]
-        spec, anchor = self.model.spec, self._anchor if self.question.value == WHAT_IF else None
-        nothing_known = replace(example, c=intervention_table(spec, 1, {}))
-        changes = intervention_table(spec, 1, chosen)[None]
-        chances = answers(self.model, nothing_known, spec.classes, changes, anchor, [self._keep])
+    def _answer(self, x: Inputs) -> tuple[str, np.ndarray]:
+        """Return a title that says which answer the controls ask for, and its probabilities."""
+        blank = np.full((1, self.model.spec.concepts), np.nan, np.float32)
+        chosen = blank.copy()
+        for name, columns in self._variables.items():
+            if self.controls[name].index:
+                is_on = np.array(self._states(name)) == self.controls[name].value
+                chosen[0, columns] = is_on[-len(columns) :]  # a single concept's column is its yes
+        if self.question.value == INTERVENTION:
+            prediction = predict(self.model, x, by_name(self.model.spec, chosen))
+            return "The prediction", prediction.probabilities[0]
+        anchor = self._anchor if self.question.value == WHAT_IF else None
+        chances = answers(self.model, x, blank, chosen[None], anchor=anchor, keeps=[self._keep])
         title = "What if: the anchored answer" if anchor else "What if: the model's own answer"
         return title, chances[0, 0, 0]
 
     def _table(self, title: str, before: np.ndarray, label: int) -> str:
-        after, lines = self.probabilities, []
-        for index in sorted({*np.argsort(-np.maximum(before, after))[:CLASSES_SHOWN], label}):
+        """Return HTML with a bar for the true class `label`, and for the likeliest classes."""
+        after = self.probabilities
+        likeliest = np.argsort(-np.maximum(before, after))[:CLASSES_SHOWN]
+        lines = []
+        for index in sorted({*likeliest, label}):
             name = escape(self.model.spec.class_names[index])
             name += " (true)" if index == label else ""
             style = f"background:#0072b2;height:1em;width:{20 * after[index]:.1f}em"

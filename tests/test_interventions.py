@@ -83,9 +83,9 @@ def test_summed_moves_give_the_curve_that_decoding_gives(name, head, blurred, mo
         return [[p.values for p in intervention_curve(model, data, e).points] for e in experts]
 
     with monkeypatch.context() as patched:
-        patched.setattr(curves, "_by_decoding", lambda *_: pytest.fail("it decoded"))
+        patched.setattr(curves, "_labels_by_decoding", lambda *_, **__: pytest.fail("it decoded"))
         summed = points()
-    monkeypatch.setattr(curves, "_adds_up", lambda *_: False)
+    monkeypatch.setattr(ConceptModel, "interventions_add_up", False)
     assert np.mean(np.not_equal(summed, points())) < 0.001  # rounding may break a tie
 
 
@@ -108,7 +108,7 @@ def test_a_pure_model_is_right_when_all_four_answers_are(hard, blurred, rate):
 
 def test_models_share_their_orders_and_need_one_pass_of_the_encoder(hard, blurred, monkeypatch):
     other = train("cem", blurred, SETTINGS.changed(epochs=1), device="cpu")
-    monkeypatch.setattr(curves, "_adds_up", lambda *_: False)  # so that masks are seen
+    monkeypatch.setattr(ConceptModel, "interventions_add_up", False)  # so that masks are seen
     encode, decode, rows, masks = ConceptModel.encode, ConceptModel.decode, [], []
     monkeypatch.setattr(ConceptModel, "encode", lambda m, x: rows.append(len(x)) or encode(m, x))
     monkeypatch.setattr(ConceptModel, "decode", lambda *a: masks.extend(a[3:]) or decode(*a))

@@ -15,6 +15,7 @@ from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.interventions.what_ifs import answers
 from cbmlib.models import Settings
 from cbmlib.models.information import cs_qmi, gram
+from cbmlib.models.wrapping import as_concept_model
 from cbmlib.training import train
 from cbmlib.training.losses import cs_qmi_penalty, intervention_loss, randint_mask
 
@@ -94,7 +95,11 @@ def count_logits(x, concepts, mask):
 
 def chances_read(model, rows, classes):
     """The probabilities that cbmlib reads off the model, with every concept flipped."""
-    return answers(model, rows, classes, 1 - rows.c[None]).reshape(len(rows), classes)
+    splits = dict.fromkeys(["train", "val", "test"], replace(rows, y=rows.y % classes))
+    wrapped = as_concept_model(
+        model, ConceptData("rows", splits, [*"ab"], [*"012"][:classes]), rows
+    )
+    return answers(wrapped, rows.x, rows.c, 1 - rows.c[None])[0, 0]
 
 
 def flipped(rows):

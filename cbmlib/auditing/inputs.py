@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from cbmlib.auditing.auditor import Auditor
 from cbmlib.auditing.case import Case, Parts
@@ -21,6 +20,8 @@ from cbmlib.interventions import intervention_curve
 from cbmlib.interventions.what_ifs import answers
 from cbmlib.measures import arrays
 from cbmlib.models import RECIPES, ConceptModel, foreign, inference, predict
+from cbmlib.models.inputs import encoded
+from cbmlib.models.wrapping import ForeignModel, as_concept_model
 from cbmlib.scoring import trivial_accuracies, true_concepts
 
 Members = Mapping[Any, Any]  # each key and member is a name, or a position from 0
@@ -184,19 +185,21 @@ def audit_model(
     raw = data[require_known("split", split, data.splits)].x
     if isinstance(model, ConceptModel) and not model.spec.settings.backbone:
         data = frozen_as_for(data, model.spec.backbone, model.device)
-    curve = intervention_curve(
-        model, data, split=split, seed=seed, image_size=image_size, reads_concepts=reads_concepts
+    rows = data[split]
+    model = as_concept_model(
+        model, data, rows, image_size=image_size, reads_concepts=reads_concepts
     )
-    rows, image_size = data[split], image_size or data.image_size
+    curve = intervention_curve(model, data, split=split, seed=seed)
     groups = {
         name: [data.concept_names[i] for i in own] for name, own in data.all_concept_groups.items()
     }
-    if isinstance(model, ConceptModel):
-        values, subject = predict(model, rows.x).representation, _subject(model)
-    else:
-        values = arrays.as_array("representation", _read(model, representation, rows, image_size))
+    if isinstance(model, ForeignModel) and representation:
+        values = arrays.as_array("representation", model.read(representation, rows.x))
         layer = getattr(representation, "__qualname__", type(representation).__name__)
-        subject = {"model": getattr(model, "__name__", type(model).__name__), "layer": layer}
+        name = getattr(model.function, "__name__", type(model.function).__name__)
+        subject = {"model": name, "layer": layer}
+    else:
+        values, subject = predict(model, rows.x).representation, _subject(model)
     # A last block's activations are too wide to stand for the input.
     has_features = isinstance(rows.x, np.ndarray) and not (data.backbone and data.backbone.is_cut)
     case = Case.of(
@@ -206,7 +209,7 @@ def audit_model(
         rows.groups,
         rows.x if has_features else None,
     )
-    if isinstance(model, ConceptModel):
+    if not model.is_opaque:
         parts = _parts_of(model, rows, groups)
     else:
         parts = replace(_parts(case, values, columns, aligned, groups), takes_truth=True)
@@ -214,9 +217,7 @@ def audit_model(
         case,
         parts=parts if by_concept else Parts(residual=parts.residual),
         class_names=data.class_names,
-        what_if=lambda some, sets: answers(
-            model, rows[some], len(data.class_names), sets, image_size=image_size
-        )[0],
+        what_if=lambda some, sets: answers(model, rows.x[some], rows.c[some], sets)[0],
         subject=subject,
     )
     found = Auditor(case, estimator, seed).run()
@@ -245,7 +246,7 @@ def _subject(model: ConceptModel) -> dict[str, Any]:
 
 def _parts_of(model: ConceptModel, rows: Split, groups: dict[str, list[str]]) -> Parts:
     own, aligned, residual = inference.columns(model, rows.x, true_concepts(model, rows))
-    names, (_, code) = model.spec.concept_names, next(inference.encoded(model, rows[:1].x))
+    names, (_, code) = model.spec.concept_names, next(encoded(model, rows[:1].x))
     return Parts(
         dict(zip(names, own.transpose(1, 0, 2), strict=True)) if own.size else {},
         dict(zip(names, aligned.transpose(1, 0, 2), strict=True)),
@@ -254,13 +255,6 @@ def _parts_of(model: ConceptModel, rows: Split, groups: dict[str, list[str]]) ->
         takes_truth=bool(own.size),  # BeyondCBM has no columns that an intervention overwrites
         is_derived=code.aligned is not None and bool(residual.size),
     )
-
-
-@torch.no_grad()
-def _read(model: object, representation: Any, rows: Split, image_size: int | None) -> torch.Tensor:
-    with foreign.evaluating(model, representation) as moved:
-        found = (representation(moved(x)) for _, x in foreign.batches(rows, image_size))
-        return torch.cat([foreign.plain(own, "The representation").cpu() for own in found])
 
 
 def _positions(

@@ -19,7 +19,7 @@ def predict(
     ],
     interventions: Annotated[
         list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="Correct a concept in every row."),
+        Option("--set", metavar="NAME=VALUE", help="Intervene on a concept in every row."),
     ] = None,
     use_concepts: Annotated[
         bool, Option("--use-concepts", help="Intervene with the table's filled concept cells.")
@@ -66,24 +66,47 @@ def predict(
     model_files = [folder / name for name in RUN_FILES]
     inputs = [*tables, *model_files, reading["join"], reading["weights"]]
     output = OutputFile(out, overwrite, inputs) if out else None
+    # These load PyTorch, so the checks above come first.
     from cbmlib import models
+    from cbmlib.cli import predictions
     from cbmlib.cli.model_folder import load_folder
-    from cbmlib.cli.predictions import Question, predictions
     from cbmlib.device import describe_choice
+    from cbmlib.interventions import what_if
+    from cbmlib.models.inputs import as_inputs, by_name
+    from cbmlib.models.residual import reads_a_residual
     from cbmlib.tables.files import as_csv
 
     print(describe_choice(device), file=sys.stderr)
     model, layout = load_folder(folder, device, reading.pop("weights"))
-    model = model if residual else models.without_residual(model)
-    answer = _answer_of(model, anchored is not False, folder) if changes else None
+    if not residual:
+        model = models.without_residual(model)
+    answer = "own" if anchored is False else "anchored"
+    if changes and answer == "anchored" and not model.anchor and reads_a_residual(model):
+        raise CbmlibError(
+            f"The model in {folder} is from an earlier release and carries no anchor, so it may "
+            "ignore a what-if. Train again with `cbmlib train`, which fits one. In Python, "
+            "what_if(..., anchor=fit_anchor(data)) fits one for this very model. --own-answer "
+            "gives the answer without an anchor."
+        )
     image_root = reading.pop("image_root")
     rows = layout.new_rows(tables, **reading)
-    corrections = layout.interventions(rows, interventions or [], use_concepts)
-    question = None
-    if changes and answer:
-        new_values = layout.interventions(rows, changes, use_concepts=False)
-        question = Question(new_values, answer, 1.0 if keep_residual is None else keep_residual)
-    results = predictions(model, layout, rows, corrections, keep, image_root, question)
+    known = layout.interventions(rows, interventions or [], use_concepts)
+    changed = layout.interventions(rows, changes or [], use_concepts=False)
+    copied = predictions.copied_columns(rows, layout, keep)
+    x = as_inputs(model, layout.inputs(rows, image_root))
+
+    results = predictions.predictions(model, x, known, rows.notes)
+    if changes:
+        chances = what_if(
+            model,
+            x,
+            by_name(model.spec, changed),
+            known=by_name(model.spec, known),
+            answer=answer,
+            keep=1.0 if keep_residual is None else keep_residual,
+        )
+        results = predictions.with_what_if(results, model, chances, rows.notes)
+    results = predictions.with_places(results, rows, copied)
 
     for note in rows.notes:
         print(note, file=sys.stderr)
@@ -94,19 +117,3 @@ def predict(
     # Without a byte-order mark, Excel garbles all but ASCII.
     output.write(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
     print(f"Wrote {len(results):,} predictions to {out}")
-
-
-def _answer_of(model: Any, wants_anchored: bool, folder: Path) -> str:
-    """Return the name of the answer that a what-if will get."""
-    from cbmlib.models.residual import reads_a_residual
-
-    if wants_anchored and model.anchor:
-        return "anchored"
-    if wants_anchored and reads_a_residual(model):
-        raise CbmlibError(
-            f"The model in {folder} is from an earlier release and carries no anchor, so it may "
-            "ignore a what-if. Train again with `cbmlib train`, which fits one. In Python, "
-            "what_if(..., anchor=fit_anchor(data)) fits one for this very model. --own-answer "
-            "gives the answer without an anchor."
-        )
-    return "own"

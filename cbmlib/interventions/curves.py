@@ -1,8 +1,6 @@
 """Intervention curves: accuracy as an expert intervenes on one concept group after another."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -10,16 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmlib.data import ConceptData, Split
-from cbmlib.data.base import Raw
+from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError, require_known, require_whole
-from cbmlib.features import frozen_as_for
 from cbmlib.measures import Sample
-from cbmlib.models import Code, ConceptModel, foreign
-from cbmlib.models.inference import encoded
+from cbmlib.models import Code, ConceptModel
+from cbmlib.models.foreign import Model
+from cbmlib.models.inputs import encoded
+from cbmlib.models.wrapping import as_concept_model
 
 CACHED_SCORES = 2**17  # that fit a processor's cache
-Decode = Callable[[Tensor, Tensor], Tensor]  # from a batch's concepts and mask to its class logits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +41,8 @@ class Expert:
 
 @dataclass(frozen=True)
 class Curve:
+    """An intervention curve."""
+
     points: list[Sample]  # accuracy after intervening on 0, 1, ... and all groups
 
     @property
@@ -55,7 +54,7 @@ class Curve:
 
 @torch.no_grad()
 def intervention_curve(
-    model: ConceptModel | foreign.Model,
+    model: Model,
     data: ConceptData,
     expert: Expert | None = None,
     *,
@@ -64,7 +63,7 @@ def intervention_curve(
     image_size: int | None = None,
     reads_concepts: bool = True,
 ) -> Curve:
-    """The accuracy as an expert sets one concept group after another to its true value.
+    """Return the accuracy as an expert sets one concept group after another to its true value.
 
     Parameters
     ----------
@@ -105,147 +104,144 @@ def intervention_curve(
             'intervention_curve(model, data, Expert(order="uncertain"), split="val").'
         )
     require_whole("seed", seed, 0)
-    require_known("split", split, data.splits)
-    expert, rows, columns = expert or Expert(), data[split], range(len(data.concept_names))
-    require_fit(model, data, expert)
-    image_size = image_size or data.image_size
-    if reads_concepts and not isinstance(model, ConceptModel):
-        foreign.require_concepts_read(model, rows, image_size)
-    members = np.array([np.isin(columns, group) for group in data.all_concept_groups.values()])
+    rows = data[require_known("split", split, data.splits)]
+    model = as_concept_model(
+        model, data, rows, image_size=image_size, reads_concepts=reads_concepts
+    )
+    expert = expert or Expert()
+    if expert.order == "uncertain" and model.is_opaque:
+        raise CbmlibError("Only a cbmlib model says how sure it is. Take the order 'random'.")
+
+    groups = _ConceptGroups(data, model.device)
     repeats = expert.repeats if expert.order == "random" or expert.error_rate else 1
     # Separate streams, so that an erring expert takes the same orders as a perfect one.
     order_rng, error_rng = np.random.default_rng(seed).spawn(2)
-    priorities = order_rng.random((repeats, len(rows), len(members)), np.float32)
-    answers = rows.c[None]
+    random_priorities = order_rng.random((repeats, len(rows), groups.count), np.float32)
+    experts_values = rows.c[None]  # without errors, one copy serves every repeat
     if expert.error_rate:
-        categories = list(data.competing.values())
-        answers = _with_errors(rows.c, categories, expert.error_rate, repeats, error_rng)
-    # Concepts of one kind are in the same groups, and so are set together.
-    patterns, kinds = np.unique(members, axis=1, return_inverse=True)
-    owners = [np.resize(np.flatnonzero(kind), patterns.sum(0).max()) for kind in patterns.T]
+        is_wrong = error_rng.random((repeats, *rows.c.shape)) < expert.error_rate
+        experts_values = _with_errors(rows.c, is_wrong, data.competing, error_rng)
 
-    own = model if isinstance(model, ConceptModel) else None
-    on_device = partial(torch.tensor, device=own.device if own else "cpu")
-    groups, labels = on_device(members), []
-    for batch, decode, code in decoders(model, rows, len(data.class_names), image_size):
-        priority = on_device(priorities[:, batch])  # (repeats, rows, groups); the lowest is first
-        if code and expert.order == "uncertain":
-            sureness = torch.where(groups, code.logits.abs()[:, None], torch.inf)
-            priority = sureness.amin(2).expand_as(priority)
-        turns = priority.argsort(dim=2, stable=True).argsort(2)
-        turn = turns[..., on_device(np.array(owners))].amin(3)  # of each kind: its groups' first
-        given = on_device(answers[:, batch])
-        found = turns.new_empty((len(groups) + 1, *turns.shape[:2]))
-        every = torch.ones_like(given[0], dtype=torch.bool)
-        found[0] = (own.decode(code) if own and code else decode(given[0], ~every)).argmax(1)
-        found[-1] = torch.stack([decode(answer, every).argmax(1) for answer in given])
-        between = partial(_by_decoding, decode)
-        if own and code and _adds_up(own, code):
-            between = partial(_by_sums, own, code)
-        if len(groups) > 1:
-            found[1:-1] = between(given, turn, on_device(kinds.ravel()), len(groups))
-        labels.append(found.cpu())
-    right = torch.cat(labels, 2).numpy() == rows.y  # (points, repeats, rows)
-    return Curve([Sample(point.mean(0), rows.groups) for point in right])
+    labels = []
+    for batch, code in encoded(model, rows.x):
+        if expert.order == "random":
+            priorities = torch.tensor(random_priorities[:, batch], device=model.device)
+        else:
+            priorities = groups.least(code.logits.abs()).expand(repeats, -1, -1)
+        turns = groups.turns(priorities)
+        values = torch.tensor(experts_values[:, batch], device=model.device)
+        unaided = model.decode(code).argmax(1)
+        all_set = torch.stack([model.decode(code, concepts).argmax(1) for concepts in values])
+        is_quick = model.interventions_add_up and type(code) is Code and len(code.predicted) == 1
+        labels_between = _labels_by_sums if is_quick else _labels_by_decoding
+        between = labels_between(model, code, values, turns, groups=groups)
+        points = [unaided.expand(repeats, -1), *between, all_set.expand(repeats, -1)]
+        labels.append(torch.stack(points).cpu())
+    is_right = torch.cat(labels, 2).numpy() == rows.y  # (points, repeats, rows)
+    return Curve([Sample(point.mean(0), rows.groups) for point in is_right])
 
 
-def require_fit(model: object, data: ConceptData, expert: Expert) -> None:
-    """Stop unless the model, the data and the expert go together."""
-    names = list(data.concept_names), list(data.class_names)
-    if isinstance(model, ConceptModel):
-        if (model.spec.concept_names, model.spec.class_names) != names:
-            raise CbmlibError(
-                f"The model's concepts or classes are not those of {data.name}. "
-                "Give the dataset that it was trained on."
-            )
-        holds_features = not any(isinstance(split.x, Raw) for split in data.splits.values())
-        if holds_features and model.spec.backbone and not model.spec.settings.backbone:
-            frozen_as_for(data, model.spec.backbone, model.device)  # stops on another encoder's
-    elif not foreign.takes_interventions(model):
-        raise CbmlibError(
-            "The model must be a cbmlib model, or a callable model(x, concepts, mask) that gives "
-            "class logits. Wrap yours in a function of those three."
-        )
-    elif expert.order == "uncertain":
-        raise CbmlibError("Only a cbmlib model says how sure it is. Take the order 'random'.")
+class _ConceptGroups:
+    """A dataset's concept groups as tensors. Groups may overlap.
+
+    A block is a set of concepts that lie in just the same groups, and so are always set together.
+    Where no groups overlap, the blocks are the groups.
+    """
+
+    def __init__(self, data: ConceptData, device: torch.device) -> None:
+        concepts = range(len(data.concept_names))
+        members = np.array([np.isin(concepts, group) for group in data.all_concept_groups.values()])
+        self.count = len(members)
+        self.members = torch.tensor(members, device=device)  # (groups, k), as a mask
+        block_members, block_of = np.unique(members, axis=1, return_inverse=True)
+        self.block_of = torch.tensor(block_of.ravel(), device=device)  # (k,)
+        # Each block's groups, repeated to fill a table (blocks, most groups of a block).
+        most = block_members.sum(0).max()
+        groups_of = [np.resize(np.flatnonzero(is_in), most) for is_in in block_members.T]
+        self.groups_of = torch.tensor(np.array(groups_of), device=device)
+
+    def least(self, values: Tensor) -> Tensor:
+        """Return the least of `values` (rows, k) in each group, as (rows, groups)."""
+        return torch.where(self.members, values[:, None], torch.inf).amin(2)
+
+    def turns(self, priorities: Tensor) -> Tensor:
+        """Return each block's turn (..., blocks), from 0. It is that of the first of its groups.
+
+        The groups are taken by rising `priorities` (..., groups).
+        """
+        turns_of_groups = priorities.argsort(dim=-1, stable=True).argsort(-1)
+        return turns_of_groups[..., self.groups_of].amin(-1)
 
 
 def _with_errors(
-    c: np.ndarray, categories: list[list[int]], rate: float, repeats: int, rng: np.random.Generator
+    c: np.ndarray, is_wrong: np.ndarray, categories: dict[str, list[int]], rng: np.random.Generator
 ) -> np.ndarray:
-    """(repeats, rows, k). A wrong category has another of its states, and a blank stays blank."""
-    wrong = rng.random((repeats, *c.shape)) < rate
-    answers = np.where(wrong, 1 - c, c)
-    for states in categories:
-        shift = wrong[..., states[:1]] * rng.integers(1, len(states), (repeats, len(c), 1))
-        moved = (np.arange(len(states)) + shift) % len(states)
-        answers[..., states] = np.take_along_axis(c[None][..., states], moved, 2)
-    return answers
+    """Return copies of the concepts `c` that are wrong wherever `is_wrong` (repeats, rows, k) is.
 
-
-def decoders(
-    model: ConceptModel | foreign.Model,
-    split: Split,
-    classes: int,
-    image_size: int | None,
-    trial_rows: Split | None = None,
-) -> Iterator[tuple[slice, Decode, Code | None]]:
-    """Yield each batch's rows, its logits under any intervention, and a cbmlib model's code.
-
-    Whether a user's model gives probabilities is judged on `trial_rows`, or else on the split.
+    A category goes by its first column, and takes another of its states. A blank stays blank.
     """
-    if isinstance(model, ConceptModel):
-        for rows, code in encoded(model, split.x):
-            yield rows, partial(model.decode, code), code
-    else:
-        as_probabilities = foreign.gives_probabilities(model, trial_rows or split, image_size)
-        for rows, x in foreign.batches(split, image_size):
-            yield rows, partial(foreign.logits_of, model, classes, as_probabilities, x), None
+    values = np.where(is_wrong, 1 - c, c)
+    for states in categories.values():
+        shift = is_wrong[..., states[:1]] * rng.integers(1, len(states), (len(is_wrong), len(c), 1))
+        rotated = (np.arange(len(states)) + shift) % len(states)
+        values[..., states] = np.take_along_axis(c[None][..., states], rotated, 2)
+    return values
 
 
-def _adds_up(model: ConceptModel, code: Code) -> bool:
-    """Whether each intervention moves the classes' scores by an amount of its own."""
-    return model.interventions_add_up and type(code) is Code and len(code.predicted) == 1
+def _labels_by_decoding(
+    model: ConceptModel, code: Code, values: Tensor, turns: Tensor, *, groups: _ConceptGroups
+) -> list[Tensor]:
+    """Return the predicted labels (repeats, rows) with 1, 2, ... and all but one of the groups set.
 
-
-def _by_decoding(decode: Decode, given: Tensor, turn: Tensor, kinds: Tensor, groups: int) -> Tensor:
-    """The labels (points, repeats, rows) between the curve's ends.
-
-    `given` is (repeats or 1, rows, k), `turn` (repeats, rows, kinds) and `kinds` (k,).
+    The expert sets the concepts to `values` (repeats or 1, rows, k), each in its block's turn.
+    `turns` is (repeats, rows, blocks).
     """
-    pairs = list(zip(given.expand(len(turn), -1, -1), turn[..., kinds], strict=True))
-    return torch.stack(
-        [
-            torch.stack([decode(own, when < count).argmax(1) for own, when in pairs])
-            for count in range(1, groups)
+    repeats = list(zip(values.expand(len(turns), -1, -1), turns[..., groups.block_of], strict=True))
+    points = []
+    for count in range(1, groups.count):
+        labels = [
+            model.decode(code, concepts, turn < count).argmax(1) for concepts, turn in repeats
         ]
-    )
+        points.append(torch.stack(labels))
+    return points
 
 
-def _by_sums(
-    model: ConceptModel, code: Code, given: Tensor, turn: Tensor, kinds: Tensor, groups: int
-) -> Tensor:
-    """The same, from one pass of the head: the first scores, plus the moves made so far."""
+def _labels_by_sums(
+    model: ConceptModel, code: Code, values: Tensor, turns: Tensor, *, groups: _ConceptGroups
+) -> list[Tensor]:
+    """Return what `_labels_by_decoding` does, quickly, for a head that ranks classes by W x + b.
+
+    Setting a block moves those scores by an amount of its own. So the scores at any point are the
+    unaided ones, plus the moves of the blocks whose turn has come.
+    """
     head: Any = model.head
     weight, bias = head.ranking()
-    start = torch.addmm(bias, model.head_input(code)[0], weight.T)[:, None]  # (rows, 1, classes)
-    (_, _, k, m), labels = code.predicted.shape, []
-    by_concept = weight[:, : k * m].T.unflatten(0, (k, m))
-    members = [(kinds == kind).nonzero()[:, 0] for kind in range(turn.shape[2])]
-    weights = [by_concept[own].flatten(0, 1) for own in members]
-    counts = torch.arange(1, groups, device=model.device)[:, None]
-    at_once = max(1, CACHED_SCORES // (groups * len(weight))) if start.is_cpu else len(start)
-    for repeat, when in enumerate(turn):
-        if repeat < len(given):
-            change = (code.intervened(given[repeat]) - code.predicted)[0]  # (rows, k, m)
-            pairs = zip(members, weights, strict=True)
-            moves = torch.stack([change[:, own].flatten(1) @ w for own, w in pairs], 1)
-        made = (when[:, None] < counts).to(moves.dtype)  # (rows, points, kinds)
-        parts = zip(*(own.split(at_once) for own in (start, made, moves)), strict=True)
-        labels.append(torch.cat([_best(torch.baddbmm(*part)) for part in parts]).T)
-    return torch.stack(labels, 1)
+    unaided = torch.addmm(bias, model.head_input(code)[0], weight.T)[:, None]  # (rows, 1, classes)
+    k, m = code.predicted.shape[2:]
+    concept_weights = weight[:, : k * m].T.unflatten(0, (k, m))  # (k, m, classes)
+    blocks = [(groups.block_of == block).nonzero()[:, 0] for block in range(turns.shape[2])]
+    block_weights = [concept_weights[block].flatten(0, 1) for block in blocks]
+    counts = torch.arange(1, groups.count, device=model.device)[:, None]
+    scores_of_a_row = groups.count * model.spec.classes
+    rows_at_once = max(1, CACHED_SCORES // scores_of_a_row) if unaided.is_cpu else len(unaided)
+
+    def moves_to(concepts: Tensor) -> Tensor:
+        """Return each block's move of the scores (rows, blocks, classes)."""
+        change = (code.intervened(concepts) - code.predicted)[0]  # (rows, k, m)
+        pairs = zip(blocks, block_weights, strict=True)
+        return torch.stack([change[:, block].flatten(1) @ weights for block, weights in pairs], 1)
+
+    labels = []
+    for repeat, turn in enumerate(turns):
+        if repeat < len(values):  # or else the values, and so the moves, are the same again
+            moves = moves_to(values[repeat])
+        is_set = (turn[:, None] < counts).to(moves.dtype)  # (rows, points, blocks)
+        chunks = zip(*(part.split(rows_at_once) for part in (unaided, is_set, moves)), strict=True)
+        # `baddbmm` is unaided + is_set @ moves.
+        labels.append(torch.cat([_argmax(torch.baddbmm(*chunk)) for chunk in chunks]).T)
+    return list(torch.stack(labels, 1))
 
 
-def _best(scores: Tensor) -> Tensor:
-    # NumPy's argmax is vectorised, and PyTorch's on the CPU is not.
+def _argmax(scores: Tensor) -> Tensor:
+    """Return `scores.argmax(-1)`. On the CPU, NumPy's is vectorised and PyTorch's is not."""
     return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)

@@ -8,12 +8,13 @@ import pandas as pd
 
 from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.interventions.curves import Expert, require_fit
-from cbmlib.interventions.what_ifs import Model, UnjoinedAnchor, answers, chosen_anchor
+from cbmlib.interventions.what_ifs import UnjoinedAnchor, answers, chosen_anchor
 from cbmlib.measures import Sample
-from cbmlib.models import ConceptModel, foreign
+from cbmlib.models import ConceptModel
 from cbmlib.models.anchor import Anchor
+from cbmlib.models.foreign import Model
 from cbmlib.models.settings import share
+from cbmlib.models.wrapping import as_concept_model
 
 LARGEST_GROUP = 1000  # versions of one example; their pairs grow with the square
 
@@ -47,17 +48,19 @@ def pairs_of(data: ConceptData, split: str = "test") -> tuple[np.ndarray, np.nda
     """
     rows = data[require_known("split", split, data.splits)]
     versions = pd.Series(rows.units).groupby(rows.units).indices.values()
-    if (most := max(map(len, versions))) > LARGEST_GROUP:
+    most = max(map(len, versions))
+    if most > LARGEST_GROUP:
         raise CbmlibError(
             f"A group of {most:,} rows is too large to be one example's versions. Give each "
             "example a group of its own."
         )
     candidates = [pair for numbers in versions for pair in permutations(numbers, 2)]
     first, second = np.array(candidates, int).reshape(-1, 2).T
-    differs, blank = rows.states[first] != rows.states[second], np.isnan(rows.c)
-    changed = sum(differs[:, columns].any(1) for columns in data.variables.values())
-    kept = (changed == 1) & (blank[first] == blank[second]).all(1)
-    return first[kept], second[kept]
+    differs = rows.states[first] != rows.states[second]
+    variables_changed = sum(differs[:, columns].any(1) for columns in data.variables.values())
+    is_blank = np.isnan(rows.c)
+    is_pair = (variables_changed == 1) & (is_blank[first] == is_blank[second]).all(1)
+    return first[is_pair], second[is_pair]
 
 
 def what_if_scores(
@@ -99,10 +102,8 @@ def what_if_scores(
     >>> scores["what_if_effect"].mean
     0.0
     """
-    require_fit(model, data, Expert())
-    require_known("split", split, data.splits)
-    if answer == "own" and reads_concepts and not isinstance(model, ConceptModel):
-        foreign.require_concepts_read(model, data[split], data.image_size)
+    rows = data[require_known("split", split, data.splits)]
+    model = as_concept_model(model, data, rows, reads_concepts=reads_concepts and answer == "own")
     joined = chosen_anchor(model, answer, anchor, data)
     scores = Scores(scores_by_keep(model, data, split, joined, [share("keep", keep)])[0])
     scores.answer = "anchored" if joined else "own"
@@ -110,7 +111,11 @@ def what_if_scores(
 
 
 def scores_by_keep(
-    model: Model, data: ConceptData, split: str, anchor: Anchor | None, keeps: Sequence[float]
+    model: ConceptModel,
+    data: ConceptData,
+    split: str,
+    anchor: Anchor | None,
+    keeps: Sequence[float],
 ) -> list[dict[str, Sample]]:
     """Return `what_if_scores` for each share. Without an anchor, they are of the own answer."""
     first, second = pairs_of(data, split)
@@ -119,23 +124,24 @@ def scores_by_keep(
             f"The {split} split has no pairs: rows of one group that differ in one concept. Give "
             "each example's versions the same group. Without pairs, see an audit's agreement."
         )
-    rows, classes = data[split], len(data.class_names)
+    rows = data[split]
     sets = np.stack([rows.c[first], rows.c[second]])
-    chances = answers(model, rows[first], classes, sets, anchor, keeps, data.image_size)
-    true_change, units = rows.y[second] - rows.y[first], rows.units[first]
+    chances = answers(model, rows.x[first], rows.c[first], sets, anchor=anchor, keeps=keeps)
+    true_change = rows.y[second] - rows.y[first]
+    examples = rows.units[first]
 
-    def share_of_change(made: np.ndarray) -> Sample:
-        """Each pair's value is the ratio plus its influence on it, as in `scoring`."""
+    def share_of_true_change(change: np.ndarray) -> Sample:
+        """Return a ratio of sums, in which each pair's value is the ratio plus its influence."""
         sizes = np.abs(true_change)
-        ratio = made.sum() / max(sizes.sum(), 1)
-        return Sample(ratio + (made - ratio * sizes) / max(sizes.mean(), 1e-12), units)
+        ratio = change.sum() / max(sizes.sum(), 1)
+        return Sample(ratio + (change - ratio * sizes) / max(sizes.mean(), 1e-12), examples)
 
     def scored(before: np.ndarray, after: np.ndarray) -> dict[str, Sample]:
-        change = (after - before) @ np.arange(classes)
+        change = (after - before) @ np.arange(model.spec.classes)  # in the expected class
         return {
-            "what_if_accuracy": Sample(after.argmax(1) == rows.y[second], units),
-            "what_if_effect": share_of_change(np.abs(change)),
-            "what_if_signed_effect": share_of_change(change * np.sign(true_change)),
+            "what_if_accuracy": Sample(after.argmax(1) == rows.y[second], examples),
+            "what_if_effect": share_of_true_change(np.abs(change)),
+            "what_if_signed_effect": share_of_true_change(change * np.sign(true_change)),
         }
 
     return [scored(before, after) for before, after in chances]

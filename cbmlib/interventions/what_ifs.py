@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,29 +9,26 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cbmlib.data import ConceptData, Split
+from cbmlib.data import ConceptData
 from cbmlib.data.arrays import unwrapped
-from cbmlib.data.base import Raw
 from cbmlib.device import choose_device
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.interventions.curves import Decode, Expert, decoders, require_fit
-from cbmlib.models import RECIPES, ConceptModel, Settings, foreign
 from cbmlib.models.anchor import Anchor, ConceptRule
-from cbmlib.models.base import Code, Spec
-from cbmlib.models.inference import (
+from cbmlib.models.base import Code, ConceptModel, Spec
+from cbmlib.models.foreign import Model
+from cbmlib.models.inference import concept_chances
+from cbmlib.models.inputs import (
     Inputs,
     Interventions,
     as_inputs,
-    concept_chances,
+    completed,
+    encoded,
     intervention_table,
-    one_state,
 )
 from cbmlib.models.residual import reads_a_residual
 from cbmlib.models.settings import share
-from cbmlib.training.anchoring import MODEL_ROWS, at_most, fit_rule, fit_weights, joined_to
-
-ANSWERS = ("anchored", "own")
-Model = ConceptModel | foreign.Model
+from cbmlib.models.wrapping import as_concept_model
+from cbmlib.training.anchoring import fit_rule, joined_to, sample_of
 
 
 class Answer(np.ndarray):
@@ -61,18 +57,13 @@ class UnjoinedAnchor:
     data: ConceptData
     seed: int
 
-    @torch.no_grad()
+    def wrapped(self, model: Model) -> ConceptModel:
+        """Return the model as a `ConceptModel` of this anchor's data."""
+        return as_concept_model(model, self.data, sample_of(self.data["val"], self.seed))
+
     def joined_to(self, model: Model) -> Anchor:
         """Return this model's anchor. Store it as `model.anchor` to have it saved too."""
-        require_fit(model, self.data, Expert())
-        if isinstance(model, ConceptModel):
-            return joined_to(model, self.rule, self.data, self.seed)
-        rows, logits = at_most(MODEL_ROWS, self.data["val"], self.seed), []
-        classes = len(self.data.class_names)
-        for batch, decode, _ in decoders(model, rows, classes, self.data.image_size):
-            concepts = torch.tensor(rows.c[batch])
-            logits.append(decode(concepts, torch.zeros_like(concepts, dtype=torch.bool)))
-        return fit_weights(self.rule, torch.cat(logits), rows)
+        return joined_to(self.wrapped(model), self.rule, self.data, self.seed)
 
 
 def what_if(
@@ -92,10 +83,10 @@ def what_if(
     model : ConceptModel; or with an `anchor`, any callable as for `intervention_curve`
     x : (rows, inputs), or as for `predict`
     changes : dict or data frame
-        The concepts' new values, in the form of `predict`'s corrections.
+        The concepts' new values, in the form of `predict`'s interventions.
     known : dict or data frame, optional
-        The rows' own true concepts, likewise. They first correct the model's predicted ones. Your
-        own model needs them, since cbmlib cannot see what it predicts of the concepts.
+        The rows' own true concepts, likewise, which are set first, as interventions. Your own
+        model needs them, since cbmlib cannot see what it predicts of the concepts.
     answer : {"anchored", "own"}
         The anchored answer holds the model's residual fixed. The model's own answer only sets the
         concepts, which most models with a residual ignore. A model that needs no anchor gives its
@@ -113,9 +104,10 @@ def what_if(
 
     Examples
     --------
-    >>> from cbmlib import data, training
-    >>> xor, row = data.load("xor"), [[0.9, 0.9]]  # both concepts are on, so its class is 0
-    >>> model = training.train("cem", xor, Settings(hidden=(32,), learning_rate=0.02, epochs=5))
+    >>> from cbmlib import data, models, training
+    >>> settings = models.Settings(hidden=(32,), learning_rate=0.02, epochs=5)
+    >>> model = training.train("cem", data.load("xor"), settings)
+    >>> row = [[0.9, 0.9]]  # both concepts are on, so its class is 0
     >>> chances = what_if(model, row, {"x1 > 0.5": 0})
     >>> int(chances.argmax()), chances.answer
     (1, 'anchored')
@@ -123,23 +115,25 @@ def what_if(
     if not callable(model):
         raise CbmlibError("what_if needs a model. Of a ConceptClassifier, give its `model_`.")
     keep = share("keep", keep)
-    changes, known = _by_name(changes), _by_name({} if known is None else known)
-    joined = chosen_anchor(model, answer, anchor)
+    if isinstance(anchor, UnjoinedAnchor):
+        model = anchor.wrapped(model)
     if not isinstance(model, ConceptModel):
-        if anchor is None:
-            raise CbmlibError("For your own model's own answer, call it with the changed concepts.")
-        assert joined is not None
-        chances = _of_your_model(model, x, changes, known, anchor.data, joined, keep)
-        return chances.view(AnchoredAnswer)
+        raise CbmlibError(
+            "A what-if on your own model needs anchor=fit_anchor(data), from cbmlib.interventions, "
+            "with the data that it was trained on. For its own answer, call it with the changed "
+            "concepts."
+        )
+    joined = chosen_anchor(model, answer, anchor)
     inputs = as_inputs(model, x)
-    before = intervention_table(model.spec, len(inputs), known)
-    after = intervention_table(model.spec, len(inputs), changes)
-    rows = Split(inputs, before, np.zeros(len(inputs), int))
-    chances = answers(model, rows, model.spec.classes, after[None], joined, [keep])[0, 0]
+    before = intervention_table(model.spec, len(inputs), _as_dict({} if known is None else known))
+    after = intervention_table(model.spec, len(inputs), _as_dict(changes))
+    if model.is_opaque and joined:
+        before, after = _completed_from_known(model.spec, joined.rule, before, after)
+    chances = answers(model, inputs, before, after[None], anchor=joined, keeps=[keep])[0, 0]
     return chances.view(AnchoredAnswer if joined else OwnAnswer)
 
 
-def _by_name(concepts: Any) -> Interventions:
+def _as_dict(concepts: Any) -> Interventions:
     """Return a dict or a data frame of concepts as a dict."""
     concepts = unwrapped(concepts)
     if not isinstance(concepts, Mapping | pd.DataFrame):
@@ -148,6 +142,29 @@ def _by_name(concepts: Any) -> Interventions:
             "(rows, k), that is dict(zip(concept_names, c.T))."
         )
     return {name: concepts[name] for name in concepts}
+
+
+def _completed_from_known(
+    spec: Spec, rule: ConceptRule, known: np.ndarray, changes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return both tables (rows, k) with whole categories, for a model that shows no concepts.
+
+    `known` must then hold each concept that changes, and each that the rule multiplies with one.
+    """
+    scores = torch.tensor(known).nan_to_num(0.5)
+    before = completed(spec, torch.tensor(known), scores)
+    after = completed(spec, torch.tensor(changes), scores)
+    is_changed = ~after.isnan()
+    products = rule.products.float()
+    interacts = is_changed.float() @ products.T @ products > 0  # with a changed concept
+    is_missing = (before.isnan() & (is_changed | interacts)).any(0)
+    if is_missing.any():
+        missing = spec.concept_names[is_missing.int().argmax()]
+        raise CbmlibError(
+            "A what-if on your own model needs each row's present concepts, true or as your model "
+            f"predicts them. Give them as `known`, which lacks {missing!r} in some or all rows."
+        )
+    return before.numpy(), after.numpy()
 
 
 def fit_anchor(
@@ -181,13 +198,13 @@ def fit_anchor(
 
 
 def chosen_anchor(
-    model: Model, answer: str, anchor: UnjoinedAnchor | None, data: ConceptData | None = None
+    model: ConceptModel, answer: str, anchor: UnjoinedAnchor | None, data: ConceptData | None = None
 ) -> Anchor | None:
     """Return the anchor that gives this answer, or None if the model gives it by itself.
 
     A missing anchor is fitted on `data`, where the caller has the model's data at hand.
     """
-    if require_known("answer", answer, ANSWERS) == "own":
+    if require_known("answer", answer, ("anchored", "own")) == "own":
         if anchor is not None:
             raise CbmlibError("The model's own answer takes no anchor. Leave one of the two out.")
         return None
@@ -195,7 +212,7 @@ def chosen_anchor(
         if not isinstance(anchor, UnjoinedAnchor):
             raise CbmlibError("anchor must come from fit_anchor(data). Fit it again.")
         return anchor.joined_to(model)
-    if isinstance(model, ConceptModel) and (model.anchor or not reads_a_residual(model)):
+    if model.anchor or not reads_a_residual(model):
         return model.anchor
     if data is None:
         raise CbmlibError(
@@ -208,127 +225,49 @@ def chosen_anchor(
 
 @torch.no_grad()
 def answers(
-    model: Model,
-    rows: Split,
-    classes: int,
-    changes: np.ndarray,
+    model: ConceptModel,
+    x: Inputs,
+    known: np.ndarray,
+    sets: np.ndarray,
+    *,
     anchor: Anchor | None = None,
     keeps: Sequence[float] = (1.0,),
-    image_size: int | None = None,
-    trial_rows: Split | None = None,
 ) -> np.ndarray:
-    """Return probabilities (keeps, sets, rows, classes) for each set of `changes` (sets, rows, k).
+    """Return the class probabilities (keeps, sets, rows, classes) of several what-ifs at once.
 
-    They are the model's own answers, unless an anchor is given. `rows.c` holds what is known.
+    `known` (rows, k) holds the rows' true concepts, and `sets` (sets, rows, k) each what-if's
+    changes, both with NaN elsewhere. The answers are the model's own, unless an anchor is given.
     """
     batches = []
-    for batch, decode, code in decoders(model, rows, classes, image_size, trial_rows):
-        tables = np.vstack([rows.c[None, batch], changes[:, batch]])
-        known, *sets = torch.tensor(tables, device=code.logits.device if code else "cpu")
-        if isinstance(model, ConceptModel) and code:
-            as_read = _read_concepts(model, code, anchor)
-            known, *sets = (one_state(model.spec, table, as_read) for table in (known, *sets))
-        else:
-            as_read = known
+    for rows, code in encoded(model, x):
+        predicted = _predicted_concepts(model, code, anchor)
+        tables = list(torch.tensor(np.vstack([known[None, rows], sets[:, rows]])).to(model.device))
+        if not model.is_opaque:  # which does not show a category's likeliest state
+            tables = [completed(model.spec, table, predicted) for table in tables]
+        truth, *all_changes = tables
+        questions = [(changes, keep) for keep in keeps for changes in all_changes]
         if anchor:
-            chances = _anchored_answers(decode, anchor, as_read, known, sets, keeps)
+            # A model whose concepts the anchor must read for it takes no interventions.
+            logits = model.decode(code, truth, ~truth.isnan() & (anchor.reader is None))
+            logits = logits.float().cpu()
+            before = _filled(_filled(truth, predicted), anchor.rule.base_rates)
+            chances = [
+                anchor.what_if(logits, before, _filled(changes, before), keep)
+                for changes, keep in questions
+            ]
         else:
-            chances = _own_answers(model, decode, code, known, sets, keeps)
+            chances = [model.what_if(code, truth, *question).softmax(1) for question in questions]
         batches.append(torch.stack(chances).unflatten(0, (len(keeps), len(sets))).cpu())
     return torch.cat(batches, 2).float().numpy()
 
 
-def _anchored_answers(
-    decode: Decode,
-    anchor: Anchor,
-    as_read: Tensor,
-    known: Tensor,
-    sets: list[Tensor],
-    keeps: Sequence[float],
-) -> list[Tensor]:
-    """Return the probabilities for each share and set. `as_read` has the model's concepts."""
-    takes_corrections = anchor.reader is None
-    logits = decode(known, ~known.isnan() & takes_corrections).float().cpu()
-    before = _overwritten(as_read, known).cpu()
-    before = _overwritten(anchor.rule.base_rates, before)  # your own model's may be blank
-    afters = [_overwritten(before, changes.cpu()) for changes in sets]
-    return [anchor.what_if(logits, before, after, keep) for keep in keeps for after in afters]
-
-
-def _own_answers(
-    model: Model,
-    decode: Decode,
-    code: Code | None,
-    known: Tensor,
-    sets: list[Tensor],
-    keeps: Sequence[float],
-) -> list[Tensor]:
-    """Return the model's own probabilities for each share and set."""
-    if isinstance(model, ConceptModel) and code:
-        logits = [model.what_if(code, known, changes, keep) for keep in keeps for changes in sets]
-    else:
-        merged = [_overwritten(known, changes) for changes in sets]
-        logits = [decode(concepts, ~concepts.isnan()) for concepts in merged] * len(keeps)
-    return [table.softmax(1) for table in logits]
-
-
-def _read_concepts(model: ConceptModel, code: Code, anchor: Anchor | None) -> Tensor:
-    """Return the concepts' probabilities: the model's, or else those that its anchor reads."""
-    if anchor is None or RECIPES[model.spec.recipe].learns_concepts:
+def _predicted_concepts(model: ConceptModel, code: Code, anchor: Anchor | None) -> Tensor:
+    """Return the concepts' probabilities (rows, k): by the anchor's reader, or else the model's."""
+    if anchor is None or anchor.reader is None:
         return concept_chances(model.spec, code)
-    head_input = model.head_input(code).mean(0)
-    return anchor.read_concepts(head_input.cpu()).to(head_input.device)
+    return anchor.read_concepts(model.head_input(code).mean(0).cpu()).to(model.device)
 
 
-def _overwritten(concepts: Tensor, values: Tensor) -> Tensor:
-    """Return the concepts, with those of `values` in their place wherever they are not blank."""
-    return torch.where(values.isnan(), concepts, values)
-
-
-def _of_your_model(
-    model: foreign.Model,
-    x: Any,
-    changes: Interventions,
-    known: Interventions,
-    data: ConceptData,
-    anchor: Anchor,
-    keep: float,
-) -> np.ndarray:
-    """Return `what_if` for a user's callable, whose concepts and classes are those of `data`."""
-    x = _like(data["val"].x, x)
-    names = list(data.concept_names)
-    spec = Spec("", 0, names, list(data.class_names), Settings(), data.competing)
-    before = torch.tensor(intervention_table(spec, len(x), known))
-    after = torch.tensor(intervention_table(spec, len(x), changes))
-    likelier = before.nan_to_num(0.5)
-    before, after = one_state(spec, before, likelier), one_state(spec, after, likelier)
-    is_changed = ~after.isnan()
-    products = anchor.rule.products.float()
-    interacts = is_changed.float() @ products.T @ products > 0  # with a changed concept
-    is_missing = (before.isnan() & (is_changed | interacts)).any(0)
-    if is_missing.any():
-        missing = names[is_missing.int().argmax()]
-        raise CbmlibError(
-            "A what-if on your own model needs each row's present concepts, true or as your model "
-            f"predicts them. Give them as `known`, which lacks {missing!r} in some or all rows."
-        )
-    rows = Split(x, before.numpy(), np.zeros(len(x), int))
-    trial_rows = at_most(MODEL_ROWS, data["val"], seed=0)  # a few rows' logits may lie in 0 to 1
-    sets = after[None].numpy()
-    chances = answers(model, rows, spec.classes, sets, anchor, [keep], data.image_size, trial_rows)
-    return chances[0, 0]
-
-
-def _like(examples: np.ndarray | Raw, x: Any) -> np.ndarray | Raw:
-    """Return `x` in the form of the `examples`, which is the one that a user's model reads."""
-    x = [x] if isinstance(x, str | Path) else unwrapped(x)
-    if isinstance(examples, Raw):
-        x = x if isinstance(x, Raw) else type(examples)(x)
-        fits, form = type(x) is type(examples), type(examples).__name__
-    else:
-        x = x if isinstance(x, Raw) else np.asarray(x)
-        fits = isinstance(x, np.ndarray) and x.shape[1:] == examples.shape[1:]
-        form = f"rows of the shape {examples.shape[1:]}"
-    if not fits or not len(x):
-        raise CbmlibError(f"x must be one or more {form}, as in the anchor's data.")
-    return x
+def _filled(concepts: Tensor, fallback: Tensor) -> Tensor:
+    """Return the concepts on the CPU, with each blank replaced by its value in `fallback`."""
+    return torch.where(concepts.isnan().cpu(), fallback.cpu(), concepts.cpu())

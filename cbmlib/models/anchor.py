@@ -39,6 +39,7 @@ class ConceptRule:
         return torch.cat([torch.ones_like(centred[:, :1]), centred, *products], 1)
 
     def __call__(self, concepts: Tensor) -> Tensor:
+        """Return b(c) (rows, classes)."""
         return centred_logits(self.design(concepts) @ self.weights)
 
 
@@ -56,9 +57,9 @@ class Anchor:
 
     def residual(self, logits: Tensor, concepts: Tensor) -> Tensor:
         """Return u (rows, classes)."""
-        from_concepts = self.rule(concepts)
-        together = self.rule_weight * from_concepts + self.model_weight * centred_logits(logits)
-        return together - from_concepts @ self.slopes - self.intercept
+        b = self.rule(concepts)
+        h = self.rule_weight * b + self.model_weight * centred_logits(logits)
+        return h - b @ self.slopes - self.intercept
 
     def logits(self, concepts: Tensor, residual: Tensor) -> Tensor:
         """Return g(c, u) (rows, classes)."""
@@ -70,8 +71,8 @@ class Anchor:
         kept = kept_share(before, after, keep) * residual
         return moved(
             logits.double().softmax(1),
-            self.logits(before, residual).double().softmax(1),
-            self.logits(after, kept).double().softmax(1),
+            start=self.logits(before, residual).double().softmax(1),
+            end=self.logits(after, kept).double().softmax(1),
         )
 
     def read_concepts(self, head_input: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ BOUNDING_STEPS = re.compile(r"[Ss]igmoid|Softmax|Exp(?!and)|Erf|[Tt]anh|Clamp|Di
 
 
 def are_probabilities(outputs: Tensor, last_step: Any) -> bool:
-    """Whether a model's `outputs` (rows, columns) are probabilities.
+    """Return whether a model's `outputs` (rows, columns) are probabilities.
 
     `last_step` is the `grad_fn` of an output of the same model, or None if that is not known.
     """
@@ -44,8 +44,12 @@ def to_logits(probabilities: Tensor) -> Tensor:
 
 
 def _is_linear_layer(last_step: Any) -> bool:
-    """Whether a linear layer, or any weight, reaches the output without a bounding step."""
-    waiting, visited = [last_step], set()
+    """Return whether a linear layer, or any weight, reaches the output without a bounding step.
+
+    It searches the autograd graph backwards from `last_step`, which is the output's `grad_fn`.
+    """
+    waiting = [last_step]
+    visited = set()
     while waiting:
         step = waiting.pop()
         if step is None or step in visited or BOUNDING_STEPS.search(step.name()):

@@ -1,43 +1,49 @@
-"""Why a model gave its answer: the states that speak for it or against it, and any doubt."""
+"""Why a model gave its answer: the states that speak for it or against it, and any doubt.
+
+A variable is a yes/no concept, or a category with all its states. To confirm a variable is to
+intervene with its likeliest state. The lead is the predicted class's logit less the runner-up's.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from cbmlib.models.base import Code, ConceptModel, Spec
 from cbmlib.models.inference import (
-    Inputs,
-    Interventions,
     concept_chances,
     concept_terms,
+    decided,
     in_batches,
-    one_state,
+    is_sum_of_terms,
 )
+from cbmlib.models.inputs import Inputs, Interventions, completed
 
-CHECKED = 15  # variables of a row whose states are confirmed, since each costs a pass of the head
+MOST_CONFIRMED = 15  # variables of a row, since each costs a pass of the head
 
 
 @dataclass(frozen=True)
 class Reasons:
-    """A prediction's reasons, by variable: a yes/no concept, or a category with all its states.
+    """The reasons for some predictions, by variable.
 
-    To confirm a state is to intervene with it. A state is a reason for the prediction only if it
-    adds to it both as it was read and once it is confirmed, and if confirming keeps the prediction.
-    Otherwise, what helps the prediction is the model's doubt about that state.
+    A state is a reason for the prediction only if it adds to it both as it was read and once it is
+    confirmed, and if confirming keeps the prediction. Otherwise, what helps the prediction is the
+    model's doubt about that state.
     """
 
-    kind: str  # "contribution" or "effect"
-    variables: list[str]
     concepts: np.ndarray  # (rows, k): their probabilities after any intervention
+    lead: np.ndarray  # (rows,)
     parts: np.ndarray  # (rows, variables); above 0 helps the predicted class
     is_for: np.ndarray  # (rows, variables)
     is_against: np.ndarray  # (rows, variables)
     doubt: np.ndarray  # (rows, variables): the lead that confirming costs, where doubt counts; or 0
     if_confirmed: np.ndarray  # (rows, variables): the class that is then predicted
-    rest: np.ndarray | None  # (rows,): what no intervention changes: side units and the bias
+
+    @property
+    def rest(self) -> np.ndarray:
+        """Where the logits are a sum, the lead (rows,) that the side units and the bias give."""
+        return self.lead - self.parts.sum(1)
 
 
 def variables_of(spec: Spec) -> dict[str, list[int]]:
@@ -48,81 +54,109 @@ def variables_of(spec: Spec) -> dict[str, list[int]]:
 
 
 def reasons(model: ConceptModel, x: Inputs, interventions: Interventions | None = None) -> Reasons:
-    """Return each variable's part in the predicted class's lead over the runner-up, in logits.
+    """Return each variable's part in each prediction, and whether that makes it a reason.
 
-    It is counted from an even mix of the variable's states, or from no evidence, so that a
-    concept's absence is a reason too. Where the logits are no sum, it is the effect: the predicted
-    class's probability with the state as it is read, minus with the likeliest other.
+    The part is the variable's contribution to the lead, or where the logits are no sum, its effect.
     """
-    variables = variables_of(model.spec)
-    owners = torch.empty(model.spec.concepts, dtype=torch.long)
-    for number, columns in enumerate(variables.values()):
-        owners[columns] = number
-
-    def step(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
-        set_values = torch.full_like(code.logits, torch.nan)
-        if concepts is not None and mask is not None:
-            set_values = concepts.where(mask, torch.nan)
-        return _Explanation(model, code, set_values, owners.to(model.device)).arrays()
-
-    concepts, parts, is_for, is_against, doubt, labels, lead = in_batches(
-        model, x, interventions, step
-    )
-    is_sum = hasattr(model.head, "terms")
-    return Reasons(
-        kind="contribution" if is_sum else "effect",
-        variables=list(variables),
-        concepts=concepts,
-        parts=parts,
-        is_for=is_for,
-        is_against=is_against,
-        doubt=doubt,
-        if_confirmed=labels,
-        rest=lead - parts.sum(1) if is_sum else None,
-    )
+    arrays = in_batches(model, x, interventions, lambda *batch: _Explainer(model, *batch).reasons())
+    return Reasons(*arrays)
 
 
-class _Explanation:
-    """One batch's prediction. `owners` (k,) holds the number of each concept's variable."""
+class _Explainer:
+    """One batch's predictions, after the `interventions` (rows, k) that are not NaN."""
 
-    def __init__(
-        self, model: ConceptModel, code: Code, interventions: Tensor, owners: Tensor
-    ) -> None:
-        self.model, self.code, self.interventions, self.owners = model, code, interventions, owners
-        self.sizes = owners.bincount()  # of each variable, in concepts
+    def __init__(self, model: ConceptModel, code: Code, interventions: Tensor | None) -> None:
+        if interventions is None:
+            interventions = torch.full_like(code.logits, torch.nan)
+        self.model = model
+        self.code = code
+        self.interventions = interventions
+        variable_of = torch.empty(model.spec.concepts, dtype=torch.long)
+        for variable, columns in enumerate(variables_of(model.spec).values()):
+            variable_of[columns] = variable
+        self.variable_of = variable_of.to(model.device)  # each concept's
+        self.sizes = self.variable_of.bincount()  # each variable's count of concepts
+
         self.logits = model.decode(code, interventions)
         self.best, self.second = self.logits.argsort(dim=1, descending=True, stable=True)[:, :2].T
-        read = model.concepts_after(code, interventions)
-        read = concept_chances(model.spec, code) if read is None else read
-        self.concepts = read.where(interventions.isnan(), interventions)
-        self.states = (self.concepts >= 0.5).to(self.concepts)
-        for columns in model.spec.categories.values():
-            likeliest = self.concepts[:, columns].argmax(1)
-            self.states[:, columns] = functional.one_hot(likeliest, len(columns)).to(self.states)
+        chances = model.concepts_after(code, interventions)
+        if chances is None:
+            chances = concept_chances(model.spec, code)
+        self.concepts = chances.where(interventions.isnan(), interventions)
+        is_on = decided(self.concepts.numpy(force=True), list(model.spec.categories.values()))
+        self.states = torch.tensor(is_on).to(chances)
 
-    def arrays(self) -> list[Tensor]:
-        """Return the arrays of `Reasons` in their order, with the whole lead as the last."""
-        is_sum = hasattr(self.model.head, "terms")
+    def reasons(self) -> list[Tensor]:
+        """Return the fields of `Reasons`, in their order."""
+        is_sum = is_sum_of_terms(self.model)
         parts = self.contributions() if is_sum else self.effects()
-        rows, lead = torch.arange(len(parts), device=parts.device), self.lead(self.logits)
-        gains = torch.zeros_like(parts)  # in the lead, from confirming each state
+        lead = self.lead(self.logits)
+
+        rows = torch.arange(len(parts), device=parts.device)
+        gains = torch.zeros_like(parts)  # in the lead, from confirming each variable
         labels = self.best[:, None].repeat(1, parts.shape[1])
-        is_checked = torch.zeros_like(parts, dtype=torch.bool)
-        for variable in self.most_telling(parts).T:
-            confirmed = self.logits_with(variable, self.states, overrules=False)
-            gains[rows, variable] = self.lead(confirmed) - lead
-            labels[rows, variable] = confirmed.argmax(1)
-            is_checked[rows, variable] = True
+        is_tried = torch.zeros_like(parts, dtype=torch.bool)
+        for variable in self.most_telling(parts).T:  # one for each row
+            is_confirmed = (self.variable_of == variable[:, None]) & self.interventions.isnan()
+            logits = self.logits_with(self.states, is_confirmed)
+            gains[rows, variable] = self.lead(logits) - lead
+            labels[rows, variable] = logits.argmax(1)
+            is_tried[rows, variable] = True
 
         once_confirmed = parts + gains if is_sum else parts
         flips = labels != self.best[:, None]
-        is_for = is_checked & (parts > 0) & (once_confirmed > 0) & ~flips
-        is_against = is_checked & (parts < 0) & (once_confirmed < 0)
+        is_for = is_tried & (parts > 0) & (once_confirmed > 0) & ~flips
+        is_against = is_tried & (parts < 0) & (once_confirmed < 0)
         helps_in_doubt = (parts > 0) & (once_confirmed < 0)
         # A flip to a third class ends the whole lead too, whatever becomes of the runner-up.
         costs = torch.where(flips, (-gains).maximum(lead[:, None]).clamp(min=1e-9), -gains)
         doubt = costs.where(flips | helps_in_doubt, 0)
-        return [self.concepts, parts, is_for, is_against, doubt, labels, lead]
+        return [self.concepts, lead, parts, is_for, is_against, doubt, labels]
+
+    def contributions(self) -> Tensor:
+        """Return each variable's part in the lead (rows, variables), in logits.
+
+        It is counted from an even mix of the variable's states, unless the head counts from no
+        evidence, so that a concept's absence is a reason too.
+        """
+
+        def leads(concepts: Tensor) -> Tensor:
+            return self.lead(concept_terms(self.model, self.code, concepts))
+
+        parts = leads(self.interventions)
+        if not getattr(self.model.head, "from_no_evidence", False):
+            all_off = leads(torch.zeros_like(self.states))
+            all_on = leads(torch.ones_like(self.states))
+            even_share = 1 / self.sizes[self.variable_of].clamp(min=2)
+            parts = parts - all_off.lerp(all_on, even_share)
+        return self.by_variable(parts)
+
+    def effects(self) -> Tensor:
+        """Return each variable's effect (rows, variables) on the predicted class's probability.
+
+        That is the probability with its likeliest state set, minus with the next likeliest.
+        """
+        # In a category, the likeliest state is set off, and `completed` turns on the next.
+        is_in_category = self.sizes[self.variable_of] > 1
+        other_states = (1 - self.states).masked_fill(is_in_category & (self.states == 0), torch.nan)
+        other_states = completed(self.model.spec, other_states, self.code.logits)
+        effects = []
+        for variable in range(len(self.sizes)):
+            as_read = self.logits_with(self.states, self.variable_of == variable).softmax(1)
+            otherwise = self.logits_with(other_states, self.variable_of == variable).softmax(1)
+            effects.append((as_read - otherwise).gather(1, self.best[:, None]))
+        return torch.cat(effects, 1)
+
+    def most_telling(self, parts: Tensor) -> Tensor:
+        """Return each row's `MOST_CONFIRMED` variables that are most for, against or uncertain."""
+        uncertainty = self.by_variable((self.states - self.concepts).abs())
+        orders = torch.stack([parts, -parts, uncertainty]).argsort(dim=2, descending=True)
+        best_rank = orders.argsort(2).amin(0)
+        return best_rank.argsort(dim=1, stable=True)[:, :MOST_CONFIRMED]
+
+    def logits_with(self, states: Tensor, mask: Tensor) -> Tensor:
+        """Return the logits with `states` set where `mask` is, and the interventions elsewhere."""
+        return self.model.decode(self.code, states.where(mask, self.interventions))
 
     def lead(self, terms: Tensor) -> Tensor:
         """Return `terms` (rows, ..., classes) of the predicted class, less the runner-up's."""
@@ -132,42 +166,4 @@ class _Explanation:
 
     def by_variable(self, values: Tensor) -> Tensor:
         """Return the sums (rows, variables) of `values` (rows, k)."""
-        return values.new_zeros(len(values), len(self.sizes)).index_add(1, self.owners, values)
-
-    def contributions(self) -> Tensor:
-        def leads(concepts: Tensor) -> Tensor:
-            return self.lead(concept_terms(self.model, self.code, concepts, None))
-
-        parts = leads(self.interventions)
-        if not getattr(self.model.head, "from_no_evidence", False):
-            even_share = 1 / self.sizes[self.owners].clamp(min=2)
-            off, on = (leads(torch.full_like(self.states, value)) for value in (0, 1))
-            parts = parts - off.lerp(on, even_share)
-        return self.by_variable(parts)
-
-    def effects(self) -> Tensor:
-        others = 1 - self.states  # of a category, `one_state` turns on the likeliest other
-        is_in_category = self.sizes[self.owners] > 1
-        others = others.masked_fill(is_in_category & (others == 1), torch.nan)
-        others = one_state(self.model.spec, others, self.code.logits)
-        effects = []
-        for number in range(len(self.sizes)):
-            variable = torch.full_like(self.best, number)
-            as_read = self.logits_with(variable, self.states, overrules=True).softmax(1)
-            otherwise = self.logits_with(variable, others, overrules=True).softmax(1)
-            effects.append((as_read - otherwise).gather(1, self.best[:, None]))
-        return torch.cat(effects, 1)
-
-    def logits_with(self, variable: Tensor, states: Tensor, overrules: bool) -> Tensor:
-        """Return the logits with each row's `variable` set too. It may overrule an intervention."""
-        is_set = self.owners == variable[:, None]
-        if not overrules:
-            is_set &= self.interventions.isnan()
-        return self.model.decode(self.code, states.where(is_set, self.interventions))
-
-    def most_telling(self, parts: Tensor) -> Tensor:
-        """Return the variables (rows, `CHECKED`) that lead in being for, against or uncertain."""
-        uncertainty = self.by_variable((self.states - self.concepts).abs())
-        orders = torch.stack([parts, -parts, uncertainty]).argsort(dim=2, descending=True)
-        best_rank = orders.argsort(2).amin(0)
-        return best_rank.argsort(dim=1, stable=True)[:, :CHECKED]
+        return values.new_zeros(len(values), len(self.sizes)).index_add(1, self.variable_of, values)

@@ -8,7 +8,8 @@ import torch
 
 from cbmlib.errors import CbmlibError
 from cbmlib.models.base import ConceptModel
-from cbmlib.models.inference import Inputs, Interventions, as_inputs, contributions, predict
+from cbmlib.models.inference import contributions, predict
+from cbmlib.models.inputs import Inputs, Interventions, as_inputs
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,15 @@ def decompose(
     >>> decompose(model, [[0.2, 0.9]]).concepts.shape
     (1, 2, 2)
     """
-    alone, x = without_residual(model), as_inputs(model, x)
-    seen, terms = predict(model, x, interventions), contributions(model, x, interventions)
-    residual = seen.logits - predict(alone, x, interventions).logits
-    of_residual, of_concepts = (np.abs(seen.lead(part)) for part in (residual, terms.sum(1)))
-    share = of_residual / np.maximum(of_residual + of_concepts, 1e-30)
+    alone = without_residual(model)
+    inputs = as_inputs(model, x)
+    prediction = predict(model, inputs, interventions)
+    terms = contributions(model, inputs, interventions)
+    residual = prediction.logits - predict(alone, inputs, interventions).logits
+    r = np.abs(prediction.lead(residual))
+    c = np.abs(prediction.lead(terms.sum(1)))
     head: Any = model.head
-    bias = head.bias.numpy(force=True)
-    return Decomposition(terms, residual, bias, share)
+    return Decomposition(terms, residual, head.bias.numpy(force=True), r / np.maximum(r + c, 1e-30))
 
 
 def without_residual(model: ConceptModel) -> ConceptModel:
@@ -77,17 +79,24 @@ def without_residual(model: ConceptModel) -> ConceptModel:
 
 
 def has_residual(model: ConceptModel) -> bool:
+    """Return whether the model names its residual, so that it can be switched off."""
     return hasattr(model, "without_residual")
 
 
 @torch.no_grad()
 def reads_a_residual(model: ConceptModel) -> bool:
-    """Return whether the model's logits still depend on its input once every concept is set."""
-    spec, generator = model.spec, torch.Generator().manual_seed(0)
-    features = torch.randn(8, spec.features, generator=generator).to(model.centre)
-    inputs = torch.randn(8, spec.inputs, generator=generator).to(model.centre)
+    """Return whether the model's logits still depend on its input once every concept is set.
+
+    It is tried on random rows that all get the same concepts. An opaque model is taken to read one.
+    """
+    if model.is_opaque:
+        return True
+    rows = 8
+    generator = torch.Generator().manual_seed(0)
+    features = torch.randn(rows, model.spec.features, generator=generator).to(model.centre)
+    inputs = torch.randn(rows, model.spec.inputs, generator=generator).to(model.centre)
     code = model.eval().bottleneck(features, inputs, False)
     first_rows_states = model.bottleneck.decided(code.logits[:1]) >= 0
-    head_input = model.head_input(code, first_rows_states.to(code.logits).expand(8, -1))
+    head_input = model.head_input(code, first_rows_states.to(code.logits).expand(rows, -1))
     logits = model.classify(head_input).log_softmax(1)
     return not torch.allclose(logits, logits[:1], atol=1e-3)

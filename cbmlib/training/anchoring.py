@@ -17,9 +17,11 @@ from cbmlib.models import RECIPES, ConceptModel, predict
 from cbmlib.models.anchor import Anchor, ConceptRule, centred_logits
 from cbmlib.models.base import Code
 from cbmlib.models.inference import in_batches
+from cbmlib.models.inputs import by_name, encoded
 from cbmlib.models.residual import reads_a_residual
 
-RULE_ROWS, MODEL_ROWS = 20_000, 5000  # the most that fit the rule, and that pass through a model
+RULE_ROWS = 20_000  # the most that fit the rule
+MODEL_ROWS = 5000  # the most that pass through a model
 STEPS = 100  # of L-BFGS, in each fit
 RULE_PENALTY = 0.1  # weak, since it only keeps the weights finite where the concepts fix the label
 MOST_PRODUCTS = 30
@@ -36,37 +38,31 @@ def anchor_for(model: ConceptModel, data: ConceptData, seed: int = 0) -> Anchor 
     A model without a residual can still leak through its concepts' scores. So it goes without an
     anchor only if, given the true concepts, it predicts the validation rows about as well as one.
     """
-    rows = at_most(MODEL_ROWS, data["val"], seed)
-    truth = dict(zip(data.concept_names, rows.c.T, strict=True))
+    rows = sample_of(data["val"], seed)
 
-    def both_logits(code: Code, concepts: Tensor | None, mask: Tensor | None) -> list[Tensor]:
-        return [model.decode(code), model.decode(code, concepts, mask)]
+    def both_logits(code: Code, concepts: Tensor | None) -> list[Tensor]:
+        return [model.decode(code), model.decode(code, concepts)]
 
-    unaided, corrected = map(torch.tensor, in_batches(model, rows.x, truth, both_logits))
-    anchor = fit_weights(fit_rule(data, seed), unaided, rows)
+    logits = in_batches(model, rows.x, by_name(model.spec, rows.c), both_logits)
+    unaided, intervened = map(torch.tensor, logits)
+    anchor = _fit_weights(fit_rule(data, seed), unaided, rows)
     if not reads_a_residual(model):
-        concepts, labels = torch.tensor(rows.c), torch.tensor(rows.y)
+        concepts = torch.tensor(rows.c)
+        labels = torch.tensor(rows.y)
         anchored = anchor.logits(concepts, anchor.residual(unaided, concepts))
         anchored_loss = functional.cross_entropy(anchored, labels)
-        if functional.cross_entropy(corrected, labels) <= anchored_loss + WORTH_AN_ANCHOR:
+        if functional.cross_entropy(intervened, labels) <= anchored_loss + WORTH_AN_ANCHOR:
             return None
-    return _with_reader(anchor, model, data, seed)
+    return replace(anchor, reader=_fit_reader(model, data, seed))
 
 
+@torch.no_grad()
 def joined_to(model: ConceptModel, rule: ConceptRule, data: ConceptData, seed: int) -> Anchor:
-    """Return the anchor of a cbmlib model, whether it needs one or not."""
-    rows = at_most(MODEL_ROWS, data["val"], seed)
-    anchor = fit_weights(rule, torch.tensor(predict(model, rows.x).logits), rows)
-    return _with_reader(anchor, model, data, seed)
-
-
-def _with_reader(anchor: Anchor, model: ConceptModel, data: ConceptData, seed: int) -> Anchor:
-    """Return the anchor, with a reader of the concepts if the model predicts none."""
-    if RECIPES[model.spec.recipe].learns_concepts:
-        return anchor
-    rows = at_most(MODEL_ROWS, data["train"], seed)
-    head_input = predict(model, rows.x).representation
-    return replace(anchor, reader=_fit_reader(head_input, rows.c))
+    """Return the anchor that joins the rule to a model, whether that model needs one or not."""
+    rows = sample_of(data["val"], seed)
+    logits = [model.classify(model.head_input(code)).cpu() for _, code in encoded(model, rows.x)]
+    anchor = _fit_weights(rule, torch.cat(logits), rows)
+    return replace(anchor, reader=_fit_reader(model, data, seed))
 
 
 @small_fits()
@@ -79,7 +75,8 @@ def fit_rule(data: ConceptData, seed: int = 0, device: torch.device | str = "cpu
     concepts = torch.tensor(all_concepts[drawn], device=device)
     labels = torch.tensor(all_labels[drawn], device=device)
 
-    k, classes = len(data.concept_names), len(data.class_names)
+    k = len(data.concept_names)
+    classes = len(data.class_names)
     base_rates = (concepts.nansum(0) + 0.5) / ((~concepts.isnan()).sum(0) + 1)
     no_products = concepts.new_zeros(0, k, dtype=torch.bool)
     rule = ConceptRule(base_rates, no_products, concepts.new_zeros(1 + k, classes))
@@ -102,7 +99,8 @@ def _without_chance_effects(rule: ConceptRule, concepts: Tensor, labels: Tensor)
     criterion, which is half the log of what the rows can tell of it. So it stays where they tell
     little, as they do of a rare concept, or of any concept if the others fix the label.
     """
-    design, weights = rule.design(concepts), rule.weights.clone()
+    design = rule.design(concepts)
+    weights = rule.weights.clone()
     logits = design @ weights
     row_variances = (1 - logits.softmax(1).square().sum(1)) / 2
     loss = functional.cross_entropy(logits, labels, reduction="sum")
@@ -111,11 +109,14 @@ def _without_chance_effects(rule: ConceptRule, concepts: Tensor, labels: Tensor)
         logits_without = logits - design[:, column, None] * weights[column]
         loss_without = functional.cross_entropy(logits_without, labels, reduction="sum")
         if information > LEAST_INFORMATION and loss_without - loss < information.log() / 2:
-            weights[column], logits, loss = 0, logits_without, loss_without
+            weights[column] = 0
+            logits = logits_without
+            loss = loss_without
     return weights
 
 
 def _refitted(rule: ConceptRule, concepts: Tensor, labels: Tensor) -> ConceptRule:
+    """Return the rule with the weights that best predict the labels, under a weak penalty."""
     design = rule.design(concepts)
 
     def loss(weights: Tensor) -> Tensor:
@@ -128,10 +129,13 @@ def _refitted(rule: ConceptRule, concepts: Tensor, labels: Tensor) -> ConceptRul
 def _missing_product(rule: ConceptRule, concepts: Tensor, labels: Tensor) -> Tensor | None:
     """Return the product of concepts that goes most with the rule's errors, unless by chance.
 
-    This is a score test of each stem times each further concept, for the classes with most errors.
+    The product is a mask (k,) of its concepts. Each candidate is a shorter product, its stem, times
+    one further concept. All get a score test, for the classes with most errors.
     """
-    design, k = rule.design(concepts), concepts.shape[1]
-    centred, stems = design[:, 1 : 1 + k], _stems(rule)
+    k = concepts.shape[1]
+    design = rule.design(concepts)
+    centred = design[:, 1 : 1 + k]
+    stems = _stems(rule)
     stem_values = torch.stack([centred[:, members].prod(1) for members in stems], 1)
     chances = (design @ rule.weights).softmax(1)
     errors = functional.one_hot(labels, chances.shape[1]) - chances
@@ -167,12 +171,15 @@ def _stems(rule: ConceptRule) -> Tensor:
 
 
 @small_fits()
-def fit_weights(rule: ConceptRule, logits: Tensor, rows: Split) -> Anchor:
-    """Join a rule to a model's `logits`, on `rows` that the model has not learned by heart."""
-    concepts, labels = torch.tensor(rows.c), torch.tensor(rows.y)
-    from_concepts = rule(concepts)
-    both = torch.stack([from_concepts, centred_logits(logits.float())], 2)  # (rows, classes, 2)
-    rule_alone = torch.tensor([1.0, 0.0])  # which stands where the rows say little
+def _fit_weights(rule: ConceptRule, logits: Tensor, rows: Split) -> Anchor:
+    """Join a rule to a model's `logits`, on `rows` that the model has not learned by heart.
+
+    It fits v and w of h = v b(c) + w l to the labels, and then regresses h on b(c).
+    """
+    labels = torch.tensor(rows.y)
+    b = rule(torch.tensor(rows.c))
+    both = torch.stack([b, centred_logits(logits.float())], 2)  # (rows, classes, 2)
+    rule_alone = torch.tensor([1.0, 0.0])  # the v and w that stand where the rows say little
 
     def loss(weights: Tensor) -> Tensor:
         misfit = functional.cross_entropy(both @ weights, labels, reduction="sum")
@@ -183,38 +190,49 @@ def fit_weights(rule: ConceptRule, logits: Tensor, rows: Split) -> Anchor:
     gain = len(labels) * (loss(scale * rule_alone) - loss(weights))
     if gain < math.log(len(labels)) / 2:  # by Schwarz's criterion, the model knows nothing more
         weights = scale * rule_alone
-    together = both @ weights
-    slopes = _slopes(from_concepts, together)
+    h = both @ weights
+    slopes = _slopes(b, h)
     return Anchor(
         rule,
         rule_weight=weights[0].clone(),
         model_weight=weights[1].clone(),
         slopes=slopes,
-        intercept=(together - from_concepts @ slopes).mean(0),
+        intercept=(h - b @ slopes).mean(0),
     )
 
 
-def _slopes(from_concepts: Tensor, together: Tensor) -> Tensor:
-    """Return A (classes, classes), from a ridge regression of h on b(c).
+def _slopes(b: Tensor, h: Tensor) -> Tensor:
+    """Return A (classes, classes), from a ridge regression of the logits h on the rule's logits b.
 
     Where the rows say little, as of a class that they lack, all classes share one slope.
     """
-    centred, targets = (from_concepts - from_concepts.mean(0)).double(), together.double()
-    shared_slope = ((centred * targets).sum() + 1) / (centred.square().sum() + 1)
-    penalty = (centred.square().sum(1).mean() + 1) * torch.eye(centred.shape[1])
-    slopes = torch.linalg.solve(
-        centred.T @ centred + penalty, centred.T @ targets + shared_slope * penalty
-    )
+    b = (b - b.mean(0)).double()
+    h = h.double()
+    shared_slope = ((b * h).sum() + 1) / (b.square().sum() + 1)
+    penalty = (b.square().sum(1).mean() + 1) * torch.eye(b.shape[1])
+    slopes = torch.linalg.solve(b.T @ b + penalty, b.T @ h + shared_slope * penalty)
     return slopes.float().contiguous()
 
 
+def _fit_reader(model: ConceptModel, data: ConceptData, seed: int) -> Tensor | None:
+    """Return weights (1 + width, k) that read the concepts off the input of the model's head.
+
+    It returns None if the model predicts the concepts itself, or does not show that input.
+    """
+    if model.is_opaque or RECIPES[model.spec.recipe].learns_concepts:
+        return None
+    rows = sample_of(data["train"], seed)
+    head_input = predict(model, rows.x).representation
+    return _logistic_regressions(torch.tensor(head_input), torch.tensor(rows.c))
+
+
 @small_fits()
-def _fit_reader(head_input: np.ndarray, true_concepts: np.ndarray) -> Tensor:
-    """Return the weights (1 + width, k) of a logistic regression for each concept."""
-    inputs, concepts = torch.tensor(head_input), torch.tensor(true_concepts)
+def _logistic_regressions(inputs: Tensor, concepts: Tensor) -> Tensor:
+    """Return the intercept and slopes (1 + width, k) that predict each concept from `inputs`."""
     centre = inputs.mean(0)
     spread = (inputs - centre).square().mean().sqrt().clamp(min=1e-6)
-    scaled, is_known = (inputs - centre) / spread, ~concepts.isnan()
+    scaled = (inputs - centre) / spread
+    is_known = ~concepts.isnan()
 
     def loss(weights: Tensor) -> Tensor:
         misfit = functional.binary_cross_entropy_with_logits(
@@ -245,8 +263,8 @@ def _minimised(loss: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
     return weights.detach()
 
 
-def at_most(count: int, rows: Split, seed: int) -> Split:
-    """Return all the rows, or `count` random ones if there are more."""
-    if len(rows) <= count:
+def sample_of(rows: Split, seed: int) -> Split:
+    """Return all the rows, or `MODEL_ROWS` random ones if there are more."""
+    if len(rows) <= MODEL_ROWS:
         return rows
-    return rows[np.sort(np.random.default_rng(seed).permutation(len(rows))[:count])]
+    return rows[np.sort(np.random.default_rng(seed).permutation(len(rows))[:MODEL_ROWS])]

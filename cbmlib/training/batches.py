@@ -15,7 +15,7 @@ from cbmlib.data import Images, Split
 from cbmlib.data.backbone import Backbone
 from cbmlib.environment import cache_folder, progress, require_writable_cache
 from cbmlib.models.base import Batch
-from cbmlib.models.inference import IMAGE_BATCH
+from cbmlib.models.inputs import IMAGE_BATCH
 
 FEATURE_BATCH, DECODED_AT_ONCE = 1024, 512
 CARD_SHARE = 0.25  # of a GPU's free memory, which the activations and other runs need too

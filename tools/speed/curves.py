@@ -25,19 +25,23 @@ def curves() -> Iterator[Row]:
 
 
 def _timed(case: str, model: ConceptModel, data: ConceptData) -> Row:
+    """Time the model's curve both ways, once they are seen to agree."""
+
     def ours() -> list[float]:
         return [point.mean for point in intervention_curve(model, data).points]
 
     assert np.allclose(ours(), _by_forward_passes(model, data), atol=0.002)
     times = in_turn({"ours": ours, "plain": lambda: _by_forward_passes(model, data)}, rounds=5)
-    note = f"{model.spec.recipe}, {ROWS} rows, {len(data.concept_groups)} groups, {Expert.repeats} orders"
+    groups = len(data.concept_groups)
+    note = f"{model.spec.recipe}, {ROWS} rows, {groups} groups, {Expert.repeats} orders"
     return compared(case, times["ours"], times["plain"], "ms", 5, note)
 
 
 @torch.no_grad()
 def _by_forward_passes(model: ConceptModel, data: ConceptData) -> np.ndarray:
-    """With the orders that `intervention_curve` draws, so that the two can be compared."""
-    test, groups = data["test"], len(data.concept_groups)
+    """Return the curve's accuracies, for the very orders that `intervention_curve` draws."""
+    test = data["test"]
+    groups = len(data.concept_groups)
     x, c, y = (torch.tensor(array) for array in (test.features, test.c, test.y))
     priorities = (
         np.random.default_rng(0).spawn(2)[0].random((Expert.repeats, ROWS, groups), np.float32)
