@@ -62,14 +62,14 @@ def test_the_share_and_the_reasons_are_parts_of_the_lead(benign, half):
     logits, parts, why = predict(benign, x).logits, decompose(benign, x), reasons(benign, x)
     for row in range(20):
         second, best = np.argsort(logits[row])[-2:]
-        own = parts.residual[row, best] - parts.residual[row, second]
+        unnamed = parts.residual[row, best] - parts.residual[row, second]
         bias = parts.bias[best] - parts.bias[second]
-        named = logits[row, best] - logits[row, second] - own - bias
+        named = logits[row, best] - logits[row, second] - unnamed - bias
         assert parts.residual_share[row] == pytest.approx(
-            abs(own) / (abs(own) + abs(named)), abs=1e-3
+            abs(unnamed) / (abs(unnamed) + abs(named)), abs=1e-3
         )
         assert why.parts[row].sum() == pytest.approx(named, abs=1e-3)
-        assert why.rest[row] == pytest.approx(own + bias, abs=1e-3)
+        assert why.rest[row] == pytest.approx(unnamed + bias, abs=1e-3)
 
 
 def test_idle_concepts_get_no_credit_for_a_common_class():
@@ -127,8 +127,8 @@ def test_the_residual_shrinks_on_unfamiliar_input_alone(benign, half):
     x = half["test"].x
 
     def kept(x):
-        own, whole = (np.abs(decompose(m, x).residual).sum(1) for m in (benign, always))
-        return own / whole
+        shrunk, whole = (np.abs(decompose(m, x).residual).sum(1) for m in (benign, always))
+        return shrunk / whole
 
     assert (kept(x) > 0.999).mean() > 0.9
     assert kept(x + np.array([0, 0, 0, 5, 0])).max() < 0.05  # 25 deviations, in an idle column
@@ -157,14 +157,16 @@ def test_a_hybrid_has_no_residual_to_name(easy):
 def test_mixcem_is_its_formula_averaged_over_every_draw(easy, head):
     model = train("mixcem", easy, SETTINGS.changed(epochs=2, head=head, residual_dropout=0.3))
     model, x = model.cpu().requires_grad_(False), torch.tensor(easy["test"].x[:1])
-    own, platt = model.bottleneck.embeddings, model.bottleneck.calibration
-    residuals = torch.nn.functional.leaky_relu(own.project(model.embed(x)[0])).reshape(3, 6)
+    embeddings = model.bottleneck.embeddings
+    platt = model.bottleneck.calibration
+    residuals = torch.nn.functional.leaky_relu(embeddings.project(model.embed(x)[0])).reshape(3, 6)
     mean = 0
     for draw in product((0, 1), repeat=3):
         mixed = []
         for i, kept in enumerate(draw):
-            constant = own.constants[i, :, 0]
-            score = own.scorers.weight[i, :, 0] @ (constant + residuals[i]) + own.scorers.bias[i]
+            constant = embeddings.constants[i, :, 0]
+            scorers = embeddings.scorers
+            score = scorers.weight[i, :, 0] @ (constant + residuals[i]) + scorers.bias[i]
             p = torch.sigmoid(platt.scale[i] * score + platt.shift[i])
             entropy = -p * p.log2() - (1 - p) * (1 - p).log2()
             on, off = (constant + kept * (1 - entropy) * residuals[i]).chunk(2)
@@ -191,7 +193,8 @@ def test_mixcem_intervenes_on_whole_groups_in_training(easy, monkeypatch):
     masks, decode = [], ConceptModel.decode
 
     def watched(model, code, concepts=None, mask=None):
-        masks.extend([] if mask is None else [tuple(mask.tolist())])
+        if model.training:
+            masks.append(tuple(mask.tolist()))
         return decode(model, code, concepts, mask)
 
     monkeypatch.setattr(ConceptModel, "decode", watched)
@@ -207,5 +210,5 @@ def test_the_filter_is_the_black_box_less_the_contradicted_classes(easy, head):
     assert np.allclose(predict(filtered, x).logits, logits, atol=1e-3)
     for column, state in product(range(3), (0, 1)):
         possible = np.isin(range(4), rows.y[rows.c[:, column] == state])
-        found = predict(filtered, x, {easy.concept_names[column]: state}).labels
-        assert np.array_equal(found, np.where(possible, logits, -np.inf).argmax(1))
+        labels = predict(filtered, x, {easy.concept_names[column]: state}).labels
+        assert np.array_equal(labels, np.where(possible, logits, -np.inf).argmax(1))

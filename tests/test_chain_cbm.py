@@ -57,17 +57,17 @@ def table_of(model, x):
 
 
 def agreeing(c):
-    """(rows, patterns, 1): the patterns that fit the concepts that are given."""
+    """(rows, patterns, 1): the patterns that fit the concepts that are known."""
     return ((c[:, None] == PATTERNS) | c[:, None].isnan()).all(2, keepdim=True)
 
 
 def test_an_intervention_is_conditioning(model, mixed):
     x, c, _ = batch_of(mixed["test"])
-    for given in (torch.full_like(c, torch.nan), c):
-        joint = table_of(model, x) * agreeing(given)
+    for known in (torch.full_like(c, torch.nan), c):
+        joint = table_of(model, x) * agreeing(known)
         joint /= joint.sum((1, 2), keepdim=True)
-        seen = predict(model, x, dict(zip(mixed.concept_names, given.T.numpy(), strict=True)))
-        assert np.allclose(model(x, given).softmax(1), joint.sum(1), atol=1e-4)
+        seen = predict(model, x, dict(zip(mixed.concept_names, known.T.numpy(), strict=True)))
+        assert np.allclose(model(x, known).softmax(1), joint.sum(1), atol=1e-4)
         assert np.allclose(seen.probabilities, joint.sum(1), atol=1e-4)
         assert np.allclose(seen.representation[:, :5], joint.sum(2) @ PATTERNS, atol=1e-4)
 
@@ -76,8 +76,8 @@ def test_the_loss_completes_the_likelihood_of_the_true_pair(model, mixed):
     batch = batch_of(mixed["test"])
     joint = table_of(model, batch.x)[torch.arange(len(batch.y)), :, batch.y]
     expected = -((joint * agreeing(batch.c)[..., 0]).sum(1) / joint.sum(1)).log().mean()
-    found = concepts_given_label(model, model.encode(batch.x), batch)
-    assert found.item() == pytest.approx(expected.item(), abs=1e-3)
+    loss = concepts_given_label(model, model.encode(batch.x), batch)
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-3)
 
 
 def test_an_intervention_updates_a_related_concept(model, mixed):
@@ -89,30 +89,30 @@ def test_training_leaves_the_prior_as_the_true_concepts_made_it(model, mixed):
     idle = train("chain-cbm", mixed, BRIEF.changed(max_steps=1), device="cpu")
     assert torch.equal(idle.head.prior(PATTERNS), model.head.prior(PATTERNS))
     rows = mixed["train"]
-    own = (rows.c == PATTERNS[0].numpy()).all(1)
-    counted = np.bincount(rows.y[own], minlength=4) / own.sum()
+    has_pattern = (rows.c == PATTERNS[0].numpy()).all(1)
+    counted = np.bincount(rows.y[has_pattern], minlength=4) / has_pattern.sum()
     assert np.allclose(model.head.prior(PATTERNS[:1]).exp(), counted, atol=0.1)
 
 
 def test_the_residual_is_centred_on_the_true_concepts(model, mixed):
     rows = mixed["train"][~np.isnan(mixed["train"].c).any(1)]
-    given = dict(zip(mixed.concept_names, rows.c.T, strict=True))
-    u = predict(model, rows.x, given).representation[:, 5:]
+    known = dict(zip(mixed.concept_names, rows.c.T, strict=True))
+    u = predict(model, rows.x, known).representation[:, 5:]
     assert np.abs(np.corrcoef(rows.c.T, u.T)[:5, 5:]).max() < 0.1 < u.std()
 
 
 def test_its_parts_add_up_and_the_residual_switches_off(model, mixed, tmp_path):
-    x, given = mixed["test"].x, {"c0": 1, "c1": 1, "c2": 1}
+    x, known = mixed["test"].x, {"c0": 1, "c1": 1, "c2": 1}
     save(without_residual(model), tmp_path / "alone")
     alone = load(tmp_path / "alone", "cpu")
-    for interventions in (None, given):
+    for interventions in (None, known):
         parts = decompose(model, x, interventions)
         named = parts.concepts.sum(1) + parts.bias
         assert np.allclose(named, predict(alone, x, interventions).logits, atol=1e-3)
         assert np.allclose(
             named + parts.residual, predict(model, x, interventions).logits, atol=1e-3
         )
-    assert np.ptp(predict(alone, x, given).logits, axis=0).max() < 1e-4 < parts.residual.std()
+    assert np.ptp(predict(alone, x, known).logits, axis=0).max() < 1e-4 < parts.residual.std()
     by_curve = intervention_curve(alone, mixed).points[0].mean
     assert by_curve == (predict(alone, x).labels == mixed["test"].y).mean()
 

@@ -93,10 +93,10 @@ def test_contributions_add_up_to_the_logits(model, easy):
         return
     if model.spec.recipe == "chain-cbm":
         pytest.skip("an intervention moves all its terms, and test_chain_cbm.py adds them up")
-    terms, corrected = contributions(model, x), contributions(model, x, {"a": 1})
+    terms, terms_after = contributions(model, x), contributions(model, x, {"a": 1})
     rest = predict(model, x).logits - terms.sum(1)
-    assert np.allclose(predict(model, x, {"a": 1}).logits, corrected.sum(1) + rest, atol=1e-3)
-    assert np.array_equal(terms[:, 1:], corrected[:, 1:])
+    assert np.allclose(predict(model, x, {"a": 1}).logits, terms_after.sum(1) + rest, atol=1e-3)
+    assert np.array_equal(terms[:, 1:], terms_after[:, 1:])
     assert model.bottleneck.side or np.allclose(rest, rest[0], atol=1e-3)  # only a bias is left
 
 

@@ -103,12 +103,14 @@ def test_losses_and_curves_agree_with_the_cpu(name, easy):
 
 
 def test_the_information_terms_agree_with_the_cpu():
-    x, inputs, found = torch.randn(20, 64, 4), torch.randn(64, 9), []
+    x = torch.randn(20, 64, 4)
+    inputs = torch.randn(64, 9)
+    by_device = []
     for device in ("cpu", CUDA):
-        own = x.to(device).detach().requires_grad_()
-        values = fused_cs_qmi(own, gram(inputs.to(device), 0.5), 0.5)
-        found.append([values.cpu(), torch.autograd.grad(values.sum(), own)[0].cpu()])
-    assert all(torch.allclose(*pair, atol=1e-4) for pair in zip(*found, strict=True))
+        z = x.to(device).detach().requires_grad_()
+        values = fused_cs_qmi(z, gram(inputs.to(device), 0.5), 0.5)
+        by_device.append([values.cpu(), torch.autograd.grad(values.sum(), z)[0].cpu()])
+    assert all(torch.allclose(*pair, atol=1e-4) for pair in zip(*by_device, strict=True))
 
 
 def test_features_agree_with_the_cpu(pictures, cache, monkeypatch):

@@ -200,12 +200,12 @@ def test_an_intervention_swaps_in_one_state_and_leaves_a_blank_alone(recipe):
     model, x = untrained(recipe)
     code, c, mask = model.encode(x), (torch.rand(N, 2) < 0.5).double(), torch.rand(N, 2) < 0.5
     c[0], mask[0] = torch.nan, True
-    found = code.intervened(c, mask)
+    intervened = code.intervened(c, mask)
     for row, i in product(range(N), range(2)):
         state = (
             code.predicted if row == 0 or not mask[row, i] else (code.off, code.on)[int(c[row, i])]
         )
-        assert torch.equal(found[:, row, i], state.expand_as(found)[:, row, i])
+        assert torch.equal(intervened[:, row, i], state.expand_as(intervened)[:, row, i])
 
 
 @pytest.mark.parametrize("recipe", ["joint-cbm", "cem", "probcbm"])

@@ -27,14 +27,14 @@ def test_the_loss_is_the_sum_of_its_three_terms(name, easy):
     model = train(name, easy, BRIEF.changed(lint_weight=5, concept_weight=2), device="cpu")
     test, weights = easy["test"], np.array([1, 2, 3], np.float32)
     seen = predict(model, test.x)
-    corrected = predict(model, test.x, dict(zip("abc", test.c.T, strict=True)))
+    with_truth = predict(model, test.x, dict(zip("abc", test.c.T, strict=True)))
     task, intervened = (
-        -log_softmax(p.logits, 1)[np.arange(len(test)), test.y].mean() for p in (seen, corrected)
+        -log_softmax(p.logits, 1)[np.arange(len(test)), test.y].mean() for p in (seen, with_truth)
     )
     p = seen.concept_probabilities
     concept = -(weights * np.log(np.where(test.c, p, 1 - p))).mean()
-    found = loss_on(model, Stage(), test, torch.tensor(weights))
-    assert found.item() == pytest.approx(task + 2 * concept + 5 * intervened, rel=1e-3)
+    loss = loss_on(model, Stage(), test, torch.tensor(weights))
+    assert loss.item() == pytest.approx(task + 2 * concept + 5 * intervened, rel=1e-3)
     errors = (seen.labels != test.y).mean() + (seen.concepts != test.c).mean()
     error, _ = validate(model, Stage(), rows_of(test, None, model.device))
     assert error == pytest.approx(errors, abs=1e-6)
@@ -105,6 +105,24 @@ def test_a_pcbm_reads_the_plain_black_box_of_its_seed(name, easy):
     scores = margins(torch.tensor(hidden)).detach().numpy()
     assert np.allclose(seen.concept_probabilities, expit(scores), atol=1e-4)
     assert np.allclose(seen.representation[:, 3:], hidden if "residual" in name else hidden[:, :0])
+
+
+def test_a_pcbm_pays_for_its_weights_in_training_and_not_in_validation(easy):
+    model = train("pcbm", easy, BRIEF, device="cpu")
+    (stage,) = RECIPES["pcbm"].gradient_stages
+    weight = model.head.linear.weight.detach().numpy()
+    elastic_net = 0.99 * np.abs(weight).sum() + 0.01 * np.linalg.norm(weight)
+    validation_loss = loss_on(model.eval(), stage, easy["test"]).item()
+    training_loss = loss_on(model.train(), stage, easy["test"]).item()
+    assert training_loss - validation_loss == pytest.approx(1e-3 * elastic_net / 12, abs=1e-6)
+
+
+def test_beyond_cbm_trains_its_black_box_without_l_int_or_randint(easy):
+    plain, intervening = (
+        train("beyond-cbm", easy, BRIEF.changed(max_steps=2, **changes), device="cpu")
+        for changes in ({}, {"lint_weight": 5, "use_randint": True})
+    )
+    assert torch.equal(plain.bottleneck.project.weight, intervening.bottleneck.project.weight)
 
 
 def test_the_svms_match_scikit_learns():
