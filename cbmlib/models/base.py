@@ -95,18 +95,19 @@ class Code:
             self.side = self.side.expand(len(self.predicted), -1, -1)
 
     def intervened(self, concepts: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-        """`predicted`, with `on` or `off` swapped in where `mask` is set (everywhere if None).
+        """Return `predicted`, with `on` or `off` wherever `mask` is set, or everywhere if None.
 
         A soft concept, between 0 and 1, gives that mixture of the two.
         """
         if concepts is None:
             return self.predicted
-        given = torch.lerp(self.off, self.on, concepts.to(self.on.dtype).nan_to_num()[..., None])
-        return torch.where(without_blanks(concepts, mask)[..., None], given, self.predicted)
+        c = concepts.to(self.on.dtype).nan_to_num()
+        set_to = torch.lerp(self.off, self.on, c[..., None])
+        return torch.where(without_blanks(concepts, mask)[..., None], set_to, self.predicted)
 
 
 def without_blanks(concepts: Tensor, mask: Tensor | None) -> Tensor:
-    """Where an intervention takes place. Nobody intervenes on a blank concept."""
+    """Return where an intervention takes place: under the mask, but never on a blank concept."""
     known = ~concepts.isnan()
     return known if mask is None else known & mask.bool()
 
@@ -136,7 +137,7 @@ class Bottleneck(nn.Module):
     categories: Sequence[list[int]] = ()  # the concepts that are the states of one category
 
     def forward(self, features: Tensor, inputs: Tensor, training: bool) -> Code:
-        """`features` (rows, spec.features) is the encoder's output, and `inputs` its input.
+        """Return the `Code` of the encoder's output, `features`. `inputs` is what the encoder read.
 
         `training` asks for noise and penalties. It is the model's mode, and not this module's: a
         frozen bottleneck still draws samples while the head learns.
@@ -144,7 +145,7 @@ class Bottleneck(nn.Module):
         raise NotImplementedError
 
     def competing(self, logits: Tensor) -> Tensor:
-        """Logits (rows, k) whose sigmoids are a softmax over each category's states."""
+        """Return logits (rows, k) whose sigmoids are a softmax over each category's states."""
         for columns in self.categories:
             states = index_on(logits.device, *columns)
             scores = logits[:, states]
@@ -154,7 +155,7 @@ class Bottleneck(nn.Module):
         return logits
 
     def decided(self, logits: Tensor) -> Tensor:
-        """Logits (rows, k) that are 0 or more for each category's likeliest state alone."""
+        """Return logits (rows, k) that are 0 or more for each category's likeliest state alone."""
         for columns in self.categories:
             states = index_on(logits.device, *columns)
             scores = logits[:, states]
@@ -205,33 +206,33 @@ class ConceptModel(nn.Module):
     def interventions_add_up(self) -> bool:
         """Whether each intervention moves the head's `ranking` by an amount of its own.
 
-        A subclass of the model or of the head may compute something else, so it inherits no yes.
+        A subclass of the model or of the head may compute something else, so this is False for it.
         """
         return type(self) is ConceptModel and "ranking" in vars(type(self.head))
 
     def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The encoder's output and its input."""
+        """Return the encoder's output and its input."""
         return mode_of(self.spec.settings).embed(self, x)
 
     def encode(self, x: Tensor) -> Code:
-        """The `Code` of `x`: (rows, inputs), or uint8 images (rows, height, width, 3)."""
+        """Return the `Code` of `x`: (rows, inputs), or uint8 images (rows, height, width, 3)."""
         return self.bottleneck(*self.embed(x), self.training)
 
     def head_input(
         self, code: Code, concepts: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
-        """What the head reads after the intervention: (samples, rows, k * m + side units)."""
+        """Return what the head reads after the intervention: (samples, rows, k * m + side)."""
         representation = code.intervened(concepts, mask).flatten(2)
         return representation if code.side is None else torch.cat([representation, code.side], 2)
 
     def decode(
         self, code: Code, concepts: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
-        """Class logits (rows, classes). `concepts` without a `mask` intervenes on all of them."""
+        """Return the class logits (rows, classes). Without a `mask`, all `concepts` are set."""
         return self.classify(self.head_input(code, concepts, mask))
 
     def what_if(self, code: Code, known: Tensor, changes: Tensor, keep: float) -> Tensor:
-        """Its own class logits, had the rows the concepts `changes` in place of `known`.
+        """Return its own class logits, had the rows the concepts `changes` in place of `known`.
 
         Both are (rows, k), with NaN where nothing is given. Most models cannot tell this from an
         intervention, and ignore `keep`, which `anchor.kept_share` explains.
@@ -239,11 +240,11 @@ class ConceptModel(nn.Module):
         return self.decode(code, known.where(changes.isnan(), changes))
 
     def concepts_after(self, code: Code, interventions: Tensor) -> Tensor | None:
-        """The concepts' probabilities (rows, k), if an intervention updates the others too."""
+        """Return the concepts' probabilities (rows, k), if an intervention updates the others."""
         return None
 
     def classify(self, head_input: Tensor) -> Tensor:
-        """The head's logits. Over several samples, they are the log of the mean probability."""
+        """Return the head's logits. Over several samples, they are the log mean probability."""
         logits = self.head(head_input)
         if len(logits) == 1:
             return logits.squeeze(0)
@@ -256,6 +257,7 @@ class ConceptModel(nn.Module):
 
 
 def new_encoder(spec: Spec) -> nn.Module:
+    """Build the input dropout, followed by any hidden layers and one more linear layer."""
     layers: list[nn.Module] = [nn.Dropout(spec.settings.dropout)]
     for before, after in pairwise((spec.inputs, *spec.settings.hidden)):
         layers += [nn.Linear(before, after), nn.LeakyReLU()]

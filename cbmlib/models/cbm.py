@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from cbmlib.models.base import Bottleneck, Code, ConceptModel, Spec
 from cbmlib.models.recipes import (
     CONCEPTS_FIRST,
+    HEAD_RATE,
     RECIPES,
     Recipe,
     Stage,
@@ -102,7 +103,7 @@ class OnTrueConcepts(Stage):
 
 # Its validation accuracy soon reaches the concepts' ceiling, where only ties would pick an epoch.
 HEAD_ON_TRUTH = OnTrueConcepts(
-    learns=("head",), concept_loss=False, learning_rate=0.01, stops_early=False
+    learns=("head",), concept_loss=False, learning_rate=HEAD_RATE, stops_early=False
 )
 _large_hybrid = partial(ScalarBottleneck, side=LARGE_SIDE)
 

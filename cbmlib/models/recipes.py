@@ -96,7 +96,8 @@ def randint(code: Code, settings: Settings) -> Tensor:
 
 CONCEPTS_FIRST = Stage(learns=("encoder", "bottleneck"), task_loss=False)
 # A small head on fixed inputs would not converge within the epochs at the joint models' rate.
-head_alone = partial(Stage, learns=("head",), concept_loss=False, learning_rate=0.01)
+HEAD_RATE = 0.01
+head_alone = partial(Stage, learns=("head",), concept_loss=False, learning_rate=HEAD_RATE)
 # "encoder.0" is the input dropout. Left on, it regularises this head as it does a joint model's.
 head_with_dropout = partial(head_alone, learns=("encoder.0", "head"))
 
@@ -162,47 +163,50 @@ class Recipe:
         return self.starts_from is not None and RECIPES[self.starts_from].learns_concepts
 
     def filled(self, settings: Settings) -> Settings:
-        """With this recipe's own defaults, since another may have an option of the same name."""
-        given = dict(settings.options)
-        own = {n: o.checked(n, given.get(n, o.default)) for n, o in self.options.items()}
-        return replace(settings, options=tuple((given | own).items()))
+        """Fill in this recipe's own defaults, since another may have an option of the same name."""
+        values = dict(settings.options)
+        for name, option in self.options.items():
+            values[name] = option.checked(name, values.get(name, option.default))
+        return replace(settings, options=tuple(values.items()))
 
 
 RECIPES: dict[str, Recipe] = {}
 
 
 def lineage(name: str) -> list[str]:
-    """The recipes that are trained to get this one, ending with itself."""
+    """Return the recipes that are trained to get this one, ending with itself."""
     require_known("model", name, RECIPES)
     earlier = RECIPES[name].starts_from
     return [*lineage(earlier), name] if earlier else [name]
 
 
 def build(spec: Spec) -> ConceptModel:
-    """An untrained model."""
+    """Build an untrained model."""
     recipe = RECIPES[require_known("model", spec.recipe, RECIPES)]
     spec = replace(spec, settings=recipe.filled(spec.settings).filled_from(PAPERS))
     bottleneck = recipe.bottleneck(spec)
     code = _trial_code(bottleneck, spec)
-    size, side = code.predicted.shape[3], 0 if code.side is None else code.side.shape[2]
-    vars(bottleneck).update(size=size, side=side, categories=list(spec.categories.values()))
-    return recipe.model(spec, bottleneck, recipe.head(spec.concepts * size + side, spec))
+    bottleneck.size = code.predicted.shape[3]
+    bottleneck.side = 0 if code.side is None else code.side.shape[2]
+    bottleneck.categories = list(spec.categories.values())
+    head = recipe.head(spec.concepts * bottleneck.size + bottleneck.side, spec)
+    return recipe.model(spec, bottleneck, head)
 
 
 @torch.no_grad()
 def _trial_code(bottleneck: Bottleneck, spec: Spec) -> Code:
-    """The code of a few empty rows. It gives the head's width, and shows a wrong shape early."""
-    rows, k = spec.concepts + 1, spec.concepts  # unequal, so that swapped axes show
-    code = bottleneck.eval()(
-        torch.zeros(rows, spec.features), torch.zeros(rows, spec.inputs), False
-    )
+    """Return the code of a few rows of zeros, after checking its shapes, which size the head."""
+    k = spec.concepts
+    rows = k + 1  # unequal, so that swapped axes show
+    bottleneck.eval()
+    code = bottleneck(torch.zeros(rows, spec.features), torch.zeros(rows, spec.inputs), False)
     bottleneck.train()
     if not isinstance(code, Code):
         raise CbmlibError(f"The bottleneck of {spec.recipe} must return a Code.")
 
     def broadcasts(state: Tensor) -> bool:
         pairs = zip(reversed(state.shape), reversed(code.predicted.shape), strict=False)
-        return all(own in (1, wanted) for own, wanted in pairs)
+        return all(length in (1, wanted) for length, wanted in pairs)
 
     samples_and_rows = code.predicted.shape[:2]
     rules = {

@@ -31,16 +31,17 @@ def train_from(
     checkpoint: Checkpoint,
     on_step: Callable[[], object] = lambda: None,
 ) -> ConceptModel:
-    """`train`, given checked inputs and any model that the recipe starts from."""
+    """Build a model, from `start` if the recipe has one, and run its stages on checked inputs."""
     with seeded(seed, device):
         if start:
             model = continued_model(start, recipe, settings)
         else:
             model = new_model(recipe, data, settings, weights)
-        model.to(device).provenance = provenance(device, int(seed))
-        splits = {
-            name: rows_of(data[name], model.spec.backbone, device) for name in ("train", "val")
-        }
+        model.to(device)
+        model.provenance = provenance(device, int(seed))
+        backbone = model.spec.backbone
+        splits = {name: rows_of(data[name], backbone, device) for name in ("train", "val")}
+
         saved = checkpoint.load()
         for number, stage in enumerate(RECIPES[recipe].stages):
             if number < saved.get("stage", 0):
@@ -48,16 +49,16 @@ def train_from(
             if not isinstance(stage, Stage):
                 _run_fit(stage, model, splits["train"])
                 continue
-            with _past_a_frozen_block(model, stage, splits) as inputs:
-                rows = _rows_for(stage, inputs, data, recipe)
+            with _past_a_frozen_block(model, stage, splits) as stage_splits:
+                rows = _rows_for(stage, stage_splits, data, recipe)
                 descent = Descent(model, stage, rows, _leaders(stage.concept_groups(data), model))
                 if saved.get("stage") == number:
                     descent.load_state_dict(saved)
-                while descent.epoch(inputs["val"], on_step):
+                while descent.epoch(stage_splits["val"], on_step):
                     if checkpoint.is_due():
                         checkpoint.save(descent.state_dict() | {"stage": number})
                 model.load_state_dict(descent.progress.best_weights)
-                del descent
+                del descent  # frees the optimiser's memory for the next stage
     return model.requires_grad_().eval()
 
 
@@ -66,7 +67,8 @@ def _run_fit(fit: Fit, model: ConceptModel, rows: Rows) -> None:
     """Run a stage without gradient steps. The rows are encoded only if it asks for features."""
 
     def features() -> Tensor:
-        encoded = rows.c.new_empty(len(rows.y), model.spec.features)  # joining would need twice it
+        # Filled in place, since joining the batches would take twice the memory.
+        encoded = rows.c.new_empty(len(rows.y), model.spec.features)
         start = 0
         for batch in rows.in_order():
             encoded[start : start + len(batch.y)] = model.embed(batch.x)[0]
@@ -80,7 +82,10 @@ def _run_fit(fit: Fit, model: ConceptModel, rows: Rows) -> None:
 def _past_a_frozen_block(
     model: ConceptModel, stage: Stage, splits: dict[str, Rows]
 ) -> Iterator[dict[str, Rows]]:
-    """A last block that the stage does not train is run once, and left out meanwhile."""
+    """Yield the splits that a stage reads, which skip a last block that it does not train.
+
+    That block is run once over all rows, and is taken out of the model until the stage ends.
+    """
     block = model.backbone
     if "encoder" in stage.learns or not isinstance(block, LastBlock):
         yield splits
