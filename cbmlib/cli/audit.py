@@ -120,7 +120,7 @@ def _by_concept(
     option: str, assignments: list[str], concept_names: list[str], column_names: list[str]
 ) -> dict[int, list[int]] | None:
     """Each assignment is CONCEPT=PATTERN, or has {} for every concept."""
-    from cbmlib.tables.table import Header, items_of
+    from cbmlib.tables.column_names import Header, items_of
 
     concepts, columns = Header(concept_names), Header(column_names)
     patterns: list[tuple[int, list[str]]] = []

@@ -13,7 +13,7 @@ from cbmlib.errors import CbmlibError
 from cbmlib.models import ConceptModel, load, save
 from cbmlib.models.storage import stored_checksum, with_weights
 from cbmlib.tables.columns import Column
-from cbmlib.tables.encodings import WESTERN
+from cbmlib.tables.files import WESTERN
 from cbmlib.tables.layout import Layout
 
 # Version 1 had no checksum, and named the backbone, as the model now does. Up to version 2, all

@@ -1,7 +1,6 @@
 """Users' tables, read as they were saved, and written so that a spreadsheet shows them as text."""
 
-from cbmlib.tables.formats import read_table
 from cbmlib.tables.sources import read_sources
 from cbmlib.tables.table import Table
 
-__all__ = ["Table", "read_sources", "read_table"]
+__all__ = ["Table", "read_sources"]

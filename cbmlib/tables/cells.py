@@ -8,39 +8,33 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from cbmlib.data.spellings import BLANKS, MAX_STATES, YES_NO, common_spellings, spelling_of
+from cbmlib.data.spellings import BLANKS, YES_NO, common_spellings, spelling_of
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.tables.identifiers import holds_names
-from cbmlib.tables.table import NO_PLAIN_VALUE, Table, first_of, require_cells
+from cbmlib.tables.table import NO_PLAIN_VALUE, Table, as_text, describe_first, require_cells
 
 # Among numbers, or among yes and no, these are blanks too. Among other words they are states.
-NO_VALUE = frozenset(
-    [
-        *("-", "--", "---", ".", "..", "...", "??", "\N{EN DASH}", "\N{EM DASH}"),
-        *("n.a", "n.d", "n/k", "k.a", "unk", "unknown", "missing", "undefined", "unavailable"),
-        *("no data", "no answer", "no value", "don't know", "do not know", "unsure", "refused"),
-        *(f"not {word}" for word in ("applicable", "assessed", "available", "done", "evaluated")),
-        *(f"not {word}" for word in ("given", "known", "measured", "recorded", "reported")),
-        *(
-            f"not {word}"
-            for word in ("determined", "examined", "specified", "stated", "sure", "tested")
-        ),
-    ]
+NO_VALUE = re.compile(
+    r"-{1,3}|\.{1,3}|\?\?|\N{EN DASH}|\N{EM DASH}|n\.a|n\.d|n/k|k\.a|unk|unknown|missing|undefined"
+    r"|unavailable|unsure|refused|don't know|do not know|no (data|answer|value)"
+    r"|not (applicable|assessed|available|determined|done|evaluated|examined|given|known|measured"
+    r"|recorded|reported|specified|stated|sure|tested)"
 )
 INITIALS = ({"y": 1.0, "n": 0.0}, {"t": 1.0, "f": 0.0})  # only if the column holds nothing else
 TICKS = dict.fromkeys(("x", "present", "positive", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"), 1.0)
-WORDS = YES_NO | INITIALS[0] | INITIALS[1] | TICKS
+FLAGS = YES_NO | INITIALS[0] | INITIALS[1] | TICKS  # every key that can mean yes or no
 UNCERTAIN = "-1"  # as CheXpert writes it. CelebA writes no so.
-LETTER_CASES = ("keep", "ignore")
 FEW_STATES = 12  # more may be people's names, in a form that is not recognised
-GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
-FLAGS = {"true": 1.0, "false": 0.0}
-OTHER = {".": ",", ",": "."}
-Meanings = dict[str, float | None]  # of a blank, and of -1. None is unknown.
+OTHER_MARK = {".": ",", ",": "."}
+THOUSANDS_GAPS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+Meanings = dict[str, float | None]  # by key, such as a blank's or that of -1. None is unknown.
 
 
 def key_of(cell: str) -> str:
-    """Return its spelling without letter case or a whole number's decimals, or "" for a blank."""
+    """Return what all spellings of the cell's value share, or "" for a blank.
+
+    A key has no letter case, and a whole number's has no decimals.
+    """
     key = spelling_of(cell).casefold()
     number = number_of(key) if "." in key or "," in key else None
     if number is not None and number.is_integer():
@@ -48,16 +42,25 @@ def key_of(cell: str) -> str:
     return "" if key in BLANKS else key
 
 
+def number_of(key: str) -> float | None:
+    """Return the number that a key spells with either decimal mark, or None if it is a word."""
+    try:
+        number = float(key.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return None
+    return None if "_" in key or number != number else number  # Python would take 1_000 and nan
+
+
 def says_no_value(cell: str) -> bool:
     """Say whether a cell is words such as "not available", or [Not_Available]."""
-    return key_of(cell.replace("_", " ").strip("[]() ")) in NO_VALUE
+    return bool(NO_VALUE.fullmatch(key_of(cell.replace("_", " ").strip("[]() "))))
 
 
 def words_for_unknown(keys: set[str]) -> list[str]:
     """Return such keys as "not applicable", if the others are numbers, or yes and no."""
     words = set(filter(says_no_value, keys))
     others = keys - words - {""}
-    are_values = all(key in WORDS or number_of(key) is not None for key in others)
+    are_values = all(key in FLAGS or number_of(key) is not None for key in others)
     return sorted(words) if are_values and len(others) > 1 else []  # beside ticks, a dash means no
 
 
@@ -68,34 +71,38 @@ def read_states(table: Table, name: str) -> pd.Series:
     """
     cells = table.text(name)
     require_cells(cells != NO_PLAIN_VALUE, cells, "a word or a number")
-    variants: dict[str, Counter[str]] = defaultdict(Counter)
-    for cell, count in cells.value_counts().items():
-        variants[key_of(cell)][cell] = count
-    states, merged = {}, []
-    for key, counts in variants.items():
-        is_word = key not in ("", *YES_NO) and number_of(key) is None
-        keeps_case = is_word and len(counts) > 1 and _keeps_case(table, cells, counts)
+    counts_by_key: dict[str, Counter[str]] = defaultdict(Counter)
+    for cell, count in cells.value_counts().items():  # the commonest first
+        counts_by_key[key_of(cell)][cell] = count
+    states = {}
+    merged = []
+    for key, counts in counts_by_key.items():
+        is_word = key != "" and number_of(key) is None
+        is_flag = key in ("", *YES_NO)
+        keeps_case = is_word and not is_flag and _keeps_case(table, cells.name, counts)
         commonest: dict[str, str] = {}
         for cell in counts:
-            first = commonest.setdefault(spelling_of(cell) if keeps_case else key, cell)
-            states[cell] = first if key and number_of(key) is None else key
-            if first != cell and key not in ("", *YES_NO):
-                merged.append(f"{cell!r} and {first!r}")
+            usual = commonest.setdefault(spelling_of(cell) if keeps_case else key, cell)
+            states[cell] = usual if is_word else key
+            if usual != cell and not is_flag:
+                merged.append(f"{cell!r} and {usual!r}")
     if merged:  # notes are saved with a model, so they quote nothing that may be a name
-        may_be_names = len(variants) > FEW_STATES or holds_names(cells)
+        may_be_names = len(counts_by_key) > FEW_STATES or holds_names(cells)
         example = "spellings that differ in case or spacing" if may_be_names else merged[0]
         table.notes.append(f"Under {cells.name!r}, {example} were read as one value.")
     return cells.map(states).astype(object)
 
 
-def _keeps_case(table: Table, cells: pd.Series, counts: Counter[str]) -> bool:
+def _keeps_case(table: Table, column: str, counts: Counter[str]) -> bool:
     """Say whether the spellings of one word, with these `counts`, are different states."""
+    if len(counts) == 1:
+        return False
     if table.letter_case is not None:
-        return require_known("--letter-case", table.letter_case, LETTER_CASES) == "keep"
+        return require_known("--letter-case", table.letter_case, ("keep", "ignore")) == "keep"
     common = common_spellings(counts)
     if len(common) > 1:
         raise CbmlibError(
-            f"The column {cells.name!r} has {' and '.join(map(repr, common[:3]))}, and each is "
+            f"The column {column!r} has {' and '.join(map(repr, common[:3]))}, and each is "
             "common. Give --letter-case keep if they are different values, or else "
             "--letter-case ignore."
         )
@@ -111,98 +118,114 @@ def read_classes(table: Table, name: str, role: str) -> pd.Series:
 
 def ordered(states: pd.Series) -> list[str]:
     """Return the distinct states but the blank: numbers by size, then words."""
-    distinct = {state: number_of(state) for state in set(states) - {""}}
-    return sorted(distinct, key=lambda s: (distinct[s] is None, distinct[s] or 0, key_of(s), s))
 
+    def rank(state: str) -> tuple[bool, float, str, str]:
+        number = number_of(state)
+        return number is None, number or 0, key_of(state), state
 
-def require_few(table: Table, name: str, states: int) -> None:
-    if states > min(MAX_STATES, len(table) // 2):
-        raise CbmlibError(
-            f"The column {name!r} has {states:,} different values, too many for categories "
-            f"({MAX_STATES} at most, with two rows each). Leave it out, or merge values."
-        )
-
-
-def number_of(key: str) -> float | None:
-    try:
-        number = float(key.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        return None
-    return None if "_" in key or number != number else number
+    return sorted(set(states) - {""}, key=rank)
 
 
 def read_numbers(table: Table, names: Sequence[str], blanks: bool = False) -> np.ndarray:
     """Return finite floats (rows, columns), with NaN for a blank if `blanks` are allowed.
 
     1,234 and 1.234 can each be read in two ways. The other cells of the column decide, or else
-    those of the other columns.
+    those of the other columns. The choice is recorded in `table.marks`.
     """
-    values, doubtful, shown = np.empty((len(table), len(names)), order="F"), {}, set()
-    for index, name in enumerate(names):
+    values = np.empty((len(table), len(names)), order="F")
+    undecided = []
+    table_marks: set[str] = set()
+    for column, name in zip(values.T, names, strict=True):
         cells = table[name]
         if cells.dtype.kind == "f":
-            values[:, index] = cells
+            column[:] = cells
         else:
-            cells = table.text(name)
-            read = {mark: _to_numbers(cells, mark) for mark in OTHER}
-            valid = {mark: ~np.isnan(read[mark]) for mark in OTHER}
-            marks = {mark for mark, other in OTHER.items() if (valid[mark] & ~valid[other]).any()}
-            shown |= marks
-            values[:, index] = np.where(valid["."], read["."], read[","])
-            if not (valid["."] | valid[","]).any():
-                values[:, index] = cells.str.lower().map(FLAGS)
-            if (unsure := valid["."] & valid[","] & (read["."] != read[","])).any():
-                doubtful[index] = cells[unsure], unsure, marks
-        if not (fine := np.isfinite(values[:, index])).all():
-            others = table.text(name)[~fine].unique()
-            empty = [cell for cell in others if not key_of(cell) or says_no_value(cell)]
-            is_blank = table.text(name).isin(empty).to_numpy()
-            fix = "Write numbers, empty the unknown cells, or leave the column out."
-            require_cells(fine | (is_blank & blanks), cells, "a finite number", fix)
-    chosen: dict[str, str] = {}
-    for index, (cells, unsure, marks) in doubtful.items():
-        decimal = _decimal_mark(table, cells, marks, shown)
-        values[unsure, index] = _to_numbers(cells, decimal)
-        chosen |= {mark: decimal for mark in OTHER if cells.str.contains(mark, regex=False).any()}
+            column[:], is_ambiguous, column_marks = _with_either_mark(as_text(cells))
+            table_marks |= column_marks
+            if is_ambiguous.any():
+                undecided.append((column, is_ambiguous, cells[is_ambiguous], column_marks))
+        _require_finite(column, cells, blanks)
+
+    chosen = {}
+    for column, is_ambiguous, cells, column_marks in undecided:
+        decimal = _decimal_mark(table, cells, column_marks, table_marks)
+        column[is_ambiguous] = _to_numbers(cells, decimal)
+        chosen |= {mark: decimal for mark in ".," if cells.str.contains(mark, regex=False).any()}
     table.marks.update(chosen | table.marks)
     return values
 
 
+def _with_either_mark(cells: pd.Series) -> tuple[np.ndarray, np.ndarray, set[str]]:
+    """Read the cells with a decimal point, or else with a decimal comma.
+
+    Return the numbers, a mask of the cells that the two marks read differently, and the marks that
+    some cell can only be read with. A column without any number may hold true and false.
+    """
+    by_point = _to_numbers(cells, ".")
+    by_comma = _to_numbers(cells, ",")
+    fits_point = ~np.isnan(by_point)
+    fits_comma = ~np.isnan(by_comma)
+    numbers = np.where(fits_point, by_point, by_comma)
+    if np.isnan(numbers).all():
+        numbers[:] = cells.str.lower().map({"true": 1.0, "false": 0.0})
+    needs = {".": fits_point & ~fits_comma, ",": fits_comma & ~fits_point}
+    is_ambiguous = fits_point & fits_comma & (by_point != by_comma)
+    return numbers, is_ambiguous, {mark for mark in needs if needs[mark].any()}
+
+
+def _to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
+    """Read numbers with this decimal mark and any thousands set apart. Other cells are NaN."""
+    mark = re.escape(decimal)
+    gap = f"[{OTHER_MARK[decimal]}{THOUSANDS_GAPS}]"
+    whole = rf"([0-9]+|[1-9][0-9]{{0,2}}({gap}[0-9]{{3}})+)"
+    number = rf"[+-]?({whole}({mark}[0-9]*)?|{mark}[0-9]+)([eE][+-]?[0-9]+)?"
+    cells = cells.str.replace("\N{MINUS SIGN}", "-")
+    is_number = cells.str.fullmatch(number).to_numpy(bool)
+    digits = cells[is_number].str.replace(gap, "", regex=True).str.replace(decimal, ".")
+    values = np.full(len(cells), np.nan)
+    values[is_number] = digits.astype("float64[pyarrow]")
+    return values
+
+
+def _require_finite(numbers: np.ndarray, cells: pd.Series, allows_blanks: bool) -> None:
+    """Raise at the first cell that gave no finite number, unless it is a blank that is allowed."""
+    is_valid = np.isfinite(numbers)
+    if is_valid.all():
+        return
+    if allows_blanks:
+        texts = as_text(cells[~is_valid])
+        blanks = [text for text in texts.unique() if not key_of(text) or says_no_value(text)]
+        is_valid[~is_valid] = texts.isin(blanks)
+    fix = "Write numbers, empty the unknown cells, or leave the column out."
+    require_cells(is_valid, cells, "a finite number", fix)
+
+
 def _decimal_mark(
-    table: Table, doubtful: pd.Series, in_column: set[str], in_table: set[str]
+    table: Table, ambiguous: pd.Series, column_marks: set[str], table_marks: set[str]
 ) -> str:
-    """Choose the decimal mark, by those that the other cells of the column or the table show."""
-    mark = "," if doubtful.str.contains(",").any() else "."
-    if table.decimal and in_column == {OTHER[table.decimal]}:
+    """Choose the decimal mark for cells such as 1,234, or ask the user for it.
+
+    The two sets hold the decimal marks that other cells need, in the column and in the whole table.
+    """
+    if table.decimal and column_marks == {OTHER_MARK[table.decimal]}:
         raise CbmlibError(
-            f"{first_of(doubtful)}, whose other cells have the decimal mark {in_column.pop()!r} "
-            f"and not {table.decimal!r}. Change --decimal, or save the table with one mark."
+            f"{describe_first(ambiguous)}, whose other cells have the decimal mark "
+            f"{OTHER_MARK[table.decimal]!r} and not {table.decimal!r}. Change --decimal, or save "
+            "the table with one mark."
         )
-    if table.decimal or len(in_column) == 1:
-        return table.decimal or in_column.pop()
+    if table.decimal or len(column_marks) == 1:
+        return table.decimal or min(column_marks)
+    mark = "," if ambiguous.str.contains(",").any() else "."
     if mark in table.marks:
         note = f"In numbers such as 1{mark}234, the mark sets off thousands, as it did in training."
         if table.marks[mark] != mark and note not in table.notes:
             table.notes.append(note)
         return table.marks[mark]
-    if len(in_table) == 1:
-        return next(iter(in_table))
-    if not in_table and table.points_are_usual and mark == ".":
+    if len(table_marks) == 1:
+        return min(table_marks)
+    if not table_marks and table.points_are_usual and mark == ".":
         return "."
     raise CbmlibError(
-        f"{first_of(doubtful)}, whose mark may set off decimals or thousands. "
+        f"{describe_first(ambiguous)}, whose mark may set off decimals or thousands. "
         "Name the decimal mark with --decimal . or --decimal ,"
     )
-
-
-def _to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
-    """Read numbers with this decimal mark and any thousands set apart. Other cells are NaN."""
-    mark, gap = re.escape(decimal), f"[{OTHER[decimal]}{GAPS}]"
-    whole = rf"([0-9]+|[1-9][0-9]{{0,2}}({gap}[0-9]{{3}})+)"
-    number = rf"[+-]?({whole}({mark}[0-9]*)?|{mark}[0-9]+)([eE][+-]?[0-9]+)?"
-    cells = cells.str.replace("\N{MINUS SIGN}", "-")
-    valid = cells.str.fullmatch(number).to_numpy(bool)
-    digits = cells[valid].str.replace(gap, "", regex=True).str.replace(decimal, ".")
-    values = np.full(len(cells), np.nan)
-    values[valid] = digits.astype("float64[pyarrow]")
-    return values

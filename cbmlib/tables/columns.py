@@ -9,21 +9,19 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from cbmlib.data.spellings import MAX_STATES, YES_NO, spelling_of
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.cells import (
     FEW_STATES,
+    FLAGS,
     INITIALS,
     UNCERTAIN,
-    WORDS,
-    YES_NO,
     Meanings,
     key_of,
     number_of,
     ordered,
     read_states,
-    require_few,
     says_no_value,
-    spelling_of,
     words_for_unknown,
 )
 from cbmlib.tables.findings import CONJUNCTIONS, PUNCTUATION, findings_in, separator_of
@@ -32,16 +30,19 @@ from cbmlib.tables.table import Table, require_cells
 
 MAX_CONCEPTS = 2000
 STRAY_SHARE = 0.02  # in a column of yes and no, a rarer word is a slip and not a third state
-# With 5% and $5, which are then refused.
+# What was meant as a number. That includes 5% and $5, which are then refused.
 NUMERIC = r"[^\w<>]*(inf|infinity|[0-9][0-9\W]*(e\W?[0-9]+)?)"
+# Bands and stages, such as 30-39, <5 or 2a.
 CODED = "[0-9]+ ?(-|\N{EN DASH}|to) ?[0-9]+|[<>]=? ?[0-9]+|[0-9]+[+a-z]"
 
 
 @dataclass(frozen=True)
 class Column:
-    """A number, or a concept from 0 to 1. With `states`, there is one such part for each.
+    """How one column's cells become numbers.
 
-    The states are a category's, or else findings, of which a cell lists any between `separator`s.
+    Without `states`, a cell gives one number: a feature, or a concept from 0 to 1. With them, it
+    gives a 0 or 1 for each state. A cell of a category is exactly one state. If there is a
+    `separator`, the states are findings, and a cell lists any number of them.
     """
 
     name: str
@@ -49,16 +50,18 @@ class Column:
     offset: float = 0.0  # subtracted from a number whose changes float32 would round away
     fill: float = 0.0  # stands in for a blank number, after the offset
     separator: str = ""
-    meanings: Meanings = field(default_factory=dict)
+    meanings: Meanings = field(default_factory=dict)  # of the keys that are read specially
     salt: str = ""  # if there is one, the states are digests of the values, which stay unreadable
 
     @property
     def parts(self) -> list[str]:
+        """The names of the numbers that a cell gives, such as colour=red."""
         prefix = "" if self.separator else f"{self.name}="
         return [prefix + state for state in self.states] or [self.name]
 
     @property
     def choices(self) -> str:
+        """What a valid cell holds, in words for a message."""
         if self.salt:
             return "one of the values that the training table had"
         if self.states:
@@ -74,7 +77,7 @@ class Column:
         if not self.states:
             if says_no_value(cell):
                 return [np.nan]
-            value = WORDS.get(key, number_of(key))
+            value = FLAGS.get(key, number_of(key))
             return [value] if value is not None and 0 <= value <= 1 else None
         values = findings_in(cell, self.separator) if self.separator else [cell]
         positions = {self._position(value) for value in values}
@@ -98,6 +101,7 @@ class Column:
         }
 
     def _position(self, value: str) -> int | None:
+        """Return the position of the state that a value spells, or None if it spells none."""
         forms = [spelling_of(value), key_of(value)]
         if self.salt:
             forms = [_digest(self.salt, form) for form in forms]
@@ -105,8 +109,9 @@ class Column:
 
     def read(self, table: Table) -> np.ndarray:
         """Return a concept's values, of shape (rows, parts)."""
-        values, known = self._read(table)
-        require_cells(known, table.text(self.name), self.choices)
+        cells = table.text(self.name)
+        values, is_valid = self.encode_all(cells)
+        require_cells(is_valid, cells, self.choices)
         return values
 
     def as_frame(self, table: Table) -> pd.DataFrame:
@@ -119,25 +124,28 @@ class Column:
 
     def read_feature(self, table: Table) -> np.ndarray:
         """Return a category as 0/1 (rows, states). A blank or an unseen state has none on."""
-        values, known = self._read(table)
-        if not known.all():
-            unseen = list(table.text(self.name)[~known].unique()[:5])
+        cells = table.text(self.name)
+        values, is_valid = self.encode_all(cells)
+        if len(unseen := cells[~is_valid]):
             table.notes.append(
-                f"{(~known).sum():,} rows have a category under {self.name!r} that training "
-                f"lacked, such as {unseen}. They count as none of its categories."
+                f"{len(unseen):,} rows have a category under {self.name!r} that training lacked, "
+                f"such as {list(unseen.unique()[:5])}. They count as none of its categories."
             )
-        if blanks := int(np.isnan(values[known, 0]).sum()):
+        if blanks := np.isnan(values[is_valid, 0]).sum():
             table.notes.append(f"{blanks:,} blanks under {self.name!r} count as no category.")
         return np.nan_to_num(values)
 
-    def _read(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
-        positions, distinct = pd.factorize(table.text(self.name))
+    def encode_all(self, cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+        """Return the cells' values (rows, parts), and a mask of the valid ones. Others are NaN."""
+        positions, distinct = pd.factorize(cells)
         codes = [self.encoded(cell) for cell in distinct]
         values = np.array([code or [np.nan] * len(self.parts) for code in codes])
-        return values[positions], np.array([code is not None for code in codes])[positions]
+        is_valid = np.array([code is not None for code in codes])
+        return values[positions], is_valid[positions]
 
 
 def _digest(salt: str, text: str) -> str:
+    """Return a short code for the text, from which the text cannot be read back."""
     return "#" + hashlib.sha256(ascii([salt, text]).encode()).hexdigest()[:10]
 
 
@@ -158,108 +166,147 @@ def concept_columns(table: Table, names: Sequence[str], meanings: Meanings) -> l
     keys = {name: set(map(key_of, table.text(name).unique())) for name in names}
     unknowns = {name: words_for_unknown(keys[name]) for name in names}
     keys = {name: keys[name] - set(unknowns[name]) for name in names}
-    flags = [name for name in names if keys[name] <= {*WORDS, UNCERTAIN, ""}]
-    with_blanks = [name for name in flags if "" in keys[name] and keys[name] != {""}]
-    ticked = [name for name in with_blanks if {WORDS.get(k) for k in keys[name] - {""}} == {1}]
+    _require_clear_flags(table, keys, meanings)
+    columns = [_concept(table, name, keys[name], unknowns[name], meanings) for name in names]
+    parts = pd.Index([part for column in columns for part in column.parts])
+    if len(parts) > MAX_CONCEPTS:
+        raise CbmlibError(f"There are over {MAX_CONCEPTS:,} concepts and categories. Choose fewer.")
+    if len(repeated := parts[parts.duplicated()]):
+        raise CbmlibError(f"Two columns give the concept {repeated[0]!r}. Leave one out.")
+    return columns
+
+
+def _is_ticked(keys: set[str]) -> bool:
+    """Say whether a column with these keys has only blanks and ways to say yes."""
+    return "" in keys and {FLAGS.get(key) for key in keys - {""}} == {1}
+
+
+def _require_clear_flags(table: Table, keys: dict[str, set[str]], meanings: Meanings) -> None:
+    """Raise if the columns of yes and no, with their `keys`, leave a blank or a -1 in doubt."""
+    flags = [name for name in keys if keys[name] <= {*FLAGS, UNCERTAIN, ""}]
+    with_blanks = [name for name in flags if keys[name] > {""}]
+    ticked = [name for name in with_blanks if _is_ticked(keys[name])]
     if "" not in meanings and ticked and ticked != with_blanks:
         raise CbmlibError(
             f"The concept {ticked[0]!r} has only 1s and blanks, so its blanks mean no. Say what "
             "those of the other concepts mean, with --blank no or --blank unknown."
         )
-    if UNCERTAIN not in meanings:
-        is_doubt = any({"0", UNCERTAIN} <= keys[name] for name in flags) or meanings.get("") == 0
-        for name in with_blanks:
+    if UNCERTAIN in meanings:
+        return
+    has_other_no = meanings.get("") == 0 or any({"0", UNCERTAIN} <= keys[name] for name in flags)
+    for name in with_blanks:
+        if keys[name] - {"1", ""} == {UNCERTAIN}:
             is_sparse = (table.text(name).map(key_of) == "").mean() > 0.25
-            if UNCERTAIN in keys[name] <= {"1", UNCERTAIN, ""} and (is_doubt or is_sparse):
+            if has_other_no or is_sparse:
                 raise CbmlibError(
                     f"The concept {name!r} has blanks too, so its -1 may mean no or uncertain. "
                     "Say how to read it, with --uncertain no, yes or unknown."
                 )
-    columns = []
-    for name in names:
-        if unknowns[name]:
-            table.notes.append(f"Under {name!r}, {unknowns[name]} count as unknown.")
-        column = _concept(table, name, keys[name], meanings, unknowns[name], name in ticked)
-        columns.append(column)
-    parts = [part for column in columns for part in column.parts]
-    if len(parts) > MAX_CONCEPTS:
-        raise CbmlibError(f"There are over {MAX_CONCEPTS:,} concepts and categories. Choose fewer.")
-    if len(twice := pd.Index(parts)[pd.Index(parts).duplicated()]):
-        raise CbmlibError(f"Two columns give the concept {twice[0]!r}. Leave one out.")
-    return columns
 
 
 def _concept(
-    table: Table, name: str, keys: set[str], meanings: Meanings, unknowns: list[str], ticked: bool
+    table: Table, name: str, keys: set[str], unknowns: list[str], meanings: Meanings
 ) -> Column:
-    cells, notes, filled = table.text(name), table.notes, keys - {""}
-    if not filled:
+    """Return one concept's coding: as yes and no, a soft score, findings or a category.
+
+    `unknowns` are the column's words for an unknown value, and `keys` those of its other cells.
+    """
+    notes = table.notes
+    if unknowns:
+        notes.append(f"Under {name!r}, {unknowns} count as unknown.")
+    if keys <= {""}:
         raise CbmlibError(f"The concept {name!r} is blank in every row. Leave it out.")
-    if ticked and meanings.get("") is None:
+    if _is_ticked(keys) and meanings.get("") is None:
         notes.append(f"The concept {name!r} has only 1s and blanks. Its blanks were read as no.")
         meanings = meanings | {"": 0.0}
-    if UNCERTAIN in filled <= {"1", UNCERTAIN} and UNCERTAIN not in meanings:
+    if keys - {"1", ""} == {UNCERTAIN} and UNCERTAIN not in meanings:
         if "" in keys:
             notes.append(f"Under {name!r}, -1 was read as no. If it is not, give --uncertain.")
         meanings = meanings | {UNCERTAIN: 0.0}
-    filled -= meanings.keys()
-    if any(filled <= words.keys() for words in (YES_NO, *INITIALS)) or ticked:
+
+    values = keys - {"", *meanings}
+    if _is_ticked(keys) or any(values <= words.keys() for words in (YES_NO, *INITIALS)):
         column = Column(name, [], meanings=meanings)
-        if len(set(column.read(table)[:, 0]) & {0, 1}) < 2:
+        if not {0, 1} <= set(column.read(table)[:, 0]):
             notes.append(f"The concept {name!r} has one value.")
         return column
+    if any(number is not None and not number.is_integer() for number in map(number_of, values)):
+        return _soft_column(table, name, meanings)
 
-    numbers = [number_of(key) for key in filled]
-    if any(number is not None and not number.is_integer() for number in numbers):
-        column = Column(name, [], meanings=meanings)
-        valid = cells.map(lambda cell: column.encoded(cell) is not None)
-        require_cells(valid, cells, "a score from 0 to 1", "Rescale the column, or round it.")
-        notes.append(f"The concept {name!r} was read as soft: a score from 0 to 1.")
-        if np.nanmax(scores := column.read(table)) < 0.5 or np.nanmin(scores) >= 0.5:
-            notes[-1] += (
-                " Its scores never cross 0.5, so accuracies and hard models see a constant. "
-                "Stretch them from 0 to 1."
-            )
-        return column
-    usual = cells.map(key_of).isin([*YES_NO, *meanings, *unknowns, ""])
-    strays = 1 if None not in numbers else max(1, STRAY_SHARE * len(cells))
-    if {YES_NO.get(key) for key in filled} >= {0, 1} and (~usual).sum() <= strays:
-        rule = "yes or no like the rest of its column, or blank"
-        if UNCERTAIN in filled:
-            rule += ", unless --uncertain reads it"
-        require_cells(usual, cells, rule)
-
+    cells = table.text(name)
+    _refuse_strays(cells, values, understood=[*meanings, *unknowns])
     states = [state for state in ordered(read_states(table, name)) if key_of(state) not in unknowns]
     are_names = holds_names(cells)
     if not are_names and (separator := separator_of(states)):
         return _findings_column(table, name, states, separator, meanings)
     if len(states) == 1 and "" in keys:
         raise CbmlibError(f"The concept {name!r} has one value and blanks. Write it as 1 and 0.")
-    require_few(table, name, len(states))
+    _require_few(states, name, len(table))
     column = Column(name, states, meanings=dict.fromkeys(unknowns))
     if are_names:
         notes.append(f"The concept {name!r} holds people's names, so its states are codes.")
         return column.hidden()
     listed = ", ".join(map(repr, states[:8])) + (", ..." if len(states) > 8 else "")
     notes.append(f"The concept {name!r} was read as {len(states)} categories: {listed}.")
-    if filled <= {"0", "1", UNCERTAIN}:
+    if values <= {"0", "1", UNCERTAIN}:
         notes[-1] += " If -1 means uncertain, give --uncertain."
     return column
+
+
+def _soft_column(table: Table, name: str, meanings: Meanings) -> Column:
+    """Return the coding of a concept with fractions, each of which must be from 0 to 1."""
+    column = Column(name, [], meanings=meanings)
+    scores, is_valid = column.encode_all(table.text(name))
+    fix = "Rescale the column, or round it."
+    require_cells(is_valid, table.text(name), "a score from 0 to 1", fix)
+    table.notes.append(f"The concept {name!r} was read as soft: a score from 0 to 1.")
+    if np.nanmax(scores) < 0.5 or np.nanmin(scores) >= 0.5:
+        table.notes[-1] += (
+            " Its scores never cross 0.5, so accuracies and hard models see a constant. "
+            "Stretch them from 0 to 1."
+        )
+    return column
+
+
+def _refuse_strays(cells: pd.Series, keys: set[str], understood: list[str]) -> None:
+    """Raise if a column with these `keys` is yes and no, but for a few cells that must be slips.
+
+    A blank and the keys that are `understood` are no slips. Among numbers, only a single cell is.
+    """
+    if not {0, 1} <= {YES_NO.get(key) for key in keys}:
+        return
+    is_usual = cells.map(key_of).isin([*YES_NO, *understood, ""])
+    has_words = None in map(number_of, keys)
+    most_slips = max(1, STRAY_SHARE * len(cells)) if has_words else 1
+    if (~is_usual).sum() <= most_slips:
+        rule = "yes or no like the rest of its column, or blank"
+        if UNCERTAIN in keys:
+            rule += ", unless --uncertain reads it"
+        require_cells(is_usual, cells, rule)
+
+
+def _require_few(states: list[str], name: str, rows: int) -> None:
+    if len(states) > min(MAX_STATES, rows // 2):
+        raise CbmlibError(
+            f"The column {name!r} has {len(states):,} different values, too many for categories "
+            f"({MAX_STATES} at most, with two rows each). Leave it out, or merge values."
+        )
 
 
 def _findings_column(
     table: Table, name: str, cells: list[str], separator: str, meanings: Meanings
 ) -> Column:
+    """Return the coding of a column whose different `cells` list findings, as Edema|Mass does."""
     lists = [findings_in(cell, separator) for cell in cells if not says_no_value(cell)]
-    if {key_of(finding) for listed in lists for finding in listed} <= {*YES_NO, UNCERTAIN}:
+    findings = {key_of(finding): finding for listed in lists for finding in listed}
+    if findings.keys() <= {*YES_NO, UNCERTAIN}:
         raise CbmlibError(
             f"The concept {name!r} lists several votes or values in one cell. Give their mean, or "
             "a column for each."
         )
-    states = ordered(
-        pd.Series({key_of(finding): finding for listed in lists for finding in listed})
-    )
-    if (second := separator_of(states)) in (*PUNCTUATION, *CONJUNCTIONS) and separator != "|":
+    states = ordered(pd.Series(findings))
+    second = separator_of(states)
+    if second in (*PUNCTUATION, *CONJUNCTIONS) and separator != "|":
         raise CbmlibError(
             f"The concept {name!r} seems to join its findings both by {separator!r} and by "
             f"{second!r}. Join them all by |."
@@ -285,11 +332,11 @@ def feature_column(table: Table, name: str) -> Column:
         return Column(name, [])
     distinct = table.text(name).drop_duplicates()
     if distinct.str.fullmatch(NUMERIC, case=False).any():
-        coded = distinct.str.fullmatch(CODED, case=False)
-        if len(distinct) > 2 * FEW_STATES or coded.sum() < max(2, len(distinct) / 4):
+        codes = distinct.str.fullmatch(CODED, case=False).sum()
+        if len(distinct) > 2 * FEW_STATES or codes < max(2, len(distinct) / 4):
             return Column(name, [])
     states = ordered(read_states(table, name))
-    require_few(table, name, len(states))
+    _require_few(states, name, len(table))
     if states:
         table.notes.append(
             f"The feature {name!r} was read as {len(states)} categories, and not as numbers."

@@ -11,15 +11,16 @@ import pandas as pd
 from cbmlib.data.backbone import IMAGE_BACKBONE, TEXT_BACKBONE, Backbone
 from cbmlib.data.base import ConceptData, Raw, Split
 from cbmlib.errors import CbmlibError, Note, require_whole
-from cbmlib.tables import Table, read_sources
 from cbmlib.tables.cells import ordered
+from cbmlib.tables.class_concepts import with_class_concepts
+from cbmlib.tables.column_names import as_pattern
 from cbmlib.tables.columns import concept_columns, feature_column, meanings_of
 from cbmlib.tables.labels import labelled
 from cbmlib.tables.layout import Layout
 from cbmlib.tables.paths import names_images
-from cbmlib.tables.sources import Source, Sources, with_class_concepts
+from cbmlib.tables.sources import Source, Sources, read_sources
 from cbmlib.tables.splitting import SHARES, split_rows
-from cbmlib.tables.table import as_pattern
+from cbmlib.tables.table import Table
 
 MIN_ROWS = 30
 Names = str | Sequence[str]
@@ -27,7 +28,7 @@ Names = str | Sequence[str]
 
 @dataclass(frozen=True, kw_only=True)
 class TableData(ConceptData):
-    """A dataset that knows its table."""
+    """A dataset that knows how its table was read, and can read new rows alike."""
 
     layout: Layout = field(repr=False)
     lines: pd.DataFrame = field(repr=False)  # each row's line and split
@@ -36,7 +37,7 @@ class TableData(ConceptData):
     def inputs(
         self, table: Sources, image_root: str | Path | None = None, encoding: str | None = None
     ) -> np.ndarray | Raw:
-        """The `x` of new rows, for `models.predict`. They are read as this table was."""
+        """Return the `x` of new rows, for `models.predict`. They are read as this table was."""
         rows = self.layout.new_rows(table, encoding=encoding)
         x = self.layout.inputs(rows, image_root)
         warn_of(rows.notes)
@@ -122,81 +123,81 @@ def from_table(
     if image_size is not None:
         require_whole("--image-size", image_size, 8, 2048)
     meanings = meanings_of(blank, uncertain)
-    concepts, features = as_pattern(concepts), as_pattern(features)
-    by_class = class_concepts is not None
-    if not by_class and (label is None or concepts is None):
+    if class_concepts is None and (label is None or concepts is None):
         raise CbmlibError(
             "Name the class's column with --label, and the concepts' with --concepts."
         )
-    label = "label" if label is None else as_pattern(label)
-    wanted = [name for name in (label, concepts, features, image, text, split, group) if name]
-    is_listing = by_class or (join is not None and features is None and text is None)
+    label_pattern = "label" if label is None else as_pattern(label)
+    patterns = {
+        "label": label_pattern,
+        "image": image,
+        "text": text,
+        "split": split,
+        "group": group,
+        "concepts": as_pattern(concepts),
+        "features": as_pattern(features),
+    }
+    has_other_inputs = features is not None or text is not None
+
+    # A folder of images can stand for the rows if another table has their labels or concepts.
+    may_list_images = class_concepts is not None or (join is not None and not has_other_inputs)
     rows = read_sources(
         table,
-        wanted,
-        sheet,
-        decimal,
+        wanted=[*filter(None, patterns.values())],
         join=join,
         on=on,
-        images=(image or "image") if is_listing else None,
+        images=(image or "image") if may_list_images else None,
+        sheet=sheet,
+        decimal=decimal,
         encoding=encoding,
         letter_case=letter_case,
     )
     if class_concepts is not None:
-        rows, listed = with_class_concepts(rows, label, class_concepts, encoding)
-        concepts = concepts or as_pattern(listed)
-    if features is None and text is None and image is None:
-        image = _image_column(rows)
-    reader = _backbone(features, image, text, backbone, image_size, weights, image_root)
+        rows, in_matrix = with_class_concepts(rows, label_pattern, class_concepts, encoding)
+        patterns["concepts"] = as_pattern(concepts or in_matrix)
+    if image is None and not has_other_inputs:
+        image = patterns["image"] = _image_column(rows)
 
-    rows, labels = labelled(rows, label, meanings, MIN_ROWS)
-    roles = rows.roles(
-        label=label, image=image, text=text, split=split, group=group,
-        concepts=concepts, features=features,
-    )  # fmt: skip
+    if sum(option is not None for option in (features, image, text)) != 1:
+        raise CbmlibError("Give either --features PATTERN, --image COLUMN or --text COLUMN.")
+    network = None
+    if image is not None:
+        network = Backbone(backbone or IMAGE_BACKBONE, size=image_size).with_file(weights)
+    elif image_size or weights or image_root or (backbone and text is None):
+        raise CbmlibError(
+            "--image-size, --image-root and --weights need --image, and --backbone needs --image "
+            "or --text. Leave them out."
+        )
+    elif text is not None:
+        network = Backbone(backbone or TEXT_BACKBONE, reads_text=True)
+
+    rows, labels = labelled(rows, label_pattern, meanings, MIN_ROWS)
+    roles = rows.roles(**patterns)
     layout = Layout(
-        roles["label"][0],
-        concept_columns(rows, roles["concepts"], meanings),
-        [feature_column(rows, name) for name in roles["features"]],
-        next(iter(roles["image"]), None),
-        next(iter(roles["text"]), None),
+        label=rows.name(label_pattern),
+        concepts=concept_columns(rows, roles["concepts"], meanings),
+        features=[feature_column(rows, name) for name in roles["features"]],
+        image=image and rows.name(image),
+        text=text and rows.name(text),
         encoding=encoding,
     )
-    data = _dataset(rows, layout, labels, roles, no_group, image_root, seed)
+    data = _dataset(
+        rows, layout, labels, roles, no_group=no_group, image_root=image_root, seed=seed
+    )
     warn_of(data.notes)
-    return replace(data, backbone=reader)
+    return replace(data, backbone=network)
 
 
 def warn_of(notes: list[str]) -> None:
+    """Show any notes as one warning, which points at the line that called the caller."""
     if notes:
         warnings.warn("\n".join(notes), Note, stacklevel=3)
 
 
 def _image_column(table: Table) -> str | None:
-    names = filter(None, table.header.spellings())
-    candidates = [name for name in names if names_images(table[name])]
+    """Return the name of the only column of images or their files, if there is exactly one."""
+    candidates = [name for name in table.header.spellings if name and names_images(table[name])]
     return candidates[0] if len(candidates) == 1 else None
-
-
-def _backbone(
-    features: str | None,
-    image: str | None,
-    text: str | None,
-    name: str | None,
-    size: int | None,
-    weights: str | Path | None,
-    image_root: str | Path | None,
-) -> Backbone | None:
-    if sum(option is not None for option in (features, image, text)) != 1:
-        raise CbmlibError("Give either --features PATTERN, --image COLUMN or --text COLUMN.")
-    if image is not None:
-        return Backbone(name or IMAGE_BACKBONE, size=size).with_file(weights)
-    if size or weights or image_root or (name and text is None):
-        raise CbmlibError(
-            "--image-size, --image-root and --weights need --image, and --backbone needs --image "
-            "or --text. Leave them out."
-        )
-    return None if text is None else Backbone(name or TEXT_BACKBONE, reads_text=True)
 
 
 def _dataset(
@@ -204,35 +205,37 @@ def _dataset(
     layout: Layout,
     labels: pd.Series,
     roles: dict[str, list[str]],
+    *,
     no_group: bool,
     image_root: str | Path | None,
     seed: int,
 ) -> TableData:
+    """Code the table's cells as `layout` says, split its rows, and fill the blank features."""
     classes = ordered(labels)
     y = pd.Index(classes).get_indexer(labels)
     c = np.hstack([column.read(table) for column in layout.concepts])
-    x = layout.features_with_blanks(table) if layout.features else layout.inputs(table, image_root)
-    names, units = split_rows(table, x, y, roles, no_group, seed)
-    _note_untested_classes(labels, names, table.notes)
+    x = layout.raw_features(table) if layout.features else layout.inputs(table, image_root)
+    splits, groups = split_rows(table, x, y, roles, no_group=no_group, seed=seed)
+    _note_untested_classes(labels, splits, table.notes)
     if isinstance(x, np.ndarray):
-        forced = dict.fromkeys(".,", table.decimal) if table.decimal else {}
-        layout = replace(layout.fitted(x[names == "train"]), marks=table.marks | forced)
-        x[:, : len(layout.numbers)] -= [column.offset for column in layout.numbers]
+        marks = dict.fromkeys(".,", table.decimal) if table.decimal else table.marks
+        layout = replace(layout.fitted(x[splits == "train"]), marks=marks)
         x = layout.filled(x, table.notes)
-    rows = Split(x, c, y, units)
+    rows = Split(x, c, y, groups)
     return TableData(
-        table.path.resolve().name,
-        {name: rows[names == name] for name in SHARES},
-        layout.concept_names,
-        classes,
-        layout.groups,
+        name=table.path.resolve().name,
+        splits={name: rows[splits == name] for name in SHARES},
+        concept_names=layout.concept_names,
+        class_names=classes,
+        concept_groups=layout.groups,
         layout=layout,
-        lines=table.places.assign(split=names),
+        lines=table.places.assign(split=splits),
         notes=table.notes,
     )
 
 
 def _note_untested_classes(labels: pd.Series, splits: np.ndarray, notes: list[str]) -> None:
+    """Add a note on the classes that training rows have and test rows lack."""
     untested = set(labels[splits == "train"]) - set(labels[splits == "test"])
     if untested:
         is_validated = untested & set(labels[splits == "val"])

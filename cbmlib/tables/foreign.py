@@ -1,4 +1,4 @@
-"""Formats that cbmlib has no parser for, each with a line of Python that converts it."""
+"""Formats of tables that cbmlib has no parser for, each with a line of Python that converts it."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from cbmlib.errors import CbmlibError
 _TO_CSV = ".to_csv('table.csv', index=False)"
 
 # Each format's name, a pattern for the first bytes of its files, and its conversion.
-TABLES = {
+FOREIGN_FORMATS = {
     "an ARFF file": (
         rb"(?i)(\xef\xbb\xbf)?(\s|%[^\n]*\n)*@relation\s",
         "pandas.DataFrame(scipy.io.arff.loadarff(path)[0])"
@@ -48,8 +48,8 @@ TABLES = {
 
 
 def refuse_foreign_table(path: Path, start: bytes) -> None:
-    """Raise if a file that begins with `start` is in one of the formats of `TABLES`."""
-    for kind, (signature, conversion) in TABLES.items():
+    """Raise if a file that begins with `start` is in one of the `FOREIGN_FORMATS`."""
+    for kind, (signature, conversion) in FOREIGN_FORMATS.items():
         if re.match(signature, start, re.DOTALL):
             raise CbmlibError(
                 f"{path} is {kind}. cbmlib does not read that. Convert it in Python: {conversion}"

@@ -1,14 +1,12 @@
 """The splits that a user has chosen, by a column or by the names of files."""
 
-import re
-
 import pandas as pd
 
+from cbmlib.data.spellings import YES_NO
 from cbmlib.errors import CbmlibError
-from cbmlib.tables import Table
-from cbmlib.tables.cells import YES_NO, key_of
-from cbmlib.tables.sources import SPLITS
-from cbmlib.tables.table import SPLIT_OF_FILE, require_cells
+from cbmlib.tables.cells import key_of
+from cbmlib.tables.name_hints import SPLITS, splits_named_in, words_of
+from cbmlib.tables.table import SPLIT_OF_FILE, Table, require_cells
 
 
 def given_splits(table: Table, column: str | None) -> pd.Series | None:
@@ -17,55 +15,55 @@ def given_splits(table: Table, column: str | None) -> pd.Series | None:
         return _from_column(table.text(column), table.notes)
     if SPLIT_OF_FILE not in table.cells:
         return None
-    names = table.cells[SPLIT_OF_FILE].rename("its file's split")
-    if len(unnamed := names[names == ""]):
+    splits = table.cells[SPLIT_OF_FILE].rename("its file's split")
+    if len(unnamed := splits[splits == ""]):
         raise CbmlibError(
             f"Some rows of {unnamed.index[0][0]} lie in no file or folder that is named train, "
             "val or test, as the others do. Rename it."
         )
-    return names
+    return splits
 
 
 def _from_column(cells: pd.Series, notes: list[str]) -> pd.Series:
+    """Return each cell's split. A cell is a word for it, or a code whose meaning is plain."""
     keys = cells.map({cell: key_of(cell) for cell in cells.unique()})
     counts = keys.value_counts().sort_index()
-    counts = counts.loc[[key.isdigit() or key in YES_NO for key in counts.index]]  # of the codes
-    title = re.findall(r"[a-z]+", re.sub(r"(?=[A-Z][a-z])", " ", str(cells.name)).lower())
-    codes = _flags(counts, title) or _numbered(counts, title)
-    if codes:
-        meanings = ", ".join(f"{code} as {name}" for code, name in codes.items())
-        notes.append(f"Under {cells.name!r}, the splits were read so: {meanings}.")
-    names = keys.map(SPLITS | codes)
+    code_counts = {key: count for key, count in counts.items() if key.isdigit() or key in YES_NO}
+    meanings = _flag_meanings(code_counts, cells.name) or _number_meanings(code_counts, cells.name)
+    if meanings:
+        listed = ", ".join(f"{code} as {split}" for code, split in meanings.items())
+        notes.append(f"Under {cells.name!r}, the splits were read so: {listed}.")
+    splits = keys.map(SPLITS | meanings)
     fix = (
         "Write the splits out, as with pandas: "
         f"rows[{cells.name!r}] = rows[{cells.name!r}].replace({{0: 'train', 1: 'val', 2: 'test'}})"
         ", with your own codes."
     )
-    require_cells(names.notna(), cells, "train, val or test", fix)
-    return names
+    require_cells(splits.notna(), cells, "train, val or test", fix)
+    return splits
 
 
-def _flags(counts: pd.Series, title: list[str]) -> dict[str, str]:
-    """Read yes and no under a title that names one split, such as is_training_image."""
-    named = {SPLITS[word] for word in title if word in SPLITS}
-    is_negated = not {"no", "not", "non"}.isdisjoint(title)
-    if len(named) != 1 or is_negated or not set(counts.index) <= set(YES_NO):
+def _flag_meanings(code_counts: dict[str, int], column: str) -> dict[str, str]:
+    """Return the splits of yes and no, if the column's name has one split, as is_train has."""
+    named = splits_named_in(column)
+    is_negated = not {"no", "not", "non"}.isdisjoint(words_of(column).split())
+    if len(named) != 1 or is_negated or not code_counts.keys() <= YES_NO.keys():
         return {}
     marked = named.pop()
     unmarked = "test" if marked == "train" else "train"
-    return {key: marked if YES_NO[key] else unmarked for key in counts.index}
+    return {code: marked if YES_NO[code] else unmarked for code in code_counts}
 
 
-def _numbered(counts: pd.Series, title: list[str]) -> dict[str, str]:
-    """Read three numbers in the order train, val, test, where the splits' sizes bear that out.
+def _number_meanings(code_counts: dict[str, int], column: str) -> dict[str, str]:
+    """Return three numbers as train, val and test, if the splits' sizes bear that order out.
 
     The folds of a cross-validation are numbered too, but they are about equally large.
     """
-    codes = list(counts.index)
+    codes = list(code_counts)
     if codes not in (["0", "1", "2"], ["1", "2", "3"]):
         return {}
-    train, val, test = counts
-    is_plausible = train > val + test or (train >= 1.5 * val and "fold" not in title)
+    train, val, test = code_counts.values()
+    is_plausible = train > val + test or (train >= 1.5 * val and "fold" not in words_of(column))
     # From 1, some datasets count train, test, val. Then the second is the larger of the two.
     may_be_swapped = codes[0] == "1" and val > 1.25 * test
     if not is_plausible or may_be_swapped:

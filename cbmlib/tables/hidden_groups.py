@@ -12,12 +12,16 @@ import numpy as np
 import pandas as pd
 
 from cbmlib.data.copies import equal_rows
+from cbmlib.data.spellings import BLANKS
 from cbmlib.data.texts import Texts
 from cbmlib.data.thumbnails import Thumbnails, main_components
-from cbmlib.tables import headers
-from cbmlib.tables.cells import BLANKS
+from cbmlib.tables import name_hints
 
-MAX_ROWS, MAX_CELLS, MAX_PAIRS = 200_000, 20_000_000, 600  # larger tables are sampled
+# Larger tables are sampled down to these.
+MAX_ROWS = 200_000
+MAX_CELLS = 20_000_000
+MAX_PAIRS = 600
+
 MANY_VALUES = 20  # a column with fewer repeated values holds kinds, such as sexes or sites
 SMALL_GROUP = 20  # rows
 CLOSE = 0.2  # at most this share of other pairs is as close as a typical pair of mates
@@ -39,6 +43,7 @@ class Closeness:
 
     @property
     def is_clear(self) -> bool:
+        """Whether the mates are closer beyond chance, and by a wide margin too."""
         return self.is_beyond_chance and bool(np.median(self.ranks) <= CLOSE)
 
 
@@ -72,7 +77,10 @@ class GroupSearch:
         return min(groups)[-1] if groups else None
 
     def _as_group(self, cells: pd.Series, values: np.ndarray) -> Closeness | None:
-        """Return how close the column's mates are, or None if the column is no group."""
+        """Return how close the column's mates are, or None if the column is no group.
+
+        `values` numbers the cells of the sampled rows in their order, with -1 for a blank.
+        """
         # Ten patients' rows look just like ten sites' rows. Only the column's name tells which.
         names_individuals = _names_individuals(cells)
         repeated = int((np.bincount(values[values >= 0]) > 1).sum())
@@ -93,10 +101,10 @@ class GroupSearch:
             return None
 
         # Sites and finer classes can be close too, but they show at most one of these signs.
-        size = cells.value_counts().loc[lambda counts: counts > 1].median()
-        is_small = size <= min(SMALL_GROUP, repeated / 5)
+        sizes = cells.value_counts()
+        is_small = sizes[sizes > 1].median() <= min(SMALL_GROUP, repeated / 5)
         signs = [closeness.ratio <= FAR_CLOSER, is_small, self._mates_tell_the_label(values)]
-        needed = 3 if headers.SETTING.fullmatch(headers.words_of(cells.name)) else 2
+        needed = 3 if name_hints.SETTING.fullmatch(name_hints.words_of(cells.name)) else 2
         return closeness if sum(signs) >= needed else None
 
     def _follows_from_inputs(self, values: np.ndarray) -> bool:
@@ -116,7 +124,7 @@ class GroupSearch:
         return np.ascontiguousarray((ranks - ranks.mean()) / ranks.std(), np.float32)
 
     def _closeness(self, values: np.ndarray) -> Closeness | None:
-        """Compare mates with rows of neighbouring values. None means that too few mates part."""
+        """Return how close mates are beside rows of neighbouring values, or None if none differ."""
         rows, mates, others = self._triples(values)
         # A patient may show in only a few features. Half of the groups say in which, and the
         # other half are measured, so that a feature that fits by chance gains nothing.
@@ -125,7 +133,8 @@ class GroupSearch:
             return None
         to_mates = np.square(self.vectors[rows] - self.vectors[mates])  # (pairs, features)
         to_others = np.square(self.vectors[rows] - self.vectors[others])
-        ranks, ratios = [], []
+        ranks = []
+        ratios = []
         for half in (in_first_half, ~in_first_half):
             weights = _weights(to_mates[~half], to_others[~half])
             if not weights.any():
@@ -151,7 +160,8 @@ class GroupSearch:
             return by_value[starts[drawn_values] + rng.integers(sizes[drawn_values])]
 
         drawn = rng.choice(np.flatnonzero(sizes > 1), 10 * MAX_PAIRS)
-        rows, mates = a_row_of(drawn), a_row_of(drawn)
+        rows = a_row_of(drawn)
+        mates = a_row_of(drawn)
         others = a_row_of((drawn + rng.choice([-1, 1], len(drawn))) % len(sizes))
         may_part = (self.kept_together[rows] != self.kept_together[mates]).all(1)
         chosen = np.flatnonzero(may_part)[:MAX_PAIRS]
@@ -172,7 +182,9 @@ class GroupSearch:
 
         rows, mates, _ = self._triples(values)
         others = np.arange(0, len(values), 1 + len(values) // 5000)
-        distances = pairwise_distances(*(np.nan_to_num(self.vectors[at]) for at in (rows, others)))
+        distances = pairwise_distances(
+            np.nan_to_num(self.vectors[rows]), np.nan_to_num(self.vectors[others])
+        )
         distances[values[rows, None] == values[others]] = np.inf
         nearest = others[distances.argmin(1)]
         mates_error = np.mean(self.y[rows] != self.y[mates])
@@ -182,10 +194,11 @@ class GroupSearch:
 
 
 def _names_individuals(cells: pd.Series) -> bool:
-    header = headers.words_of(cells.name)
+    """Say whether the column's name is that of someone who may give several rows, as patient is."""
+    header = name_hints.words_of(cells.name)
     if header in ("subject", "animal"):  # in words, these are topics or species
         return bool(cells.dropna().astype(str).str.contains(r"\d").mean() > 0.5)
-    return bool(headers.INDIVIDUAL.fullmatch(header))
+    return bool(name_hints.INDIVIDUAL.fullmatch(header))
 
 
 def _values_in_order(cells: pd.Series) -> np.ndarray:
@@ -213,14 +226,16 @@ def _as_features(x: np.ndarray | Thumbnails | Texts, rows: np.ndarray) -> np.nda
 
 def _weights(to_mates: np.ndarray, to_others: np.ndarray) -> np.ndarray:
     """Weigh each feature by how much smaller its squared differences are between mates."""
-    within, between = (np.ma.masked_invalid(squares).mean(0) for squares in (to_mates, to_others))
-    gain = np.ma.filled((between - within) / (within + 0.1), 0)
+    within = np.ma.masked_invalid(to_mates).mean(0)
+    gain = np.ma.masked_invalid(to_others).mean(0) - within
+    weights = np.ma.filled(gain / (within + 0.1), 0) ** 2
     # Two random rows differ by 2. A rounded copy of a feature gains a tiny part of that.
-    return np.where(np.ma.filled(between - within, 0) > 0.1, gain**2, 0)
+    return np.where(np.ma.filled(gain, 0) > 0.1, weights, 0)
 
 
 def _distances(squares: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return each pair's weighted distance, over the features that neither row has blank."""
-    known = ~np.isnan(squares) @ weights
+    known_weight = ~np.isnan(squares) @ weights
     total = np.nan_to_num(squares) @ weights
-    return np.sqrt(np.divide(total, known, out=np.full(len(total), 2.0), where=known > 0))
+    as_strangers = np.full(len(total), 2.0)  # for pairs without a feature in common
+    return np.sqrt(np.divide(total, known_weight, out=as_strangers, where=known_weight > 0))

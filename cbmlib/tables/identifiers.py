@@ -9,13 +9,13 @@ import re
 import numpy as np
 import pandas as pd
 
-from cbmlib.tables import headers
-from cbmlib.tables.headers import words_of
+from cbmlib.tables import name_hints
+from cbmlib.tables.name_hints import words_of
 
 FEW_ROWS = 20  # below this, anything can look like a counter
 FEW_CODES = 10  # fewer different ids, such as a site's, are a category
 MANY_VALUES = 40  # fewer whole numbers that repeat are grades, and no running number
-MOST = 0.8
+MOST = 0.8  # the share of a column that must fit a pattern
 
 FRACTION = r"[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?"
 WHOLE_NUMBER = r"-?[0-9]+(\.0+)?"
@@ -69,29 +69,29 @@ def identifying(cells: pd.Series, labels: pd.Series | None) -> str | None:
     are_numbers = is_whole.sum() >= max(FEW_ROWS, MOST * len(filled))
     if are_numbers and _counts_rows(texts[is_whole], None if labels is None else labels[is_whole]):
         return "a row counter"
-    if len(distinct) > max(len(filled) / 2, FEW_CODES) and _share(distinct, CODE) >= MOST:
+    if len(distinct) > max(len(filled) / 2, FEW_CODES) and _matching_share(distinct, CODE) >= MOST:
         return "ids"
     return None
 
 
 def _is_named_as_id(texts: pd.Series, distinct: pd.Series) -> bool:
-    """Judge by the column's name. The less sure that is, the more values must differ."""
+    """Say whether the column's name is an id's. The less sure that is, the more must differ."""
     header = words_of(texts.name)
-    if len(distinct) <= len(texts) / 10 and _share(distinct, r"\D+") >= MOST:
+    if len(distinct) <= len(texts) / 10 and _matching_share(distinct, r"\D+") >= MOST:
         return False  # a category of words, such as a subject at school
-    if headers.PERSON_ID.fullmatch(header):
+    if name_hints.PERSON_ID.fullmatch(header):
         return True
-    if headers.ID.fullmatch(header):
+    if name_hints.ID.fullmatch(header):
         return len(distinct) >= FEW_CODES
-    return bool(headers.POSSIBLE_ID.fullmatch(header)) and len(distinct) >= 0.95 * len(texts)
+    return bool(name_hints.POSSIBLE_ID.fullmatch(header)) and len(distinct) >= 0.95 * len(texts)
 
 
 def _counts_rows(column: pd.Series, labels: pd.Series | None) -> bool:
     """Say whether whole numbers were dealt out to the rows, and not measured."""
-    if headers.MEASUREMENT.fullmatch(words_of(column.name)):
+    if name_hints.MEASUREMENT.fullmatch(words_of(column.name)):
         return False
     values = column.astype("float64[pyarrow]").to_numpy(float)
-    files = column.index.codes[0]
+    files = column.index.codes[0]  # a number for each row's file
     steps = np.diff(values)[files[1:] == files[:-1]]
     if len(steps) and (steps == 1).mean() >= 0.99:  # it may start again where tables were stacked
         return True
@@ -124,12 +124,12 @@ def holds_names(cells: pd.Series) -> bool:
     """Say whether a column of text holds people's names or e-mail addresses."""
     distinct = pd.Series(cells[cells != ""].unique()[:1000], dtype=object)
     header = words_of(cells.name)
-    are_words = _share(distinct[:20], r".*[^\W\d]{2}.*") >= 0.5
+    are_words = _matching_share(distinct[:20], r".*[^\W\d]{2}.*") >= 0.5
     if len(distinct) < 3 or not are_words:
         return False
-    if headers.NAME.fullmatch(header) or _share(distinct, f"{EMAIL}|{TITLE}") >= 0.5:
+    if name_hints.NAME.fullmatch(header) or _matching_share(distinct, f"{EMAIL}|{TITLE}") >= 0.5:
         return True
-    if headers.THING.fullmatch(header):
+    if name_hints.THING.fullmatch(header):
         return False
     given_names = distinct.map(_given_name).dropna()
     if given_names.nunique() >= 3 and len(given_names) >= len(distinct) / 4:
@@ -140,7 +140,7 @@ def holds_names(cells: pd.Series) -> bool:
     if last_words.value_counts().max() > len(distinct) / 2:  # such as Hospital or Owner
         return False
     are_full_names = distinct.map(_is_full_name).mean() >= MOST
-    if not headers.PERSON.fullmatch(header):
+    if not name_hints.PERSON.fullmatch(header):
         # Places and breeds are written alike, but there are fewer of them, with more rows each.
         return are_full_names and len(distinct) >= np.clip(len(cells) / 10, 30, 50)
     if are_full_names:
@@ -150,6 +150,7 @@ def holds_names(cells: pd.Series) -> bool:
 
 
 def _given_name(text: str) -> str | None:
+    """Return the first common given name in a short text that names no saint's place."""
     words = words_of(text).split()
     if len(words) > 5 or SAINTS.intersection(words):
         return None
@@ -157,12 +158,13 @@ def _given_name(text: str) -> str | None:
 
 
 def _is_full_name(text: str) -> bool:
+    """Say whether a text is two to four capitalised words, beside particles such as van."""
     words = [word for word in re.split(r"[\s,.]+", text) if word and word not in PARTICLES]
     are_capitalised = all(word[0].isupper() for word in words)
     return 2 <= len(words) <= 4 and are_capitalised and not re.search(r"[\d|;&+/]", text)
 
 
-def _share(texts: pd.Series, pattern: str) -> float:
+def _matching_share(texts: pd.Series, pattern: str) -> float:
     """Return the share of the first thousand texts that match the pattern."""
     matches = [bool(re.fullmatch(pattern, text, re.IGNORECASE)) for text in texts.iloc[:1000]]
     return sum(matches) / max(len(matches), 1)

@@ -1,12 +1,14 @@
 """A table's label: one class for each row, from one column or from a tick in one of several."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.cells import (
+    FLAGS,
     UNCERTAIN,
-    WORDS,
     Meanings,
     key_of,
     number_of,
@@ -14,36 +16,28 @@ from cbmlib.tables.cells import (
     read_states,
     words_for_unknown,
 )
+from cbmlib.tables.column_names import Header
 from cbmlib.tables.findings import PUNCTUATION, parts_findings
-from cbmlib.tables.table import Table, require_cells
+from cbmlib.tables.table import TEXT, Table, require_cells
 
-MANY_NUMBERS = 12
+MANY_NUMBERS = 12  # a label with so many different ones may be a measurement
 
 
 def labelled(
     table: Table, name: str, meanings: Meanings, fewest: int = 0
 ) -> tuple[Table, pd.Series]:
-    """Return the rows whose class is known, and their classes."""
-    if not table.header.named(name) and len(several := table.names(name)) > 1:
-        table = table.merging(several, name, _ticked_classes(table, several, meanings))
-        table.notes.append(f"A row's class is the one of {len(several)} columns that it ticks.")
+    """Return the rows whose class is known, and their classes. `name` may match several columns."""
+    if not table.header.named(name) and len(tick_columns := table.names(name)) > 1:
+        table = _with_ticked_class(table, tick_columns, name, meanings)
     labels = _read_labels(table, name, meanings)
-    if not (known := (labels != "").to_numpy()).all():
-        table.notes.append(f"{(~known).sum():,} rows were left out, since their class is unknown.")
-        table, labels = table.rows(np.flatnonzero(known)), labels[known]
+    is_known = (labels != "").to_numpy()
+    if unknown := (~is_known).sum():
+        table.notes.append(f"{unknown:,} rows were left out, since their class is unknown.")
+        table = table.rows(is_known)
+        labels = labels[is_known]
     if len(table) < fewest:
         raise CbmlibError(f"{len(table)} rows are too few to train on. Give {fewest} or more.")
-    _require_classes(name, ordered(labels), len(labels))
-    numbers = [number_of(label) for label in set(labels)]
-    if set(numbers) == {-1, 0, 1}:
-        table.notes.append(f"{name!r} has three classes. If -1 means uncertain, give --uncertain.")
-    if len(numbers) >= MANY_NUMBERS and None not in numbers:
-        table.notes.append(
-            f"The {len(numbers)} numbers under {name!r} were read as classes, in no order. If they "
-            "are a measurement, group them: regression is out of scope."
-        )
-    if len(lone := labels.drop_duplicates(keep=False)):
-        table.notes.append(f"These classes have one row each, and may be slips: {list(lone[:5])}.")
+    _check_classes(name, labels, table.notes)
     return table, labels
 
 
@@ -53,8 +47,8 @@ def _read_labels(table: Table, name: str, meanings: Meanings) -> pd.Series:
     keys = states.map({state: key_of(state) for state in set(states)})
     is_blank = keys.isin(["", *words_for_unknown(set(keys))])
     labels = states.mask(is_blank, "")
-    if set(keys[~is_blank]) <= {*WORDS, UNCERTAIN}:
-        spellings = {WORDS.get(key_of(state)): state for state in set(labels)}
+    if set(keys[~is_blank]) <= {*FLAGS, UNCERTAIN}:  # only among yes and no do `meanings` apply
+        spellings = {FLAGS.get(key_of(state)): state for state in set(labels)}
         classes = {0.0: "0", 1.0: "1"} | spellings | {None: ""}
         for key, meaning in meanings.items():
             labels = labels.mask(keys == key, classes[meaning])
@@ -68,26 +62,34 @@ def _read_labels(table: Table, name: str, meanings: Meanings) -> pd.Series:
     return labels
 
 
-def _ticked_classes(table: Table, names: list[str], meanings: Meanings) -> np.ndarray:
-    """Return the name of the column that each row ticks, or "" if it ticks none."""
+def _with_ticked_class(table: Table, names: list[str], label: str, meanings: Meanings) -> Table:
+    """Replace the columns `names` by one, `label`, which names the column that each row ticks."""
     keys = pd.DataFrame({name: table.text(name).map(key_of).to_numpy() for name in names})
     keys = keys.replace(["-", "\N{EN DASH}", "\N{EM DASH}"], "")
-    marks = {key for key in set(keys.to_numpy().ravel()) if WORDS.get(key) != 0} - {"", UNCERTAIN}
-    if len(marks) > 1:  # a single mark is a tick, whatever it looks like
+    ticks = {key for key in set(keys.to_numpy().ravel()) if FLAGS.get(key) != 0} - {"", UNCERTAIN}
+    if len(ticks) > 1:  # a single mark is a tick, whatever it looks like
         for name in names:
-            is_known = keys[name].isin([*WORDS, "", UNCERTAIN])
-            require_cells(is_known, table.text(name), "a tick, yes, no or blank")
-    ticks = keys.isin(marks).to_numpy()
-    if (ticks.sum(1) > 1).any():
-        line = table.places["line"][ticks.sum(1).argmax()]
+            is_valid = keys[name].isin([*FLAGS, "", UNCERTAIN])
+            require_cells(is_valid, table.text(name), "a tick, yes, no or blank")
+    is_ticked = keys.isin(ticks).to_numpy()
+    tick_counts = is_ticked.sum(1)
+    if tick_counts.max() > 1:
+        line = table.places["line"][tick_counts.argmax()]
         raise _multi_label(f"Line {line} ticks several of the label's columns {names[:5]}")
     if meanings.get("", 0) is not None:
         rule = f"ticked, or else another of {names[:5]}. --blank unknown leaves such rows out"
-        require_cells(ticks.any(1), table.text(names[0]), rule)
-    return np.where(ticks.any(1), np.array(names)[ticks.argmax(1)], "")
+        require_cells(tick_counts, table.text(names[0]), rule)
+
+    table.notes.append(f"A row's class is the one of {len(names)} columns that it ticks.")
+    classes = np.where(tick_counts, np.array(names)[is_ticked.argmax(1)], "")
+    header = Header(["" if name in names else name for name in table.header.names])
+    column = pd.Series(classes, table.cells.index, dtype=TEXT, name=label)
+    return replace(table, header=header).with_columns([column])
 
 
-def _require_classes(name: str, classes: list[str], rows: int) -> None:
+def _check_classes(name: str, labels: pd.Series, notes: list[str]) -> None:
+    """Raise if the labels are no classes to train on, and note what is merely doubtful."""
+    classes = ordered(labels)
     numbers = [number_of(label) for label in classes]
     if len(classes) > 10 and None not in numbers and any(n and n % 1 for n in numbers):
         raise CbmlibError(
@@ -98,11 +100,20 @@ def _require_classes(name: str, classes: list[str], rows: int) -> None:
         raise _multi_label(f"The label {name!r} lists several classes in one cell")
     if len(classes) < 2:
         raise CbmlibError(f"The label {name!r} holds a single class. Give two or more.")
-    if rows < 3 * len(classes):
+    if len(labels) < 3 * len(classes):
         raise CbmlibError(
-            f"{rows:,} rows are too few for the {len(classes):,} classes of {name!r}. Give 3 or "
-            "more rows a class. If it is a measurement, regression is out of scope."
+            f"{len(labels):,} rows are too few for the {len(classes):,} classes of {name!r}. Give "
+            "3 or more rows a class. If it is a measurement, regression is out of scope."
         )
+    if set(numbers) == {-1, 0, 1}:
+        notes.append(f"{name!r} has three classes. If -1 means uncertain, give --uncertain.")
+    if len(numbers) >= MANY_NUMBERS and None not in numbers:
+        notes.append(
+            f"The {len(numbers)} numbers under {name!r} were read as classes, in no order. If they "
+            "are a measurement, group them: regression is out of scope."
+        )
+    if len(lone := labels.drop_duplicates(keep=False)):
+        notes.append(f"These classes have one row each, and may be slips: {list(lone[:5])}.")
 
 
 def _multi_label(cause: str) -> CbmlibError:

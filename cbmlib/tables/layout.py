@@ -10,12 +10,12 @@ import pandas as pd
 from cbmlib.data.base import Raw, Texts
 from cbmlib.data.images import Images
 from cbmlib.errors import CbmlibError
-from cbmlib.tables import Table, read_sources
 from cbmlib.tables.cells import key_of, read_numbers
+from cbmlib.tables.column_names import Header, as_pattern
 from cbmlib.tables.columns import Column
 from cbmlib.tables.paths import find_images
-from cbmlib.tables.sources import Sources
-from cbmlib.tables.table import Header, as_pattern, holds_images, require_cells
+from cbmlib.tables.sources import Sources, read_sources
+from cbmlib.tables.table import Table, holds_images, require_cells
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,18 @@ class Layout:
     features: list[Column]
     image: str | None = None
     text: str | None = None
-    marks: dict[str, str] = field(default_factory=dict)  # as in `Table`
+    marks: dict[str, str] = field(default_factory=dict)  # how 1.234 and 1,234 were read
     encoding: str | None = None  # of files that are not UTF-8, as the user named it
-    names_classes: bool = True  # as in `read_table`
+    names_classes: bool = True  # whether Parquet's classes are read as names, or as numbers
 
     @property
     def concept_names(self) -> list[str]:
+        """The name of each concept, with one for each state of a category."""
         return [part for column in self.concepts for part in column.parts]
 
     @property
     def groups(self) -> dict[str, list[int]]:
-        """A category's states are one group, and each finding of a list is its own."""
+        """The concept groups. A category's states are one, and each finding is its own."""
         groups: dict[str, list[int]] = {}
         parts = [(column, part) for column in self.concepts for part in column.parts]
         for position, (column, part) in enumerate(parts):
@@ -46,12 +47,13 @@ class Layout:
 
     @property
     def numbers(self) -> list[Column]:
+        """The features that are numbers. They come first in `x`."""
         return [column for column in self.features if not column.states]
 
     def new_rows(self, sources: Sources, **options: Any) -> Table:
         """Read a table of inputs, or a folder of images, with the `options` of `read_sources`."""
-        features = [as_pattern([column.name]) for column in self.features]
-        wanted = features or [self.image or self.text or ""]
+        names = [column.name for column in self.features] or [self.image or self.text]
+        wanted = [as_pattern([name]) for name in names]
         options["encoding"] = options.get("encoding") or self.encoding
         return read_sources(
             sources, wanted, **options, images=self.image, names_classes=self.names_classes
@@ -60,48 +62,52 @@ class Layout:
     def inputs(self, table: Table, image_root: str | Path | None = None) -> np.ndarray | Raw:
         """Return the images, the texts, or else the numbers and then the categories."""
         if self.image is not None:
-            if holds_images(cells := table[self.image]):
+            cells = table[self.image]
+            if holds_images(cells):
                 require_cells(cells.notna(), cells, "an image")
                 return Images(cells.to_numpy())
             root = None if image_root is None else Path(image_root).expanduser()
             return Images(find_images(table.text(self.image), root))
         if self.text is not None:
-            if blanks := int((table.text(self.text) == "").sum()):
+            texts = table.text(self.text)
+            if blanks := (texts == "").sum():
                 table.notes.append(f"{blanks:,} rows have no text under {self.text!r}.")
-            return Texts(table.text(self.text))
-        return self.filled(self.features_with_blanks(table), table.notes)
+            return Texts(texts)
+        return self.filled(self.raw_features(table), table.notes)
 
-    def features_with_blanks(self, table: Table) -> np.ndarray:
+    def raw_features(self, table: Table) -> np.ndarray:
+        """Return the numbers as they are written, with NaN for a blank, and then the categories."""
         table.marks.update(self.marks)
         numbers = read_numbers(table, [column.name for column in self.numbers], blanks=True)
-        numbers -= [column.offset for column in self.numbers]
         if (np.abs(numbers) > np.finfo(np.float32).max).any():
             raise CbmlibError(f"{table.path} has features beyond 3e38. Rescale them.")
         categories = [column.read_feature(table) for column in self.features if column.states]
         return np.hstack([numbers, *categories])
 
     def fitted(self, x: np.ndarray) -> "Layout":
-        """Add the offsets and fills that suit the training rows `x`, which have none yet."""
+        """Return the layout with the offsets and fills that suit the raw training features `x`."""
         columns = {column.name: column for column in self.features}
         for column, values in zip(self.numbers, x.T, strict=False):
-            if (known := values[~np.isnan(values)]).size:
+            known = values[~np.isnan(values)]
+            if known.size:
                 offset = float(known[0]) if abs(known[0]) > 100 * np.ptp(known) else 0.0
                 fill = float(np.median(known)) - offset
                 columns[column.name] = replace(column, offset=offset, fill=fill)
         return replace(self, features=list(columns.values()))
 
     def filled(self, x: np.ndarray, notes: list[str]) -> np.ndarray:
-        counts = {}
+        """Subtract the offsets from the raw features `x` and fill their blanks, in place."""
+        blanks = []
         for column, values in zip(self.numbers, x.T, strict=False):
-            if (blank := np.isnan(values)).any():
-                values[blank], counts[column.name] = column.fill, int(blank.sum())
-        if counts:
-            listed = ", ".join(
-                f"{count:,} under {name!r}" for name, count in [*counts.items()][:10]
-            )
+            values -= column.offset
+            is_blank = np.isnan(values)
+            if is_blank.any():
+                values[is_blank] = column.fill
+                blanks.append(f"{is_blank.sum():,} under {column.name!r}")
+        if blanks:
             notes.append(
                 f"Blank features were filled with their column's middle value in the training "
-                f"rows: {listed}{', ...' if len(counts) > 10 else ''}."
+                f"rows: {', '.join(blanks[:10])}{', ...' if len(blanks) > 10 else ''}."
             )
         return x
 
@@ -122,6 +128,7 @@ class Layout:
         return chosen.to_numpy()
 
     def _assigned(self, assignment: str) -> tuple[Column, list[float]]:
+        """Return the concept column or the finding that NAME=VALUE names, and its parts' values."""
         lists = [column for column in self.concepts if column.separator]
         findings = [Column(finding, []) for column in lists for finding in column.parts]
         columns = [*self.concepts, *findings]
@@ -131,7 +138,9 @@ class Layout:
                 f"Cannot set {assignment!r}. "
                 f"Give NAME=VALUE with one of the concepts {header.names}."
             )
-        column, values = columns[match[0]], columns[match[0]].encoded(match[1])
-        if not key_of(match[1]) or values is None:
+        position, cell = match
+        column = columns[position]
+        values = column.encoded(cell)
+        if not key_of(cell) or values is None:
             raise CbmlibError(f"Cannot set {assignment!r}. The value must be {column.choices}.")
         return column, values

@@ -1,7 +1,7 @@
 """Columns that have types of their own, as in Parquet, JSON and data frames, as plain cells."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,40 +11,44 @@ import pyarrow as pa
 from pyarrow import compute, parquet
 
 from cbmlib.tables.files import require_within
-from cbmlib.tables.table import NO_PLAIN_VALUE, TEXT, Header
+from cbmlib.tables.table import NO_PLAIN_VALUE, TEXT, Table
 
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
-def from_parquet(path: Path, names_classes: bool) -> tuple[Header, pd.DataFrame]:
+def from_parquet(path: Path, names_classes: bool) -> Table:
+    """Read a Parquet file, once its metadata has shown that it is within the limits."""
     with parquet.ParquetFile(path) as file:
-        about = file.metadata
-        groups = [about.row_group(index) for index in range(about.num_row_groups)]
-        values = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
-        width = values // max(about.num_rows, 1)
-        require_within(path, about.num_rows, width, sum(g.total_byte_size for g in groups))
+        rows = file.metadata.num_rows
+        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+        width = sum(chunk.num_values for chunk in chunks) // max(rows, 1)  # with lists spread out
+        require_within(path, rows, width, size=sum(group.total_byte_size for group in groups))
         stored = file.read()
-    return from_arrow_table(stored, names_classes)
+    return from_arrow(path, stored if names_classes else stored.replace_schema_metadata())
 
 
-def from_arrow_table(source: Any, names_classes: bool) -> tuple[Header, pd.DataFrame]:
-    """Convert anything that offers an Arrow stream, such as a frame of Polars.
+def from_arrow(path: Path, source: Any) -> Table:
+    """Read anything that offers an Arrow stream, such as a frame of Polars.
 
     Hugging Face's datasets store a class as a number, and its name in the table's metadata.
     """
     table = pa.table(source)
     metadata = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-    features = metadata.get("info", {}).get("features", {}) if names_classes else {}
+    features = metadata.get("info", {}).get("features", {})
     columns = []
     for name, column in zip(table.column_names, table.columns, strict=True):
         if "ClassLabel" in str(features.get(name)):
-            column = _as_arrow([_class_names(cell, features[name]) for cell in column.to_pylist()])
+            column = [_class_names(cell, features[name]) for cell in column.to_pylist()]
         columns.append((name, column))
-    return _from_arrow(columns, range(1, len(table) + 1))
+    return from_columns(path, columns, range(1, len(table) + 1))
 
 
 def _class_names(cell: Any, feature: Any) -> Any:
-    """Return the cell with a name for each class number in it. A hidden class, -1, is a blank."""
+    """Return the cell with a name for each class number in it. A hidden class, -1, is a blank.
+
+    `feature` is Hugging Face's description of the column, which is nested as the cell is.
+    """
     if isinstance(feature, list):
         feature = feature[0]
     if feature.get("_type") in ("Sequence", "List", "LargeList"):
@@ -58,62 +62,67 @@ def _class_names(cell: Any, feature: Any) -> Any:
     return cell
 
 
-def from_values(
-    columns: list[tuple[str, Any]], lines: Sequence[int]
-) -> tuple[Header, pd.DataFrame]:
-    return _from_arrow([(name, _as_arrow(values)) for name, values in columns], lines)
+def from_columns(path: Path, columns: Iterable[tuple[Any, Any]], lines: Sequence[int]) -> Table:
+    """Make a table of pairs of a name and its values. Rows without any value are left out."""
+    parts = []
+    for name, values in columns:
+        parts += _plain_columns(str(name).strip(), _as_arrow(values))
+    cells = pd.DataFrame(dict(enumerate(parts)), index=range(len(lines))).set_axis(lines)
+    is_filled = np.zeros(len(lines), bool)
+    for part in parts:
+        is_filled |= np.asarray(part.notna() & (part != ""), bool)
+    return Table.of(path, [part.name for part in parts], cells[is_filled])
 
 
 def _as_arrow(values: Any) -> pa.Array:
+    """Return the values as an Arrow array, which holds text if they are of no one type."""
+    if isinstance(values, pa.ChunkedArray):
+        return values
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # of mixed types, or such as paths
         return pa.array(["" if pd.isna(value) is True else str(value) for value in values])
 
 
-def _from_arrow(
-    columns: list[tuple[str, pa.Array]], lines: Sequence[int]
-) -> tuple[Header, pd.DataFrame]:
-    parts = [part for name, column in columns for part in _plain_columns(name.strip(), column)]
-    cells = pd.DataFrame(dict(enumerate(part for _, part in parts))).set_axis(lines)
-    empty = np.all([cells[i].isna() | (cells[i] == "") for i in cells], axis=0)
-    return Header([name for name, _ in parts]), cells[~empty] if parts else cells[:0]
-
-
-def _is_vectors(lists: pa.Array) -> bool:
+def _holds_vectors(lists: pa.Array) -> bool:
+    """Say whether the lists are all equally long, and hold no text."""
     lengths = compute.unique(compute.list_value_length(lists).drop_null()).to_pylist()
     return "string" not in str(lists.type.value_type) and len(lengths) == 1 and lengths[0] > 0
 
 
-def _plain_columns(name: str, column: pa.Array) -> Iterator[tuple[str, pd.Series]]:
-    """Floats and bytes stay as they are. Equally long lists of numbers become NAME_0 and so on.
+def _plain_columns(name: str, column: pa.Array) -> Iterator[pd.Series]:
+    """Yield the column as named columns of floats, bytes or text.
 
-    Other lists become findings, such as Edema|Mass.
+    A record's fields become NAME.FIELD, and equally long lists of numbers NAME_0, NAME_1 and so
+    on. Other lists become findings, such as Edema|Mass.
     """
     kind = column.type
     if pa.types.is_struct(kind):
         fields = {field.name: compute.struct_field(column, field.name) for field in kind}
         if fields.keys() == {"bytes", "path"}:  # an image of Hugging Face's datasets
-            inside = fields["bytes"].null_count < len(column)
-            yield from _plain_columns(name, fields["bytes" if inside else "path"])
-            return
-        for field_name, part in fields.items():
-            yield from _plain_columns(f"{name}.{field_name}", part)
-    elif isinstance(kind, LISTS) and _is_vectors(column):
-        flat, known = compute.list_flatten(column), np.asarray(column.is_valid())
-        width = len(flat) // known.sum()
+            has_bytes = fields["bytes"].null_count < len(column)
+            yield from _plain_columns(name, fields["bytes" if has_bytes else "path"])
+        else:
+            for field_name, values in fields.items():
+                yield from _plain_columns(f"{name}.{field_name}", values)
+    elif isinstance(kind, LISTS) and _holds_vectors(column):
+        items = compute.list_flatten(column)
+        is_known = np.asarray(column.is_valid())
+        width = len(items) // is_known.sum()
+        starts = (is_known.cumsum() - 1) * width
         for index in range(width):
-            places = pa.array((known.cumsum() - 1) * width + index, mask=~known)
-            yield from _plain_columns(f"{name}_{index}", flat.take(places))
+            places = pa.array(starts + index, mask=~is_known)
+            yield from _plain_columns(f"{name}_{index}", items.take(places))
     elif isinstance(kind, LISTS) and not pa.types.is_nested(kind.value_type):
         lists = column.to_pylist()
         texts = [None if cell is None else "|".join(map(str, cell)) or "none" for cell in lists]
         yield from _plain_columns(name, pa.array(texts, pa.string()))
     elif pa.types.is_nested(kind):
-        yield name, pd.Series([NO_PLAIN_VALUE] * len(column), dtype=TEXT)
+        yield pd.Series([NO_PLAIN_VALUE] * len(column), name=name, dtype=TEXT)
     elif pa.types.is_floating(kind):
-        yield name, pd.Series(np.asarray(column))
+        yield pd.Series(np.asarray(column), name=name)
     elif "binary" in str(kind):
-        yield name, pd.Series(column.to_pylist(), dtype=object)
+        yield pd.Series(column.to_pylist(), name=name, dtype=object)
     else:
-        yield name, column.to_pandas(integer_object_nulls=True).astype(TEXT).fillna("").str.strip()
+        texts = column.to_pandas(integer_object_nulls=True).astype(TEXT)
+        yield texts.fillna("").str.strip().rename(name)

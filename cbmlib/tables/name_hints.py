@@ -1,4 +1,4 @@
-"""What a column's name says that it holds, where its cells alone cannot tell.
+"""What the name of a column or a file says that it holds, where its cells alone cannot tell.
 
 Each pattern is matched against the whole name, as `words_of` writes it.
 """
@@ -52,6 +52,18 @@ THING = re.compile(
     r"job|medication|model|occupation|product|species|team|treatment|type|variety)( name)?"
 )
 SETTING = re.compile(rf"(.* )?({_PLACES}|age|date|day|week|month|year)( (id|code|name))?")
+
+# The words for each split.
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def splits_named_in(name: str) -> set[str]:
+    """Return the splits that a name such as TrainSet2.csv or is_valid mentions."""
+    return {SPLITS[word] for word in re.findall("[a-z]+", words_of(name)) if word in SPLITS}
 
 
 def words_of(text: object) -> str:
