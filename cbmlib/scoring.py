@@ -13,8 +13,10 @@ from cbmlib.measures import Sample
 from cbmlib.measures.estimators import surprise_by_row
 from cbmlib.models import ConceptModel, decompose, predict, without_residual
 from cbmlib.models.inference import decided
+from cbmlib.models.inputs import Interventions, by_name
 
 NEIGHBOURS = 15  # whose labels stand in for a lookup of soft concepts
+LOOKUPS_AT_ONCE = 256  # rows, which bounds the memory for their distances
 
 # Some of these names are part of the `claim` texts of claims.csv, which are keys.
 METRIC_NAMES = {
@@ -46,18 +48,23 @@ METRIC_NAMES = {
 
 
 def trivial_metric(metric: str) -> str:
-    """The baselines take no interventions, so their task accuracy stands beside intervened ones."""
+    """Return the metric of a trivial baseline that stands beside a model's `metric`.
+
+    The baselines take no interventions, so their task accuracy stands beside intervened ones.
+    """
     if metric.endswith(("intervention_auc", "_groups_accuracy", "residual_off_accuracy")):
         return "task_accuracy"
-    return (
-        metric.removeprefix("residual_off_").removeprefix("anchored_").replace("intervened", "task")
-    )
+    metric = metric.removeprefix("residual_off_").removeprefix("anchored_")
+    return metric.replace("intervened", "task")
 
 
 def accuracies(
     model: ConceptModel, data: ConceptData, name: str, with_concepts: bool
 ) -> dict[str, Sample]:
-    """The task's scores on the split `name`; `with_concepts` adds theirs and the intervened."""
+    """Return the task's scores on the split `name`.
+
+    `with_concepts` adds the concepts' scores, and the accuracy after intervening on all of them.
+    """
     split = data[name]
     prediction = predict(model, split.x)
     if not np.isfinite(prediction.logits).all():  # argmax would still name a class
@@ -84,39 +91,45 @@ def accuracies(
 def accuracy_by_concept(
     model: ConceptModel, data: ConceptData, name: str
 ) -> dict[str, dict[str, Sample]]:
-    """The `accuracy` and the `majority` rate of each category, and of each other concept."""
-    split, categories = data[name], data.categories
-    truth, seen = (
-        decided(values, list(categories.values()))
-        for values in (split.states, predict(model, split.x).concept_probabilities)
-    )
-    found = {}
-    for concept, columns in data.variables.items():
-        if (known := ~np.isnan(split.c[:, columns]).any(1)).any():
-            own = truth[known][:, columns]
-            states, counts = np.unique(own, axis=0, return_counts=True)
-            guesses = {"accuracy": seen[known][:, columns], "majority": states[counts.argmax()]}
-            groups = None if split.groups is None else split.groups[known]
-            found[concept] = {
-                k: Sample((own == guess).all(1), groups) for k, guess in guesses.items()
-            }
-    return found
+    """Return the `accuracy` and the `majority` rate of each category, and of each other concept."""
+    split = data[name]
+    categories = list(data.categories.values())
+    all_true = decided(split.states, categories)
+    all_predicted = decided(predict(model, split.x).concept_probabilities, categories)
+    scores = {}
+    for variable, columns in data.variables.items():
+        is_known = ~np.isnan(split.c[:, columns]).any(1)
+        if not is_known.any():
+            continue
+        true = all_true[is_known][:, columns]
+        predicted = all_predicted[is_known][:, columns]
+        states, counts = np.unique(true, axis=0, return_counts=True)
+        groups = None if split.groups is None else split.groups[is_known]
+        scores[variable] = {
+            "accuracy": Sample((true == predicted).all(1), groups),
+            "majority": Sample((true == states[counts.argmax()]).all(1), groups),
+        }
+    return scores
 
 
 def residual_use(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sample]:
-    """The residual's share of the logits on the split `name`, and the accuracy without it."""
-    split, alone = data[name], without_residual(model)
+    """Return the residual's share of the lead on the split `name`, and the accuracy without it."""
+    split = data[name]
     by_row = {
         "residual_share": decompose(model, split.x).residual_share,
-        "residual_off_accuracy": predict(alone, split.x).labels == split.y,
+        "residual_off_accuracy": predict(without_residual(model), split.x).labels == split.y,
     }
     return by_group(by_row, split)
 
 
 def trivial_accuracies(train: Split, split: Split) -> dict[str, dict[str, Sample]]:
-    """The majority is the scored split's own, so no constant answer does better."""
+    """Return the scores on `split` of each baseline that needs no model, by baseline and metric.
+
+    The majority is the scored split's own, so no constant answer does better.
+    """
     majority = np.full(len(split), np.bincount(split.y).argmax())
     from_concepts = predict_from_concepts(train.states, train.y, split.states)
+    rounded_states = (2 * split.states).round() / 2  # off, blank or on
     by_row = {
         "majority": {
             "task_accuracy": majority == split.y,
@@ -131,19 +144,19 @@ def trivial_accuracies(train: Split, split: Split) -> dict[str, dict[str, Sample
         "concepts-only": {
             "task_accuracy": from_concepts == split.y,
             "balanced_accuracy": balanced_accuracy_by_row(split.y, from_concepts),
-            "label_entropy": surprise_by_row(split.y, (2 * split.states).round() / 2),  # H(y | c)
+            "label_entropy": surprise_by_row(split.y, rounded_states),  # H(y | c)
         },
     }
-    return {model: by_group(scores, split) for model, scores in by_row.items()}
+    return {baseline: by_group(scores, split) for baseline, scores in by_row.items()}
 
 
-def true_concepts(model: ConceptModel, split: Split) -> dict[str, np.ndarray]:
-    """The intervention on every concept, as `predict` takes it."""
-    return dict(zip(model.spec.concept_names, split.c.T, strict=True))
+def true_concepts(model: ConceptModel, split: Split) -> Interventions:
+    """Return the intervention on every concept, as `predict` takes it."""
+    return by_name(model.spec, split.c)
 
 
 def by_group(by_row: dict[str, np.ndarray], split: Split) -> dict[str, Sample]:
-    """Samples that resample a patient's rows together. An undefined score (NaN) is left out."""
+    """Return each score as a `Sample` with the split's groups. One that is NaN is left out."""
     return {
         metric: Sample(values, split.groups)
         for metric, values in by_row.items()
@@ -152,69 +165,81 @@ def by_group(by_row: dict[str, np.ndarray], split: Split) -> dict[str, Sample]:
 
 
 def predict_from_concepts(known_c: np.ndarray, known_y: np.ndarray, c: np.ndarray) -> np.ndarray:
-    """The commonest known label of each row's concept vector, or of the nearest known vector."""
-    if (2 * known_c % 1).any():  # soft scores seldom repeat, and one neighbour would be noise
+    """Return the commonest known label of each row's concepts, or of the nearest known ones."""
+    if not np.isin(known_c, (0, 0.5, 1)).all():
+        # Soft scores seldom repeat, and the label of one neighbour would be noise.
         from sklearn.neighbors import KNeighborsClassifier  # slow to import
 
         count = min(NEIGHBOURS, 1 + len(known_y) // (4 * len(set(known_y))))
         return KNeighborsClassifier(count).fit(known_c, known_y).predict(c)
-    patterns, pattern = np.unique(known_c, axis=0, return_inverse=True)
+    patterns, pattern_of = np.unique(known_c, axis=0, return_inverse=True)
     votes = np.zeros((len(patterns), known_y.max() + 1), int)
-    np.add.at(votes, (pattern.ravel(), known_y), 1)
-    lengths = np.square(patterns).sum(1)
-    nearest = [  # by squared distance, less a term per row
-        (lengths - 2 * c[start : start + 256] @ patterns.T).argmin(1)
-        for start in range(0, len(c), 256)
+    np.add.at(votes, (pattern_of.ravel(), known_y), 1)
+    squared_lengths = np.square(patterns).sum(1)
+    nearest = [  # by the squared distance, less the row's own squared length
+        (squared_lengths - 2 * c[start : start + LOOKUPS_AT_ONCE] @ patterns.T).argmin(1)
+        for start in range(0, len(c), LOOKUPS_AT_ONCE)
     ]
     return votes.argmax(1)[np.concatenate(nearest)]
 
 
 def auc_by_row(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """The mean ROC AUC over the columns of `truth` (rows, k) that hold both values, or NaN.
+    """Return the mean ROC AUC over the columns of `truth` (rows, k) that hold both values, or NaN.
 
     A cell where `truth` is NaN is left out.
     """
-    columns = []
+    aucs = []
     for column, score in zip(truth.T, scores.T, strict=True):
         if (column == 0).any() and (column == 1).any():
-            known, values = ~np.isnan(column), np.full(len(column), np.nan)
-            values[known] = _binary_auc_by_row(column[known] == 1, score[known])
-            columns.append(_known_mean_by_row(values[:, None]))
-    return np.mean(columns, axis=0) if columns else np.full(len(truth), np.nan)
+            is_known = ~np.isnan(column)
+            values = np.full(len(column), np.nan)
+            values[is_known] = _binary_auc_by_row(column[is_known] == 1, score[is_known])
+            aucs.append(_known_mean_by_row(values[:, None]))
+    return np.mean(aucs, axis=0) if aucs else np.full(len(truth), np.nan)
 
 
 def concept_accuracy_by_row(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """The share of the cells of `truth` (rows, k) that are predicted, but for those with NaN."""
+    """Return the share of the cells of `truth` (rows, k) that are predicted, but for the blanks."""
     return _known_mean_by_row(np.where(np.isnan(truth), np.nan, _yes_or_no(truth) == predicted))
 
 
+def balanced_accuracy_by_row(labels: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """Return the mean recall over the classes that occur in `labels`."""
+    is_right = labels == predicted
+    _, class_of, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    recalls = np.bincount(class_of, weights=is_right) / sizes
+    influence = (is_right - recalls[class_of]) * len(labels) / (sizes[class_of] * len(sizes))
+    return recalls.mean() + influence
+
+
 def _yes_or_no(concepts: np.ndarray) -> np.ndarray:
-    """A soft score counts as yes from 0.5 on. A blank stays NaN."""
+    """Return 1 for a score of 0.5 or more, and 0 for a lower one. A blank stays NaN."""
     return np.floor(concepts + 0.5)
 
 
 def _known_mean_by_row(cells: np.ndarray) -> np.ndarray:
-    known = ~np.isnan(cells)
-    if known.all() or not known.any():
+    """Return the mean of the cells (rows, k) that are not NaN, plus each row's influence on it."""
+    is_known = ~np.isnan(cells)
+    if is_known.all() or not is_known.any():
         return cells.mean(1)
     mean = np.nanmean(cells)
-    return mean + np.nansum(cells - mean, 1) / known.sum(1).mean()
+    return mean + np.nansum(cells - mean, 1) / is_known.sum(1).mean()
 
 
-def _binary_auc_by_row(positive: np.ndarray, score: np.ndarray) -> np.ndarray:
-    order, values = np.argsort(score), np.empty(len(score))
-    sides = order[positive[order]], order[~positive[order]]  # each by rising score
-    for own, other, sign in ((*sides, 1), (*sides[::-1], -1)):
-        ours, theirs = score[own], score[other]
-        beaten = (theirs.searchsorted(ours) + theirs.searchsorted(ours, "right")) / 2  # ties halved
-        wins = 0.5 + sign * (beaten / len(other) - 0.5)  # of the positive, in this row's pairs
-        values[own] = wins.mean() + (wins - wins.mean()) * len(score) / len(own)
+def _binary_auc_by_row(is_positive: np.ndarray, score: np.ndarray) -> np.ndarray:
+    """Return the ROC AUC plus each row's influence on it, as in DeLong's method.
+
+    The AUC is the share of the pairs of a positive and a negative row in which the positive scores
+    higher. A tie counts as half.
+    """
+    order = np.argsort(score)
+    positives = order[is_positive[order]]  # row numbers, by rising score
+    negatives = order[~is_positive[order]]
+    values = np.empty(len(score))
+    for rows, rivals, sign in ((positives, negatives, 1), (negatives, positives, -1)):
+        below = score[rivals].searchsorted(score[rows])
+        below_or_tied = score[rivals].searchsorted(score[rows], "right")
+        share_beaten = (below + below_or_tied) / 2 / len(rivals)
+        row_aucs = 0.5 + sign * (share_beaten - 0.5)  # over each row's own pairs
+        values[rows] = row_aucs.mean() + (row_aucs - row_aucs.mean()) * len(score) / len(rows)
     return np.where(np.isnan(score).any(), np.nan, values)
-
-
-def balanced_accuracy_by_row(labels: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """The mean recall over the classes that occur in `labels`."""
-    right = labels == predicted
-    _, group, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    means = np.bincount(group, weights=right) / sizes
-    return means.mean() + (right - means[group]) * len(right) / (sizes[group] * len(sizes))

@@ -35,11 +35,11 @@ def hard(blurred):
     return train("independent-cbm", blurred, SETTINGS.changed(epochs=100), device="cpu")
 
 
-def right_with(model, data, corrected):
-    """`corrected` is (rows, groups), or one such row for all."""
-    test, corrected = data["test"], np.atleast_2d(corrected)
+def right_with(model, data, is_set):
+    """`is_set` is (rows, groups), or one such row for all."""
+    test, is_set = data["test"], np.atleast_2d(is_set)
     interventions = {
-        data.concept_names[column]: np.where(corrected[:, index], test.c[:, column], np.nan)
+        data.concept_names[column]: np.where(is_set[:, index], test.c[:, column], np.nan)
         for index, group in enumerate(data.concept_groups.values())
         for column in group
     }
@@ -94,10 +94,10 @@ def test_the_uncertain_order_matches_a_naive_loop(hard, blurred):
     doubt = np.column_stack(
         [(1 / abs(p[:, g] - 0.5)).max(1) for g in blurred.concept_groups.values()]
     )
-    corrected = np.zeros_like(doubt, bool)
+    is_set = np.zeros_like(doubt, bool)
     for point in intervention_curve(hard, blurred, Expert(order="uncertain")).points:
-        assert np.array_equal(point.values[0], right_with(hard, blurred, corrected))
-        corrected[np.arange(len(p)), np.where(corrected, -1, doubt).argmax(1)] = True
+        assert np.array_equal(point.values[0], right_with(hard, blurred, is_set))
+        is_set[np.arange(len(p)), np.where(is_set, -1, doubt).argmax(1)] = True
 
 
 @pytest.mark.parametrize("rate", [0, 0.1, 0.5, 1])
@@ -123,7 +123,7 @@ def test_models_share_their_orders_and_need_one_pass_of_the_encoder(hard, blurre
     assert all((mask[:, 0] == mask[:, 2]).all() for mask in masks)
 
 
-def test_a_concept_in_no_group_is_corrected_on_its_own(hard, blurred):
+def test_a_concept_in_no_group_is_set_on_its_own(hard, blurred):
     partly = replace(blurred, concept_groups={"pair": [0, 2]})
     assert intervention_curve(hard, partly).area.mean == intervention_curve(hard, blurred).area.mean
     assert keep_groups(partly, 2).concept_names == keep_groups(blurred, 2).concept_names

@@ -42,8 +42,13 @@ def test_a_modules_curve_is_the_one_worked_out_by_hand(easy):
 
 def test_our_model_behind_a_function_has_the_same_curve(easy):
     model, expert = train("cem", easy, Settings(max_steps=5)), Expert(error_rate=0.2)
-    ours, wrapped = (intervention_curve(own, easy, expert) for own in (model, model.forward))
+    ours, wrapped = (intervention_curve(form, easy, expert) for form in (model, model.forward))
     assert np.array_equal(ours.area.values, wrapped.area.values)
+
+
+def test_your_own_model_cannot_say_which_concepts_are_uncertain(easy):
+    with pytest.raises(CbmlibError, match="Take the order 'random'"):
+        intervention_curve(Obedient(), easy, Expert(order="uncertain"))
 
 
 def test_images_and_tensors_reach_the_model_and_one_logit_serves_two_classes(easy):
@@ -120,13 +125,13 @@ def flipped(rows):
 )
 def test_probabilities_are_read_as_their_logits_are(ending, counting):
     rows = counting["test"]
-    chances = chances_read(lambda *given: ending(count_logits(*given)), rows, 3)
+    chances = chances_read(lambda *arguments: ending(count_logits(*arguments)), rows, 3)
     assert chances == pytest.approx(count_logits(*flipped(rows)).softmax(1).numpy(), abs=0.005)
 
 
 def test_a_sigmoid_for_each_class_is_read_as_shares(counting):
-    def model(*given):
-        return (count_logits(*given) + 2).sigmoid()
+    def model(*arguments):
+        return (count_logits(*arguments) + 2).sigmoid()
 
     scores = model(*flipped(counting["test"])).numpy()
     expected = scores / scores.sum(1, keepdims=True)
@@ -142,8 +147,8 @@ def test_one_output_from_0_to_1_is_a_logit_if_a_linear_layer_gives_it(
     head, split = nn.Linear(2, 1).requires_grad_(not frozen), counting["test"][:rows]
     head.load_state_dict({"weight": torch.tensor([[0.3, 0.5]]), "bias": torch.tensor([0.1])})
 
-    def model(*given):
-        logit = head(seen_concepts(*given)).squeeze(1)
+    def model(*arguments):
+        logit = head(seen_concepts(*arguments)).squeeze(1)
         return logit.sigmoid() if ends_in_sigmoid else logit
 
     expected = 1 / (1 + np.exp(-((1 - split.c) @ [0.3, 0.5] + 0.1)))
@@ -188,8 +193,8 @@ def test_l_int_and_its_gradient_are_the_same_for_probabilities(outputs, counting
 
 @pytest.mark.slow
 def test_a_model_that_ends_in_a_softmax_follows_its_concepts(counting):
-    def model(*given):
-        return count_logits(*given).softmax(1)
+    def model(*arguments):
+        return count_logits(*arguments).softmax(1)
 
     report = cbmlib.audit_model(model, counting, representation=torch.sigmoid, by_concept=False)
     assert report.follows_concepts == "yes"
@@ -229,9 +234,9 @@ def test_the_penalty_is_eq_22_with_its_gradient():
     x, z = torch.randn(40, 2, 3).double(), torch.randn(40, 4, 2).double().requires_grad_()
     source = gram(x.flatten(1), 0.5)
     expected = sum(cs_qmi(gram(z[:, i], 0.5), source) for i in range(4)) / 4
-    found = cs_qmi_penalty(z, x)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(own, z) for own in (found, expected)))
+    penalty = cs_qmi_penalty(z, x)
+    torch.testing.assert_close(penalty, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(value, z) for value in (penalty, expected)))
     torch.testing.assert_close(cs_qmi_penalty(z[:, 0], x), cs_qmi(gram(z[:, 0], 0.5), source))
 
 
@@ -265,10 +270,10 @@ def test_a_pytorch_concepts_model_trains_with_l_int_and_is_audited(easy):
         optimiser.step()
 
     aligned = {name: column for column, name in enumerate(names)}
-    found = cbmlib.audit_model(model, easy, representation=predicted, aligned=aligned)
-    assert found.curve[0].estimate < 0.8 and found.curve[-1].estimate == 1
+    report = cbmlib.audit_model(model, easy, representation=predicted, aligned=aligned)
+    assert report.curve[0].estimate < 0.8 and report.curve[-1].estimate == 1
     test = easy["test"]
-    assert found.leakage == cbmlib.audit(test.c, test.y, predicted(torch.tensor(test.x))).leakage
-    assert found.follows_concepts == "yes" and found.sufficiency
+    assert report.leakage == cbmlib.audit(test.c, test.y, predicted(torch.tensor(test.x))).leakage
+    assert report.follows_concepts == "yes" and report.sufficiency
     with pytest.raises(CbmlibError, match="representation="):
         cbmlib.audit_model(model, easy)

@@ -50,11 +50,11 @@ def naming(number):
     ids=["following", "ignoring", "half", "contrary"],
 )
 def test_the_scores_of_constructed_models(count, accuracy, effect, signed, counts):
-    found = what_if_scores(
+    scores = what_if_scores(
         lambda x, c, mask: naming(count(x, c)), counts, answer="own", reads_concepts=False
     )
-    assert [own.mean for own in found.values()] == pytest.approx([accuracy, effect, signed])
-    assert all(len(set(own.groups)) == 60 for own in found.values())
+    assert [score.mean for score in scores.values()] == pytest.approx([accuracy, effect, signed])
+    assert all(len(set(score.groups)) == 60 for score in scores.values())
 
 
 def test_pairs_are_those_of_a_naive_search():
@@ -70,8 +70,8 @@ def test_pairs_are_those_of_a_naive_search():
         and (changed := said[i] != said[j]).sum() == 1
         and min(*said[i, changed], *said[j, changed]) >= 0
     ]
-    found = pairs_of(replace(data, splits=data.splits | {"test": rows}))
-    assert expected and list(zip(*found, strict=True)) == expected
+    pairs = pairs_of(replace(data, splits=data.splits | {"test": rows}))
+    assert expected and list(zip(*pairs, strict=True)) == expected
 
 
 QUESTIONS = [{"a": 1}, {"a": 0}, {"b": 1}, {"size": "large"}, {"a": 1, "c": 0}]
@@ -227,9 +227,28 @@ def test_chain_cbm_and_an_anchored_model_follow_edits_that_a_hybrid_ignores(trai
     anchored = what_if_scores(trained["hybrid-cbm"], data)
     assert hybrid["what_if_effect"].mean < 0.3
     assert (hybrid.answer, anchored.answer) == ("own", "anchored") and "own" in repr(hybrid)
-    for found in (chain, anchored):
-        assert found["what_if_effect"].mean == pytest.approx(1, abs=0.3)
-        assert (found["what_if_accuracy"] - hybrid["what_if_accuracy"]).interval[0] > 0.1
+    for scores in (chain, anchored):
+        assert scores["what_if_effect"].mean == pytest.approx(1, abs=0.3)
+        assert (scores["what_if_accuracy"] - hybrid["what_if_accuracy"]).interval[0] > 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("answer", ["anchored", "own"])
+def test_our_model_behind_a_function_gets_the_same_scores(answer, trained):
+    data, model = reviews(), trained["hybrid-cbm"]
+    ours = what_if_scores(model, data, answer=answer)
+    wrapped = what_if_scores(model.forward, data, answer=answer)
+    for metric, score in ours.items():
+        assert wrapped[metric].mean == pytest.approx(score.mean, abs=0.002)
+
+
+@pytest.mark.slow
+def test_a_category_that_is_partly_set_is_completed_for_your_own_model_too(trained):
+    data, model = reviews(), trained["hybrid-cbm"]
+    rows, anchor = data["test"][:40], fit_anchor(data)
+    known = dict(zip(data.concept_names, rows.c.T, strict=True))
+    by_state = what_if(model.forward, rows.x, {"food=bad": 1}, known=known, anchor=anchor)
+    assert np.allclose(by_state, what_if(model, rows.x, {"food": "bad"}, known=known), atol=1e-3)
 
 
 @pytest.mark.slow
@@ -251,8 +270,8 @@ def test_changing_nothing_gives_the_prediction(name, answer, trained):
     assert unchanged.answer == answer and answer in repr(unchanged).lower()
     assert type(unchanged - unchanged) is np.ndarray and type(unchanged.mean()) is np.float32
     known = dict(zip(data.concept_names, soft.T, strict=False)) | {"service": "bad"}
-    corrected = what_if(model, x, known, known=known, answer=answer, keep=0.5)
-    assert np.allclose(corrected, predict(model, x, known).probabilities, atol=1e-4)
+    intervened = what_if(model, x, known, known=known, answer=answer, keep=0.5)
+    assert np.allclose(intervened, predict(model, x, known).probabilities, atol=1e-4)
 
 
 @pytest.mark.slow
