@@ -22,7 +22,7 @@ from cbmlib.models.base import Bottleneck, Code, ConceptModel, Spec, without_bla
 from cbmlib.models.foreign import WRAP_IT, Model, as_columns, as_logits, call, evaluating, plain
 from cbmlib.models.inputs import as_inputs, as_numbers, batches
 from cbmlib.models.probabilities import are_probabilities, lie_from_0_to_1
-from cbmlib.models.settings import Settings
+from cbmlib.models.settings import PAPERS
 
 ROWS_IN_A_BATCH = 64
 IMAGE_SIZE = 224
@@ -99,7 +99,7 @@ class ForeignModel(ConceptModel):
             inputs=0,
             concept_names=list(data.concept_names),
             class_names=list(data.class_names),
-            settings=Settings(),
+            settings=PAPERS,  # of which it uses none
             categories=data.competing,
         )
         super().__init__(spec, Bottleneck(), nn.Identity())
