@@ -20,9 +20,9 @@ from cbmlib.data import Images
 from cbmlib.data.backbone import Backbone
 from cbmlib.features import extract
 from cbmlib.interventions import Expert, fit_anchor, intervention_curve, what_if
+from cbmlib.measures.information import fused_cs_qmi, gram
 from cbmlib.models import RECIPES, Settings
 from cbmlib.models.base import Batch
-from cbmlib.models.information import fused_cs_qmi, gram
 from cbmlib.models.reasons import reasons
 from cbmlib.training import train
 from cbmlib.training.batches import rows_of

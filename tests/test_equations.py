@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+from cbmlib.measures import information
 from cbmlib.measures.estimators import conditional_cs
-from cbmlib.models import Settings, information
+from cbmlib.measures.information import cs_qmi, gram
+from cbmlib.models import Settings
 from cbmlib.models.base import Spec
-from cbmlib.models.information import cs_qmi, gram
 from cbmlib.models.recipes import build
 
 N = 7

@@ -14,7 +14,7 @@ from cbmlib.errors import CbmlibError, require_known
 from cbmlib.measures import arrays, nested
 from cbmlib.measures.learners import require_rows_for_classes
 from cbmlib.measures.sample import Sample
-from cbmlib.models.information import in_kernel_units, kernel
+from cbmlib.measures.information import in_kernel_units, kernel
 
 ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix", "matrix-permuted")
 BLOCK = 600  # rows; the estimate depends on their number, and the paper's test sets have 600

@@ -10,8 +10,8 @@ Embedding Models" (2026), section 2.
 import torch
 from torch import Tensor, nn
 
+from cbmlib.measures.information import fused_cs_qmi, gram
 from cbmlib.models.base import Bottleneck, Code, Spec
-from cbmlib.models.information import fused_cs_qmi, gram
 from cbmlib.models.recipes import RECIPES, Recipe
 from cbmlib.models.settings import Option, flag, positive, weight
 

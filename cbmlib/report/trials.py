@@ -21,7 +21,6 @@ ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix")
 CODE = (
     "measures/*.py",
     "auditing/*.py",
-    "models/information.py",
     "data/known_leakage.py",
     "data/base.py",
     "data/copies.py",

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cbmlib.measures.information import fused_cs_qmi, gram
 from cbmlib.models import Code, ConceptModel, Stage
 from cbmlib.models.base import Batch
 from cbmlib.models.foreign import Model, call, class_logits, plain
-from cbmlib.models.information import fused_cs_qmi, gram
 
 
 def task_loss(logits: Tensor, labels: Tensor) -> Tensor:

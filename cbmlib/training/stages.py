@@ -25,6 +25,7 @@ def train_from(
     recipe: str,
     data: ConceptData,
     settings: Settings,
+    *,
     seed: int,
     device: torch.device,
     weights: str | Path | None,

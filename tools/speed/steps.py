@@ -9,9 +9,9 @@ from unittest.mock import patch
 import torch
 from torch.nn import functional
 
+from cbmlib.measures.information import cs_qmi, gram
 from cbmlib.models import RECIPES, ConceptModel, Settings, static_cem
 from cbmlib.models.base import Batch, Spec
-from cbmlib.models.information import cs_qmi, gram
 from cbmlib.models.recipes import build
 from cbmlib.training.batches import Rows
 from cbmlib.training.descent import Descent
