@@ -7,7 +7,7 @@ import ipywidgets
 import numpy as np
 
 from cbmlib.data import ConceptData
-from cbmlib.errors import require_known
+from cbmlib.errors import CbmlibError, require_known
 from cbmlib.interventions.what_ifs import UnjoinedAnchor, answers, chosen_anchor
 from cbmlib.models import ConceptModel, predict
 from cbmlib.models.anchor import Anchor
@@ -66,6 +66,8 @@ class Corrector(ipywidgets.VBox):
         anchor: UnjoinedAnchor | None = None,
         keep: float = 1.0,
     ) -> None:
+        if not isinstance(model, ConceptModel):
+            raise CbmlibError("Give a cbmlib model. Of a ConceptClassifier, that is its `model_`.")
         require_trained_on(model, data)
         self.model = model
         self._data = data

@@ -13,8 +13,8 @@ from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Images, Split
 from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.interventions.what_ifs import answers
+from cbmlib.measures.information import cs_qmi, gram
 from cbmlib.models import Settings
-from cbmlib.models.information import cs_qmi, gram
 from cbmlib.models.wrapping import as_concept_model
 from cbmlib.training import train
 from cbmlib.training.losses import cs_qmi_penalty, intervention_loss, randint_mask

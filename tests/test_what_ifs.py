@@ -356,6 +356,7 @@ def test_bad_questions_name_their_fix(counts, trained, easy):
         (lambda: what_if(own_model, x, {"a": 1}, anchor=anchor), "`known`, which lacks 'a'"),
         (lambda: what_if(own_model, x[:2], {"a": 1}, known=half_known, anchor=anchor), "lacks 'a'"),
         (lambda: what_if(ConceptClassifier(), x, {"a": 1}), "model_"),
+        (lambda: Corrector(ConceptClassifier(), counts), "model_"),
         (lambda: what_if_scores(trained["chain-cbm"], reviews(), anchor=anchor), "not those of"),
         (lambda: what_if_scores(lambda x, c, mask: x[:, :4], easy), "no pairs"),
     ):

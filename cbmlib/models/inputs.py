@@ -20,6 +20,7 @@ from cbmlib.data.base import Raw, all_finite
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.features import features_of
 from cbmlib.models.base import Code, ConceptModel, Spec
+from cbmlib.models.modes import mode_of
 
 ROWS_IN_A_BATCH = 256
 IMAGE_BATCH = 64
@@ -55,12 +56,12 @@ def batches(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Any]]:
 def as_inputs(model: ConceptModel, x: Any) -> np.ndarray | Raw:
     """Return `x` as the model reads it: checked features, or images for a fine-tuned backbone."""
     backbone = model.spec.backbone
-    is_fine_tuned = bool(model.spec.settings.backbone)
+    reads_images = mode_of(model.spec.settings).READS_IMAGES
     x = unwrapped(x)
     if backbone and not isinstance(x, Raw):
         x = _recognised(x, backbone)
     if not isinstance(x, Raw):
-        if is_fine_tuned:
+        if reads_images:
             raise CbmlibError("This model reads images. Give x as cbmlib.data.Images, not empty.")
         block = model.backbone
         width = math.prod(block.shape) if isinstance(block, LastBlock) else model.spec.inputs
@@ -70,7 +71,7 @@ def as_inputs(model: ConceptModel, x: Any) -> np.ndarray | Raw:
     if not len(x) or isinstance(x, Texts) != backbone.reads_text:
         kind = "texts" if backbone.reads_text else "images"
         raise CbmlibError(f"This model reads {kind}. Give one or more.")
-    if is_fine_tuned:
+    if reads_images:
         return x
     return features_of(x, backbone, model.device).astype(np.float32, copy=False)
 

@@ -21,6 +21,7 @@ from cbmlib.features import frozen_as_for
 from cbmlib.models.base import Bottleneck, Code, ConceptModel, Spec, without_blanks
 from cbmlib.models.foreign import WRAP_IT, Model, as_columns, as_logits, call, evaluating, plain
 from cbmlib.models.inputs import as_inputs, as_numbers, batches
+from cbmlib.models.modes import mode_of
 from cbmlib.models.probabilities import are_probabilities, lie_from_0_to_1
 from cbmlib.models.settings import PAPERS
 
@@ -64,11 +65,12 @@ def require_trained_on(model: ConceptModel, data: ConceptData) -> None:
             "Give the dataset that it was trained on."
         )
     holds_features = not any(isinstance(split.x, Raw) for split in data.splits.values())
-    if holds_features and spec.backbone and not spec.settings.backbone:
+    if holds_features and spec.backbone and not mode_of(spec.settings).READS_IMAGES:
         frozen_as_for(data, spec.backbone, model.device)  # stops on another encoder's
 
 
 def _takes_three_arguments(model: Any) -> bool:
+    """Return whether `model(x, concepts, mask)` fits the model's signature, if it shows one."""
     try:
         inspect.signature(model.forward if isinstance(model, nn.Module) else model).bind(0, 0, 0)
     except TypeError:
