@@ -22,6 +22,7 @@ app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:
+    """Run the command, and show an error that the user can fix as one line."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -38,7 +38,7 @@ def compare(
     training_seeds = parse_seeds(seeds)
     output = OutputFolder(out, overwrite, [*tables, *named_paths(reading)], COMPARISON_FILES)
     with output.claimed() as folder:
-        data, settings = prepared(tables, names, setting or [], seed, device, reading)
+        data, settings = prepared(tables, names, setting or [], device, seed=seed, **reading)
         output.require_unread()
         from cbmlib.cli.comparison import compared
         from cbmlib.models import Settings

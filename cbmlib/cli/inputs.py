@@ -22,7 +22,7 @@ def named_paths(options: Mapping[str, Any]) -> list[Path]:
 
 
 class InputGuard:
-    """Notices, for as long as it lives, when one of the `targets` is opened.
+    """A watch, for as long as it lives, on whether one of the `targets` is opened.
 
     The `inputs` count as opened, since a compiled library may read them without Python's knowledge.
     """
@@ -37,10 +37,12 @@ class InputGuard:
             _active_guards().add(self)
 
     def note_opened(self, path: str | bytes | Path) -> None:
+        """Record that a file was opened, if it is one of the targets."""
         if target := self._targets.get(_identity(path)):
             self._opened_target = target
 
     def require_unread(self) -> None:
+        """Raise if one of the targets has been opened."""
         if self._opened_target:
             raise CbmlibError(f"{self._opened_target} is the input. Name another place.")
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ FORMAT_VERSION = 3
 
 
 def save_folder(folder: Path, model: ConceptModel, layout: Layout) -> str:
-    """Returns the checksum."""
+    """Write the model and its layout, and return the checksum that ties them together."""
     save(model, folder / MODEL)
     stored = {"format_version": FORMAT_VERSION, **asdict(layout)}
     checksum = _checksum(stored, folder)
@@ -31,36 +31,35 @@ def save_folder(folder: Path, model: ConceptModel, layout: Layout) -> str:
 
 
 def _checksum(stored: dict[str, Any], folder: Path) -> str:
+    """Return one hash of a layout's fields and of the folder's model."""
     both = [stored, stored_checksum(folder / MODEL)]
     return hashlib.sha256(json.dumps(both, sort_keys=True).encode()).hexdigest()
 
 
 def load_folder(folder: Path, device: str, weights: Path | None) -> tuple[ConceptModel, Layout]:
-    if not (path := folder / LAYOUT).is_file():
+    """Return the model and the layout that `cbmlib train` saved, if they belong together."""
+    path = folder / LAYOUT
+    if not path.is_file():
         raise CbmlibError(f"There is no {path}. Give a folder that `cbmlib train` wrote.")
     try:
         stored = json.loads(path.read_bytes())
         if stored["format_version"] > FORMAT_VERSION:
             raise CbmlibError(f"{path} was written by a newer cbmlib. Upgrade cbmlib.")
-        checksum, model = stored.pop("checksum", None), load(folder / MODEL, device)
-        columns: Any = {
-            key: [Column(**column) for column in stored[key]] for key in ("concepts", "features")
-        }
+        checksum = stored.pop("checksum", None)
+        model = load(folder / MODEL, device)
+        layout = _layout_of(stored)
         if stored["format_version"] == 1:
-            layout = _from_version_1(Layout(stored["label"], **columns), stored, model)
-            belong = stored_checksum(folder / MODEL) is None
+            layout = _upgrade_version_1(layout, stored, model)
+            is_one_run = stored_checksum(folder / MODEL) is None
         else:
-            layout = Layout(**{k: v for k, v in stored.items() if k != "format_version"} | columns)
-            belong = checksum == _checksum(stored, folder)
-        if stored["format_version"] <= 2:
-            layout = replace(layout, encoding=WESTERN, names_classes=False)
+            is_one_run = checksum == _checksum(stored, folder)
     except CbmlibError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CbmlibError(f"{path} is damaged. Restore it, or train again.") from error
     with suppress(OSError, ValueError, AttributeError):  # a prediction needs no scores
-        belong &= json.loads((folder / METRICS).read_bytes()).get("checksum") == checksum
-    if not belong or layout.concept_names != model.spec.concept_names:
+        is_one_run &= json.loads((folder / METRICS).read_bytes()).get("checksum") == checksum
+    if not is_one_run or layout.concept_names != model.spec.concept_names:
         raise CbmlibError(
             f"The files in {folder} are from different runs, or were edited. Restore them, or "
             "train again."
@@ -68,13 +67,22 @@ def load_folder(folder: Path, device: str, weights: Path | None) -> tuple[Concep
     return with_weights(model, weights), layout
 
 
-def _from_version_1(layout: Layout, stored: dict[str, Any], model: ConceptModel) -> Layout:
-    """The model gets its backbone, and a blank feature the training mean."""
+def _layout_of(stored: dict[str, Any]) -> Layout:
+    """Return the layout that the content of layout.json describes, in any of its versions."""
+    values = {field.name: stored[field.name] for field in fields(Layout) if field.name in stored}
+    for role in ("concepts", "features"):
+        values[role] = [Column(**column) for column in stored[role]]
+    if stored["format_version"] <= 2:
+        values |= {"encoding": WESTERN, "names_classes": False}
+    return Layout(**values)
+
+
+def _upgrade_version_1(layout: Layout, stored: dict[str, Any], model: ConceptModel) -> Layout:
+    """Give the model the stored backbone, and return the layout with the means as its fills."""
     if stored["image"] and not model.spec.settings.backbone:
         backbone = old_backbone(stored["backbone"], stored["image_size"], stored["weights"])
         model.spec = replace(model.spec, backbone=backbone)
-    means = dict(
-        zip((column.name for column in layout.numbers), model.centre.tolist(), strict=False)
-    )
+    names = [column.name for column in layout.numbers]
+    means = dict(zip(names, model.centre.tolist(), strict=False))
     features = [replace(column, fill=means.get(column.name, 0.0)) for column in layout.features]
-    return replace(layout, features=features, image=stored["image"])
+    return replace(layout, features=features)

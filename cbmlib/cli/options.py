@@ -10,11 +10,16 @@ from typer import Argument, Option
 PATTERN = "names with commas between them, or wildcards such as 'c_*'"
 
 
-def _option(kind: Any, metavar: str | None, text: str, panel: str | None = None) -> Any:
+def _option(kind: Any, metavar: str | None, text: str, panel: str) -> Any:
+    """Return the annotation of an optional option, whose help `text` stands in that `panel`."""
     return Annotated[kind | None, Option(metavar=metavar, help=text, rich_help_panel=panel)]
 
 
-COLUMNS, FILES, BACKBONE = "Columns", "Reading the files", "Images and text"
+# The panels of the help.
+COLUMNS = "Columns"
+FILES = "Reading the files"
+BACKBONE = "Images and text"
+
 Seed = Annotated[int, Option(help="Fixes every random choice.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace output that exists.")]
@@ -78,17 +83,20 @@ READING = {
 
 
 def reading(*names: str) -> Callable[[Any], Any]:
-    """Gives a command those options of `READING`, or all. They arrive in its `**reading`."""
+    """Return a decorator that gives a command those options of `READING`, or all of them.
+
+    Typer builds a command from its signature, so they take the place of its `**reading` there.
+    """
 
     def add(command: Any) -> Any:
-        *own, _ = inspect.signature(command).parameters.values()
-        own += [
+        parameters = list(inspect.signature(command).parameters.values())[:-1]
+        parameters += [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
             for name, kind in READING.items()
             if name in (names or READING)
         ]
-        command.__signature__ = inspect.Signature(own)
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
+        command.__signature__ = inspect.Signature(parameters)
+        command.__annotations__ = {option.name: option.annotation for option in parameters}
         return command
 
     return add

@@ -5,7 +5,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cbmlib.cli.inputs import InputGuard
@@ -22,7 +22,10 @@ COMPARISON_TABLE = "comparison.csv"
 COMPARISON_PAGE = "comparison.html"
 COMPARISON_FILES = (COMPARISON_TABLE, COMPARISON_PAGE)
 
-LOCK, WRITING, MOVING = (TEMPORARY_PREFIX + name for name in ("lock", "writing", "moving"))
+LOCK = f"{TEMPORARY_PREFIX}lock"
+WRITING = f"{TEMPORARY_PREFIX}writing"  # the folder that holds a run's files until it ends
+MOVING = f"{TEMPORARY_PREFIX}moving"  # exists while they are moved into place
+
 # What tells each kind of file in an output folder from a user's file of the same name.
 SIGNATURES = {
     ".json": rb'\A\{\s*"format_version": \d+,\s*"(cbmlib|label)"',
@@ -43,7 +46,8 @@ class OutputFile:
     def __init__(self, path: Path, overwrite: bool, inputs: Sequence[Path | None]) -> None:
         if path.exists() and not path.is_file():
             raise CbmlibError(f"{path} is not a file. Name another.")
-        self.path, self._guard = path, InputGuard([path], inputs)
+        self.path = path
+        self._guard = InputGuard([path], inputs)
         with self._guard.paused():
             is_users_file = path.exists() and not _holds_predictions(path)
         for folder in filter(None, inputs):
@@ -68,7 +72,9 @@ class OutputFolder:
     ) -> None:
         if path.exists() and not path.is_dir():
             raise CbmlibError(f"{path} is not a folder. Name another.")
-        self.path, self._overwrite, self._names = path, overwrite, names
+        self.path = path
+        self._overwrite = overwrite
+        self._names = names
         self._guard = InputGuard([path / name for name in names], inputs)
         self._require_free()
         _require_writable(path)
@@ -85,26 +91,27 @@ class OutputFolder:
         folder = self.path
         new_folders = [place for place in (folder, *folder.parents) if not place.exists()]
         folder.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(FileLock(folder / LOCK, timeout=0))
-            except Timeout:
-                raise CbmlibError(f"Another run is writing to {folder}. Name another.") from None
-            try:
-                self._require_free()  # that run may just have ended
-                shutil.rmtree(folder / WRITING, ignore_errors=True)
-                (folder / WRITING).mkdir()
-                yield folder / WRITING
-                self._move_into_place()
-            finally:
-                shutil.rmtree(folder / WRITING, ignore_errors=True)
-                stack.close()
-                with suppress(OSError):
-                    (folder / LOCK).unlink(missing_ok=True)
-                    for place in new_folders:
-                        place.rmdir()  # only if it is still empty
+        lock = FileLock(folder / LOCK, timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise CbmlibError(f"Another run is writing to {folder}. Name another.") from None
+        try:
+            self._require_free()  # another run may just have ended
+            shutil.rmtree(folder / WRITING, ignore_errors=True)
+            (folder / WRITING).mkdir()
+            yield folder / WRITING
+            self._move_into_place()
+        finally:
+            shutil.rmtree(folder / WRITING, ignore_errors=True)
+            lock.release()
+            with suppress(OSError):
+                (folder / LOCK).unlink(missing_ok=True)
+                for place in new_folders:
+                    place.rmdir()  # only if it is still empty
 
     def _move_into_place(self) -> None:
+        """Move the run's files into the folder, or aside if they would replace a user's file."""
         folder = self.path
         try:
             self.require_unread()
@@ -119,11 +126,13 @@ class OutputFolder:
         (folder / MOVING).unlink()
 
     def _require_free(self) -> None:
+        """Raise if the run would replace a user's file, or needs --overwrite and lacks it."""
         self._require_only_our_files()
         if not self._overwrite and self.path.exists() and _is_taken(self.path):
             raise CbmlibError(f"{self.path} exists. Name another, or add --overwrite.")
 
     def _require_only_our_files(self) -> None:
+        """Raise if a file that the run would replace was not written by cbmlib."""
         for target in (self.path / name for name in self._names):
             with self._guard.paused():
                 is_ours = not target.exists() or _is_written_by_cbmlib(target)
@@ -135,7 +144,7 @@ class OutputFolder:
 
 
 def _is_written_by_cbmlib(path: Path) -> bool:
-    """Whether the file has cbmlib's signature. An empty one counts too, as it holds nothing."""
+    """Say whether the file has cbmlib's signature. An empty one counts, as it holds nothing."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -144,18 +153,19 @@ def _is_written_by_cbmlib(path: Path) -> bool:
 
 
 def _holds_predictions(path: Path) -> bool:
-    """Return whether the file starts with the header that `cbmlib predict` writes."""
+    """Say whether the file starts with the header that `cbmlib predict` writes."""
     with path.open("rb") as file:
         return bool(re.search(rb',prediction,probability,"?class ', file.readline(SIGNED_BYTES)))
 
 
 def _is_taken(folder: Path) -> bool:
-    """Whether the folder holds anything but what a killed run left."""
+    """Say whether the folder holds anything but what a killed run left."""
     names = [path.name for path in folder.iterdir()]
     return MOVING not in names and any(not name.startswith(TEMPORARY_PREFIX) for name in names)
 
 
 def _require_writable(path: Path) -> None:
+    """Raise unless the user may write in that folder, or in the nearest one above the path."""
     nearest = next(parent for parent in path.resolve().parents if parent.exists())
     folder = path if path.is_dir() else nearest
     if not folder.is_dir() or not os.access(folder, os.W_OK):

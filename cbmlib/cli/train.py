@@ -38,44 +38,43 @@ def train(
     """Train a concept model on a table, and save it with its scores and its audit."""
     output = OutputFolder(out, overwrite, [*tables, *named_paths(reading)], RUN_FILES)
     with output.claimed() as folder:
-        data, settings = prepared(tables, [model], setting or [], seed, device, reading)
+        data, settings = prepared(tables, [model], setting or [], device, seed=seed, **reading)
         output.require_unread()
-        from cbmlib.cli.training_report import Run
+        from cbmlib.cli.training_report import TrainingReport
         from cbmlib.tuning import tune
 
         print(f"Training {model}.", file=sys.stderr)
         with noting(data.notes):
             (best,) = tune(model, data, [seed], device, **settings)
         print("Scoring and auditing the test rows.", file=sys.stderr)
-        run = Run.of(best, data, seed, by_concept=by_concept, examples=examples)
-        run.save(folder)
-    saved = f"Saved in {out}. The report is {PAGE}."
-    print(json.dumps(run.to_dict()) if as_json else f"{run.to_text()}\n\n{saved}")
+        report = TrainingReport.of(best, data, seed, by_concept=by_concept, examples=examples)
+        report.save(folder)
+    if as_json:
+        print(json.dumps(report.to_dict()))
+    else:
+        print(f"{report.to_text()}\n\nSaved in {out}. The report is {PAGE}.")
 
 
 @contextmanager
 def noting(notes: list[str]) -> Iterator[None]:
-    """Warnings join the notes, which are shown and saved with the results."""
+    """Add the block's warnings to the notes, which are shown and saved with the results."""
     with warnings.catch_warnings(record=True, action="always", category=Note) as caught:
         yield
     notes += dict.fromkeys(str(warning.message) for warning in caught)
 
 
 def prepared(
-    tables: list[Path],
-    models: list[str],
-    assignments: list[str],
-    seed: int,
-    device: str,
-    reading: Any,
+    tables: list[Path], models: list[str], assignments: list[str], device: str, **reading: Any
 ) -> tuple[Any, dict[str, Any]]:
-    """The checked dataset, and the user's settings."""
+    """Return the dataset and the user's settings. Wrong names stop it before the table is read."""
     print("Reading the table.", file=sys.stderr)
     from cbmlib.data import from_table
     from cbmlib.device import describe_choice
     from cbmlib.tuning import parse_settings, recipe_of
 
     print(describe_choice(device), file=sys.stderr)
-    settings, _ = parse_settings(assignments), [*map(recipe_of, models)]
+    settings = parse_settings(assignments)
+    for model in models:
+        recipe_of(model)
     with warnings.catch_warnings(action="ignore", category=Note):  # the data keeps them
-        return from_table(tables, seed=seed, **reading), settings
+        return from_table(tables, **reading), settings

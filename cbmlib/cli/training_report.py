@@ -3,21 +3,19 @@
 import json
 import textwrap
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cbmlib import __version__
-from cbmlib.auditing import Audit, Estimate, audit_model
+from cbmlib.auditing import Audit, audit_model
 from cbmlib.auditing.page import Section, render_page
 from cbmlib.cli.model_folder import save_folder
 from cbmlib.cli.output import METRICS, PAGE, SPLITS
 from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError
-from cbmlib.measures import Sample
+from cbmlib.measures import Estimate, Sample
 from cbmlib.models import RECIPES, ConceptModel, without_residual
 from cbmlib.models.residual import has_residual
 from cbmlib.scoring import (
@@ -35,60 +33,61 @@ from cbmlib.tuning import LINT
 FORMAT_VERSION = 1
 NAMES = METRIC_NAMES | {"intervened_accuracy": "accuracy after interventions"}
 BASELINES = {"majority": "Majority answer", "concepts-only": "From true concepts"}
+Scores = dict[str, Sample]  # by metric
 
 
 @dataclass
-class Run:
-    """What `cbmlib train` has made."""
+class TrainingReport:
+    """What `cbmlib train` has made. All scores are on the test rows."""
 
     model: ConceptModel
     data: TableData
-    audit: Audit | None
     seed: int
+    scores: Scores
+    baselines: dict[str, Scores]
+    by_concept: dict[str, Scores]
+    audit: Audit | None
     notes: list[str]
     checksum: str | None = None  # of the folder, once it is saved
 
     @classmethod
     def of(
-        cls, model: ConceptModel, data: TableData, seed: int, *, by_concept: bool, examples: bool
-    ) -> "Run":
-        """Audit the model on the test rows, if they allow it, and return the run."""
-        notes, audit = notes_on(data), None
+        cls, model: ConceptModel, data: TableData, seed: int, **audit_options: Any
+    ) -> "TrainingReport":
+        """Score the model, and audit it if the test rows allow that."""
+        notes = notes_on(data)
         if not RECIPES[model.spec.recipe].learns_concepts:
             notes.append("This model learns no concepts. Its first units stand in for them.")
         try:
-            audit = audit_model(model, data, by_concept=by_concept, examples=examples, seed=seed)
-            audit = audit.placed(data.lines[data.lines["split"] == "test"])
+            audit = audit_model(model, data, seed=seed, **audit_options)
         except CbmlibError as error:  # too few test rows must not cost the model
+            audit = None
             notes.append(f"Leakage was not measured on the test rows: {error}")
-        return cls(model, data, audit, seed, notes)
-
-    @cached_property
-    def by_concept(self) -> dict[str, dict[str, Sample]]:
-        return accuracy_by_concept(self.model, self.data, "test")
-
-    @cached_property
-    def scores(self) -> dict[str, dict[str, Sample]]:
-        """On the test rows: the model's, then each baseline's."""
-        trivial = trivial_accuracies(self.data["train"], self.data["test"])
-        own = accuracies(self.model, self.data, "test", with_concepts=True)
-        if has_residual(self.model):
-            own |= residual_use(self.model, self.data, "test")
-            alone = accuracies(without_residual(self.model), self.data, "test", with_concepts=False)
-            own["residual_off_balanced_accuracy"] = alone["balanced_accuracy"]  # a class may vanish
-        return {"model": own} | {name: trivial[name] for name in BASELINES}
+        trivial = trivial_accuracies(data["train"], data["test"])
+        return cls(
+            model,
+            data,
+            seed,
+            scores=_test_scores(model, data),
+            baselines={name: trivial[name] for name in BASELINES},
+            by_concept=accuracy_by_concept(model, data, "test"),
+            audit=audit and audit.placed(data.lines[data.lines["split"] == "test"]),
+            notes=notes,
+        )
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the content of metrics.json."""
+        spec = self.model.spec
         return {
             "format_version": FORMAT_VERSION,
             "cbmlib": __version__,
-            "model": self.model.spec.recipe + LINT * bool(self.model.spec.settings.lint_weight),
-            **_with_intervals(self.scores["model"]),
-            "baselines": {name: _with_intervals(self.scores[name]) for name in BASELINES},
-            "by_concept": {name: _with_intervals(own) for name, own in self.by_concept.items()},
+            "model": spec.recipe + LINT if spec.settings.lint_weight else spec.recipe,
+            **_as_json(self.scores),
+            "baselines": {name: _as_json(scores) for name, scores in self.baselines.items()},
+            "by_concept": {name: _as_json(scores) for name, scores in self.by_concept.items()},
             "rows": {name: len(split) for name, split in self.data.splits.items()},
             "classes": self.data.class_names,
-            "blank_concepts": _blank_concepts(self.data),
+            "blank_concepts": _count_blank_concepts(self.data),
             "seed": self.seed,
             "device": self.model.provenance["device"],
             "versions": self.model.provenance["versions"],
@@ -99,14 +98,15 @@ class Run:
         }
 
     def to_text(self) -> str:
-        sections, found = (
-            self._sections(),
-            [*self.audit.summary(), *self.audit.notes] if self.audit else [],
-        )
-        texts = [textwrap.fill(text, 100) for text in (sections[0].reading, *found, *self.notes)]
-        return "\n\n".join([texts[0], *map(str, sections), *texts[1:]])
+        """Return the tables of scores, the audit's summary and the notes, for a terminal."""
+        overall, by_concept = self._sections()
+        findings = [*self.audit.summary(), *self.audit.notes] if self.audit else []
+        remarks = [textwrap.fill(text, 100) for text in (*findings, *self.notes)]
+        introduction = textwrap.fill(overall.reading, 100)
+        return "\n\n".join([introduction, str(overall), str(by_concept), *remarks])
 
     def save(self, folder: Path) -> None:
+        """Write the model, its layout, its scores, the rows' splits and the page."""
         self.checksum = save_folder(folder, self.model, self.data.layout)
         (folder / METRICS).write_text(json.dumps(self.to_dict(), indent=1) + "\n")
         (folder / SPLITS).write_bytes(as_csv(self.data.lines).encode())
@@ -114,28 +114,38 @@ class Run:
         (folder / PAGE).write_bytes(render_page(title, self.audit, self.notes, self._sections()))
 
     def _sections(self) -> list[Section]:
+        """Return two tables: the model's scores beside the baselines', and each concept's."""
         rows = []
-        for metric in self.scores["model"]:
+        for metric, score in self.scores.items():
             if metric in NAMES:
-                own = self.scores["model"][metric]
-                trivial = [self.scores[name].get(trivial_metric(metric)) for name in BASELINES]
-                cells = [f"{as_share(s):.1%}" if s else "" for s in (own, *trivial)]
-                rows.append([NAMES[metric], *cells])
-        reading = (
+                trivial = [scores.get(trivial_metric(metric)) for scores in self.baselines.values()]
+                rows.append([NAMES[metric], *map(_percent, [score, *trivial])])
+        overall = Section(
+            "Scores",
             f"On the test rows, from one training run with seed {self.seed} ({sizes_of(self.data)} "
-            "rows). Brackets are 95% intervals over rows, or over groups if there are any."
+            "rows). Brackets are 95% intervals over rows, or over groups if there are any.",
+            ["", "The model", *BASELINES.values()],
+            rows,
         )
-        concepts = Section(
+        by_concept = Section(
             "Accuracy by concept",
             "A category counts as right if its likeliest state is. A soft score counts as yes from "
             "0.5 on.",
             ["Concept", "The model", "Majority answer"],
-            [
-                [n, *(f"{as_share(s):.1%}" for s in own.values())]
-                for n, own in self.by_concept.items()
-            ],
+            [[name, *map(_percent, scores.values())] for name, scores in self.by_concept.items()],
         )
-        return [Section("Scores", reading, ["", "The model", *BASELINES.values()], rows), concepts]
+        return [overall, by_concept]
+
+
+def _test_scores(model: ConceptModel, data: ConceptData) -> Scores:
+    """Return the model's accuracies, and how much they owe to any residual."""
+    scores = accuracies(model, data, "test", with_concepts=True)
+    if has_residual(model):
+        scores |= residual_use(model, data, "test")
+        # Without the residual, a rare class may never be predicted.
+        alone = accuracies(without_residual(model), data, "test", with_concepts=False)
+        scores["residual_off_balanced_accuracy"] = alone["balanced_accuracy"]
+    return scores
 
 
 def _settings_used(model: ConceptModel) -> dict[str, Any]:
@@ -143,7 +153,8 @@ def _settings_used(model: ConceptModel) -> dict[str, Any]:
 
     In `Settings`, those two describe only a network that is fine-tuned whole.
     """
-    settings, backbone = model.spec.settings, model.spec.backbone
+    settings = model.spec.settings
+    backbone = model.spec.backbone
     return settings.as_dict() | {
         "backbone": backbone.name if backbone else None,
         "image_size": backbone.size if backbone else None,
@@ -152,12 +163,14 @@ def _settings_used(model: ConceptModel) -> dict[str, Any]:
 
 
 def sizes_of(data: ConceptData) -> str:
+    """Return the splits' sizes in words, such as "650 train, 150 val, 200 test"."""
     return ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
 
 
 def notes_on(data: TableData) -> list[str]:
+    """Return the table's notes, and those on blank concepts and on classes that training lacks."""
     notes = list(data.notes)
-    if blanks := _blank_concepts(data):
+    if blanks := _count_blank_concepts(data):
         notes.append(f"{blanks:,} concept values are blank, and are left out of losses and scores.")
     seen = set(data["train"].y)
     if unseen := [name for index, name in enumerate(data.class_names) if index not in seen]:
@@ -165,20 +178,26 @@ def notes_on(data: TableData) -> list[str]:
     return notes
 
 
-def _blank_concepts(data: ConceptData) -> int:
-    """Blank cells of the table. A blank category is NaN in each of its parts."""
-    firsts = [group[0] for group in data.concept_groups.values()]
-    return sum(int(np.isnan(split.c[:, firsts]).sum()) for split in data.splits.values())
+def _count_blank_concepts(data: ConceptData) -> int:
+    """Count the blank concept cells. A blank category is NaN in every state, and counts once."""
+    first_states = [columns[0] for columns in data.concept_groups.values()]
+    return sum(int(np.isnan(split.c[:, first_states]).sum()) for split in data.splits.values())
 
 
 def as_share(score: Sample) -> Estimate:
-    """With a rare class, a first-order interval can run past the ends of the scale."""
+    """Return a score with its interval cut to 0 and 1, which it can pass if a class is rare."""
     return Estimate(score.mean, *np.clip(score.interval, 0, 1).tolist())
 
 
-def _with_intervals(scores: dict[str, Sample]) -> dict[str, Any]:
-    shares = {metric: as_share(sample) for metric, sample in scores.items()}
+def _percent(score: Sample | None) -> str:
+    return f"{as_share(score):.1%}" if score else ""
+
+
+def _as_json(scores: Scores) -> dict[str, Any]:
+    """Return each metric's mean, and under "intervals" its interval, or None if it has none."""
+    shares = {metric: as_share(score) for metric, score in scores.items()}
     intervals = {
-        metric: None if pd.isna(s.low) else (s.low, s.high) for metric, s in shares.items()
+        metric: None if np.isnan(share.low) else (share.low, share.high)
+        for metric, share in shares.items()
     }
-    return {metric: sample.mean for metric, sample in scores.items()} | {"intervals": intervals}
+    return {metric: share.estimate for metric, share in shares.items()} | {"intervals": intervals}

@@ -1,6 +1,7 @@
 """Rows of features that are equal by chance, as rows of a few coarse grades often are."""
 
 import math
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -20,18 +21,18 @@ def recur_by_chance(patterns: np.ndarray, counts: np.ndarray) -> np.ndarray:
     differ in one column. A copy of a rich row has no such company. This holds however much the
     columns depend on one another, and copying rows does not change it.
     """
-    none, every = np.zeros(len(patterns), bool), np.ones(len(patterns), bool)
     if any(_is_fine(column) for column in patterns.T):
-        return none
+        return np.zeros(len(patterns), bool)
     variables = _without_total(_variables(patterns))
     combinations = math.prod(int(codes.max()) + 1 for codes in variables)
     if len(patterns) < combinations and _is_copied_throughout(counts):
-        return none
+        return np.zeros(len(patterns), bool)
     if combinations <= counts.sum():  # the rows are then bound to recur
-        return every
+        return np.ones(len(patterns), bool)
 
     crowding = _crowding(variables)
-    is_crowded, is_repeated = crowding >= CROWDED, counts > 1
+    is_crowded = crowding >= CROWDED
+    is_repeated = counts > 1
     # By chance, a pattern recurs about half as often as a combination next to it occurs.
     are_few = is_repeated.sum() <= 2 * crowding.sum()
     are_mostly_crowded = is_crowded[is_repeated].mean() > 0.5  # the others are the crowd's edge
@@ -79,9 +80,7 @@ def _without_total(variables: list[np.ndarray]) -> list[np.ndarray]:
     if len(variables) < 3:
         return variables
     others = sorted(variables, key=np.max)[:-1]
-    return (
-        others if pd.Index(sum(map(_hashed, range(len(others)), others))).is_unique else variables
-    )
+    return others if pd.Index(_pattern_hashes(others)).is_unique else variables
 
 
 def _crowding(variables: list[np.ndarray]) -> np.ndarray:
@@ -89,16 +88,21 @@ def _crowding(variables: list[np.ndarray]) -> np.ndarray:
 
     A combination with a rarer value counts for less, since it is less to be expected.
     """
-    whole = sum(map(_hashed, range(len(variables)), variables))
-    present, possible = 0.0, 0.0
+    whole = _pattern_hashes(variables)
+    present = possible = 0.0
     for position, codes in enumerate(variables):
-        rest = pd.factorize(whole - _hashed(position, codes))[0]
+        rest = pd.factorize(whole - _hashed(position, codes))[0]  # the pattern of the others
         present += np.bincount(rest)[rest] - 1
         frequency = np.bincount(codes)[codes] / len(codes)
         possible += (1 - frequency) / frequency
     return np.divide(present, possible)
 
 
+def _pattern_hashes(variables: list[np.ndarray]) -> np.ndarray:
+    """Return a number for each row, which only rows that agree in all the variables share."""
+    return reduce(np.add, (_hashed(position, codes) for position, codes in enumerate(variables)))
+
+
 def _hashed(position: int, codes: np.ndarray) -> np.ndarray:
-    """Return a random 64-bit number for each code. Their sum over the variables names a pattern."""
+    """Return a random 64-bit number for each code, drawn anew for each variable's `position`."""
     return np.random.default_rng(position).integers(2**64, size=codes.max() + 1, dtype="u8")[codes]

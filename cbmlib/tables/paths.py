@@ -89,9 +89,8 @@ def find_images(cells: pd.Series, root: Path | None) -> list[Path]:
         _may_be_same_image(first_cells.setdefault(image, cell), cell)
         for image, cell in zip(images, cells, strict=True)
     ]
-    require_cells(
-        agrees_with_first, cells, "a file of its own, and not that of an earlier line", fix
-    )
+    rule = "a file of its own, and not that of an earlier line"
+    require_cells(agrees_with_first, cells, rule, fix)
     return images
 
 

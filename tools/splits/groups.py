@@ -26,6 +26,7 @@ def stops(rows: pd.DataFrame) -> bool:
 
 
 def rates() -> pd.DataFrame:
+    """Return, for each kind of generated table, how many of its draws stop `from_table`."""
     results = []
     for name, world in (GROUPS | NO_GROUPS).items():
         stopped = sum(stops(world(np.random.default_rng(seed))) for seed in range(DRAWS))

@@ -24,6 +24,7 @@ COPIES = 200  # for each change
 
 
 def files(pattern: str) -> list[bytes]:
+    """Return the content of each file in the datasets' folder that matches the pattern."""
     paths = sorted(data_folder().glob(pattern))
     if not paths:
         raise SystemExit(f"No file matches {pattern} in {data_folder()}. Set CBMLIB_DATA.")
@@ -31,6 +32,7 @@ def files(pattern: str) -> list[bytes]:
 
 
 def digits() -> list[bytes]:
+    """Return MNIST's test images as PNG files."""
     (packed,) = files("MNIST/raw/t10k-images-idx3-ubyte.gz")
     pixels = np.frombuffer(gzip.decompress(packed), np.uint8, offset=16).reshape(-1, 28, 28)
     return [encoded(Image.fromarray(digit)) for digit in pixels]
@@ -51,12 +53,14 @@ COLLECTIONS: dict[str, Callable[[], list[bytes]]] = {
 
 
 def by_phash(images: Images) -> np.ndarray:
+    """Return a number for each image, which those with nearly the same pHash share."""
     bits = np.stack([imagehash.phash(images.open(row)).hash.ravel() for row in range(len(images))])
     near = radius_neighbors_graph(bits.astype(np.float32), np.sqrt(4.5))
     return csgraph.connected_components(near)[1]
 
 
 def rates() -> pd.DataFrame:
+    """Return, for each dataset and method, the originals that it joins and the copies it finds."""
     results = []
     for dataset, read in COLLECTIONS.items():
         contents = read()

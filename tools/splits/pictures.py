@@ -39,7 +39,8 @@ def cloud(rng: np.random.Generator) -> Picture:
 def shape(rng: np.random.Generator) -> Picture:
     """Draw a disc or a square on white. Many such images differ only in colour."""
     image = Image.new("RGB", (96, 96), "white")
-    (x, y), radius = rng.integers(30, 66, size=2), rng.integers(10, 30)
+    x, y = rng.integers(30, 66, size=2)
+    radius = rng.integers(10, 30)
     pen = ImageDraw.Draw(image)
     draw = pen.ellipse if rng.random() < 0.5 else pen.rectangle
     colour = tuple(rng.integers(256, size=3).tolist())
