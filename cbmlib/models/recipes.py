@@ -53,7 +53,7 @@ class Stage:
     rows: Literal["train", "val"] | Callable[[ConceptData], np.ndarray] = "train"
     task_loss: bool = True
     concept_loss: bool = True
-    loss: Callable[[ConceptModel, Code, Batch], Tensor] | None = None
+    loss: Callable[[Any, Any, Batch], Tensor] | None = None  # a family has its own model and code
     interventions: Callable[[Code, Settings], Tensor] | None = None
     learning_rate: float | None = None
     epochs: int | None = None
