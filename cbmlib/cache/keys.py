@@ -191,5 +191,5 @@ def _reach_of(seen: Seen) -> source.Reach:
             outermost_name = value.__qualname__.partition(".")[0]
             roots.update(source.places_in(value.__module__, [outermost_name]))
     for module in modules:
-        roots.update(source.places_in(module, names))
+        roots.update(source.places_behind(module, names))
     return source.reach(frozenset(roots))

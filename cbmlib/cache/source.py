@@ -2,7 +2,8 @@
 
 A definition is a function, a class, a constant or an import at the top of a module. A key holds
 only the definitions that its values can reach, so other edits leave the cache valid. The graph
-errs towards too much: a class counts whole, and so does whatever an annotation names.
+errs towards too much: a class counts whole, and so does a file that is imported as a module.
+Whatever an annotation names counts too.
 """
 
 import ast
@@ -13,18 +14,19 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-PACKAGE = Path(__file__).parents[1]
+FOLDER = Path(__file__).parents[1]
 ON_IMPORT = "<on import>"  # a module's other statements, which count whenever it is used
 Place = tuple[str, str]  # a module's full name, and a name in it
 
 
 def _module_name(file: Path) -> str:
-    parts = file.relative_to(PACKAGE.parent).with_suffix("").parts
+    parts = file.relative_to(FOLDER.parent).with_suffix("").parts
     return ".".join(parts).removesuffix(".__init__")
 
 
 # Read on import: a file that is edited later is not the code that runs.
-SOURCES = {_module_name(file): file.read_bytes() for file in sorted(PACKAGE.rglob("*.py"))}
+SOURCES = {_module_name(file): file.read_bytes() for file in sorted(FOLDER.rglob("*.py"))}
+PACKAGES = {module.rpartition(".")[0] for module in SOURCES}
 
 
 class Reach(NamedTuple):
@@ -54,8 +56,15 @@ def reach(roots: frozenset[Place]) -> Reach:
     return Reach(hashlib.sha256(text.encode()).hexdigest(), attributes)
 
 
+def places_behind(module: str, attributes: Collection[str]) -> Iterator[Place]:
+    """Return what code that holds a module may use: all of a file, or a package's `attributes`."""
+    if module in SOURCES and module not in PACKAGES:
+        attributes = {*_parsed(module).statements, *_parsed(module).imports}
+    return places_in(module, attributes)
+
+
 def places_in(module: str, names: Collection[str]) -> Iterator[Place]:
-    """Yield what code that holds `module` could get from it with the attributes `names`.
+    """Yield the places of those `names` that a module of cbmlib defines or imports.
 
     This goes on into submodules, as `cbmlib.measures.leakage` does. Other packages yield nothing.
     """
@@ -65,7 +74,7 @@ def places_in(module: str, names: Collection[str]) -> Iterator[Place]:
     for name in names:
         if name in _parsed(module).statements or name in _parsed(module).imports:
             yield module, name
-        yield from places_in(f"{module}.{name}", names)
+        yield from places_behind(f"{module}.{name}", names)
 
 
 class _Definition(NamedTuple):
@@ -90,7 +99,7 @@ def _definition(module: str, name: str) -> _Definition:
     refers_to = set(places_in(module, names))
     for used_name in names:
         for target in imports.get(used_name, []):  # which may be a module
-            refers_to.update(places_in(target, attribute_names | names))
+            refers_to.update(places_behind(target, attribute_names | names))
     for target in imports.get(name, []):
         home, _, original_name = target.rpartition(".")
         refers_to.update(places_in(home, [original_name]))

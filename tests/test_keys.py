@@ -1,0 +1,217 @@
+"""Which edits to cbmlib itself change a key. Each is really made, in a copy of the package."""
+
+import ast
+import inspect
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import cbmlib
+from cbmlib import cache
+from cbmlib.cache import source
+from cbmlib.measures import leakage
+from cbmlib.models import RECIPES, Recipe, Settings
+from cbmlib.models.heads import chosen_head
+from cbmlib.models.modes import last_block
+from cbmlib.training import train
+from cbmlib.training.checkpoints import run_key
+from cbmlib.training.descent import Descent
+
+PACKAGE = Path(cbmlib.__file__).parent
+MODELS = {"cem", "joint-cbm", "static-cem-bl", "after-cem", "borrower"}
+MEASURES = {"leakage", "imported", "dotted", "lazy", "within"}
+
+# Forks once for each copy of the package, since importing PyTorch is the slow part.
+PRINT_KEYS = """
+import json, os, sys, traceback
+import pandas, scipy.stats, sklearn.linear_model, timm, torch
+
+def keys():
+    global cbmlib, leakage
+    import cbmlib
+    from cbmlib.cache import key_with_code
+    from cbmlib.measures import leakage
+    from cbmlib.models import RECIPES, Recipe, Settings
+    from cbmlib.training.checkpoints import run_key
+
+    assert cbmlib.__file__.startswith(sys.path[0])
+    RECIPES["after-cem"] = Recipe("After", RECIPES["joint-cbm"].bottleneck, starts_from="cem")
+    RECIPES["borrower"] = Recipe("Borrower", RECIPES["static-cem"].bottleneck)
+    models = ["cem", "joint-cbm", "static-cem-bl", "after-cem", "borrower"]
+    by_name = {name: run_key(name, "data", Settings(), 0, torch.device("cpu")) for name in models}
+    for measure in (leakage, imported, dotted, lazy, within):
+        by_name[measure.__name__] = key_with_code(measure)
+    return by_name
+
+def imported(model, rows):
+    return leakage(rows.c, rows.y, rows.x)
+
+def dotted(model, rows):
+    return cbmlib.measures.leakage(rows.c, rows.y, rows.x)
+
+def lazy(model, rows):
+    return cbmlib.audit(rows.c, rows.y, rows.x)
+
+def within(model, rows):
+    from cbmlib.measures import leakage as estimate
+    return estimate(rows.c, rows.y, rows.x)
+
+for folder in sys.argv[1:]:
+    if not os.fork():
+        sys.path.insert(0, folder)
+        try:
+            print(json.dumps(keys()), flush=True)
+        except Exception:
+            traceback.print_exc()
+        os._exit(0)
+    os.wait()
+"""
+
+
+def edit_every_file(package, change):
+    """Apply `change` to every node of every file's syntax tree."""
+    for file in package.rglob("*.py"):
+        tree = ast.parse(file.read_bytes())
+        for node in list(ast.walk(tree)):
+            change(node)
+        file.write_text(ast.unparse(tree), "utf-8")
+
+
+def reword(node):
+    """Change looks, titles, docstrings, and the messages of errors and warnings."""
+    match node:
+        case ast.Call(func=ast.Name("Recipe"), args=[title, *_]):
+            title.value += " anew"
+            for keyword in node.keywords:
+                if keyword.arg in ("colour", "marker"):
+                    keyword.value = ast.Constant("other")
+        case ast.Expr(value=ast.Constant(value=str())):
+            node.value.value += " Reworded"
+        case (
+            ast.Raise(exc=ast.Call(args=[_, *_]) as call)
+            | ast.Expr(value=ast.Call(func=ast.Attribute(attr="warn")) as call)
+        ):
+            call.args[0] = ast.Constant("reworded")
+
+
+def changing(definition):
+    """Return an edit that adds a statement to a function or class, in whichever file it is."""
+
+    def edit(package):
+        file = package / Path(inspect.getfile(inspect.unwrap(definition))).relative_to(PACKAGE)
+        tree = ast.parse(file.read_bytes())
+        (node,) = [node for node in tree.body if getattr(node, "name", "") == definition.__name__]
+        node.body.append(ast.parse("edited = 1").body[0])
+        file.write_text(ast.unparse(tree), "utf-8")
+
+    return edit
+
+
+def replacing(file_name, old, new):
+    def edit(package):
+        (file,) = package.rglob(file_name)
+        assert old in file.read_text("utf-8")
+        file.write_text(file.read_text("utf-8").replace(old, new), "utf-8")
+
+    return edit
+
+
+# Each edit, and the keys that it must change. It must keep all others.
+EDITS = {
+    "looks and wording": (lambda package: edit_every_file(package, reword), set()),
+    "another model": (changing(RECIPES["mixcem"].bottleneck), set()),
+    "a model and one that starts from it": (
+        changing(RECIPES["cem"].bottleneck),
+        {"cem", "after-cem"},
+    ),
+    "a library's function in place of another": (
+        replacing("cem.py", "from torch.nn import functional", "import torch as functional"),
+        {"cem", "after-cem"},
+    ),
+    "an option's default": (
+        replacing("static_cem.py", '"temperature": Option(', '"temperature": Option(1 + '),
+        {"static-cem-bl", "borrower"},
+    ),
+    "a constant that a loss and the measures share": (
+        replacing("information.py", "EXPONENT_FLOOR = ", "EXPONENT_FLOOR = 1 + "),
+        {"static-cem-bl", "borrower", *MEASURES},
+    ),
+    "the head": (changing(chosen_head), MODELS),
+    "a module that is passed around": (changing(last_block.embed), MODELS),
+    "the descent": (changing(Descent), MODELS),
+    "the trainer": (changing(train), MODELS),
+    "a measure": (changing(leakage), MEASURES),
+    "the audit": (changing(cbmlib.audit), {"lazy"}),
+}
+
+
+@pytest.fixture(scope="module")
+def changed_keys(tmp_path_factory):
+    """The names of the keys that each edit changes."""
+    folders = [tmp_path_factory.mktemp("edit") for _ in EDITS]
+    for folder, (edit, _) in zip(folders, EDITS.values(), strict=True):
+        shutil.copytree(PACKAGE, folder / "cbmlib")
+        edit(folder / "cbmlib")
+    command = [sys.executable, "-c", PRINT_KEYS, PACKAGE.parent, *folders]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert "Traceback" not in process.stderr, process.stderr
+    before, *afterwards = map(json.loads, process.stdout.splitlines())
+    return {
+        edit: {name for name in before if after[name] != before[name]}
+        for edit, after in zip(EDITS, afterwards, strict=True)
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_changes_the_keys_of_what_it_can_change(edit, changed_keys):
+    assert changed_keys[edit] == EDITS[edit][1]
+
+
+def key(model):
+    return run_key(model, "data", Settings(), 0, torch.device("cpu"))
+
+
+def test_a_users_model_and_its_options_leave_the_others_keys_alone(recipes):
+    before = key("cem")
+    recipes["mine"] = Recipe("Mine", recipes["cem"].bottleneck, options={"weight": 2.0})
+    assert key("cem") == before
+    recipes["cem"] = replace(recipes["cem"], stages=recipes["cem"].stages * 2)
+    assert key("cem") != before
+
+
+def test_a_users_docstring_does_not_count_but_a_sentence_in_their_code_does():
+    def key_of_function(docstring, prompt):
+        namespace = {}
+        exec(f"def measure():\n    {docstring!r}\n    return {prompt!r}", namespace)
+        return cache.key_with_code(namespace["measure"])
+
+    assert key_of_function("Old.", "A red bird.") == key_of_function("New.", "A red bird.")
+    assert key_of_function("Old.", "A red bird.") != key_of_function("Old.", "A blue bird.")
+
+
+def test_no_module_changes_another_on_import_but_to_register_a_recipe():
+    """A key follows names, so it would miss such a change if nothing named the module."""
+    for module, text in source.SOURCES.items():
+        body = ast.parse(text).body
+        imported = {
+            alias.asname or alias.name
+            for statement in body
+            if isinstance(statement, ast.ImportFrom) and statement.module.startswith("cbmlib")
+            for alias in statement.names
+        }
+        for statement in body:
+            match statement:
+                case (
+                    ast.Assign(targets=[ast.Subscript(value=owner) | ast.Attribute(value=owner)])
+                    | ast.Expr(value=ast.Call(func=ast.Attribute(value=owner)))
+                ):
+                    assert ast.unparse(owner) not in imported - {"RECIPES"}, module
