@@ -1,4 +1,4 @@
-"""Writes results/benchmark.csv. Naming some parts prints those, and writes nothing."""
+"""Write results/benchmark.csv. Naming some parts prints those, and writes nothing."""
 
 import platform
 import re
@@ -31,12 +31,12 @@ PARTS = {
 
 
 def processor() -> str:
+    """Return the processor's name, its number of cores, and whether it has bfloat16."""
     info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    name = named[1] if named else platform.processor()
-    return (
-        f"{name}, {cpu_count()} cores, {'' if has_bfloat16(torch.device('cpu')) else 'no '}bfloat16"
-    )
+    match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    name = match[1] if match else platform.processor()
+    bfloat16 = "bfloat16" if has_bfloat16(torch.device("cpu")) else "no bfloat16"
+    return f"{name}, {cpu_count()} cores, {bfloat16}"
 
 
 def main(names: list[str]) -> None:

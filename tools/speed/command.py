@@ -12,4 +12,5 @@ from .timing import Row, compared, in_turn
 def help_time() -> Iterator[Row]:
     command = [sys.executable, "-m", "cbmlib", "--help"]
     times = in_turn({"help": lambda: subprocess.run(command, check=True, capture_output=True)}, 7)
-    yield compared("help", times["help"], np.ones(7), "s", 1, "cbmlib --help, against one second")
+    note = "cbmlib --help, against one second"
+    yield compared("help", times["help"], np.ones(7), "s", target=1, note=note)

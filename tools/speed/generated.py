@@ -8,12 +8,14 @@ from cbmlib.data import ConceptData, Split
 def labelled(
     x: np.ndarray, concepts: int, classes: int, held_out: int, group: int = 1
 ) -> ConceptData:
-    """All of `x` is for training. Its first rows serve as the other splits too."""
+    """Return `x` with concepts and random labels. Its first rows serve as the other splits too."""
     rng = np.random.default_rng(0)
     rows = Split(x, x[:, :concepts] > 0, rng.integers(classes, size=len(x)))
     splits = {"train": rows, "val": rows[:held_out], "test": rows[:held_out]}
     groups = {str(start): [*range(start, start + group)] for start in range(0, concepts, group)}
-    return ConceptData("generated", splits, _names(concepts), _names(classes), groups)
+    return ConceptData(
+        "generated", splits, _names(concepts), _names(classes), concept_groups=groups
+    )
 
 
 def normal(rows: int, columns: int, seed: int = 0) -> np.ndarray:
@@ -21,4 +23,5 @@ def normal(rows: int, columns: int, seed: int = 0) -> np.ndarray:
 
 
 def _names(count: int) -> list[str]:
+    """Return the names "0", "1" and so on."""
     return [*map(str, range(count))]

@@ -17,9 +17,12 @@ from cbmlib.measures import leakage
 from cbmlib.study import Study, variant
 
 from .generated import labelled, normal
-from .timing import Row
+from .timing import Row, compared
 
-IMAGES, FEATURES, CHUNK, KERNEL_ROWS = 223_000, 2048, 1000, 50_000
+IMAGES = 223_000
+FEATURES = 2048
+CHUNK = 1000  # rows
+KERNEL_ROWS = 50_000
 
 
 def peaks() -> Iterator[Row]:
@@ -37,27 +40,18 @@ def peaks() -> Iterator[Row]:
     for case, (work, limit, note) in cases.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             peak = pool.submit(_peak, work).result()
-        row = {"case": case, "ours": peak, "reference": limit, "ratio": limit / peak}
-        yield row | {
-            "low": None,
-            "high": None,
-            "unit": "GB",
-            "target": 1,
-            "met": peak < limit,
-            "rounds": 1,
-            "note": note,
-        }
+        yield compared(case, np.array([peak]), np.array([limit]), "GB", target=1, note=note)
 
 
 def _peak(work: Callable[[], int]) -> float:
-    """In GB, with the interpreter and PyTorch. `work` returns the bytes that it mapped."""
+    """Run `work`, and return the process's peak in GB, less the mapped bytes that it returns."""
     mapped = work()
     unit = 1 if sys.platform == "darwin" else 1024
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit - mapped) / 1e9
 
 
 def _mapped_epoch() -> int:
-    """From chunks to the mapped file, and through a study's keys, training and scores."""
+    """Join chunks into a mapped file, run a study of one epoch on it, and return its bytes."""
 
     def chunks() -> Iterator[np.ndarray]:
         return (normal(CHUNK, FEATURES, seed) for seed in range(IMAGES // CHUNK))
@@ -71,7 +65,8 @@ def _mapped_epoch() -> int:
 
 
 def _kernel(groups: int | None) -> int:
-    data = labelled(normal(KERNEL_ROWS, 64), 4, 10, 1)["train"]
-    units = None if groups is None else np.arange(KERNEL_ROWS) % groups
-    leakage(data.c, data.y, data.features, estimator="matrix", groups=units)
+    """Run the matrix estimator on rows in so many groups, and return 0, as it maps nothing."""
+    data = labelled(normal(KERNEL_ROWS, 64), concepts=4, classes=10, held_out=1)["train"]
+    row_groups = None if groups is None else np.arange(KERNEL_ROWS) % groups
+    leakage(data.c, data.y, data.features, estimator="matrix", groups=row_groups)
     return 0

@@ -12,7 +12,7 @@ Row = dict[str, Any]
 def in_turn(
     calls: Mapping[str, Callable[[], object]], rounds: int, each: int = 1
 ) -> dict[str, np.ndarray]:
-    """Seconds a call, for each round. Taking turns spreads the machine's drift over all sides."""
+    """Return each call's seconds in each round. Taking turns spreads any drift over all calls."""
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
@@ -22,7 +22,7 @@ def in_turn(
             for _ in range(each):
                 call()
             seconds[name].append((time.perf_counter() - start) / each)
-    return {name: np.array(found) for name, found in seconds.items()}
+    return {name: np.array(by_round) for name, by_round in seconds.items()}
 
 
 def compared(
@@ -33,11 +33,15 @@ def compared(
     target: float | None,
     note: str = "",
 ) -> Row:
-    """Medians over the rounds, and a 95% bootstrap interval. `target` is the lowest good ratio."""
+    """Return a row with the rounds' medians, their ratio and its 95% bootstrap interval.
+
+    `target` is the lowest good ratio.
+    """
     draws = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
     ratios = np.median(reference[draws], 1) / np.median(ours[draws], 1)
     low, high = np.quantile(ratios, [0.025, 0.975]) if len(ours) > 2 else (None, None)
-    ratio, factor = np.median(reference) / np.median(ours), 1000 if unit == "ms" else 1
+    ratio = np.median(reference) / np.median(ours)
+    factor = 1000 if unit == "ms" else 1
     return {
         "case": case,
         "ours": factor * np.median(ours),
