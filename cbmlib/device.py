@@ -81,13 +81,13 @@ def index_on(device: torch.device, *columns: int) -> torch.Tensor:
 
 
 def provenance(device: torch.device, seed: int | None = None) -> dict[str, Any]:
-    """How a result was made."""
+    """Return the record of how a result was made: its seed, device and package versions."""
     card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
     return {"seed": seed, "device": device.type + card, "versions": versions()}
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
+    """Return whether the hardware has bfloat16. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")  # private, so they may go
@@ -95,11 +95,12 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def uses_bfloat16(device: torch.device) -> bool:
+    """Return whether backbones run in bfloat16, as CBMLIB_PRECISION or else the hardware says."""
     return has_bfloat16(device) if precision() == "auto" else precision() == "bfloat16"
 
 
 def mixed_precision(device: torch.device, wanted: bool = True) -> AbstractContextManager[object]:
-    """Products in bfloat16, which has float32's range and so needs no scaling of the loss."""
+    """Return a context for products in bfloat16, whose range needs no scaling of the loss."""
     if wanted and uses_bfloat16(device):
         return torch.autocast(device.type, torch.bfloat16)
     return nullcontext()
@@ -115,8 +116,12 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     cudnn = torch.backends.cudnn
     callers_choices = cudnn.deterministic, cudnn.benchmark
     with torch.random.fork_rng(accelerators, device_type=device.type):
-        (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
-        cudnn.deterministic, cudnn.benchmark = True, False
+        if accelerators:
+            torch.manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)
+        cudnn.deterministic = True
+        cudnn.benchmark = False
         try:
             yield
         finally:
@@ -124,12 +129,15 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def random_state(device: torch.device) -> list[torch.Tensor]:
-    """The state of the CPU's generator, and of the device's if it has its own."""
-    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    return [torch.get_rng_state(), *own]
+    """Return the state of the CPU's generator, and of the device's if it has its own."""
+    state = [torch.get_rng_state()]
+    if device.type != "cpu":
+        state.append(torch.get_device_module(device).get_rng_state(device))
+    return state
 
 
 def set_random_state(state: list[torch.Tensor], device: torch.device) -> None:
+    """Put the generators back into a state that `random_state` returned."""
     torch.set_rng_state(state[0])
     if device.type != "cpu":
         torch.get_device_module(device).set_rng_state(state[1], device)
@@ -137,12 +145,13 @@ def set_random_state(state: list[torch.Tensor], device: torch.device) -> None:
 
 @contextmanager
 def small_fits() -> Iterator[None]:
-    """One thread, and PyTorch's own defaults in place of the caller's mode and type.
+    """Use one thread, and PyTorch's own defaults in place of the caller's mode and type.
 
     Many tiny steps gain little from threads, and on a busy machine threads that wait for each
     other make them twenty times slower.
     """
-    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
+    dtype = torch.get_default_dtype()
+    threads = torch.get_num_threads()
     try:
         with torch.inference_mode(False), threadpool_limits(1):
             torch.set_default_dtype(torch.float32)

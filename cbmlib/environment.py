@@ -18,13 +18,13 @@ SCALE_NAMES = ("quick", "standard", "paper")
 
 
 def checkout() -> Path | None:
-    """The cloned repository, if cbmlib runs from one."""
+    """Return the cloned repository, if cbmlib runs from one."""
     root = Path(__file__).resolve().parent.parent
     return root if is_checkout(root) else None
 
 
 def is_checkout(folder: Path) -> bool:
-    """Whether the folder is a copy of cbmlib's repository."""
+    """Return whether the folder is a copy of cbmlib's repository."""
     return all((folder / name).exists() for name in ("notebooks", "pyproject.toml", "cbmlib/cli"))
 
 
@@ -34,11 +34,13 @@ def shipped_folder() -> Path:
 
 
 def data_folder() -> Path:
-    return _from_environment("CBMLIB_DATA") or (checkout() or Path.cwd()) / "data"
+    """Return CBMLIB_DATA, or else data/ in the clone or the working folder."""
+    return _path_in_variable("CBMLIB_DATA") or (checkout() or Path.cwd()) / "data"
 
 
 def cache_folder() -> Path:
-    if chosen := _from_environment("CBMLIB_CACHE"):
+    """Return CBMLIB_CACHE, or else cbmlib's folder among the user's caches."""
+    if chosen := _path_in_variable("CBMLIB_CACHE"):
         return chosen
     from platformdirs import user_cache_path  # which a bare host may lack
 
@@ -46,7 +48,7 @@ def cache_folder() -> Path:
 
 
 def require_writable_cache() -> None:
-    """Before work whose result would be lost."""
+    """Raise if nothing can be stored in the cache. Call it before work that would be lost."""
     folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -59,16 +61,18 @@ def require_writable_cache() -> None:
 
 
 def output_folder(scale: str) -> Path:
-    return (_from_environment("CBMLIB_OUT") or (checkout() or Path.cwd()) / "outputs") / scale
+    """Return the scale's folder in CBMLIB_OUT, or else in outputs/."""
+    return (_path_in_variable("CBMLIB_OUT") or (checkout() or Path.cwd()) / "outputs") / scale
 
 
-def _from_environment(variable: str) -> Path | None:
+def _path_in_variable(variable: str) -> Path | None:
+    """Return the absolute path that an environment variable names, or None if it is unset."""
     value = os.environ.get(variable)
     return Path(value).expanduser().resolve() if value else None
 
 
 def lock_path(target: Path) -> Path:
-    """A lock file for `target`, kept out of the user's own folders."""
+    """Return a lock file for `target`, kept out of the user's own folders."""
     name = hashlib.sha256(bytes(target.resolve())).hexdigest()[:24]
     return cache_folder() / "locks" / name
 
@@ -95,34 +99,37 @@ def atomic_path(target: Path) -> Iterator[Path]:
 
 
 def progress(steps: Iterable[Any] | None, title: str, **options: Any) -> Any:
-    """A bar on standard error, for work that takes over two seconds. A log file gets it too."""
+    """Return a bar on standard error, shown after two seconds. A log file gets it too."""
     from tqdm import tqdm  # slow to import
 
     return tqdm(steps, title, **{"delay": 2, "mininterval": 2, "leave": False} | options)
 
 
 def parse_scale(scale: str | None) -> str:
+    """Return the checked name of a scale. The default is CBMLIB_SCALE, or else "quick"."""
     return require_known("scale", scale or os.environ.get("CBMLIB_SCALE") or "quick", SCALE_NAMES)
 
 
 def parse_seeds(seeds: int | str | Sequence[int]) -> list[int]:
-    """A number is a count of seeds from 0. A list, or text with a comma, names them."""
-    text = (
-        ",".join(map(str, seeds)) + "," if isinstance(seeds, list | tuple | range) else str(seeds)
-    )
-    parts = text.strip("[]() ").replace(",", " ").split()
-    if all(part.isdecimal() and int(part) < 2**32 for part in parts):
-        values = [int(part) for part in parts]
-        if text.strip().isdecimal():
-            values = list(range(values[0])) if values[0] <= 1000 else []
-        if values and len(set(values)) == len(values):
-            return values
+    """Return the seeds. A number is a count from 0. A list, or text with a comma, names them."""
+    text = str(seeds).strip()
+    if isinstance(seeds, list | tuple | range):
+        text = ",".join(map(str, seeds)) + ","
+    words = text.strip("[]() ").replace(",", " ").split()
+    if text.isdecimal():
+        if 1 <= int(text) <= 1000:
+            return list(range(int(text)))
+    elif all(word.isdecimal() and int(word) < 2**32 for word in words):
+        numbers = [int(word) for word in words]
+        if numbers and len(set(numbers)) == len(numbers):
+            return numbers
     raise CbmlibError(
         f"seeds must be a count from 1 to 1000, or distinct seeds such as 0,1,2, not {seeds!r}."
     )
 
 
 def precision() -> str:
+    """Return the checked value of CBMLIB_PRECISION, which is "auto" if it is unset."""
     name = os.environ.get("CBMLIB_PRECISION") or "auto"
     return require_known("CBMLIB_PRECISION", name, ("auto", "float32", "bfloat16"))
 
@@ -132,6 +139,7 @@ def parse_jobs(jobs: int | str | None) -> int | None:
 
 
 def parse_cap(name: str, cap: int | str | None, also: str = "or None") -> int | None:
+    """Return a limit as a number above 0, or None. `also` goes into the error's message."""
     if cap is None:
         return None
     if not str(cap).isdecimal() or int(cap) < 1:

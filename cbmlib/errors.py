@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from itertools import islice
 from numbers import Integral
 
-MAX_LISTED = 40
+MAX_LISTED = 40  # choices, in a message
 
 
 class CbmlibError(ValueError):
@@ -17,7 +17,7 @@ class Note(UserWarning):
 
 
 def require_known(kind: str, name: object, known: Collection[str]) -> str:
-    """`name`, if it is one of `known`. The error suggests the nearest."""
+    """Return `name` if it is one of `known`, and else raise an error that suggests the nearest."""
     if isinstance(name, str) and name in known:
         return name
     nearest = get_close_matches(str(name), list(known), n=1)
@@ -28,6 +28,7 @@ def require_known(kind: str, name: object, known: Collection[str]) -> str:
 
 
 def require_whole(name: str, value: object, low: int, high: int | None = None) -> None:
+    """Raise unless `value` is a whole number from `low` to any `high`."""
     if not isinstance(value, Integral) or int(value) < low or (high and int(value) > high):
         span = f"from {low} to {high}" if high else f"of {low} or more"
         raise CbmlibError(f"{name} must be a whole number {span}, not {value!r}.")

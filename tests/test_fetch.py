@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from layouts import write_cebab, write_cub, write_mnist
 
-from cbmlib.data import catalog, load
+from cbmlib.data import downloads, load
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -53,13 +53,13 @@ def server(files, monkeypatch):
     served.files = dict(files)
     served.fault, served.requests = "", []
     served.address = f"http://127.0.0.1:{served.server_port}"
-    for name, download in list(catalog.DOWNLOADS.items()):
+    for name, download in list(downloads.DOWNLOADS.items()):
         sums = {
             file: hashlib.new(download.algorithm, served.files[file]).hexdigest()
             for file in download.checksums
         }
         monkeypatch.setitem(
-            catalog.DOWNLOADS, name, replace(download, address=served.address, checksums=sums)
+            downloads.DOWNLOADS, name, replace(download, address=served.address, checksums=sums)
         )
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()

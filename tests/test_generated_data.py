@@ -1,3 +1,4 @@
+import gzip
 from collections import Counter
 from dataclasses import replace
 
@@ -62,6 +63,24 @@ def test_a_cut_mnist_file_is_named(tmp_path):
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(CbmlibError, match=r"t10k-images.*cut short"):
         load("mnist", tmp_path)
+
+
+@pytest.mark.parametrize("content", [b"", b"<html>", gzip.compress(b"\0\0\x08\x03" + bytes(5))])
+def test_a_file_that_is_not_mnist_is_named(content, tmp_path):
+    (write_mnist(tmp_path) / "train-images-idx3-ubyte.gz").write_bytes(content)
+    with pytest.raises(CbmlibError, match=r"train-images.*not MNIST"):
+        load("mnist", tmp_path)
+
+
+def test_mnist_reads_the_same_unpacked_and_its_folder_is_left_alone(tmp_path):
+    folder = write_mnist(tmp_path)
+    packed = load("mnist", tmp_path)
+    for file in list(folder.glob("train-*.gz")):
+        file.with_suffix("").write_bytes(gzip.decompress(file.read_bytes()))
+        file.unlink()
+    last_change = folder.stat().st_mtime_ns
+    assert load("mnist", tmp_path)["val"].x.digest() == packed["val"].x.digest()
+    assert folder.stat().st_mtime_ns == last_change
 
 
 @pytest.mark.parametrize("name", ["mnist", "cub", "nih", "chexpert"])

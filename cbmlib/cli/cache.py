@@ -20,9 +20,10 @@ def show(context: typer.Context) -> None:
     from cbmlib.cache import KINDS, sizes
 
     print(f"Cache folder: {cache_folder()} (CBMLIB_CACHE changes it)\n")
-    for kind, holds in KINDS.items():
-        found = sizes(kind)
-        print(f"{kind:12}{len(found):7,} entries{sum(found.values()) / 1e6:11,.1f} MB   {holds}")
+    for kind, description in KINDS.items():
+        bytes_by_file = sizes(kind)
+        megabytes = sum(bytes_by_file.values()) / 1e6
+        print(f"{kind:12}{len(bytes_by_file):7,} entries{megabytes:11,.1f} MB   {description}")
 
 
 @app.command()

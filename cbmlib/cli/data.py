@@ -20,11 +20,10 @@ def data(context: typer.Context) -> None:
     print(f"Data folder: {root} (CBMLIB_DATA changes it)\n")
     print(f"{'xor dot trig':13} generated")
     for name, source in SOURCES.items():
-        found = source.find(root)
-        state = (
-            f"present    {found.relative_to(root)}" if found else f"missing    {source.how_to_get}"
-        )
-        print(f"{name:13} {state}")
+        if path := source.find(root):
+            print(f"{name:13} present    {path.relative_to(root)}")
+        else:
+            print(f"{name:13} missing    {source.how_to_get}")
 
 
 @app.command()
@@ -35,7 +34,7 @@ def fetch(
     ] = None,
 ) -> None:
     """Download datasets into the data folder, checking their checksums."""
-    from cbmlib.data.catalog import fetch, require_fetchable
+    from cbmlib.data.downloads import fetch, require_fetchable
 
     for name in names:
         require_fetchable(name)

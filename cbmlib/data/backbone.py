@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cbmlib.data.images import Range
+from cbmlib.data.pixels import Range
 from cbmlib.errors import CbmlibError
 
 IMAGE_BACKBONE, TEXT_BACKBONE = "resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"

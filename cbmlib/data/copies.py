@@ -23,12 +23,12 @@ def repeats_of(x: np.ndarray | Images | Thumbnails | Texts) -> np.ndarray:
     if isinstance(x, Thumbnails):
         return _merged(x.originals, x.near_copies())
 
-    first = equal_rows(x)
-    distinct, pattern, counts = np.unique(first, return_inverse=True, return_counts=True)
+    originals = equal_rows(x)
+    distinct, pattern, counts = np.unique(originals, return_inverse=True, return_counts=True)
     if len(distinct) == len(x):
-        return first
+        return originals
     by_chance = recur_by_chance(x[distinct].reshape(len(distinct), -1), counts)
-    return np.where(by_chance[pattern], np.arange(len(x)), first)
+    return np.where(by_chance[pattern], np.arange(len(x)), originals)
 
 
 def equal_rows(x: np.ndarray) -> np.ndarray:
@@ -37,20 +37,22 @@ def equal_rows(x: np.ndarray) -> np.ndarray:
 
 
 def _first_equal(keys: Iterable[Hashable]) -> np.ndarray:
-    first: dict[Hashable, int] = {}
-    return np.array([first.setdefault(key, row) for row, key in enumerate(keys)], int)
+    """Return, for each key, the position of the first key that equals it."""
+    first_rows: dict[Hashable, int] = {}
+    return np.array([first_rows.setdefault(key, row) for row, key in enumerate(keys)], int)
 
 
-def linked(units: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Return the `units`, merged wherever two have a row with the same entry in `others`."""
-    _, first, other = np.unique(others, return_index=True, return_inverse=True)
-    return _merged(units, np.column_stack([np.arange(len(units)), first[other]]))
+def linked(groups: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the `groups`, merged wherever two have a row with the same entry in `others`."""
+    _, first_rows, other = np.unique(others, return_index=True, return_inverse=True)
+    return _merged(groups, np.column_stack([np.arange(len(groups)), first_rows[other]]))
 
 
-def _merged(units: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """Return the `units`, merged wherever one of the `pairs` of rows joins two of them."""
+def _merged(groups: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Return the `groups`, merged wherever one of the `pairs` of rows joins two of them."""
     from scipy.sparse import coo_array, csgraph  # slow to import
 
-    unit = np.unique(units, return_inverse=True)[1]
-    links = coo_array((np.ones(len(pairs)), tuple(unit[pairs].T)), shape=(len(unit), len(unit)))
-    return csgraph.connected_components(links, directed=False)[1][unit]
+    numbers = np.unique(groups, return_inverse=True)[1]
+    rows = len(groups)
+    links = coo_array((np.ones(len(pairs)), tuple(numbers[pairs].T)), shape=(rows, rows))
+    return csgraph.connected_components(links, directed=False)[1][numbers]

@@ -1,15 +1,14 @@
 """CUB-200-2011 with class-level concepts, from Koh's pickles or from the official folder alone."""
 
-import pickle
-import re
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
 from cbmlib.data.base import ConceptData, Split, random_share
 from cbmlib.data.images import Images, existing_images
+from cbmlib.data.pickles import read_plain_pickle
 from cbmlib.errors import CbmlibError
 
 SPLITS = ("train", "val", "test")
@@ -60,26 +59,35 @@ GROUPS = {
 }
 
 
-def load_cub(root: Path) -> ConceptData:
+def find_cub(root: Path) -> Path | None:
     folder = root / "CUB_200_2011"
-    places = (root / place / "class_attr_data_10" for place in (".", "CUB_processed"))
-    if pickles := next((place for place in places if any(place.glob("*.pkl"))), None):
-        splits = {split: _from_pickle(pickles / f"{split}.pkl", folder) for split in SPLITS}
+    return folder if (folder / "images").is_dir() else None
+
+
+def read_cub(folder: Path) -> ConceptData:
+    """Read Koh's pickles if they lie beside the official folder, and else that folder's tables."""
+    places = [folder.parent / place / "class_attr_data_10" for place in (".", "CUB_processed")]
+    pickles = next((place for place in places if any(place.glob("*.pkl"))), None)
+    if pickles:
+        splits = {name: _from_pickle(pickles / f"{name}.pkl", folder) for name in SPLITS}
         counts = {"images listed in Koh's pickles": sum(map(len, splits.values()))}
     else:
         splits, counts = _from_official_tables(folder)
 
-    species = np.unique(np.concatenate([split.y for split in splits.values()]))  # may have gaps
     # The folders name the species. A subset's labels may have been renumbered against classes.txt.
-    names = {
-        y: path.parent.name
-        for s in splits.values()
-        for y, path in zip(s.y, cast(Images, s.x).paths, strict=True)
+    names = {}
+    for split in splits.values():
+        for label, path in zip(split.y, cast(Images, split.x).paths, strict=True):
+            names[label] = path.parent.name
+    species = sorted(names)  # which may have gaps
+    renumbered = {
+        name: Split(split.x, split.c, np.searchsorted(species, split.y))
+        for name, split in splits.items()
     }
     cropped = ", cropped" if _looks_cropped(cast(Images, splits["train"].x)) else ""
     return ConceptData(
         "cub",
-        {name: Split(s.x, s.c, np.searchsorted(species, s.y)) for name, s in splits.items()},
+        renumbered,
         concept_names=CONCEPTS,
         class_names=[names[label] for label in species],
         concept_groups=GROUPS,
@@ -92,13 +100,14 @@ def load_cub(root: Path) -> ConceptData:
 
 
 def _looks_cropped(images: Images) -> bool:
-    # The original photographs vary in size. Copies cut to the bird share one square size.
-    (width, height), *others = {images.open(row).size for row in range(min(len(images), 20))}
-    return width == height and not others
+    """Return whether the first images share one square size. The original photographs vary."""
+    sizes = {images.open(row).size for row in range(min(len(images), 20))}
+    return len(sizes) == 1 and all(width == height for width, height in sizes)
 
 
 def _from_pickle(path: Path, folder: Path) -> Split:
-    records = _read_plain_pickle(path)
+    """Return the rows that one of Koh's pickles lists, with their images in `folder`."""
+    records = read_plain_pickle(path)
     try:
         # img_path starts with another computer's folder: keep the species folder and file name.
         tails = [record["img_path"].replace("\\", "/").split("/")[-2:] for record in records]
@@ -121,6 +130,7 @@ def _from_pickle(path: Path, folder: Path) -> Split:
 
 
 def _from_official_tables(folder: Path) -> tuple[dict[str, Split], dict[str, int]]:
+    """Return the splits that the official tables give, and the count of skipped labels."""
     table = _read_table(folder / "images.txt", {"id": int, "path": str}).sort_values("id")
     for file, column in (("image_class_labels.txt", "species"), ("train_test_split.txt", "train")):
         other = _read_table(folder / file, {"id": int, column: int})
@@ -129,27 +139,27 @@ def _from_official_tables(folder: Path) -> tuple[dict[str, Split], dict[str, int
         table = table.merge(other, on="id")
 
     in_training = table["train"].to_numpy() == 1
-    val = np.zeros(len(table), bool)
+    is_val = np.zeros(len(table), bool)
     for _, rows in table[in_training].groupby("species"):
         if len(rows) > 1:  # a fifth of each species, which keeps an image to vote
-            val[rows.index[random_share(rows["id"].to_numpy(), 0.2)]] = True
-    masks = {"train": in_training & ~val, "val": val, "test": ~in_training}
+            is_val[rows.index[random_share(rows["id"].to_numpy(), 0.2)]] = True
+    masks = {"train": in_training & ~is_val, "val": is_val, "test": ~in_training}
 
-    concepts, unseen = _class_votes(folder, table[masks["train"]])
+    concepts, skipped = _class_votes(folder, table[masks["train"]])
     if lacking := sorted(set(table["species"]) - set(concepts.index)):
         raise CbmlibError(f"Species {lacking[0]} has no training image in {folder}. {_RESTORE}")
     paths = [folder / "images" / path for path in table["path"]]
-    whole = Split(
+    all_rows = Split(
         existing_images(paths, folder / "images.txt"),
         concepts.loc[table["species"]].to_numpy(),
         table["species"].to_numpy() - 1,
     )
-    counts = {"uncertain labels (not visible), left out of the class vote": unseen}
-    return {name: whole[mask] for name, mask in masks.items()}, counts
+    counts = {"uncertain labels (not visible), left out of the class vote": skipped}
+    return {name: all_rows[mask] for name, mask in masks.items()}, counts
 
 
 def _class_votes(folder: Path, training: pd.DataFrame) -> tuple[pd.DataFrame, int]:
-    """Each species' majority vote on each concept, with ties on; and the votes skipped."""
+    """Return each species' majority on each concept (a tie is on), and how many were skipped."""
     path = folder / "attributes" / "image_attribute_labels.txt"
     if not path.is_file():
         raise CbmlibError(
@@ -168,6 +178,7 @@ def _class_votes(folder: Path, training: pd.DataFrame) -> tuple[pd.DataFrame, in
 
 
 def _attribute_ids(folder: Path) -> list[int]:
+    """Return the official id of each of the `CONCEPTS`, from attributes.txt."""
     places = [folder.parent, folder / "attributes", folder]
     paths = [place / "attributes.txt" for place in places]
     path = next((path for path in paths if path.is_file()), paths[0])
@@ -178,7 +189,7 @@ def _attribute_ids(folder: Path) -> list[int]:
 
 
 def _read_table(path: Path, columns: dict[str, type]) -> pd.DataFrame:
-    """The first columns of a headerless table. Some official lines carry an extra field."""
+    """Return the first columns of a headerless table. Some official lines carry an extra field."""
     options = {"names": list(columns), "usecols": range(len(columns)), "dtype": columns}
     try:
         table = pd.read_csv(path, sep=r"\s+", **options)
@@ -187,47 +198,3 @@ def _read_table(path: Path, columns: dict[str, type]) -> pd.DataFrame:
     if table.empty:
         raise CbmlibError(f"{path} is empty. {_RESTORE}")
     return table
-
-
-class _NumberType:
-    """Stands in for numpy.dtype, for booleans, integers and floats only."""
-
-    def __init__(self, code: str, *flags: object) -> None:
-        self.code = code
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.code = state[1] + self.code  # the byte order
-
-
-def _number(kind: _NumberType, raw: bytes) -> bool | int | float:
-    if not re.fullmatch(r"[<>|][biuf][1248]", kind.code):
-        raise CbmlibError(f"it holds a NumPy value of type {kind.code}, which is not a number")
-    return np.frombuffer(raw, kind.code).item()
-
-
-# Koh's script leaves NumPy scalars in its lists. They are decoded here, and nothing is imported.
-_STAND_INS = {
-    ("numpy", "dtype"): _NumberType,
-    ("numpy.core.multiarray", "scalar"): _number,
-    ("numpy._core.multiarray", "scalar"): _number,
-    ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),  # bytes, in protocol 2
-}
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    # Lists, dicts, strings and numbers need no import, and without one a pickle can call nothing.
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in _STAND_INS:
-            raise CbmlibError(f"it asks for {module}.{name}, and loading that could run code")
-        return _STAND_INS[module, name]
-
-
-def _read_plain_pickle(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            return _PlainUnpickler(file).load()
-    except Exception as error:  # a damaged pickle can raise almost anything
-        raise CbmlibError(
-            f"Cannot read {path}: {error}. It must be a whole pickle of plain lists, dicts, "
-            "strings and numbers. Get the original file again."
-        ) from error

@@ -1,23 +1,21 @@
 """Image collections, read lazily as RGB, and the square arrays that a backbone reads."""
 
 import hashlib
-import io
-import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFilter, ImageOps, ImageSequence
+from PIL import Image
 
 from cbmlib.data.foreign_images import refuse_foreign_image
+from cbmlib.data.pixels import Range, background_for, count_frames, decoded, extremes, range_holding
 from cbmlib.errors import CbmlibError
 
 BILINEAR = Image.Resampling.BILINEAR
-CHANNELS = ((), (1,), (2,), (3,), (4,))
-MEASURED = 256  # images, for the range of a collection's deep pixels
+CHANNELS = ((), (1,), (2,), (3,), (4,))  # what may follow (rows, height, width) in a shape
+MEASURED = 256  # images, for the range of a collection's pixels of more than 8 bits
 DECODING_ERRORS = (
     EOFError,
     OSError,
@@ -26,8 +24,6 @@ DECODING_ERRORS = (
     ValueError,
     Image.DecompressionBombError,
 )
-SUBFILE_TYPE, PREVIEW_OR_MASK = 254, 0b101  # a tag of TIFF, and two of its bits
-Range = tuple[float, float]  # the values of black and of white
 
 
 class Images:
@@ -46,7 +42,8 @@ class Images:
 
     def __init__(self, items: Sequence[str | Path | bytes] | np.ndarray) -> None:
         if not isinstance(items, np.ndarray) or items.dtype.kind in "OU":
-            self._items = np.array([i if isinstance(i, bytes) else Path(i) for i in items], object)
+            files = [item if isinstance(item, bytes) else Path(item) for item in items]
+            self._items = np.array(files, object)
         elif items.dtype != np.uint8 or items.ndim < 3 or items.shape[3:] not in CHANNELS:
             raise CbmlibError(
                 "Images in memory must be uint8 of shape (rows, height, width[, channels]), "
@@ -77,30 +74,33 @@ class Images:
         """
         image = self._read(row, first_frame_on_white)
         if isinstance(image, np.ndarray):
-            black, white = pixel_range or self.pixel_range or _range_of([_extremes(image)])
+            black, white = pixel_range or self.pixel_range or range_holding([extremes(image)])
             levels = (np.nan_to_num(image, nan=black) - black) * 255 / (white - black)
             image = Image.fromarray((levels + 1e-3).clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:  # hidden pixels may hold any colour
             image = image.convert("RGBA")
-            colour = "white" if first_frame_on_white else _background(image)
+            colour = "white" if first_frame_on_white else background_for(image)
             image = Image.alpha_composite(Image.new("RGBA", image.size, colour), image)
         return image.convert("RGB")
 
     @cached_property
     def pixel_range(self) -> Range | None:
-        """Of the deep images, if there are any. They share it, so that a dark one stays dark."""
+        """The black and white of any images with more than 8 bits, or else None.
 
-        def extremes(row: int) -> Range | None:
-            return _extremes(image) if isinstance(image := self._read(row), np.ndarray) else None
+        They all share it, so that a dark one stays dark.
+        """
 
+        def extremes_of(row: int) -> Range | None:
+            image = self._read(row)
+            return extremes(image) if isinstance(image, np.ndarray) else None
+
+        rows = range(0, len(self), 1 + len(self) // MEASURED)
         with ThreadPoolExecutor() as pool:
-            ranges = [
-                *filter(None, pool.map(extremes, range(0, len(self), 1 + len(self) // MEASURED)))
-            ]
-        return _range_of(ranges) if ranges else None
+            ranges = list(filter(None, pool.map(extremes_of, rows)))
+        return range_holding(ranges) if ranges else None
 
     def digest(self) -> str:
-        """A hash of the content, so that moving the folder keeps it and editing a file does not."""
+        """Return a hash of the content. Moving the folder keeps it, and editing a file does not."""
         digest = hashlib.sha256(str(self._items.shape).encode())
         for item in self._items:
             try:
@@ -110,15 +110,16 @@ class Images:
         return digest.hexdigest()
 
     def _read(self, row: int, allow_frames: bool = False) -> Image.Image | np.ndarray:
-        """An array of floats if its pixels are deep."""
+        """Return one image as its file has it, or as floats if it has more than 8 bits."""
         item = self._items[row]
         if isinstance(item, np.ndarray):
             return Image.fromarray(item)
-        name, content = (str(item) if isinstance(item, Path) else "An image in the table"), b""
+        name = str(item) if isinstance(item, Path) else "An image in the table"
+        content = b""
         try:
             content = item.read_bytes() if isinstance(item, Path) else item
-            frames = 1 if allow_frames else _count_frames(content)
-            image = _decoded(content)
+            frames = 1 if allow_frames else count_frames(content)
+            image = decoded(content)
         except DECODING_ERRORS as error:
             if content:
                 refuse_foreign_image(name, content)
@@ -133,7 +134,7 @@ class Images:
 
 
 def existing_images(paths: Sequence[Path], listed_in: Path) -> Images:
-    """Check that every file is there before any slow work starts."""
+    """Return the files as `Images`, after checking that none is missing."""
     missing = [path for path in paths if not path.is_file()]
     if missing:
         raise CbmlibError(
@@ -145,83 +146,13 @@ def existing_images(paths: Sequence[Path], listed_in: Path) -> Images:
 
 
 def _unreadable(item: Path | bytes, error: Exception) -> CbmlibError:
-    which = f"The image {item} is missing or" if isinstance(item, Path) else "An image's bytes are"
-    return CbmlibError(
-        f"{which} corrupt ({type(error).__name__}). Restore it from where you got it."
+    """Return the error for a file, or a file's bytes, that cannot be read or decoded."""
+    subject = (
+        f"The image {item} is missing or" if isinstance(item, Path) else "An image's bytes are"
     )
-
-
-def _count_frames(content: bytes) -> int:
-    """Count a file's pictures. Previews, masks and layers belong to the main one."""
-    image: Any = Image.open(io.BytesIO(content))
-    if image.format in ("MPO", "PSD"):  # a camera's JPEG with a preview, and Photoshop's layers
-        return 1
-    if image.format == "TIFF":
-        pages: Any = ImageSequence.Iterator(image)
-        return sum(not page.tag_v2.get(SUBFILE_TYPE, 0) & PREVIEW_OR_MASK for page in pages)
-    return getattr(image, "n_frames", 1)
-
-
-def _background(image: Image.Image) -> str:
-    """Choose black, which adds no light to a scan, unless the image is a drawing in dark ink.
-
-    A drawing's shape is in its transparency: it has thin strokes, or else one flat colour.
-    """
-    grey, opacity = np.moveaxis(np.asarray(image.convert("LA")), 2, 0)
-    if not opacity.any():
-        return "white"
-    is_solid = opacity > opacity.max() / 2
-    shades = grey[is_solid]
-    if shades.mean() >= 128:
-        return "black"
-    # Parts that were cut out of a scan are broad, and have many shades.
-    inner = Image.fromarray(is_solid.astype(np.uint8)).filter(ImageFilter.MinFilter(5))
-    is_broad = np.count_nonzero(np.asarray(inner)) > len(shades) / 4
-    if is_broad and np.sort(np.bincount(shades))[-4:].sum() < len(shades) / 2:
-        return "black"
-    extent = is_solid.any(0).sum() * is_solid.any(1).sum()
-    has_strokes = len(shades) < extent / 2
-    # A flat grey that fills most of the frame is a dim scan, and still shows on black.
-    is_silhouette = shades.std() < 2 and (shades.mean() < 8 or is_solid.mean() < 0.5)
-    return "white" if has_strokes or is_silhouette else "black"
-
-
-def _decoded(content: bytes) -> Image.Image | np.ndarray:
-    image: Any = Image.open(io.BytesIO(content))
-    if image.mode.startswith(("I", "F")):
-        return np.asarray(ImageOps.exif_transpose(image), float)
-    modes = [tile.args if isinstance(tile.args, str) else str(tile.args) for tile in image.tile]
-    if not any("RGB;16" in mode for mode in modes):
-        return ImageOps.exif_transpose(image)
-    # Pillow keeps only the high byte of a 16-bit colour. In the other byte order, that is the low.
-    low: Any = Image.open(io.BytesIO(content))
-    low.tile = [tile._replace(args=_other_order(tile.args)) for tile in low.tile]
-    upper, lower = (np.asarray(ImageOps.exif_transpose(part), float) for part in (image, low))
-    return 256 * upper + lower
-
-
-def _other_order(arguments: Any) -> Any:
-    if not isinstance(arguments, str):
-        return _other_order(arguments[0]), *arguments[1:]
-    order = sys.byteorder[0].upper() if arguments.endswith("N") else arguments[-1]
-    return arguments[:-1] + ("B" if order == "L" else "L")
-
-
-def _extremes(pixels: np.ndarray) -> Range:
-    """Without a few dead or hot pixels."""
-    finite = pixels[np.isfinite(pixels)]
-    low, high = np.quantile(finite if finite.size else 0, [0.001, 0.999], method="nearest")
-    return (low, high) if low < high or not finite.size else (finite.min(), finite.max())
-
-
-def _range_of(extremes: list[Range]) -> Range:
-    """The smallest usual range that holds them, or their own if they fill under a quarter."""
-    low, high = float(np.min(extremes)), float(np.max(extremes))
-    white = next((top for top in (1, 255, 1023, 4095, 16383, 65535) if high <= top), 0)
-    is_bytes = white == 255 and low.is_integer() and high.is_integer()
-    if white and low >= 0 and (is_bytes or high == low or high - low >= white / 4):
-        return 0.0, float(white)
-    return low, high if high > low else low + 1
+    return CbmlibError(
+        f"{subject} corrupt ({type(error).__name__}). Restore it from where you got it."
+    )
 
 
 def whole(
@@ -231,7 +162,7 @@ def whole(
     pixel_range: Range | None = None,
     first_frame_on_white: bool = False,
 ) -> np.ndarray:
-    """Each image resized without cropping, as uint8 of shape (rows, size, size, 3)."""
+    """Return each image resized without cropping, as uint8 of shape (rows, size, size, 3)."""
 
     def pixels(row: int) -> np.ndarray:
         image = images.open(row, pixel_range, first_frame_on_white)

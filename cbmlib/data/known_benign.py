@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import entropy
 
-FLIP = 0.1
+FLIP = 0.1  # the chance that a bit of the label is flipped
 
 
 @dataclass(frozen=True)
@@ -45,29 +45,36 @@ def benign_case(sufficient: bool, localized: bool, rows: int = 4000, seed: int =
     outcomes = np.array(list(product((0, 1), repeat=6)))
     c0, c1, hidden, idle, flip0, flip1 = outcomes.T
     chances = np.where(outcomes[:, 4:], FLIP, 1 - FLIP).prod(1) / 16
-    y, x = 2 * (c0 ^ c1 ^ flip0) + (hidden ^ flip1), [c0, c1, hidden, idle]
-    residual = [idle, *[hidden] * sufficient, *[c0, c1] * (not localized)]
+    y = 2 * (c0 ^ c1 ^ flip0) + (hidden ^ flip1)
+    x = [c0, c1, hidden, idle]
+    residual = [idle]
+    if sufficient:
+        residual += [hidden]
+    if not localized:
+        residual += [c0, c1]
 
     def joint_entropy(columns: list[np.ndarray]) -> float:
         cells = np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1].ravel()
         return float(entropy(np.bincount(cells, chances)))
 
-    def information(extra: list[np.ndarray], given: list[np.ndarray]) -> float:
-        before, after = (joint_entropy([y, *z]) - joint_entropy(z) for z in (given, given + extra))
-        return before - after
+    def label_entropy(columns: list[np.ndarray]) -> float:  # H(y | columns)
+        return joint_entropy([y, *columns]) - joint_entropy(columns)
+
+    def information(a: list[np.ndarray], b: list[np.ndarray]) -> float:  # I(y; a | b)
+        return label_entropy(b) - label_entropy(b + a)
 
     drawn = np.random.default_rng(seed).choice(len(outcomes), rows, p=chances)
     return BenignCase(
-        {
+        arguments={
             "concepts": np.column_stack([c0, c1])[drawn],
             "labels": y[drawn],
             "representation": np.column_stack([c0, c1, *residual])[drawn],
             "features": np.column_stack(x)[drawn],
             "aligned": {"c0": [0], "c1": [1]},
         },
-        (information(residual, [c0, c1]), information(x, [c0, c1])),
-        {
-            name: (information([own], [*residual, other]), information([own], [other]))
-            for name, own, other in (("c0", c0, c1), ("c1", c1, c0))
+        sufficiency=(information(residual, [c0, c1]), information(x, [c0, c1])),
+        localization={
+            "c0": (information([c0], [*residual, c1]), information([c0], [c1])),
+            "c1": (information([c1], [*residual, c0]), information([c1], [c0])),
         },
     )

@@ -1,6 +1,7 @@
 """Concepts, labels and representations whose leakage is known, for testing estimators."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
@@ -17,9 +18,6 @@ FAMILIES = {
     "soft": "the representation is the concepts' probabilities, whose logits the class shifts",
     "parity": "no leak: the label is a parity, and the representation a network of the concepts",
     "posterior": "no leak: the representation is the exact p(y | c)",
-}
-# These test an audit's finding. They are kept apart, since programs loop over the FAMILIES.
-MORE_FAMILIES = {
     "faint-axis": "the shift lies along the direction in which the columns vary least",
     "by-two": "the first two concepts together set the sign of the shift",
     "beside-network": "the shifted columns stand beside a network of the concepts",
@@ -29,7 +27,8 @@ MORE_FAMILIES = {
     "patients": "no leak: five rows share a patient's label and most of their noise",
     "blanks": "no leak: the representation is the concepts, which 30% of the rows leave blank",
 }
-LEAK_FREE = [name for name, text in (FAMILIES | MORE_FAMILIES).items() if "no leak" in text]
+LEAK_FREE = [name for name, text in FAMILIES.items() if "no leak" in text]
+SHIFTED_COLUMNS = {"low-rank": 2, "spread": 4, "faint-axis": 1}  # in other families, all
 TRUTH_ROWS = 50_000
 
 
@@ -38,8 +37,8 @@ class KnownCase:
     concepts: np.ndarray
     labels: np.ndarray
     representation: np.ndarray
-    leakage: float  # I(labels; representation | concepts) in nats
-    leakage_in_rows: float  # the exact log ratio's mean over these rows: what an oracle would say
+    leakage: float = 0.0  # I(labels; representation | concepts) in nats
+    leakage_in_rows: float = 0.0  # the exact log ratio's mean on these rows, as an oracle gives it
 
 
 def known_case(
@@ -52,75 +51,99 @@ def known_case(
     columns: int = 36,
     seed: int = 0,
 ) -> KnownCase:
-    """A fresh draw with about `leakage` nats. The case's own `leakage` is the truth."""
-    require_known("family", family, FAMILIES | MORE_FAMILIES)
-    for name, value, low in (("rows", rows, 1), ("classes", classes, 2), ("concepts", concepts, 1)):
-        require_whole(name, value, low)
+    """Draw a case with about `leakage` nats. The case's own `leakage` is the truth."""
+    require_known("family", family, FAMILIES)
+    require_whole("rows", rows, 1)
+    require_whole("classes", classes, 2)
+    require_whole("concepts", concepts, 1)
     require_whole("columns", columns, concepts + 1)
-    rng = np.random.default_rng(seed)
     if leakage and family in LEAK_FREE:
         raise CbmlibError(f"The {family} family has no leak. Leave leakage at 0.")
+    rng = np.random.default_rng(seed)
+    shape = _Shape(classes, concepts, columns)
     if family == "parity":
-        return _parity(rng, rows, classes, concepts, columns)
+        return _parity_case(rng, rows, shape)
     if family in ("network", "logits"):
-        return _network(rng, family, rows, classes, concepts, columns)
+        return _network_case(rng, family, rows, shape)
 
-    world = _World(family, rng, classes, concepts, columns)
+    world = _World(family, rng, shape)
     strength = world.strength_for(leakage, seed) if leakage else 0.0
-    c, y, residual, ratios = world.draw(rng, rows, strength)
-    truth = world.draw(rng, TRUTH_ROWS, strength)[3].mean() if leakage else 0.0
+    c, y, residual, log_ratios = world.draw(rng, rows, strength)
+    truth = world.draw(rng, TRUTH_ROWS, strength).log_ratios.mean() if leakage else 0.0
     if family == "soft":
         representation = expit(10.0 * c - 5 + residual)
     elif family == "posterior":
         representation = np.exp(log_softmax(world.log_likelihoods(c), 1))
     elif family == "blanks":
-        representation, c = c, np.where(rng.random((rows, 1)) < 0.3, np.nan, c)
+        representation = c
+        c = np.where(rng.random((rows, 1)) < 0.3, np.nan, c)
     elif family == "beside-network":
-        representation = np.hstack([_hidden(rng, c, 32), residual])
+        representation = np.hstack([_random_network(rng, c, 32), residual])
     else:
         if family == "faint-axis":
-            along = world.centres[0] / np.linalg.norm(world.centres[0])
-            residual = residual - 0.99 * np.outer(residual @ along, along)
+            axis = world.centres[0] / np.linalg.norm(world.centres[0])
+            residual = residual - 0.99 * np.outer(residual @ axis, axis)
         if family in ("twice", "patients"):
-            unit = np.arange(rows) // (2 if family == "twice" else 5)
-            c, y, residual = c[unit], y[unit], residual[unit] + 0.3 * residual * (family != "twice")
+            group = np.arange(rows) // (2 if family == "twice" else 5)
+            c = c[group]
+            y = y[group]
+            residual = residual[group] + (0.0 if family == "twice" else 0.3) * residual
         rotation = np.linalg.qr(rng.normal(size=(columns, columns)))[0]
         representation = np.hstack([c, residual]) @ rotation
-    return KnownCase(c, y, representation.astype(np.float32), float(truth), float(ratios.mean()))
+    representation = representation.astype(np.float32)
+    return KnownCase(c, y, representation, float(truth), leakage_in_rows=float(log_ratios.mean()))
+
+
+class _Shape(NamedTuple):
+    classes: int
+    concepts: int
+    columns: int  # of the representation
+
+
+class _Draw(NamedTuple):
+    c: np.ndarray
+    y: np.ndarray
+    residual: np.ndarray
+    log_ratios: np.ndarray  # each row's log p(y | c, residual) - log p(y | c)
 
 
 class _World:
     """Equally likely classes. Given the class, each concept is a coin and the residual Gaussian."""
 
-    def __init__(
-        self, family: str, rng: np.random.Generator, classes: int, concepts: int, columns: int
-    ) -> None:
+    def __init__(self, family: str, rng: np.random.Generator, shape: _Shape) -> None:
+        classes, concepts, columns = shape
         self.family = family
-        self.rates = 0.5 + rng.uniform(-1, 1, (classes, concepts)) * _reach(classes, concepts)
+        # A concept's rate strays less far from 1/2 if the concepts would otherwise fix the label.
+        furthest = min(0.4, (np.log(classes) / concepts) ** 0.5)
+        self.rates = 0.5 + rng.uniform(-1, 1, (classes, concepts)) * furthest
         width = concepts if family == "soft" else columns - concepts
         self.centres = rng.normal(size=(classes, width))
-        self.centres[:, {"low-rank": 2, "spread": 4, "faint-axis": 1}.get(family, width) :] = 0
+        self.centres[:, SHIFTED_COLUMNS.get(family, width) :] = 0
         if family != "mirrored":
             self.centres -= self.centres.mean(0)
         self.centres /= np.sqrt(np.square(self.centres).sum(1).mean())
 
     def strength_for(self, leakage: float, seed: int) -> float:
+        """Return the factor on the classes' centres at which about `leakage` nats leak."""
+
         def excess(strength: float) -> float:
-            return self.draw(np.random.default_rng([seed, 1]), 10_000, strength)[3].mean() - leakage
+            rng = np.random.default_rng([seed, 1])
+            return self.draw(rng, 10_000, strength).log_ratios.mean() - leakage
 
         if not excess(0) < 0 < excess(8):
             raise CbmlibError(f"This case cannot leak {leakage} nats. Ask for less, and 0 or more.")
         return brentq(excess, 0, 8, xtol=0.005)
 
-    def draw(self, rng: np.random.Generator, rows: int, strength: float) -> tuple[np.ndarray, ...]:
-        """Concepts, labels, residuals, and each row's log p(y | c, residual) - log p(y | c)."""
+    def draw(self, rng: np.random.Generator, rows: int, strength: float) -> _Draw:
+        """Draw rows, with the classes' centres multiplied by `strength`."""
         centres = strength * self.centres
         y = rng.integers(len(centres), size=rows)
         c = (rng.random((rows, self.rates.shape[1])) < self.rates[y]).astype(np.uint8)
         noise = rng.standard_normal((rows, centres.shape[1]))
+        # `evidence` (rows, classes) is log p(residual | y, c), up to a constant for each row.
         if self.family == "spread":
             residual = noise * np.exp(centres[y])
-            fit = -np.square(residual) @ np.exp(-2 * centres).T / 2 - centres.sum(1)
+            evidence = -np.square(residual) @ np.exp(-2 * centres).T / 2 - centres.sum(1)
         else:
             signs = {
                 "mirrored": rng.choice([-1, 1], (rows, 1)),
@@ -130,53 +153,53 @@ class _World:
             sign = signs.get(self.family, 1)
             residual = noise + sign * centres[y]
             along = sign * residual @ centres.T
-            fit = np.logaddexp(along, -along) if self.family == "mirrored" else along
-            fit -= np.square(centres).sum(1) / 2
+            evidence = np.logaddexp(along, -along) if self.family == "mirrored" else along
+            evidence -= np.square(centres).sum(1) / 2
         prior = self.log_likelihoods(c)
-        ratios = log_softmax(prior + fit, 1) - log_softmax(prior, 1)
-        return c, y, residual, ratios[np.arange(rows), y]
+        log_ratios = log_softmax(prior + evidence, 1) - log_softmax(prior, 1)
+        return _Draw(c, y, residual, log_ratios[np.arange(rows), y])
 
     def log_likelihoods(self, c: np.ndarray) -> np.ndarray:
+        """Return log p(c | y), of shape (rows, classes)."""
         return c @ np.log(self.rates).T + (1 - c) @ np.log(1 - self.rates).T
 
 
-def _reach(classes: int, concepts: int) -> float:
-    """How far a concept's rate strays from 1/2: less if the concepts would then fix the label."""
-    return min(0.4, (np.log(classes) / concepts) ** 0.5)
-
-
-def _hidden(rng: np.random.Generator, c: np.ndarray, width: int) -> np.ndarray:
-    """The last of two random ReLU layers."""
+def _random_network(rng: np.random.Generator, c: np.ndarray, width: int) -> np.ndarray:
+    """Return the output (rows, width) of two random ReLU layers that read the concepts."""
     x = 2.0 * c - 1
-    for after in (64, width):
-        x = np.maximum(x @ rng.normal(size=(x.shape[1], after)) * (2 / x.shape[1]) ** 0.5, 0)
+    for outputs in (64, width):
+        inputs = x.shape[1]
+        x = np.maximum(x @ rng.normal(size=(inputs, outputs)) * (2 / inputs) ** 0.5, 0)
     return x
 
 
-def _network(
-    rng: np.random.Generator, family: str, rows: int, classes: int, k: int, columns: int
-) -> KnownCase:
+def _network_case(rng: np.random.Generator, family: str, rows: int, shape: _Shape) -> KnownCase:
+    """Return a case without a leak, whose label is drawn from a network of the concepts."""
+    classes, k, columns = shape
     c = (rng.random((rows, k)) < rng.uniform(0.1, 0.6, k)).astype(np.uint8)
-    hidden = _hidden(rng, c, min(columns, 64))
+    hidden = _random_network(rng, c, min(columns, 64))
     logits = (hidden - hidden.mean(0)) @ rng.normal(size=(hidden.shape[1], classes))
     logits *= 2 / logits.std()
     y = (logits + rng.gumbel(size=logits.shape)).argmax(1)
     noisy = np.hstack([c, logits]) + rng.normal(0, 0.3, (rows, k + classes))
-    return KnownCase(c, y, (hidden if family == "network" else noisy).astype(np.float32), 0.0, 0.0)
+    representation = hidden if family == "network" else noisy
+    return KnownCase(c, y, representation.astype(np.float32))
 
 
-def _parity(rng: np.random.Generator, rows: int, classes: int, k: int, columns: int) -> KnownCase:
-    """Each bit of the label is the parity of half or more of the concepts; a fifth are redrawn.
+def _parity_case(rng: np.random.Generator, rows: int, shape: _Shape) -> KnownCase:
+    """Return a case without a leak, in which each bit of the label is a parity of concepts.
 
-    The network reads the parities too, so that the representation does predict the label.
+    A parity has half or more of the concepts, and a fifth of the labels are drawn anew. The network
+    reads the parities too, so that the representation does predict the label.
     """
-    c, bits = rng.integers(2, size=(rows, k), dtype=np.uint8), (classes - 1).bit_length()
-    members = [
-        rng.permutation(k) < rng.integers(min(k, max(2, k // 2)), k + 1) for _ in range(bits)
-    ]
+    classes, k, columns = shape
+    c = rng.integers(2, size=(rows, k), dtype=np.uint8)
+    bits = (classes - 1).bit_length()
+    fewest_members = min(k, max(2, k // 2))
+    members = [rng.permutation(k) < rng.integers(fewest_members, k + 1) for _ in range(bits)]
     parities = c @ np.array(members, int).T % 2
     y = parities @ 2 ** np.arange(bits) % classes
     y = np.where(rng.random(rows) < 0.2, rng.integers(classes, size=rows), y)
     hidden = np.tanh((2.0 * np.hstack([c, parities]) - 1) @ rng.normal(size=(k + bits, 32)))
     representation = np.tanh(hidden @ rng.normal(size=(32, columns)) / 4)
-    return KnownCase(c, y, representation.astype(np.float32), 0.0, 0.0)
+    return KnownCase(c, y, representation.astype(np.float32))

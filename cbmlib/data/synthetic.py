@@ -24,18 +24,21 @@ NOISE = 0.1  # the share of pixel values that are set to black or white
 
 
 def _xor(rng: np.random.RandomState, rows: int) -> Split:
+    """Draw two uniform inputs. A concept says that one is over 1/2, and the label is their XOR."""
     x = rng.uniform(0, 1, (rows, 2))
     c = x > 0.5
     return Split(x, c, c[:, 0] ^ c[:, 1])
 
 
 def _dot(rng: np.random.RandomState, rows: int) -> Split:
+    """Draw two vectors a and b, seen as a + b and a - b. The label says that a . b > 0."""
     a, b = rng.normal(0, 2, (2, rows, 2))
     c = np.column_stack([a.sum(1) > 0, b.sum(1) < 0])
     return Split(np.hstack([a + b, a - b]), c, (a * b).sum(1) > 0)
 
 
 def _trig(rng: np.random.RandomState, rows: int) -> Split:
+    """Draw three numbers u, seen through waves. The concepts are their signs."""
     u = rng.normal(0, 2, (rows, 3))
     waves = np.stack([np.sin(u) + u, np.cos(u) + u], axis=2).reshape(rows, 6)
     return Split(np.column_stack([waves, (u**2).sum(1)]), u > 0, u.sum(1) > 1)
@@ -49,33 +52,40 @@ GENERATORS: dict[str, tuple[Callable[[np.random.RandomState, int], Split], str, 
 
 
 def generate(name: str, seed: int = 42) -> ConceptData:
+    """Draw one of the papers' synthetic datasets, by its name in `GENERATORS`."""
     draw, title, concept_names = GENERATORS[name]
     rng = np.random.RandomState(seed)  # its stream is frozen across NumPy versions
     splits = {split: draw(rng, rows) for split, rows in ROWS.items()}
-    usual, more = splits["test"], splits.pop("more")
-    parts = ((usual.features, more.features), (usual.c, more.c), (usual.y, more.y))
-    splits["test"] = Split(*map(np.concatenate, parts))
+    test = splits["test"]
+    more = splits.pop("more")
+    splits["test"] = Split(
+        np.vstack([test.features, more.features]),
+        np.vstack([test.c, more.c]),
+        np.append(test.y, more.y),
+    )
     return ConceptData(name, splits, concept_names, ["0", "1"], description=title, origin=name)
 
 
 def digits() -> ConceptData:
+    """Return the stand-in for four-digit MNIST, made from scikit-learn's small digits."""
     from sklearn.datasets import load_digits  # slow to import
 
     bundled = load_digits()
     images = (bundled.images * (255 / 16)).astype(np.uint8)
-    train, test = ((images[rows], bundled.target[rows]) for rows in (np.s_[:1200], np.s_[1200:]))
+    train = images[:1200], bundled.target[:1200]
+    test = images[1200:], bundled.target[1200:]
     return four_digits(train, test, 200, "stand-in: scikit-learn's 8 by 8 digits")
 
 
 def birds(species: int = 20) -> ConceptData:
-    """As in CUB, each species fixes its concepts, and its features say more than they do."""
+    """Return the stand-in for CUB. A species fixes its concepts, and its features say more."""
     rng = np.random.default_rng(0)
     concepts = rng.random((species, len(CONCEPTS))) < 0.2
     centres = 0.1 * concepts @ rng.normal(size=(len(CONCEPTS), FEATURES))
     centres += 0.3 * rng.normal(size=centres.shape)
 
-    def draw(each: int) -> Split:
-        y = rng.permutation(np.repeat(np.arange(species), each))
+    def draw(per_species: int) -> Split:
+        y = rng.permutation(np.repeat(np.arange(species), per_species))
         return Split(centres[y] + rng.normal(size=(len(y), FEATURES)), concepts[y], y)
 
     return ConceptData(
@@ -83,7 +93,7 @@ def birds(species: int = 20) -> ConceptData:
         {"train": draw(25), "val": draw(6), "test": draw(15)},
         CONCEPTS,
         [f"species {index}" for index in range(species)],
-        GROUPS,
+        concept_groups=GROUPS,
         description="stand-in: generated bird features",
         origin="cub",
         states_compete=False,
@@ -92,13 +102,13 @@ def birds(species: int = 20) -> ConceptData:
 
 
 def xrays() -> ConceptData:
-    """Rare findings, two images a patient, and a shifted domain with sicker patients."""
+    """Return the stand-in for X-rays: rare findings, two images a patient, and a sicker shift."""
     rng = np.random.default_rng(0)
-    signs = 0.4 * rng.normal(size=(len(NIH_FINDINGS), FEATURES))
+    directions = 0.4 * rng.normal(size=(len(NIH_FINDINGS), FEATURES))
 
     def draw(first_patient: int, rows: int, rate: float = 0.05, offset: float = 0.0) -> Split:
         c = rng.random((rows, len(NIH_FINDINGS))) < rate
-        x = c @ signs + rng.normal(offset, 1, (rows, FEATURES))
+        x = c @ directions + rng.normal(offset, 1, (rows, FEATURES))
         return Split(x, c, c.sum(1) == 0, first_patient + np.arange(rows) // 2)
 
     splits = {"train": draw(0, 900), "val": draw(1000, 200), "test": draw(2000, 400)}
@@ -114,41 +124,53 @@ def xrays() -> ConceptData:
 
 
 def reviews() -> ConceptData:
-    """As in CEBaB, each review has versions that change one aspect. Here all else stays exactly.
+    """Return the stand-in for CEBaB. Each review has versions that change exactly one aspect.
 
     The rating adds up the aspects and the writer's mood, which only the features show.
     """
-    rng, (aspects, states) = np.random.default_rng(0), (len(cebab.ASPECTS), len(cebab.STATES))
-    signs = 0.4 * rng.normal(size=(aspects * states + 1, FEATURES))
+    rng = np.random.default_rng(0)
+    aspects = len(cebab.ASPECTS)
+    states = len(cebab.STATES)
+    directions = 0.4 * rng.normal(size=(aspects * states + 1, FEATURES))
 
-    def draw(first: int, count: int) -> Split:
+    def draw(first_review: int, count: int) -> Split:
         review, changed = np.divmod(np.arange(count * (aspects + 1)), aspects + 1)
         said = rng.integers(states, size=(count, aspects))[review]
         edits = (changed[:, None] == np.arange(aspects)) * rng.integers(1, states, said.shape)
-        said, mood = (said + edits) % states, rng.normal(size=count)[review]
+        said = (said + edits) % states
+        mood = rng.normal(size=count)[review]
         c = np.eye(states)[said].reshape(len(said), -1)
-        x = np.column_stack([c, mood]) @ signs + rng.normal(0, 0.5, (count, FEATURES))[review]
+        x = np.column_stack([c, mood]) @ directions + rng.normal(0, 0.5, (count, FEATURES))[review]
         y = (2 + (said - 1) @ [1.0, 0.6, 0.4, 0.2] + 0.6 * mood).round().clip(0, 4)
-        return Split(x, c, y.astype(int), first + review)
+        return Split(x, c, y.astype(int), first_review + review)
 
     splits = {"train": draw(0, 300), "val": draw(1000, 50), "test": draw(2000, 80)}
-    names = cebab.CONCEPTS, cebab.CLASSES, cebab.GROUPS
-    return ConceptData("cebab", splits, *names, "stand-in: generated reviews", origin="cebab")
+    return ConceptData(
+        "cebab",
+        splits,
+        cebab.CONCEPTS,
+        cebab.CLASSES,
+        concept_groups=cebab.GROUPS,
+        description="stand-in: generated reviews",
+        origin="cebab",
+    )
 
 
 STAND_INS = {"mnist": digits, "cub": birds, "nih": xrays, "cebab": reviews}
 
 
 def noisy(split: Split, size: int, seed: int = 0) -> Split:
-    """The rows under salt-and-pepper noise.
+    """Return the rows under salt-and-pepper noise.
 
     It is added at the `size` that a model reads, since resizing would smooth it away. A stand-in
     has no pixels, and the same share of its features take their extreme values.
     """
     if isinstance(split.x, Images):
-        values, low, high = whole(split.x, size), 0, 255
+        values = whole(split.x, size)
+        low, high = 0, 255
     else:
-        values, low, high = split.features.copy(), split.features.min(), split.features.max()
+        values = split.features.copy()
+        low, high = values.min(), values.max()
     rng = np.random.default_rng(seed)
     for row in values:
         draws = rng.random(row.shape, np.float32)

@@ -44,4 +44,5 @@ class Texts:
         return weighted @ np.random.default_rng(0).normal(size=(weighted.shape[1], size))
 
     def digest(self) -> str:
+        """Return a hash of the texts, in their order."""
         return hashlib.sha256(ascii(list(self.items)).encode()).hexdigest()

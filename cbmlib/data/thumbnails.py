@@ -28,16 +28,17 @@ class Thumbnails:
 
     @classmethod
     def of(cls, images: Images) -> "Thumbnails":
+        """Read every image once, and keep its thumbnail."""
         pixel_range = images.pixel_range
         pixels = np.empty((len(images), SIDE * SIDE, 3), np.uint8)
 
-        def read(row: int) -> bytes:
+        def shrink_and_hash(row: int) -> bytes:
             image = images.open(row, pixel_range)
             pixels[row] = np.asarray(image.resize((SIDE, SIDE), BILINEAR)).reshape(-1, 3)
             return hashlib.sha256(image.tobytes()).digest()
 
         with ThreadPoolExecutor() as pool:
-            digests = pool.map(read, range(len(images)))
+            digests = pool.map(shrink_and_hash, range(len(images)))
             digests = progress(digests, "checking images", total=len(images))
             return cls(pixels, pd.factorize(np.array(list(digests), object))[0])
 
@@ -106,7 +107,8 @@ def _copies_among(pixels: np.ndarray, rows: np.ndarray, neighbours: np.ndarray) 
     # The copies end at the last gap before the first neighbour that looks different.
     first_different = np.where(looks_same, np.inf, distances).min(1, keepdims=True)
     ascending = np.sort(distances, axis=1)
-    nearer, farther = ascending[:, :-1], ascending[:, 1:]
+    nearer = ascending[:, :-1]
+    farther = ascending[:, 1:]
     ends_copies = (farther > GAP * np.maximum(nearer, ROUNDING)) & (nearer < first_different)
     reach = np.where(ends_copies, nearer, -1).max(1, keepdims=True)
     row, rank = np.nonzero(distances <= reach)

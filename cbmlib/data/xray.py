@@ -4,6 +4,7 @@ import csv
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,32 +31,33 @@ NIH_OWN_TABLES = ("Data_Entry_2017_v2020.csv", "Data_Entry_2017.csv", "sample_la
 
 
 def find_chexpert(root: Path) -> Path | None:
-    """Stanford's archive has a top folder; Kaggle's unpacks wherever it is put."""
+    """Return the folder with the tables. Stanford's archive has a top folder, and Kaggle's none."""
     places = ("CheXpert-v1.0-small", "chexpert/CheXpert-v1.0-small", "chexpert", ".")
     return next((root / place for place in places if (root / place / "valid.csv").is_file()), None)
 
 
 def find_mimic(root: Path) -> Path | None:
-    """The folder that holds `files/`. A recursive wget nests it under the site's name."""
+    """Return the folder that holds `files/`. A recursive wget nests it under the site's name."""
     nested = "physionet.org/files/mimic-cxr-jpg/*"
     for place in ("mimic-cxr-jpg*", nested, f"mimic-cxr-jpg*/{nested}", "mimic-cxr-jpg*/*"):
-        if found := sorted(root.glob(f"{place}/files/p[0-9][0-9]")):
-            return found[-1].parent.parent
+        if shards := sorted(root.glob(f"{place}/files/p[0-9][0-9]")):
+            return shards[-1].parent.parent
     return None
 
 
 def find_nih(root: Path) -> Path | None:
+    """Return the table of labels, which lies beside the images."""
     tables = (root / "nih-cxr14" / name for name in ("labels.csv", *NIH_OWN_TABLES))
     return next((table for table in tables if table.is_file()), None)
 
 
 def read_chexpert(folder: Path) -> ConceptData:
-    """The official validation set is the test set; a tenth of the training patients validate."""
+    """Read CheXpert. Its validation set is the test set, and a tenth of the patients validate."""
     counts: Counter[str] = Counter()
     rows = _chexpert_split(folder / "train.csv", counts)
-    held = random_share(rows.units, 0.1)  # `hold_out` would read every image, to look for repeats
-    train, val = rows[~held], rows[held]
-    splits = {"train": train, "val": val, "test": _chexpert_split(folder / "valid.csv", counts)}
+    is_val = random_share(rows.units, 0.1)  # `hold_out` would read every image, to find repeats
+    test = _chexpert_split(folder / "valid.csv", counts)
+    splits = {"train": rows[~is_val], "val": rows[is_val], "test": test}
     return ConceptData(
         "chexpert",
         splits,
@@ -68,6 +70,7 @@ def read_chexpert(folder: Path) -> ConceptData:
 
 
 def _chexpert_split(path: Path, counts: Counter[str]) -> Split:
+    """Return the rows of one CheXpert table, grouped by patient, and add to the `counts`."""
     table = _read_columns(path, ["Path", TASK, *CHEXPERT_FINDINGS])
     tails = table["Path"].str.replace("\\", "/").str.split("/").str[-4:]  # split/patient/study/file
     _require_cells(tails.str.len() == 4, table["Path"], "like train/patient1/study1/view1.jpg")
@@ -76,9 +79,23 @@ def _chexpert_split(path: Path, counts: Counter[str]) -> Split:
     return Split(images, labels[:, 1:], labels[:, 0], tails.str[1].to_numpy(str))
 
 
-def read_mimic(folder: Path, root: Path) -> tuple[Split, dict[str, int]]:
-    """Every labelled image that is on disk, in CheXpert's concept order."""
-    listing, labelling = (_mimic_table(folder, root, kind) for kind in ("metadata", "chexpert"))
+def read_chexpert_and_mimic(chexpert_folder: Path, mimic_folder: Path, root: Path) -> ConceptData:
+    """Read CheXpert, with MIMIC-CXR as its shifted domain. Both lie in the data folder `root`."""
+    chexpert = read_chexpert(chexpert_folder)
+    mimic, counts = _read_mimic(mimic_folder, root)
+    return replace(
+        chexpert,
+        splits={**chexpert.splits, "shift": mimic},
+        description="CheXpert, shifted to MIMIC-CXR",
+        shift_name="mimic",
+        counts={**chexpert.counts, **{f"MIMIC-CXR: {what}": counts[what] for what in counts}},
+    )
+
+
+def _read_mimic(folder: Path, root: Path) -> tuple[Split, Counter[str]]:
+    """Return each labelled image on disk, in CheXpert's concept order, and what was dropped."""
+    listing = _find_mimic_table(folder, root, "metadata")
+    labelling = _find_mimic_table(folder, root, "chexpert")
     images = _read_columns(listing, ["dicom_id", "subject_id", "study_id"])
     studies = _read_columns(labelling, ["study_id", TASK, *CHEXPERT_FINDINGS])
     for table, column in ((images, "subject_id"), (images, "study_id"), (studies, "study_id")):
@@ -95,22 +112,22 @@ def read_mimic(folder: Path, root: Path) -> tuple[Split, dict[str, int]]:
         raise CbmlibError(f"No labelled image listed in {listing} is under {folder / 'files'}.")
 
     missing = fetched["file"][~on_disk]
-    named = f" ({', '.join(missing[:3])})" if len(missing) else ""
+    examples = f" ({', '.join(missing[:3])})" if len(missing) else ""
     counts = Counter(
         {
             "images in folders that were not downloaded, dropped": len(images) - len(fetched),
-            f"missing images, dropped{named}": len(missing),
+            f"missing images, dropped{examples}": len(missing),
             "images whose study has no labels, dropped": int(on_disk.sum()) - len(kept),
         }
     )
     rows = studies.iloc[pd.Index(studies["study_id"]).get_indexer(pd.Index(kept["study_id"]))]
     labels = _labels(rows[[TASK, *CHEXPERT_FINDINGS]], counts)
     files = Images([folder / file for file in kept["file"]])
-    return Split(files, labels[:, 1:], labels[:, 0], kept["subject_id"].to_numpy(str)), dict(counts)
+    return Split(files, labels[:, 1:], labels[:, 0], kept["subject_id"].to_numpy(str)), counts
 
 
-def _mimic_table(folder: Path, root: Path, kind: str) -> Path:
-    # The tables are fetched apart from the images, so they may lie above or beside their tree.
+def _find_mimic_table(folder: Path, root: Path, kind: str) -> Path:
+    """Return the path of a table, which may lie in the images' folder, or above or beside it."""
     name = f"mimic-cxr-2.0.0-{kind}.csv"
     above = [place for place in folder.parents if place.is_relative_to(root)]
     for place in (folder, *above, *sorted(root.glob("mimic-cxr-jpg*"))):
@@ -121,7 +138,7 @@ def _mimic_table(folder: Path, root: Path, kind: str) -> Path:
 
 
 def read_nih(path: Path) -> ConceptData:
-    """PA views are the training domain, and AP views of patients unseen there the shifted one."""
+    """Read NIH's X-rays. PA views are for training, and other patients' AP views are the shift."""
     table = _nih_table(path)
     counts: Counter[str] = Counter()
     labels = _labels(table[[TASK, *NIH_FINDINGS]], counts)
@@ -129,25 +146,26 @@ def read_nih(path: Path) -> ConceptData:
     _require_cells(view.isin(["PA", "AP"]), table["view"], "PA or AP")
     patients = _whole_numbers(table["patient_id"]).to_numpy(int)
     files = [path.parent / name.replace("\\", "/") for name in table["image"]]
-    whole = Split(existing_images(files, path), labels[:, 1:], labels[:, 0], patients)
+    rows = Split(existing_images(files, path), labels[:, 1:], labels[:, 0], patients)
 
-    front = (view == "PA").to_numpy()
+    is_pa = (view == "PA").to_numpy()
     # One seed gives nested shares: a quarter of the patients test, the next 15% validate.
-    test, held = (random_share(patients, share) for share in (0.25, 0.4))
-    seen = np.isin(patients, patients[front & ~test])
+    is_test = random_share(patients, 0.25)
+    is_held_out = random_share(patients, 0.4)
+    is_seen = np.isin(patients, patients[is_pa & ~is_test])
     masks = {
-        "train": front & ~held,
-        "val": front & held & ~test,
-        "test": front & test,
-        "shift": ~front & ~seen,
+        "train": is_pa & ~is_held_out,
+        "val": is_pa & is_held_out & ~is_test,
+        "test": is_pa & is_test,
+        "shift": ~is_pa & ~is_seen,
     }
-    counts["AP views of training or validation patients, dropped"] = int((~front & seen).sum())
+    counts["AP views of training or validation patients, dropped"] = int((~is_pa & is_seen).sum())
     return ConceptData(
         "nih",
-        {name: whole[mask] for name, mask in masks.items()},
+        {name: rows[mask] for name, mask in masks.items()},
         NIH_FINDINGS,
         CLASSES,
-        description=f"{len(whole):,} NIH X-rays, a stand-in for CheXpert and MIMIC-CXR",
+        description=f"{len(rows):,} NIH X-rays, a stand-in for CheXpert and MIMIC-CXR",
         shift_name="nih-shift",
         counts=dict(counts),
         origin="nih",
@@ -155,27 +173,28 @@ def read_nih(path: Path) -> ConceptData:
 
 
 def _nih_table(path: Path) -> pd.DataFrame:
-    """One column per finding, whether the file has those or NIH's own `Mass|Nodule` lists."""
+    """Return a table with a column per finding, even from NIH's own `Mass|Nodule` lists."""
     if path.name not in NIH_OWN_TABLES:
         return _read_columns(path, ["image", "patient_id", "view", TASK, *NIH_FINDINGS])
-    own = _read_columns(path, ["Image Index", "Patient ID", "View Position", "Finding Labels"])
-    table = own.iloc[:, :3].set_axis(["image", "patient_id", "view"], axis=1)
+    nih = _read_columns(path, ["Image Index", "Patient ID", "View Position", "Finding Labels"])
+    table = nih.iloc[:, :3].set_axis(["image", "patient_id", "view"], axis=1)
     on_disk = {
         name: os.path.relpath(Path(folder, name), path.parent)
         for folder, _, names in os.walk(path.parent, followlinks=True)
         for name in names
     }
     table["image"] = [on_disk.get(name, name) for name in table["image"]]
-    listed = own["Finding Labels"].map(lambda cell: {n.strip().casefold() for n in cell.split("|")})
+    findings = nih["Finding Labels"].str.casefold().str.split("|")
+    listed = findings.map(lambda names: {name.strip() for name in names})
     known = {name.casefold() for name in (TASK, *NIH_FINDINGS)}
-    _require_cells(listed.map(known.issuperset), own["Finding Labels"], "NIH's findings")
+    _require_cells(listed.map(known.issuperset), nih["Finding Labels"], "NIH's findings")
     for name in (TASK, *NIH_FINDINGS):
         table[name] = [str(int(name.casefold() in names)) for names in listed]
     return table
 
 
 def _labels(cells: pd.DataFrame, counts: Counter[str]) -> np.ndarray:
-    """0/1 labels. As in the paper (A.8), uncertain and blank become 0; both are counted."""
+    """Return 0/1 labels. As in the paper (A.8), uncertain and blank become 0. Both are counted."""
     values = cells.apply(_to_numbers)
     for column in cells:
         valid = values[column].isin([1, 0, -1]) | cells[column].str.casefold().isin(BLANKS)
@@ -186,7 +205,7 @@ def _labels(cells: pd.DataFrame, counts: Counter[str]) -> np.ndarray:
 
 
 def _whole_numbers(cells: pd.Series) -> pd.Series:
-    """Ids as plain digits. A spreadsheet may have padded them or added `.0`."""
+    """Return the ids as plain digits. A spreadsheet may have padded them or added `.0`."""
     _require_cells(cells.str.fullmatch(r"\d+([.,]0{1,2})?"), cells, "a whole number")
     return _to_numbers(cells).astype(int).astype(str)
 
@@ -228,7 +247,7 @@ def _require_cells(is_valid: pd.Series, cells: pd.Series, rule: str) -> None:
 
 
 def _to_numbers(cells: pd.Series) -> pd.Series:
-    """Small numbers with a decimal point or comma; NaN for anything else."""
+    """Return the cells as numbers, with a decimal point or comma, and NaN for anything else."""
     return pd.to_numeric(
         cells.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-"), errors="coerce"
     )
