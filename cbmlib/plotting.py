@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -13,7 +13,7 @@ GREY = "#777777"
 def panels(
     columns: int, rows: int = 1, size: tuple[float, float] = (3.4, 3.0), **shared: Any
 ) -> tuple[Figure, Any]:
-    """A figure outside pyplot's registry, so that a notebook shows it only when asked to.
+    """Make a figure outside pyplot's registry, so that a notebook shows it only when asked to.
 
     Parameters
     ----------
@@ -45,14 +45,14 @@ def panels(
 
 
 def legend(figure: Figure, columns: int = 4) -> None:
-    """One legend for all panels, above them."""
-    found = [
-        pair for ax in figure.axes for pair in zip(*ax.get_legend_handles_labels(), strict=True)
-    ]
-    found.sort(key=lambda pair: cast(Any, pair[0]).get_marker() == "None")  # markers first
-    entries = {label: handle for handle, label in found}
-    if entries and not figure.legends:
+    """Give the figure one legend for all its panels, above them. Markers come before lines."""
+    entries: list[tuple[Any, str]] = []
+    for ax in figure.axes:
+        entries += zip(*ax.get_legend_handles_labels(), strict=True)
+    entries.sort(key=lambda entry: entry[0].get_marker() == "None")
+    handles = {label: handle for handle, label in entries}
+    if handles and not figure.legends:
         place: Any = "outside upper center"
         figure.legend(
-            entries.values(), entries, loc=place, ncols=columns, frameon=False, fontsize=9
+            handles.values(), handles, loc=place, ncols=columns, frameon=False, fontsize=9
         )

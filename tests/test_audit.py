@@ -15,7 +15,7 @@ from scipy.special import digamma
 
 import cbmlib
 from cbmlib import CbmlibError
-from cbmlib.auditing.auditor import Auditor
+from cbmlib.auditing import by_concept
 from cbmlib.data import load
 from cbmlib.data.known_benign import benign_case
 from cbmlib.measures import benign, field_scores
@@ -44,7 +44,7 @@ def found():
 @pytest.fixture
 def brief_fits(monkeypatch):
     """For tests of what is passed where, which do not depend on how well a network learns."""
-    monkeypatch.setattr("cbmlib.measures.learners.MAX_CHECKS", 1)
+    monkeypatch.setattr("cbmlib.measures.networks.MAX_CHECKS", 1)
 
 
 @pytest.mark.slow
@@ -95,8 +95,8 @@ def test_related_concepts_with_many_states_do_not_leak_into_each_other():
 @pytest.mark.parametrize("localized", [True, False])
 @pytest.mark.slow
 def test_each_side_of_definition_5_1_is_near_its_exact_value(sufficient, localized, monkeypatch):
-    monkeypatch.setattr(Auditor, "_between_concepts", lambda *_: {})  # slow, and not read here
-    monkeypatch.setattr(Auditor, "_field_scores", lambda *_: {})
+    monkeypatch.setattr(by_concept, "_between_concepts", lambda *_: {})  # slow, and not read here
+    monkeypatch.setattr(by_concept, "_field_scores", lambda *_: {})
     case, bit = benign_case(sufficient, localized, rows=2500), 0.36806  # ln 2 less H(0.1)
     assert case.sufficiency == pytest.approx((bit * sufficient, bit), abs=1e-4)
     assert case.localization["c1"] == pytest.approx((bit * localized, bit), abs=1e-4)
@@ -239,9 +239,9 @@ def test_ctl_and_icl_follow_their_formulas():
 def test_nis_is_at_chance_for_pure_concepts_and_high_for_a_copy_outside_the_niche():
     c = np.random.default_rng(0).integers(2, size=(4000, 3))
     test, pure = np.arange(4000) < 3000, [c[:, [i]] * 1.0 for i in range(3)]
-    assert field_scores.nis(pure, c * 1.0, c, test, 0) == pytest.approx(0.475, abs=0.02)
+    assert field_scores.nis(pure, c * 1.0, c, test=test, seed=0) == pytest.approx(0.475, abs=0.02)
     assert field_scores.ois(pure, c, test, 0) < 0.1
-    assert field_scores.nis([c * 1.0] * 3, c * 1.0, c, test, 0) > 0.8
+    assert field_scores.nis([c * 1.0] * 3, c * 1.0, c, test=test, seed=0) > 0.8
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from scipy.special import expit
 from cbmlib.data.known_leakage import known_case
 from cbmlib.measures import leakage
 from cbmlib.measures.estimators import _best_temperature, split_rows
-from cbmlib.measures.nested import Folds
+from cbmlib.measures.folds import Folds
 from cbmlib.report.trials import Trial, run_trials
 
 pytestmark = pytest.mark.slow
@@ -136,7 +136,7 @@ def test_groups_keep_a_patients_fingerprint_from_passing_for_a_leak():
 
 
 def test_a_seed_fixes_the_result_whatever_the_callers_state(monkeypatch):
-    monkeypatch.setattr("cbmlib.measures.learners.MAX_CHECKS", 2)  # enough to use every draw
+    monkeypatch.setattr("cbmlib.measures.networks.MAX_CHECKS", 2)  # enough to use every draw
     arrays, state = shifted(2, rows=300), torch.get_rng_state()
     first = nested(*arrays)
     torch.set_default_dtype(torch.float64)

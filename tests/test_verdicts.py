@@ -10,11 +10,12 @@ import torch
 from scipy.special import expit
 
 import cbmlib
-from cbmlib.auditing.auditor import Auditor
+from cbmlib.auditing import by_concept
 from cbmlib.data import ConceptData, Split, Texts
 from cbmlib.data.known_leakage import known_case
+from cbmlib.measures.bends import is_curved
 from cbmlib.measures.benign import Truth
-from cbmlib.measures.evidence import copies, is_curved
+from cbmlib.measures.repeats import copies
 
 pytestmark = pytest.mark.slow
 SMALL = {"rows": 1000, "columns": 12}
@@ -159,8 +160,8 @@ MODELS = {
     ],
 )
 def test_the_verdicts(name, finding, verdicts, agreement, advice, fruit, monkeypatch):
-    monkeypatch.setattr(Auditor, "_between_concepts", lambda *_: {})  # slow, and not read here
-    monkeypatch.setattr(Auditor, "_field_scores", lambda *_: {})
+    monkeypatch.setattr(by_concept, "_between_concepts", lambda *_: {})  # slow, and not read here
+    monkeypatch.setattr(by_concept, "_field_scores", lambda *_: {})
     model, read = MODELS[name]
 
     def representation(x):
@@ -220,7 +221,8 @@ def test_the_page_leads_with_the_verdict_and_shows_the_rows_that_the_leak_decide
 def test_the_measures_by_concept_are_the_same_on_all_cores(monkeypatch):
     case = known_case("soft", 0.2, rows=200, concepts=3)
     arrays = case.concepts, case.labels, case.representation[..., None]
-    alone = cbmlib.audit(*arrays)
-    monkeypatch.setattr("cbmlib.auditing.auditor.WORTH_WORKERS", 0)
+    alone = cbmlib.audit(*arrays, aligned={0: 0, 1: 1})
+    monkeypatch.setattr(by_concept, "MANY_CONCEPTS", 0)
     monkeypatch.setenv("CBMLIB_JOBS", "2")
-    assert alone.by_concept and cbmlib.audit(*arrays).to_dict() == alone.to_dict()
+    assert alone.by_concept and alone.between_concepts and alone.localization
+    assert cbmlib.audit(*arrays, aligned={0: 0, 1: 1}).to_dict() == alone.to_dict()

@@ -1,7 +1,10 @@
-"""Everything that can be measured about one model's leakage, in one result."""
+"""Everything that can be measured about one model's leakage, in one result.
+
+`inputs` checks what a user gives, and makes a `case` of it. `auditor` and `by_concept` measure it,
+and `verdict` judges the numbers. `findings` holds them, and `page` and `plots` show them.
+"""
 
 from cbmlib.auditing.inputs import audit, audit_model
 from cbmlib.auditing.page import Audit
-from cbmlib.measures import Estimate
 
-__all__ = ["Audit", "Estimate", "audit", "audit_model"]
+__all__ = ["Audit", "audit", "audit_model"]

@@ -1,4 +1,4 @@
-"""What an audit is given, and which of its rows can be used as independent ones."""
+"""What an audit is given, and which of its rows it can use."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,108 +9,118 @@ import pandas as pd
 
 from cbmlib.data.copies import linked
 from cbmlib.errors import CbmlibError
-from cbmlib.measures import arrays, evidence
+from cbmlib.measures import arrays
 from cbmlib.measures.benign import Truth
-from cbmlib.measures.learners import MIN_GROUPS, MIN_ROWS, require_rows_for_classes
+from cbmlib.measures.folds import MIN_GROUPS, MIN_ROWS, require_rows_for_classes
+from cbmlib.measures.repeats import copies
 
 MAX_ROWS_BY_CLASSES = 5 * 10**6  # the fits hold many tables of that size
 MAX_CLASSES = 2500
 Blocks = dict[str, np.ndarray]  # a concept's name to its columns
+# From row numbers, and sets of concepts (sets, rows, k), to probabilities (sets, rows, classes).
+WhatIf = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Parts:
     """What is known about the representation, beyond its values."""
 
-    own: Blocks = field(default_factory=dict)
+    columns: Blocks = field(default_factory=dict)  # all that belongs to a concept
     aligned: Blocks = field(default_factory=dict)  # what an intervention overwrites
     residual: np.ndarray | None = None  # all that is not aligned
-    concept_groups: dict[str, list[str]] = field(default_factory=dict)
+    concept_groups: dict[str, list[str]] = field(default_factory=dict)  # or single concepts
     takes_truth: bool = False  # whether an intervention puts the true concepts in the aligned part
     is_derived: bool = False  # whether the model computes its aligned part from its residual
 
     def __getitem__(self, rows: np.ndarray) -> "Parts":
-        own, aligned = ({n: own[rows] for n, own in b.items()} for b in (self.own, self.aligned))
-        residual = None if self.residual is None else self.residual[rows]
-        return replace(self, own=own, aligned=aligned, residual=residual)
-
-
-@dataclass(frozen=True)
-class Case:
-    """The checked rows, and all else that is known of their model."""
-
-    concepts: pd.DataFrame
-    labels: np.ndarray
-    representation: np.ndarray
-    groups: np.ndarray | None
-    features: np.ndarray | None
-    parts: Parts = field(default_factory=Parts)
-    class_names: Sequence[str] = ()  # if the labels are indices
-    # From some rows, and sets of concepts (sets, rows, k), to probabilities (sets, rows, classes).
-    what_if: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
-    subject: dict[str, Any] = field(default_factory=dict)  # the fields that name the model
-
-    @classmethod
-    def of(
-        cls, concepts: Any, labels: Any, representation: Any, groups: Any, features: Any
-    ) -> "Case":
-        rows = len(arrays.class_indices(labels))
-        names = arrays.ConceptStates.of(concepts, rows).names
-        return cls(
-            pd.DataFrame(arrays.as_array("concepts", concepts).reshape(rows, -1), columns=names),
-            arrays.as_array("labels", labels).ravel(),
-            arrays.numbers("representation", representation, rows),
-            arrays.group_indices(groups, rows),
-            None if features is None else arrays.numbers("features", features, rows),
+        return replace(
+            self,
+            columns={name: block[rows] for name, block in self.columns.items()},
+            aligned={name: block[rows] for name, block in self.aligned.items()},
+            residual=None if self.residual is None else self.residual[rows],
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """The model behind the representation. An audit of plain arrays knows nothing of it."""
+
+    name: str | None = None
+    layer: str | None = None
+    lint_weight: float | None = None
+    class_names: Sequence[str] = ()  # the labels are then indices
+    what_if: WhatIf | None = None
+
+
+class Case:
+    """All the rows that an audit was given, checked. `y` numbers their `labels` from 0."""
+
+    def __init__(
+        self, concepts: Any, labels: Any, representation: Any, *, groups: Any, features: Any
+    ) -> None:
+        self.y = arrays.class_indices(labels)
+        self.labels = arrays.as_array("labels", labels).ravel()
+        rows = len(self.y)
+        self.states = arrays.ConceptStates.of(concepts, rows)
+        cells = arrays.as_array("concepts", concepts).reshape(rows, -1)
+        self.concepts = pd.DataFrame(cells, columns=self.states.names)
+        self.representation = arrays.numbers("representation", representation, rows)
+        self.groups = arrays.group_indices(groups, rows)
+        self.features = None if features is None else arrays.numbers("features", features, rows)
 
     def usable(self, seed: int, notes: list[str]) -> tuple[np.ndarray, Truth]:
-        """The rows to audit, and their truth, in which repeats of a row are one unit."""
-        y = arrays.class_indices(self.labels)
-        require_rows_for_classes(y)
-        states = arrays.ConceptStates.of(self.concepts, len(y))
-        units = self.groups
-        groups = np.arange(len(y)) if units is None else units
-        merged = linked(groups, evidence.copies(states.indicators(), y, self.representation))
-        if MIN_GROUPS <= len(set(merged)) < len(set(groups)):
+        """Return the rows to audit, and their truth, in which the repeats of a row form a group.
+
+        What was merged or left out is added to the `notes`.
+        """
+        require_rows_for_classes(self.y)
+        groups = self.groups
+        units = np.arange(len(self.y)) if groups is None else groups
+        merged = linked(units, copies(self.states.indicators(), self.y, self.representation))
+        if MIN_GROUPS <= len(set(merged)) < len(set(units)):
             notes.append(f"Repeated rows count as one, which leaves {len(set(merged)):,} units.")
-            units = groups = merged
-        rows = _bounded(_complete(states, y, groups, notes), y, seed, notes)
-        return rows, Truth(
-            self.concepts.iloc[rows], y[rows], None if units is None else units[rows], seed
-        )
+            groups = units = merged
+        rows = _complete_rows(self.states, self.y, units, notes)
+        rows = _within_memory(rows, self.y, seed, notes)
+        if groups is not None:
+            groups = groups[rows]
+        return rows, Truth(self.concepts.iloc[rows], self.y[rows], groups, seed)
 
 
-def _complete(
+def _complete_rows(
     states: arrays.ConceptStates, y: np.ndarray, units: np.ndarray, notes: list[str]
 ) -> np.ndarray:
-    """The rows with all their concepts, if there are enough of those."""
-    blank, shares = states.blank.sum(1) > 0, states.blank.mean(0)
-    rows, classes = np.flatnonzero(~blank), len(set(y[~blank]))
-    if not blank.any():
-        return rows
-    if mostly := [name for name, share in zip(states.names, shares, strict=True) if share > 0.5]:
-        notes.append(f"The concepts {mostly[:5]} are mostly blank.")
+    """Return the rows that have all their concepts, or all rows if those are too few to audit."""
+    if not states.blank.any():
+        return np.arange(len(y))
+    mostly_blank = [states.names[i] for i in np.flatnonzero(states.blank.mean(0) > 0.5)]
+    if mostly_blank:
+        notes.append(f"The concepts {mostly_blank[:5]} are mostly blank.")
+
+    rows = np.flatnonzero(~states.blank.any(axis=1))
+    classes = len(set(y[rows]))
     if classes < 2 or len(set(units[rows])) < MIN_GROUPS or len(rows) < max(MIN_ROWS, 3 * classes):
         notes.append("Too few rows have all their concepts, so a blank is a state of its own.")
         return np.arange(len(y))
-    notes.append(
-        f"The audit leaves out {blank.sum():,} rows with a blank concept, since a model that knows "
-        "such a concept would look leaky."
-        + f" That leaves {classes} of the {len(set(y))} classes."
-        * (classes < len(set(y)))
+    note = (
+        f"The audit leaves out {len(y) - len(rows):,} rows with a blank concept, since a model "
+        "that knows such a concept would look leaky."
     )
+    if classes < len(set(y)):
+        note += f" That leaves {classes} of the {len(set(y))} classes."
+    notes.append(note)
     return rows
 
 
-def _bounded(rows: np.ndarray, y: np.ndarray, seed: int, notes: list[str]) -> np.ndarray:
+def _within_memory(rows: np.ndarray, y: np.ndarray, seed: int, notes: list[str]) -> np.ndarray:
+    """Return the `rows`, or a random sample of them if rows times classes would be too many."""
     classes = len(set(y[rows]))
-    most = max(MAX_ROWS_BY_CLASSES // classes, 3 * classes)
     if classes > MAX_CLASSES:
         raise CbmlibError(
             f"{classes:,} classes are too many to audit. Give {MAX_CLASSES:,} at most."
         )
-    if len(rows) <= most:
+    most_rows = max(MAX_ROWS_BY_CLASSES // classes, 3 * classes)
+    if len(rows) <= most_rows:
         return rows
-    notes.append(f"To bound its memory, the audit drew {most:,} of the rows at random.")
-    return np.sort(np.random.default_rng(seed).permutation(rows)[:most])
+    notes.append(f"To bound its memory, the audit drew {most_rows:,} of the rows at random.")
+    return np.sort(np.random.default_rng(seed).permutation(rows)[:most_rows])

@@ -76,21 +76,22 @@ class Findings:
     @property
     def sentence(self) -> str:
         """The finding, with its amount and its caveats."""
-        measured = (
-            f"the representation holds {self.leakage} nats about the label beyond the concepts, "
-            f"where the ceiling is {self.ceiling.estimate:z.3f}"
-        )
-        if self.above_permuted:
+        if self.estimator == "nested":
             measured = (
-                f"the matrix estimator gives {self.leakage}, a divergence and not nats, which is "
-                f"{self.above_permuted} above its value on permuted rows"
+                f"the representation holds {self.leakage} nats about the label beyond the "
+                f"concepts, where the ceiling is {self.ceiling.estimate:z.3f}"
             )
-        elif self.estimator != "nested":
-            measured = f"the published predictor estimator gives {self.leakage} nats"
-        caveat = "The estimate tends to be low, so read it as a lower bound."
-        if self.estimator != "nested":
-            nested = f"the nested estimator gains {self.held_out:z.3f} nats on unseen rows"
-            measured, caveat = f"{nested}, and {measured}", "The finding rests on the first."
+            caveat = "The estimate tends to be low, so read it as a lower bound."
+        else:
+            measured = f"the nested estimator gains {self.held_out:z.3f} nats on unseen rows, and "
+            if self.estimator == "matrix":
+                measured += (
+                    f"the matrix estimator gives {self.leakage}, a divergence and not nats, which "
+                    f"is {self.above_permuted} above its value on permuted rows"
+                )
+            else:
+                measured += f"the published predictor estimator gives {self.leakage} nats"
+            caveat = "The finding rests on the first."
         return {
             "found": f"Leakage was found: {measured}. {caveat}",
             "none": f"No leakage was found: {measured}. {self.reason}",
@@ -103,9 +104,13 @@ class Findings:
     def headline(self) -> str:
         """The finding and the verdict, in a few words."""
         if self.found:
-            rest = {"yes": "and it is benign", "no": "and it is not benign"}
-            return f"There is a leak, {rest.get(self.benign, 'which may or may not be benign')}."
-        still = ", but the model is not benign" * (self.benign == "no")
+            endings = {
+                "yes": "and it is benign",
+                "no": "and it is not benign",
+                "unknown": "which may or may not be benign",
+            }
+            return f"There is a leak, {endings[self.benign]}."
+        still = ", but the model is not benign" if self.benign == "no" else ""
         return {
             "none": f"There is no leak of any size that matters{still}.",
             "inconclusive": "These rows cannot tell whether there is a leak.",
@@ -113,18 +118,23 @@ class Findings:
         }[self.finding]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON values. An interval that could not be measured is None."""
-        own = Findings(**{own.name: getattr(self, own.name) for own in fields(Findings)})
-        derived = {
-            name: getattr(self, name) for name in ("unit", "found", "informative", "sentence")
+        """Return plain JSON values. An interval that could not be measured is None."""
+        values = asdict(self, dict_factory=_nan_as_none)
+        return {
+            "format_version": FORMAT_VERSION,
+            **{entry.name: values[entry.name] for entry in fields(Findings)},
+            "unit": self.unit,
+            "found": self.found,
+            "informative": self.informative,
+            "sentence": self.sentence,
         }
-        return {"format_version": FORMAT_VERSION, **asdict(own, dict_factory=_no_nan), **derived}
 
 
-def _no_nan(items: list[tuple[str, Any]]) -> dict[str, Any]:
+def _nan_as_none(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a dict in which None stands for NaN, the one value that does not equal itself."""
     return {key: None if value != value else value for key, value in items}
 
 
 def printable(name: str) -> str:
-    """Without line breaks or a terminal's control codes."""
+    """Return the name with a space for each line break or terminal control code."""
     return "".join(letter if letter.isprintable() else " " for letter in name)

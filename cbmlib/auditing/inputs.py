@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cbmlib.auditing.auditor import Auditor
-from cbmlib.auditing.case import Case, Parts
-from cbmlib.auditing.findings import Estimate
+from cbmlib.auditing.auditor import run_audit
+from cbmlib.auditing.case import Case, Parts, Subject
 from cbmlib.auditing.page import Audit
 from cbmlib.data import ConceptData, Split
 from cbmlib.data.base import Raw
@@ -18,7 +17,7 @@ from cbmlib.errors import CbmlibError, require_known
 from cbmlib.features import frozen_as_for
 from cbmlib.interventions import intervention_curve
 from cbmlib.interventions.what_ifs import answers
-from cbmlib.measures import arrays
+from cbmlib.measures import Estimate, arrays
 from cbmlib.models import RECIPES, ConceptModel, foreign, inference, predict
 from cbmlib.models.inputs import encoded
 from cbmlib.models.wrapping import ForeignModel, as_concept_model
@@ -79,45 +78,11 @@ def audit(
     'found'
     """
     arrays.require_one_order(concepts, labels, representation, groups, features)
-    case = Case.of(concepts, labels, representation, groups, features)
-    parts = _parts(case, representation, columns, aligned, concept_groups)
-    return Auditor(replace(case, parts=parts), estimator, seed).run()
-
-
-def _parts(
-    case: Case,
-    representation: Any,
-    columns: Members | None,
-    aligned: Members | None,
-    concept_groups: Members | None,
-) -> Parts:
-    names, values = list(case.concepts), case.representation
-    shape = arrays.as_array("representation", representation).shape
-    if columns is None and shape[1:-1] == (len(names),):
-        columns = dict(enumerate(np.arange(values.shape[1]).reshape(len(names), -1)))
-
-    known = arrays.column_names(representation, "r", values.shape[1])
-    own, overwritten = (
-        {
-            names[_position("concept", concept, names)]: found
-            for concept, found in _positions(argument, given, "column", known).items()
-        }
-        for argument, given in (("columns", columns), ("aligned", aligned))
+    case = Case(concepts, labels, representation, groups=groups, features=features)
+    parts = _declared_parts(
+        case, representation, columns=columns, aligned=aligned, concept_groups=concept_groups
     )
-    taken = [column for found in overwritten.values() for column in found]
-    if len(set(taken)) < len(taken):
-        raise CbmlibError("aligned lists a column twice. Give each to one concept.")
-    members = _positions("concept_groups", concept_groups, "concept", names)
-    parts = Parts(
-        {name: values[:, found] for name, found in (overwritten | own).items()},
-        {name: values[:, found] for name, found in overwritten.items()},
-        np.delete(values, taken, axis=1) if taken else None,
-        {str(group): [names[i] for i in found] for group, found in members.items()},
-    )
-    ungrouped = set(names).difference(*parts.concept_groups.values())
-    if clash := ungrouped.intersection(parts.concept_groups):
-        raise CbmlibError(f"The group {clash.pop()!r} has the name of another concept. Rename it.")
-    return parts
+    return run_audit(case, parts, Subject(), estimator=estimator, seed=seed)
 
 
 def audit_model(
@@ -190,96 +155,161 @@ def audit_model(
         model, data, rows, image_size=image_size, reads_concepts=reads_concepts
     )
     curve = intervention_curve(model, data, split=split, seed=seed)
-    groups = {
-        name: [data.concept_names[i] for i in own] for name, own in data.all_concept_groups.items()
-    }
+
     if isinstance(model, ForeignModel) and representation:
         values = arrays.as_array("representation", model.read(representation, rows.x))
-        layer = getattr(representation, "__qualname__", type(representation).__name__)
-        name = getattr(model.function, "__name__", type(model.function).__name__)
-        subject = {"model": name, "layer": layer}
     else:
-        values, subject = predict(model, rows.x).representation, _subject(model)
+        values = predict(model, rows.x).representation
     # A last block's activations are too wide to stand for the input.
     has_features = isinstance(rows.x, np.ndarray) and not (data.backbone and data.backbone.is_cut)
-    case = Case.of(
-        pd.DataFrame(rows.c, columns=data.concept_names),
-        rows.y,
-        values,
-        rows.groups,
-        rows.x if has_features else None,
-    )
-    if not model.is_opaque:
-        parts = _parts_of(model, rows, groups)
-    else:
-        parts = replace(_parts(case, values, columns, aligned, groups), takes_truth=True)
-    case = replace(
-        case,
-        parts=parts if by_concept else Parts(residual=parts.residual),
-        class_names=data.class_names,
-        what_if=lambda some, sets: answers(model, rows.x[some], rows.c[some], sets)[0],
-        subject=subject,
-    )
-    found = Auditor(case, estimator, seed).run()
-    if examples and isinstance(raw, Raw):
-        found = found.showing(raw)
-    trivial = trivial_accuracies(data["train"], rows)
-    seen = [f"The model was fitted or chosen on the {split} rows. Audit others."]
-    return replace(
-        found,
-        curve=[Estimate.of(point) for point in curve.points],
-        baselines={
-            n: Estimate.of(trivial[n]["task_accuracy"]) for n in ("majority", "concepts-only")
-        },
-        notes=seen * (split in ("train", "val")) + found.notes,
-    )
+    concepts = pd.DataFrame(rows.c, columns=data.concept_names)
+    features = rows.x if has_features else None
+    case = Case(concepts, rows.y, values, groups=rows.groups, features=features)
 
-
-def _subject(model: ConceptModel) -> dict[str, Any]:
-    side = ", and the side units" * bool(model.bottleneck.side)
-    return {
-        "model": RECIPES[model.spec.recipe].title,
-        "lint_weight": model.spec.settings.lint_weight,
-        "layer": f"the head's input, which is each concept's representation{side}",
+    concept_groups = {
+        group: [data.concept_names[i] for i in members]
+        for group, members in data.all_concept_groups.items()
     }
+    if is_ours:
+        parts = _parts_of_our_model(model, rows, concept_groups)
+    else:
+        parts = _declared_parts(
+            case, values, columns=columns, aligned=aligned, concept_groups=concept_groups
+        )
+        parts = replace(parts, takes_truth=True)
+    if not by_concept:
+        parts = Parts(residual=parts.residual)
 
-
-def _parts_of(model: ConceptModel, rows: Split, groups: dict[str, list[str]]) -> Parts:
-    own, aligned, residual = inference.columns(model, rows.x, true_concepts(model, rows))
-    names, (_, code) = model.spec.concept_names, next(encoded(model, rows[:1].x))
-    return Parts(
-        dict(zip(names, own.transpose(1, 0, 2), strict=True)) if own.size else {},
-        dict(zip(names, aligned.transpose(1, 0, 2), strict=True)),
-        residual,
-        groups,
-        takes_truth=bool(own.size),  # BeyondCBM has no columns that an intervention overwrites
-        is_derived=code.aligned is not None and bool(residual.size),
+    subject = replace(
+        _described(model, representation),
+        class_names=data.class_names,
+        what_if=lambda chosen, sets: answers(model, rows.x[chosen], rows.c[chosen], sets)[0],
     )
+    result = run_audit(case, parts, subject, estimator=estimator, seed=seed)
+    if examples and isinstance(raw, Raw):
+        result = result.showing(raw)
+    if split in ("train", "val"):
+        result.notes.insert(0, f"The model was fitted or chosen on the {split} rows. Audit others.")
+    trivial = trivial_accuracies(data["train"], rows)
+    baselines = {
+        name: Estimate.of(trivial[name]["task_accuracy"]) for name in ("majority", "concepts-only")
+    }
+    points = [Estimate.of(point) for point in curve.points]
+    return replace(result, curve=points, baselines=baselines)
+
+
+def _described(model: ConceptModel, representation: object) -> Subject:
+    """Name the model and the audited layer. A user's are named after their two functions."""
+    if isinstance(model, ForeignModel):
+        return Subject(
+            name=getattr(model.function, "__name__", type(model.function).__name__),
+            layer=getattr(representation, "__qualname__", type(representation).__name__),
+        )
+    layer = "the head's input, which is each concept's representation"
+    return Subject(
+        name=RECIPES[model.spec.recipe].title,
+        layer=f"{layer}, and the side units" if model.bottleneck.side else layer,
+        lint_weight=model.spec.settings.lint_weight,
+    )
+
+
+def _parts_of_our_model(
+    model: ConceptModel, rows: Split, concept_groups: dict[str, list[str]]
+) -> Parts:
+    """Ask a cbmlib model for each concept's columns, its aligned part and its residual."""
+    by_concept, aligned, residual = inference.columns(model, rows.x, true_concepts(model, rows))
+    has_columns = by_concept.size > 0  # BeyondCBM has none that an intervention overwrites
+    names = model.spec.concept_names
+    _, code = next(encoded(model, rows[:1].x))
+    return Parts(
+        columns={name: by_concept[:, i] for i, name in enumerate(names) if has_columns},
+        aligned={name: aligned[:, i] for i, name in enumerate(names)},
+        residual=residual,
+        concept_groups=concept_groups,
+        takes_truth=has_columns,
+        is_derived=code.aligned is not None and residual.size > 0,
+    )
+
+
+def _declared_parts(
+    case: Case,
+    representation: Any,
+    *,
+    columns: Members | None,
+    aligned: Members | None,
+    concept_groups: Members | None,
+) -> Parts:
+    """Cut the representation into the parts that a user has declared, by names or by positions."""
+    names = case.states.names
+    values = case.representation
+    column_names = arrays.column_names(representation, "r", values.shape[1])
+    shape = arrays.as_array("representation", representation).shape
+    if columns is None and shape[1:-1] == (len(names),):  # it came as (rows, k, columns a concept)
+        columns = dict(enumerate(np.arange(values.shape[1]).reshape(len(names), -1)))
+
+    def by_name(argument: str, declared: Members | None) -> dict[str, list[int]]:
+        by_key = _positions(argument, declared, "column", column_names)
+        return {names[_position("concept", key, names)]: by_key[key] for key in by_key}
+
+    columns_at = by_name("columns", columns)
+    aligned_at = by_name("aligned", aligned)
+    all_aligned = [position for positions in aligned_at.values() for position in positions]
+    if len(set(all_aligned)) < len(all_aligned):
+        raise CbmlibError("aligned lists a column twice. Give each to one concept.")
+    return Parts(
+        columns={name: values[:, at] for name, at in (aligned_at | columns_at).items()},
+        aligned={name: values[:, at] for name, at in aligned_at.items()},
+        residual=np.delete(values, all_aligned, axis=1) if all_aligned else None,
+        concept_groups=_all_concept_groups(concept_groups, names),
+    )
+
+
+def _all_concept_groups(declared: Members | None, names: list[str]) -> dict[str, list[str]]:
+    """Return the `declared` concept groups, then a group for each concept that is in none."""
+    concept_groups = {
+        str(group): [names[i] for i in members]
+        for group, members in _positions("concept_groups", declared, "concept", names).items()
+    }
+    grouped = {name for members in concept_groups.values() for name in members}
+    for name in names:
+        if name in grouped:
+            continue
+        if name in concept_groups:
+            raise CbmlibError(f"The group {name!r} has the name of another concept. Rename it.")
+        concept_groups[name] = [name]
+    return concept_groups
 
 
 def _positions(
-    argument: str, given: Members | None, kind: str, known: list[str]
+    argument: str, declared: Members | None, kind: str, names: list[str]
 ) -> dict[Any, list[int]]:
-    if not isinstance(given, Mapping | None):
+    """Turn each value of a user's dict into positions among the `names` of some `kind` of thing.
+
+    A value is a name or a position, a list or array of those, or a slice.
+    """
+    if not isinstance(declared, Mapping | None):
         raise CbmlibError(f"{argument} must be a dict, such as {{'red': [0, 1], 'round': [2, 3]}}.")
-    found = {}
-    for key, members in (given or {}).items():
+    positions = {}
+    for key, members in (declared or {}).items():
         if isinstance(members, slice):
-            members = range(len(known))[members]
-        members = members.tolist() if hasattr(members, "tolist") else members
-        several = isinstance(members, Iterable) and not isinstance(members, str)
-        found[key] = [_position(kind, item, known) for item in (members if several else [members])]
-        if not found[key]:
+            members = range(len(names))[members]
+        elif hasattr(members, "tolist"):
+            members = members.tolist()
+        if isinstance(members, str) or not isinstance(members, Iterable):
+            members = [members]
+        positions[key] = [_position(kind, member, names) for member in members]
+        if not positions[key]:
             raise CbmlibError(
                 f"{argument} lists no {kind} for {key!r}. Give some, or leave it out."
             )
-    return found
+    return positions
 
 
-def _position(kind: str, item: Any, known: list[str]) -> int:
+def _position(kind: str, item: Any, names: list[str]) -> int:
+    """Return the position of `item`, which is one of the `names` or is a position already."""
     if isinstance(item, Integral) and not isinstance(item, bool):
-        if not 0 <= int(item) < len(known):
-            raise CbmlibError(f"There is no {kind} {item}. Count from 0 to {len(known) - 1}.")
+        if not 0 <= int(item) < len(names):
+            raise CbmlibError(f"There is no {kind} {item}. Count from 0 to {len(names) - 1}.")
         return int(item)
-    require_known(kind, item, known)
-    return known.index(item)
+    require_known(kind, item, names)
+    return names.index(item)

@@ -6,7 +6,7 @@ import base64
 import io
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LARGEST_PAIRS = 10
-THUMBNAIL, EXCERPT = 128, 400  # pixels, and letters
+THUMBNAIL = 128  # pixels
+EXCERPT = 400  # letters
 QUESTIONS = {
     "sufficient": ("Sufficient", "Does the residual keep all that the concepts lack?"),
     "localized": ("Localized", "Is what a concept says only where an intervention overwrites it?"),
@@ -80,21 +81,22 @@ class Audit(Findings):
 
     def showing(self, x: Raw) -> Audit:
         """Return a copy whose page holds the examples' own images or texts."""
-        return replace(self, inputs={own.row: _shown(x, own.row) for own in self.examples})
+        rows = [example.row for example in self.examples]
+        return replace(self, inputs={row: _excerpt_or_thumbnail(x, row) for row in rows})
 
     def placed(self, places: pd.DataFrame) -> Audit:
-        """With each example's `line`, and any `file`, from one row of `places` for each row."""
+        """Return a copy whose examples name their place. `places` has each row's line and file."""
         examples = []
         for example in self.examples:
-            own = places.iloc[example.row]
-            file = f" of {Path(own['file']).name}" if "file" in own else ""
-            examples.append(replace(example, place=f"line {own['line']}{file}"))
+            place = places.iloc[example.row]
+            file = f" of {Path(place['file']).name}" if "file" in place else ""
+            examples.append(replace(example, place=f"line {place['line']}{file}"))
         return replace(self, examples=examples)
 
     def summary(self) -> list[str]:
-        """The paragraphs that lead the text."""
+        """Return the paragraphs that lead the text."""
         verdicts = "; ".join(
-            f"{QUESTIONS[name][0].lower()}: {getattr(self, name)}" for name in QUESTIONS
+            f"{label}: {getattr(self, name)}" for name, (label, _) in QUESTIONS.items()
         )
         return [
             self.sentence,
@@ -108,24 +110,28 @@ class Audit(Findings):
             scratch.write_bytes(render_page(title, self))
 
     def __repr__(self) -> str:
-        first, last = (
-            [textwrap.fill(text, 100) for text in texts]
-            for texts in ([*self.summary(), _scope(self)], self.notes)
-        )
-        return "\n\n".join([*first, *map(str, _sections(self)), *last])
+        opening = [textwrap.fill(text, 100) for text in [*self.summary(), _scope(self)]]
+        tables = [str(section) for section in _sections(self)]
+        notes = [textwrap.fill(note, 100) for note in self.notes]
+        return "\n\n".join(opening + tables + notes)
 
 
-def _shown(x: Raw, row: int) -> dict[str, str]:
+def _excerpt_or_thumbnail(x: Raw, row: int) -> dict[str, str]:
+    """Return the start of a row's text as {"text": ...}, or its picture as {"image": data URL}."""
     if isinstance(x, Texts):
-        return {"text": x.items[row][:EXCERPT] + "…" * (len(x.items[row]) > EXCERPT)}
-    image, buffer = x.open(row), io.BytesIO()
+        text = x.items[row]
+        return {"text": text if len(text) <= EXCERPT else f"{text[:EXCERPT]}…"}
+    image = x.open(row)
     image.thumbnail((THUMBNAIL, THUMBNAIL))
+    buffer = io.BytesIO()
     image.save(buffer, "jpeg", quality=90)
     return {"image": "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()}
 
 
 @dataclass(frozen=True)
 class Section:
+    """A titled table. A page also shows how to read it, and its plot."""
+
     title: str
     reading: str
     header: list[str]
@@ -149,9 +155,9 @@ def render_page(
 
     Users' names are escaped, and plots are inert images.
     """
-    own = _sections(audit) if audit else []
-    leading = own[:1] if audit and audit.by_concept else []
-    sections = [*first, *own[len(leading) :]]
+    sections = list(_sections(audit)) if audit else []
+    leading = [sections.pop(0)] if audit and audit.by_concept else []
+    sections = [*first, *sections]
     template = Environment(loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
     text = template.get_template("page.html").render(
         title=title,
@@ -162,21 +168,22 @@ def render_page(
         shares=_shares(audit) if audit else {},
         leading=leading,
         sections=sections,
-        plots={own.title: _image(own.plot) for own in (*leading, *sections) if own.plot},
+        plots={part.title: _as_svg_url(part.plot) for part in leading + sections if part.plot},
         version=__version__,
     )
     return text.encode("utf-8", errors="replace")
 
 
 def _shares(audit: Audit) -> dict[str, float]:
-    """H(y) in three parts, in nats. A gain that is no finding is not drawn as a leak."""
+    """Split H(y) into the nats that the concepts give, those of a found leak, and the rest."""
     ceiling = float(np.clip(audit.ceiling.estimate, 0, audit.label_entropy))
     nats = audit.leakage.estimate if audit.estimator == "nested" else audit.held_out
-    leak = float(np.clip(nats or 0, 0, ceiling)) * audit.found
+    leak = float(np.clip(nats or 0, 0, ceiling)) if audit.found else 0.0
     return {"concepts": audit.label_entropy - ceiling, "leak": leak, "left": ceiling - leak}
 
 
-def _image(plot: Callable[[], Figure]) -> str:
+def _as_svg_url(plot: Callable[[], Figure]) -> str:
+    """Draw a plot, and return it as a data URL that is the same in every run."""
     import matplotlib
 
     buffer = io.BytesIO()
@@ -191,6 +198,7 @@ def _image(plot: Callable[[], Figure]) -> str:
 
 
 def _scope(audit: Audit) -> str:
+    """Return the sentences that say which model, layer, rows and estimator were audited."""
     grouped = f" in {audit.groups:,} groups" if audit.groups else ""
     weight = "" if audit.lint_weight is None else f", with an L_int weight of {audit.lint_weight:g}"
     subject = f"{audit.model}{weight}. The layer scored is {audit.layer}. " if audit.model else ""
@@ -201,95 +209,102 @@ def _scope(audit: Audit) -> str:
     )
 
 
-def _sections(audit: Audit) -> list[Section]:
-    pairs = [(i, j, leak) for i, row in audit.between_concepts.items() for j, leak in row.items()]
-    pairs.sort(key=lambda pair: -pair[2].estimate)
-    unit = "" if audit.unit == "nats" else ", as a divergence"
-    found = [
-        Section(
+def _sections(audit: Audit) -> Iterator[Section]:
+    """Yield a section for each thing that the audit measured."""
+    if audit.by_concept:
+        yield Section(
             "Which concepts leak",
             "What one concept's columns say about the label beyond all the true concepts. "
             "Concepts can carry the same leak, so these do not add up. Side units are not listed.",
             ["Concept", "Nats"],
             [[name, f"{leak}"] for name, leak in audit.by_concept.items()],
-            partial(plots.by_concept, audit),
-        ),
-        Section(
-            "Leakage",
-            "What the representation says about the label once the true concepts are known. "
-            "It is 0 with no leak, and cannot exceed the ceiling.",
-            ["Quantity", "Nats"],
-            [
-                [f"Leakage, I(y; representation | c){unit}", f"{audit.leakage}"],
-                ["Ceiling, H(y | c)", f"{audit.ceiling}"],
-                ["The label alone, H(y)", f"{audit.label_entropy:.3f}"],
-            ],
-            partial(plots.leakage, audit),
-        ),
-        Section(
+            plot=partial(plots.estimates, audit.by_concept),
+        )
+
+    if audit.above_permuted:
+        quantity = "Leakage, I(y; representation | c), as a divergence"
+        drawn = {"above permuted rows": audit.above_permuted}
+    else:
+        quantity = "Leakage, I(y; representation | c)"
+        drawn = {"leakage": audit.leakage, "ceiling": audit.ceiling}
+    yield Section(
+        "Leakage",
+        "What the representation says about the label once the true concepts are known. "
+        "It is 0 with no leak, and cannot exceed the ceiling.",
+        ["Quantity", "Nats"],
+        [
+            [quantity, f"{audit.leakage}"],
+            ["Ceiling, H(y | c)", f"{audit.ceiling}"],
+            ["The label alone, H(y)", f"{audit.label_entropy:.3f}"],
+        ],
+        plot=partial(plots.estimates, drawn, audit.unit),
+    )
+
+    if audit.what_if_agreement:
+        yield Section(
             "What-ifs",
             "Each row is given another row's concepts. The agreement is how much of the change "
             "that those call for the model makes: 0 if it ignores them, and 1 if it follows them. "
             "This tests the model's own answer, and not the anchored one.",
             ["Quantity", "Value"],
-            [["What-if agreement of its own answer", f"{audit.what_if_agreement:z.2f}"]]
-            if audit.what_if_agreement
-            else [],
-        ),
-        Section(
+            [["What-if agreement of its own answer", f"{audit.what_if_agreement:z.2f}"]],
+        )
+
+    if audit.curve:
+        yield Section(
             "Interventions",
             "Accuracy as concept groups are set to their true values, in a random order.",
             ["Prediction", "Accuracy"],
-            _curve_rows(audit),
-            partial(plots.curve, audit),
-        ),
-        Section(
+            [
+                ["Without interventions", f"{audit.curve[0]:.1%}"],
+                ["With every concept intervened on", f"{audit.curve[-1]:.1%}"],
+                ["The majority answer", f"{audit.baselines['majority']:.1%}"],
+                ["Looked up from the true concepts", f"{audit.baselines['concepts-only']:.1%}"],
+            ],
+            plot=partial(plots.curves, {"the model": audit.curve}, audit.baselines),
+        )
+
+    if audit.between_concepts:
+        leaks = audit.between_concepts
+        pairs = [(i, j, leak) for i, row in leaks.items() for j, leak in row.items()]
+        pairs.sort(key=lambda pair: -pair[2].estimate)
+        yield Section(
             "Leakage between concepts",
             "What one concept's columns say about another concept, beyond its own true value. "
             "The largest pairs are listed; of many pairs, some stand out by chance.",
             ["Columns of", "About", "Nats"],
             [[i, j, f"{leak}"] for i, j, leak in pairs[:LARGEST_PAIRS]],
-            partial(plots.between_concepts, audit),
-        ),
-        Section(
+            plot=partial(plots.between_concepts, leaks),
+        )
+
+    if audit.scores:
+        yield Section(
             "The field's other scores",
             "They have no published interval, and sampling noise keeps them above the pure value.",
             ["Score", "Value", "Pure concepts give"],
-            [
-                [SCORES[key][0], f"{value:.3f}", SCORES[key][1]]
-                for key, value in audit.scores.items()
-            ],
-        ),
-        Section(
+            [[name, f"{audit.scores[key]:.3f}", pure] for key, (name, pure) in SCORES.items()],
+        )
+
+    if audit.sufficiency:
+        drawn = {"the residual": audit.sufficiency.left, "the input": audit.sufficiency.right}
+        yield Section(
             "Sufficiency",
             "Whether the residual keeps all that the input says about the label beyond the "
             "concepts. Only a negative difference counts against it.",
             ["The residual, I(y; R | c)", "The input, I(y; x | c)", "Difference"],
-            [_cells(audit.sufficiency)] if audit.sufficiency else [],
-            partial(plots.sufficiency, audit),
-        ),
-        Section(
+            [_cells(audit.sufficiency)],
+            plot=partial(plots.estimates, drawn),
+        )
+
+    if audit.localization:
+        yield Section(
             "Localization",
             "Whether what a concept alone says about the label is found only in the part that an "
             "intervention overwrites. Only a negative difference counts against it.",
             ["Concept", "Its aligned part", "Its true value", "Difference"],
             [[name, *_cells(sides)] for name, sides in audit.localization.items()],
-            partial(plots.localization, audit),
-        ),
-    ]
-    return [section for section in found if section.rows]
-
-
-def _curve_rows(audit: Audit) -> list[list[str]]:
-    if not audit.curve:
-        return []
-    accuracies = {
-        "Without interventions": audit.curve[0],
-        "With every concept intervened on": audit.curve[-1],
-        "The majority answer": audit.baselines["majority"],
-        "Looked up from the true concepts": audit.baselines["concepts-only"],
-    }
-    return [[name, f"{accuracy:.1%}"] for name, accuracy in accuracies.items()]
+            plot=partial(plots.localization, audit),
+        )
 
 
 def _cells(sides: Sides) -> list[str]:

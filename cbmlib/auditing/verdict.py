@@ -1,28 +1,27 @@
 """From an audit's numbers to its answers: the finding, Definition 5.1's verdicts, and advice."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from torch.nn import functional
 
 from cbmlib.auditing.case import Parts
-from cbmlib.auditing.findings import Findings
-from cbmlib.measures import evidence
-from cbmlib.measures.benign import Sides, Truth
-from cbmlib.measures.learners import principal_axes
+from cbmlib.auditing.page import Audit
+from cbmlib.measures import bends, power
+from cbmlib.measures.benign import Truth
+from cbmlib.measures.columns import principal_axes
 from cbmlib.measures.nested import Gain
+from cbmlib.measures.repeats import has_near_repeats
 
 NO_ROOM = 0.05  # a ceiling below this share of H(y) leaves nothing to find
 MATTERS = 0.1  # nats: `none` must rule out a leak of this size, or of half the ceiling
-SHORTFALL, SHORTFALL_SHARE = 0.05, 0.2  # nats, or this share of the right side if that is more
 FOLLOWS = 0.5  # of the change that the concepts call for
-UNITS_PER_TERM = 3
+UNITS_PER_TERM = 3  # of the linear fit; with fewer, nothing is left in which to see a bend
 
 
 @dataclass(frozen=True)
 class Finding:
-    finding: str  # "found", "none", "inconclusive" or "uninformative"
+    name: str  # "found", "none", "inconclusive" or "uninformative"
     reason: str = ""
     remedy: str = ""  # for an inconclusive one
     smallest_leak: float | None = None
@@ -56,142 +55,147 @@ SOFT = "No two rows share soft concepts. Audit the residual alone, or give 0/1 c
 MORE_ROWS = "Audit more rows, or a narrower layer."
 
 
-def finding_of(
-    truth: Truth, gain: Gain, representation: np.ndarray, label_entropy: float, has_groups: bool
-) -> Finding:
-    """Whether the `gain` of the `representation` shows a leak, or its lack shows that none is."""
-    condition, ceiling = truth.given_c, float(gain.entropy.mean())
-    if truth.c.blank.any() and gain.interval[0] > 0:
+def finding_of(truth: Truth, gain: Gain, representation: np.ndarray, has_groups: bool) -> Finding:
+    """Decide whether the `gain` of the `representation` shows a leak, or that there is none."""
+    is_above_zero = gain.interval[0] > 0
+    if is_above_zero and truth.c.blank.any():
         return BLANKS
-    if ceiling < NO_ROOM * label_entropy:
+    if gain.entropy.mean() < NO_ROOM * truth.label_entropy:
         # One patient's rows share their concepts and their label, which then seem to go together.
-        labels = functional.one_hot(truth.folds.y).float()
-        recalled = not has_groups and evidence.has_near_repeats(
-            truth.folds, labels - labels.mean(0), gain.axes
-        )
-        return NEAR_REPEATS if recalled else Finding("uninformative")
-    if gain.interval[0] > 0:
-        return judged_gain(truth, gain, representation, has_groups)
-    if not gain.axes.numel() and len(truth.y) > 2 * condition.basis.shape[1]:
-        return Finding("none", "The representation is a linear function of the concepts.", "", 0.0)
-
-    size = min(MATTERS, ceiling / 2)
-    smallest = evidence.smallest_leak(condition, gain.axes) if gain.axes.numel() else None
-    unsure = Finding("inconclusive", remedy=MORE_ROWS, smallest_leak=smallest)
-    planted = f"A planted linear leak was found from {smallest} nats on"
-    if smallest is None:
-        return replace(unsure, reason="There are too few rows to find even a planted leak.")
-    if smallest > size or gain.interval[1] > size:
-        return replace(unsure, reason=f"{planted}, and one of {size:.2f} nats is not ruled out.")
-    if not gain.reads_all or not evidence.would_hint(condition, gain.axes, size):
-        reason = f"{planted}, but in so many columns and classes a subtler one could hide."
-        return replace(unsure, reason=reason)
-    if evidence.hints_at_more(condition, gain.axes):
-        reason = "The representation differs between the classes, but by too little to measure."
-        return replace(unsure, reason=reason)
-    return Finding("none", f"{planted}.", "", smallest)
+        labels = truth.folds.one_hot.float()
+        if not has_groups and has_near_repeats(truth.folds, labels - labels.mean(0), gain.axes):
+            return NEAR_REPEATS
+        return Finding("uninformative")
+    if is_above_zero:
+        return finding_of_gain(truth, gain, representation, has_groups)
+    return _finding_without_gain(truth, gain)
 
 
-def judged_gain(truth: Truth, gain: Gain, columns: np.ndarray, has_groups: bool) -> Finding:
-    """For a gain whose interval lies above 0."""
-    if not has_groups and evidence.has_near_repeats(truth.folds, truth.given_c.errors, gain.axes):
+def finding_of_gain(truth: Truth, gain: Gain, columns: np.ndarray, has_groups: bool) -> Finding:
+    """Decide whether a `gain` of the `columns`, whose interval lies above 0, is really a leak."""
+    if not has_groups and has_near_repeats(truth.folds, truth.given_c.errors, gain.axes):
         return NEAR_REPEATS
     if _is_beyond_concepts(truth, gain, columns):
         return Finding("found")
     return replace(INTRICATE, remedy=SOFT) if truth.c.soft else INTRICATE
 
 
+def _is_beyond_concepts(truth: Truth, gain: Gain, columns: np.ndarray) -> bool:
+    """Return whether no function of the concepts, however intricate, would explain the gain.
+
+    That is so if the columns tell labels apart among rows with the very same concepts, or if
+    columns that depend on the concepts only linearly show a gain.
+    """
+    first = truth.given_c
+    if gain.among_twins.mean() > truth.folds.margin(gain.among_twins):
+        return True
+    if truth.folds.unit_count <= UNITS_PER_TERM * (first.basis.shape[1] + truth.folds.classes):
+        return False
+    if not bends.is_curved(first, columns) and not bends.is_bent(first, gain.axes):
+        return True
+    is_straight = bends.straight_columns(first, columns)
+    if is_straight.all() or not is_straight.any():
+        return False
+    straight = columns[:, is_straight]
+    if bends.is_bent(first, principal_axes(straight, first.basis)):
+        return False
+    return truth.leakage(straight).interval[0] > 0
+
+
+def _finding_without_gain(truth: Truth, gain: Gain) -> Finding:
+    """Answer `none` if a leak of a size that matters would have shown, and else `inconclusive`."""
+    first = truth.given_c
+    if not gain.axes.numel() and len(truth.y) > 2 * first.basis.shape[1]:
+        reason = "The representation is a linear function of the concepts."
+        return Finding("none", reason, smallest_leak=0.0)
+
+    size = min(MATTERS, float(gain.entropy.mean()) / 2)
+    smallest = power.smallest_leak(first, gain.axes) if gain.axes.numel() else None
+    planted = f"A planted linear leak was found from {smallest} nats on"
+    if smallest is None:
+        reason = "There are too few rows to find even a planted leak."
+    elif smallest > size or gain.interval[1] > size:
+        reason = f"{planted}, and one of {size:.2f} nats is not ruled out."
+    elif not gain.reads_all or not power.would_hint(first, gain.axes, size):
+        reason = f"{planted}, but in so many columns and classes a subtler one could hide."
+    elif power.hints_at_more(first, gain.axes):
+        reason = "The representation differs between the classes, but by too little to measure."
+    else:
+        return Finding("none", f"{planted}.", smallest_leak=smallest)
+    return Finding("inconclusive", reason, remedy=MORE_ROWS, smallest_leak=smallest)
+
+
 def despite_blanks(finding: Finding, blank: np.ndarray, lost_a_class: bool) -> Finding:
-    """The finding for all rows, given that of the complete ones. `blank` marks the others."""
-    if finding.finding == "none" and blank.any() and lost_a_class:
+    """Return the finding for all rows, given that of the complete ones. `blank` is (rows, k)."""
+    if finding.name == "none" and blank.any() and lost_a_class:
         return LOST_CLASS
-    if finding.remedy == MORE_ROWS and blank.mean() > 0.5:
+    if finding.remedy == MORE_ROWS and blank.any(axis=1).mean() > 0.5:
         return replace(finding, remedy=BLANKS.remedy)
     return finding
 
 
-def _is_beyond_concepts(truth: Truth, gain: Gain, representation: np.ndarray) -> bool:
-    """Whether no function of the concepts, however intricate, would explain the gain."""
-    condition = truth.given_c
-    if evidence.differs_among_twins(gain, truth.folds):
-        return True
-    if truth.folds.units.max() < UNITS_PER_TERM * (condition.basis.shape[1] + truth.folds.classes):
-        return False  # nothing would be left in which to see a bend
-    if not (
-        evidence.is_curved(condition, representation) or evidence.is_bent(condition, gain.axes)
-    ):
-        return True
-    straight = evidence.straight_columns(condition, representation)
-    if straight.all() or not straight.any():
-        return False
-    rest = representation[:, straight]
-    if evidence.is_bent(condition, principal_axes(rest, condition.basis)):
-        return False
-    return truth.leakage(rest).interval[0] > 0
+def with_verdicts(result: Audit, finding: Finding, parts: Parts) -> Audit:
+    """Return the measured `result`, which has its verdict on localization, with all the others."""
+    sufficient = follows_concepts = benign = "unknown"
+    localized = "unknown" if finding.bars_verdicts else result.localized
+    if result.sufficiency and not finding.bars_verdicts:
+        sufficient = result.sufficiency.verdict(only_shortfall=True)
+        if parts.residual is None and sufficient == "yes":  # an intervention may erase it all
+            sufficient = "unknown"
+    if result.what_if_agreement:
+        follows_concepts = result.what_if_agreement.lies_within(FOLLOWS)
+    if "no" in (sufficient, localized, follows_concepts):
+        benign = "no"
+    elif sufficient == localized == "yes":
+        benign = "yes"
+    result = replace(
+        result,
+        sufficient=sufficient,
+        localized=localized,
+        follows_concepts=follows_concepts,
+        benign=benign,
+    )
+    advice = " ".join(_advice(result, finding.remedy, parts))
+    return replace(result, advice=advice or "Nothing needs to change.")
 
 
-def judged(found: Findings, finding: Finding, parts: Parts) -> dict[str, Any]:
-    """The verdicts and the advice, by their fields' names."""
-    sufficient = localized = follows = "unknown"
-    if not finding.bars_verdicts:
-        if found.sufficiency:
-            sufficient = _holds(found.sufficiency)
-            if parts.residual is None and sufficient == "yes":  # an intervention may erase it all
-                sufficient = "unknown"
-        each = set(map(_holds, found.localization.values()))
-        # Where each concept is implied by the others, the condition would hold of any model.
-        is_tested = any(sides.right.estimate > SHORTFALL for sides in found.localization.values())
-        is_tested &= len(parts.aligned) == found.concepts
-        localized = "no" if "no" in each else "yes" if each == {"yes"} and is_tested else "unknown"
-    if agreement := found.what_if_agreement:
-        follows = _compared(agreement.low, agreement.high, FOLLOWS)
-    both = "yes" if sufficient == localized == "yes" else "unknown"
-    verdicts = {"sufficient": sufficient, "localized": localized, "follows_concepts": follows}
-    verdicts["benign"] = "no" if "no" in verdicts.values() else both
-    return verdicts | {"advice": " ".join(_advice(found, verdicts, finding.remedy, parts))}
-
-
-def _holds(sides: Sides) -> str:
-    """Only a shortfall counts. A left side may well exceed the right."""
-    margin = max(SHORTFALL, SHORTFALL_SHARE * sides.right.estimate)
-    return _compared(sides.difference.low, sides.difference.high, -margin)
-
-
-def _compared(low: float, high: float, bound: float) -> str:
-    return "yes" if low > bound else "no" if high < bound else "unknown"
-
-
-def _advice(found: Findings, verdicts: dict[str, str], remedy: str, parts: Parts) -> list[str]:
-    advice, has_residual = [remedy] * bool(remedy), parts.residual is None or parts.residual.size
-    if verdicts["follows_concepts"] == "no":
-        lint = "" if found.lint_weight else " L_int may help the model's own a little."
-        advice.append(
+def _advice(result: Audit, remedy: str, parts: Parts) -> Iterator[str]:
+    """Yield what to try next: the finding's `remedy`, then a sentence for each bad answer."""
+    has_residual = parts.residual is None or parts.residual.size > 0
+    if remedy:
+        yield remedy
+    if result.follows_concepts == "no":
+        yield (
             "Do not trust this model's own answers to what-if questions. Those of what_if and of "
-            f"predict --what-if are anchored by default, and so follow the concepts.{lint}"
+            "predict --what-if are anchored by default, and so follow the concepts."
         )
-    if verdicts["sufficient"] == "no":
-        other = ", or try another model with a residual, such as cem" * (not has_residual)
-        advice.append(f"Interventions lose what the input adds to the concepts. Name more{other}.")
-    if verdicts["localized"] == "no":
-        advice.append(
+        if not result.lint_weight:
+            yield "L_int may help the model's own a little."
+    if result.sufficient == "no":
+        other = "" if has_residual else ", or try another model with a residual, such as cem"
+        yield f"Interventions lose what the input adds to the concepts. Name more{other}."
+    if result.localized == "no" and has_residual:
+        yield (
             "The residual repeats the concepts, and L_int does not change that. Try another model "
             "with a narrower residual."
-            if has_residual
-            else "Some concepts' columns say less than their true values. Raise the concept weight."
         )
-    if found.finding == "uninformative":
-        advice.append("Judge the model by its intervention curve, or audit it with fewer concepts.")
-        if found.groups is None:
-            advice.append("If rows share a patient, give groups: the concepts may only name those.")
-    elif found.finding == "found" and verdicts["sufficient"] != "no":
-        advice.append(
-            "To shrink the leak, name more concepts: the rows that it decides may show which."
-        )
-    if verdicts["benign"] == "unknown" and found.finding != "uninformative":
-        wanted = ["the model's input features"] * (not found.sufficiency)
-        wanted += ["every concept's aligned columns"] * (len(parts.aligned) < found.concepts)
-        if wanted:
-            advice.append(f"A verdict needs an audit by concept, with {' and '.join(wanted)}.")
+    elif result.localized == "no":
+        yield "Some concepts' columns say less than their true values. Raise the concept weight."
+
+    if not result.informative:
+        yield "Judge the model by its intervention curve, or audit it with fewer concepts."
+        if result.groups is None:
+            yield "If rows share a patient, give groups: the concepts may only name those."
+        return
+    if result.found and result.sufficient != "no":
+        yield "To shrink the leak, name more concepts: the rows that it decides may show which."
+    if result.benign == "unknown":
+        missing = []
+        if not result.sufficiency:
+            missing.append("the model's input features")
+        if len(parts.aligned) < result.concepts:
+            missing.append("every concept's aligned columns")
+        if missing:
+            yield f"A verdict needs an audit by concept, with {' and '.join(missing)}."
         elif not remedy:
-            advice.append("A verdict needs more rows, or concepts that matter one by one.")
-    return advice or ["Nothing needs to change."]
+            yield "A verdict needs more rows, or concepts that matter one by one."

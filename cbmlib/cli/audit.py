@@ -61,36 +61,53 @@ def audit(
     from cbmlib.measures.arrays import column_names
     from cbmlib.tables.files import read_arrays
 
-    named = {"label": label, "group": reading.pop("group"), "concepts": concepts}
-    named |= {"representation": representation, "features": features}
-    for_tables = named | reading
-    if file.suffix.lower() != ".npz":
-        inputs, notes, places = _from_table(file, named, reading)
-    elif given := [name for name, value in for_tables.items() if value is not None]:
-        option = given[0].replace("_", "-")
-        raise CbmlibError(f"--{option} is for tables. An npz file names its own arrays.")
-    else:
+    roles = {
+        "label": label,
+        "group": reading.pop("group"),
+        "concepts": concepts,
+        "representation": representation,
+        "features": features,
+    }
+    if file.suffix.lower() == ".npz":
+        for name, value in (roles | reading).items():
+            if value is not None:
+                option = name.replace("_", "-")
+                raise CbmlibError(f"--{option} is for tables. An npz file names its own arrays.")
         needed = ("concepts", "labels", "representation")
-        (inputs, notes), places = read_arrays(file, needed, ("groups", "features")), None
-    names = [
-        column_names(inputs[name], prefix, math.prod(inputs[name].shape[1:]))
-        for name, prefix in (("concepts", "c"), ("representation", "r"))
-    ]
-    inputs["columns"] = _by_concept("--columns", columns or [], *names)
-    inputs["aligned"] = _by_concept("--aligned", aligned or [], *names)
-    found = cbmlib.audit(**inputs, estimator=estimator, seed=seed)
-    found = replace(found, notes=[*notes, *found.notes])
-    found = found if places is None else found.placed(places)
+        arrays, notes = read_arrays(file, needed, ("groups", "features"))
+        places = None
+    else:
+        arrays, notes, places = _read_table(file, roles, reading)
+
+    def names_in(role: str, prefix: str) -> list[str]:
+        return column_names(arrays[role], prefix, math.prod(arrays[role].shape[1:]))
+
+    names = names_in("concepts", "c"), names_in("representation", "r")
+    result = cbmlib.audit(
+        **arrays,
+        columns=_columns_by_concept("--columns", columns or [], *names),
+        aligned=_columns_by_concept("--aligned", aligned or [], *names),
+        estimator=estimator,
+        seed=seed,
+    )
+    result = replace(result, notes=[*notes, *result.notes])
+    if places is not None:
+        result = result.placed(places)
     if page:
-        page.write(render_page(f"Leakage audit of {file.name}", found))
-    report = f"\n\nReport: {html}" if html else ""
-    print(json.dumps(found.to_dict()) if as_json else f"{found}{report}")
+        page.write(render_page(f"Leakage audit of {file.name}", result))
+    if as_json:
+        print(json.dumps(result.to_dict()))
+    else:
+        print(f"{result}\n\nReport: {html}" if html else result)
 
 
-def _from_table(
-    path: Path, named: dict[str, Any], reading: dict[str, Any]
+def _read_table(
+    path: Path, roles: dict[str, Any], reading: dict[str, Any]
 ) -> tuple[dict[str, Any], list[str], Any]:
-    """The arguments of `cbmlib.audit`, notes on how they were read, and the rows' lines."""
+    """Return the arrays for `cbmlib.audit`, notes on how they were read, and the rows' places.
+
+    `roles` has the user's pattern of column names for the label, the concepts and so on.
+    """
     import pandas as pd
 
     from cbmlib.tables import read_sources
@@ -98,55 +115,66 @@ def _from_table(
     from cbmlib.tables.columns import concept_columns, meanings_of
     from cbmlib.tables.labels import labelled
 
-    wanted = [named["label"], named["concepts"], named["representation"]]
-    if None in wanted:
+    needed = [roles["label"], roles["concepts"], roles["representation"]]
+    if None in needed:
         raise CbmlibError(
             f"{path} is no npz file. For a table, give --label, --concepts and --representation."
         )
     meanings = meanings_of(reading.pop("blank"), reading.pop("uncertain"))
-    table, labels = labelled(read_sources(path, wanted, **reading), named["label"], meanings)
-    roles = table.roles(**named)
-    states = [own.as_frame(table) for own in concept_columns(table, roles["concepts"], meanings)]
-    inputs = {"labels": labels.to_numpy(), "concepts": pd.concat(states, axis=1)}
+    table, labels = labelled(read_sources(path, needed, **reading), roles["label"], meanings)
+    names = table.roles(**roles)
+    concepts = concept_columns(table, names["concepts"], meanings)
+    arrays = {
+        "labels": labels.to_numpy(),
+        "concepts": pd.concat([concept.as_frame(table) for concept in concepts], axis=1),
+    }
     for role in ("representation", "features"):
-        if names := roles[role]:
-            inputs[role] = pd.DataFrame(read_numbers(table, names), columns=names)
-    if named["group"] is not None:
-        inputs["groups"] = read_classes(table, named["group"], "a group").to_numpy()
-    return inputs, table.notes, table.places
+        if names[role]:
+            arrays[role] = pd.DataFrame(read_numbers(table, names[role]), columns=names[role])
+    if roles["group"] is not None:
+        arrays["groups"] = read_classes(table, roles["group"], "a group").to_numpy()
+    return arrays, table.notes, table.places
 
 
-def _by_concept(
+def _columns_by_concept(
     option: str, assignments: list[str], concept_names: list[str], column_names: list[str]
 ) -> dict[int, list[int]] | None:
-    """Each assignment is CONCEPT=PATTERN, or has {} for every concept."""
+    """Return the positions of the columns that the `assignments` give to each concept's position.
+
+    An assignment is CONCEPT=PATTERN, or a pattern in which {} stands for each concept in turn.
+    """
     from cbmlib.tables.column_names import Header, items_of
 
-    concepts, columns = Header(concept_names), Header(column_names)
-    patterns: list[tuple[int, list[str]]] = []
+    concepts = Header(concept_names)
+    columns = Header(column_names)
+    patterns: list[tuple[int, str]] = []
     for assignment in assignments:
-        if named := concepts.assigned(assignment):
-            patterns.append((named[0], items_of(named[1])))
+        if assigned := concepts.assigned(assignment):
+            concept, listed = assigned
+            patterns += [(concept, pattern) for pattern in items_of(listed)]
         elif "{}" in assignment:
             patterns += [
-                (position, [item.replace("{}", glob.escape(name)) for item in items_of(assignment)])
-                for position, name in enumerate(concepts.names)
+                (concept, pattern.replace("{}", glob.escape(name)))
+                for concept, name in enumerate(concepts.names)
+                for pattern in items_of(assignment)
             ]
         else:
             raise CbmlibError(
                 f"{option} {assignment!r} names no concept. Give CONCEPT=PATTERN, such as "
                 f"'{concepts.names[0]}={columns.names[0]}', or a pattern with {{}} for the concept."
             )
-    chosen: dict[int, list[int]] = {}
+
+    by_concept: dict[int, list[int]] = {}
     owners: dict[int, int] = {}
-    for concept, items in patterns:
-        for item in items:
-            if not (found := columns.matching(item)):
-                raise CbmlibError(f"{option}: no column of the representation matches {item!r}.")
-            chosen.setdefault(concept, []).extend(found)
-            if shared := [at for at in found if owners.setdefault(at, concept) != concept]:
+    for concept, pattern in patterns:
+        matches = columns.matching(pattern)
+        if not matches:
+            raise CbmlibError(f"{option}: no column of the representation matches {pattern!r}.")
+        for column in matches:
+            if owners.setdefault(column, concept) != concept:
                 raise CbmlibError(
-                    f"{option} gives the column {columns.names[shared[0]]!r} to two concepts. "
+                    f"{option} gives the column {columns.names[column]!r} to two concepts. "
                     "Narrow the pattern."
                 )
-    return chosen or None
+        by_concept.setdefault(concept, []).extend(matches)
+    return by_concept or None

@@ -16,7 +16,7 @@ MISSING = ["", "nan", "<NA>"]  # what NaN turns into among text
 
 
 def as_array(name: str, values: Any, rows: int | None = None) -> np.ndarray:
-    """With `rows`, the array must have that many, and some column."""
+    """Return `values` as an array. With `rows`, it must have that many, and some column."""
     values = unwrapped(values)
     try:
         array = np.atleast_1d(np.asarray(values))
@@ -31,25 +31,29 @@ def as_array(name: str, values: Any, rows: int | None = None) -> np.ndarray:
 
 
 def numbers(name: str, values: Any, rows: int) -> np.ndarray:
-    """Finite floats (rows, columns). Further axes are flattened."""
+    """Return finite floats (rows, columns). Further axes are flattened."""
     array = as_array(name, values, rows)
     try:
         if array.dtype.kind in "cmM":
             raise TypeError(f"it holds {array.dtype}")
-        array = np.where(pd.isna(array), np.nan, array) if array.dtype == object else array
+        if array.dtype == object:
+            array = np.where(pd.isna(array), np.nan, array)
         array = array.astype(float, copy=False).reshape(rows, -1)
     except (TypeError, ValueError) as error:
         raise CbmlibError(f"{name} must be an array of numbers ({error}).") from error
-    if not (finite := np.isfinite(array).all(1)).all():
+    is_finite = np.isfinite(array).all(1)
+    if not is_finite.all():
         raise CbmlibError(
-            f"{name} holds NaN or infinite values, first in row {finite.argmin()} (from 0). "
+            f"{name} holds NaN or infinite values, first in row {is_finite.argmin()} (from 0). "
             "Drop or fill those rows."
         )
     return array
 
 
 def class_indices(labels: Any) -> np.ndarray:
-    if (shape := as_array("labels", labels).shape)[1:] > (1,):
+    """Return each row's class as a number from 0, in the sorted order of the labels."""
+    shape = as_array("labels", labels).shape
+    if shape[1:] > (1,):
         raise CbmlibError(
             f"labels need the shape (rows,), not {shape}. Multi-label targets are out of scope."
         )
@@ -67,14 +71,17 @@ def class_indices(labels: Any) -> np.ndarray:
 
 
 def group_indices(groups: Any, rows: int) -> np.ndarray | None:
+    """Return each row's group as a number from 0, or None if there are no groups."""
     if groups is None:
         return None
     return np.unique(_one_column("groups", groups, rows), return_inverse=True)[1]
 
 
 def _one_column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
+    """Return `values` as an array (rows,) of numbers or text, and refuse a blank among them."""
     array = as_array(name, values, rows)
-    array = array[:, 0] if array.shape[1:] == (1,) else array
+    if array.shape[1:] == (1,):
+        array = array[:, 0]
     if array.ndim != 1:
         raise CbmlibError(f"{name} must have the shape (rows,), not {array.shape}.")
     if pd.isna(array).any() or (array.dtype.kind == "f" and np.isinf(array).any()):
@@ -87,7 +94,7 @@ def _one_column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
 
 
 def require_one_order(*inputs: Any) -> None:
-    """Rows are paired by position, which is a mistake if one frame is another's rows reordered."""
+    """Refuse data frames that hold the same rows in different orders, since position pairs them."""
     indexes = [item.index for item in inputs if isinstance(item, pd.DataFrame | pd.Series)]
     for index in indexes[1:]:
         same_rows = len(index) == len(indexes[0]) and set(index) == set(indexes[0])
@@ -126,36 +133,44 @@ class ConceptStates:
         names = column_names(concepts, "c", len(columns))
         if len(set(names)) < len(names):
             raise CbmlibError("Two concepts share a name. Rename one.")
-        cells = dict(zip(names, map(_cells, columns), strict=True))
-        scores = {name: _scores(name, column) for name, column in cells.items()}
-        soft = {name: column for name, column in scores.items() if column is not None}
-        cells |= {name: pd.Series(np.floor(column + 0.5)) for name, column in soft.items()}
-        codes = np.column_stack(list(map(_codes, names, cells.values())))
-        if (codes < 0).all():
+        soft = {}
+        codes = np.empty((rows, len(names)), int)
+        for position, (name, column) in enumerate(zip(names, columns, strict=True)):
+            cells = _tidied(column)
+            scores = _soft_scores(name, cells)
+            if scores is not None:
+                soft[name] = scores
+                cells = pd.Series(np.floor(scores + 0.5))
+            codes[:, position] = _state_codes(name, cells)
+        blank = codes < 0
+        if blank.all():
             raise CbmlibError("The concepts are all blank. Give their true values.")
-        return cls(names, np.where(codes < 0, codes.max(0) + 1, codes), codes < 0, soft)
+        return cls(names, np.where(blank, codes.max(0) + 1, codes), blank, soft)
 
     def indicators(self, names: Sequence[str] | None = None) -> np.ndarray:
-        """A 0/1 column for each state of the named concepts, or just one for a pair of states.
+        """Return a 0/1 column for each state of the named concepts, or one for a pair of states.
 
-        A soft concept gives its scores, and where it is blank.
+        A soft concept gives its scores, and a column that marks its blanks.
         """
         columns = [np.empty((len(self.codes), 0))]
         for name in self.names if names is None else names:
-            codes = self.codes[:, self.names.index(name)]
-            if (scores := self.soft.get(name)) is not None:
+            if name in self.soft:
+                scores = self.soft[name]
                 columns.append(np.column_stack([np.nan_to_num(scores, nan=0.5), np.isnan(scores)]))
             else:
-                columns.append(codes[:, None] == np.arange(int(codes.max() == 1), codes.max() + 1))
+                codes = self.codes[:, self.names.index(name)]
+                states = [1] if codes.max() == 1 else np.arange(codes.max() + 1)
+                columns.append(codes[:, None] == states)
         return np.hstack(columns)
 
 
-def _cells(column: np.ndarray) -> pd.Series:
+def _tidied(column: np.ndarray) -> pd.Series:
+    """Return a concept's cells. Text loses its outer spaces and its slips of letter case."""
     cells = pd.Series(column.astype(str) if column.dtype.kind == "S" else column).infer_objects()
-    if cells.dtype.kind in "OU":
-        cells = cells.astype("string").str.strip()
-        cells = _without_slips(cells.mask(cells.isin(MISSING)))
-    return cells
+    if cells.dtype.kind not in "OU":
+        return cells
+    cells = cells.astype("string").str.strip()
+    return _without_slips(cells.mask(cells.isin(MISSING)))
 
 
 def _without_slips(cells: pd.Series) -> pd.Series:
@@ -163,16 +178,20 @@ def _without_slips(cells: pd.Series) -> pd.Series:
 
     To merge two states would hide part of the concept, and that part would read as a leak.
     """
-    variants: dict[str, Counter[str]] = defaultdict(Counter)
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for cell, count in cells.value_counts().items():
-        variants[cell.casefold()][cell] = count
-    ambiguous = [word for word, counts in variants.items() if len(common_spellings(counts)) > 1]
+        spellings[cell.casefold()][cell] = count
+    ambiguous = [
+        word
+        for word, counts in spellings.items()
+        if len(common_spellings(counts)) > 1 and word not in YES_NO
+    ]
     folded = cells.str.casefold()
-    return folded.mask(folded.isin(set(ambiguous) - YES_NO.keys()), cells)
+    return folded.mask(folded.isin(ambiguous), cells)
 
 
-def _scores(name: str, cells: pd.Series) -> np.ndarray | None:
-    """A soft concept's values, with NaN for a blank. None for any other concept."""
+def _soft_scores(name: str, cells: pd.Series) -> np.ndarray | None:
+    """Return a concept's scores from 0 to 1, with NaN for a blank, or None if it is not soft."""
     values = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
     known = values[~np.isnan(values)]
     if np.isfinite(known).all() and (known == known.round()).all():
@@ -185,8 +204,8 @@ def _scores(name: str, cells: pd.Series) -> np.ndarray | None:
     return values
 
 
-def _codes(name: str, cells: pd.Series) -> np.ndarray:
-    """-1 where blank."""
+def _state_codes(name: str, cells: pd.Series) -> np.ndarray:
+    """Number a concept's states from 0, in their sorted order. A blank gets -1."""
     codes, states = pd.factorize(cells, sort=True)
     if len(states) > MAX_STATES:
         raise CbmlibError(
@@ -197,5 +216,5 @@ def _codes(name: str, cells: pd.Series) -> np.ndarray:
 
 
 def pattern_ids(rows: np.ndarray) -> np.ndarray:
-    """One integer per distinct row."""
+    """Return a number from 0 for each row, which equal rows share."""
     return np.unique(rows.reshape(len(rows), -1), axis=0, return_inverse=True)[1].ravel()

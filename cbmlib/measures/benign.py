@@ -20,8 +20,11 @@ import numpy as np
 
 from cbmlib.device import small_fits
 from cbmlib.measures import arrays
-from cbmlib.measures.learners import Folds, principal_axes
-from cbmlib.measures.nested import Condition, Gain, gain
+from cbmlib.measures.columns import principal_axes
+from cbmlib.measures.estimators import conditional_entropy
+from cbmlib.measures.first_model import FirstModel
+from cbmlib.measures.folds import Folds
+from cbmlib.measures.nested import Gain, gain
 from cbmlib.measures.sample import Estimate
 
 # The paper says "about equal" and gives no margin, so these are our own.
@@ -38,9 +41,13 @@ class Truth:
         self.c = arrays.ConceptStates.of(concepts, len(self.y))
         self.folds = Folds(self.y, arrays.group_indices(groups, len(self.y)), seed)
 
+    @property
+    def label_entropy(self) -> float:
+        return conditional_entropy(self.y, np.zeros(len(self.y)))
+
     @cached_property
-    def given_c(self) -> Condition:
-        return Condition(self.c.indicators(), self.folds)
+    def given_c(self) -> FirstModel:
+        return FirstModel(self.c.indicators(), self.folds)
 
     @small_fits()
     def leakage(self, columns: np.ndarray) -> Gain:
@@ -49,16 +56,6 @@ class Truth:
         For the residual R that is sufficiency's left side, and for the input X its right side.
         """
         return gain(self.given_c, columns)
-
-
-def sufficiency_left(truth: Truth, residual: np.ndarray) -> Gain:
-    """I(Y; R | C): what the residual (rows, d) says about the label beyond the concepts."""
-    return truth.leakage(residual)
-
-
-def sufficiency_right(truth: Truth, x: np.ndarray) -> Gain:
-    """I(Y; X | C): what the input (rows, d) says about the label beyond the concepts."""
-    return truth.leakage(x)
 
 
 @dataclass(frozen=True)
@@ -114,7 +111,7 @@ class Localization:
             return self.right
         folds = self.truth.folds
         guesses = _guess_hard_choices(self.rest, self.aligned, folds)
-        return gain(Condition(np.hstack([self.rest, guesses]), folds), self.aligned)
+        return gain(FirstModel(np.hstack([self.rest, guesses]), folds), self.aligned)
 
     @cached_property
     def right(self) -> Gain:
@@ -193,7 +190,7 @@ def localization(
 def localization_right(truth: Truth, names: Sequence[str]) -> Gain:
     """Estimate I(Y; C_i | C_-i) for the concepts `names`. This side depends on no model."""
     others = truth.c.indicators([name for name in truth.c.names if name not in names])
-    return gain(Condition(others, truth.folds), truth.c.indicators(names))
+    return gain(FirstModel(others, truth.folds), truth.c.indicators(names))
 
 
 def _guess_hard_choices(rest: np.ndarray, aligned: np.ndarray, folds: Folds) -> np.ndarray:
@@ -220,9 +217,3 @@ def _guess_hard_choices(rest: np.ndarray, aligned: np.ndarray, folds: Folds) -> 
                     probe = LogisticRegression(C=100).fit(x[train], choice[train])
                 guesses[~train, column] = probe.predict(x[~train])
     return guesses
-
-
-def localization_left(
-    truth: Truth, aligned: np.ndarray, residual: np.ndarray, others: Sequence[np.ndarray]
-) -> Gain:
-    return Localization(truth, [], aligned, np.hstack([residual, *others]), False, False).left

@@ -1,6 +1,7 @@
 """Leakage (Eq. 14), comparative leakage (Eq. 8) and their estimators, as paper 1 numbers them."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 import scipy
@@ -12,9 +13,10 @@ from cbmlib.data.base import places_in_class
 from cbmlib.device import small_fits
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.measures import arrays, nested
-from cbmlib.measures.learners import require_rows_for_classes
-from cbmlib.measures.sample import Sample
+from cbmlib.measures.first_model import FirstModel
+from cbmlib.measures.folds import Folds, require_rows_for_classes
 from cbmlib.measures.information import in_kernel_units, kernel
+from cbmlib.measures.sample import Sample
 
 ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix", "matrix-permuted")
 BLOCK = 600  # rows; the estimate depends on their number, and the paper's test sets have 600
@@ -69,22 +71,24 @@ def leakage(
     y = arrays.class_indices(labels)
     c = arrays.numbers("concepts", concepts, len(y))
     r = arrays.numbers("representation", representation, len(y))
-    units = arrays.group_indices(groups, len(y))
+    group_ids = arrays.group_indices(groups, len(y))
     if not np.array_equal(c, c.round()):
         raise CbmlibError("concepts must be the true, discrete values, not probabilities.")
+
     if estimator == "nested":
         require_rows_for_classes(y)
-        given = arrays.ConceptStates.of(c, len(y)).indicators()
-        return nested.gain(nested.Condition(given, nested.Folds(y, units, seed)), r)
+        indicators = arrays.ConceptStates.of(c, len(y)).indicators()
+        return nested.gain(FirstModel(indicators, Folds(y, group_ids, seed)), r)
     if estimator.startswith("predictor"):
-        parts, converge = split_rows(y, units, seed), estimator == "predictor-converged"
-        without, with_r = (
-            held_out_log_loss(x, y, parts, seed, converge) for x in (c, np.hstack([r, c]))
-        )
-        return Sample(without - with_r, None if units is None else units[parts[2]])
+        parts = split_rows(y, group_ids, seed)
+        converge = estimator == "predictor-converged"
+        without_r = held_out_log_loss(c, y, parts, seed=seed, converge=converge)
+        with_r = held_out_log_loss(np.hstack([r, c]), y, parts, seed=seed, converge=converge)
+        return Sample(without_r - with_r, None if group_ids is None else group_ids[parts[2]])
     if not width > 0:
         raise CbmlibError(f"width must be above 0, not {width!r}.")
-    return Sample(dependence_by_block(c, y, r, width, seed, estimator == "matrix-permuted", units))
+    permute = estimator == "matrix-permuted"
+    return Sample(dependence_by_block(c, y, r, group_ids, width=width, seed=seed, permute=permute))
 
 
 def clm(
@@ -120,11 +124,8 @@ def clm(
     """
     rows = len(arrays.class_indices(labels))
     rounded = arrays.numbers("concept_probabilities", concept_probabilities, rows) >= 0.5
-    whole, anchor = (
-        leakage(concepts, labels, read, estimator=estimator, width=width, seed=seed)
-        for read in (representation, rounded)
-    )
-    return whole - anchor
+    leakage_of = partial(leakage, concepts, labels, estimator=estimator, width=width, seed=seed)
+    return leakage_of(representation) - leakage_of(rounded)
 
 
 def conditional_entropy(labels: np.ndarray, concepts: np.ndarray) -> float:
@@ -149,23 +150,28 @@ def conditional_entropy(labels: np.ndarray, concepts: np.ndarray) -> float:
 
 
 def surprise_by_row(labels: np.ndarray, concepts: np.ndarray) -> np.ndarray:
-    """-log p(y | c) for each row, by counting."""
-    given = arrays.pattern_ids(np.asarray(concepts))
-    joint = arrays.pattern_ids(np.column_stack([given, np.unique(labels, return_inverse=True)[1]]))
-    return np.log(np.bincount(given)[given] / np.bincount(joint)[joint])
+    """Return -log p(y | c) for each row, by counting."""
+    patterns = arrays.pattern_ids(np.asarray(concepts))
+    classes = np.unique(labels, return_inverse=True)[1]
+    pairs = arrays.pattern_ids(np.column_stack([patterns, classes]))
+    return np.log(np.bincount(patterns)[patterns] / np.bincount(pairs)[pairs])
 
 
 # The matrix estimator: conditional dependence from Gram matrices (Eq. 17).
 
 
 def conditional_cs(strips: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> float:
-    """Eq. 17, from the Gram matrices K of x, L of y and M of the condition z.
+    """Compute Eq. 17 from the Gram matrices K of x, L of y and M of the condition z.
 
-    It needs only sums along rows, so the three can come a few rows at a time.
+    It needs only sums along rows, so the three can come in `strips` of a few rows at a time.
     """
-    sums = [[m.sum(1), (k * m).sum(1), (el * m).sum(1), (k * el * m).sum(1)] for k, el, m in strips]
-    z, xz, yz, xyz = np.hstack(sums)
-    cross, joint, product = (z * xz * yz).sum(), (xyz * z**2).sum(), ((xz * yz) ** 2 / xyz).sum()
+    row_sums = [
+        [M.sum(1), (K * M).sum(1), (L * M).sum(1), (K * L * M).sum(1)] for K, L, M in strips
+    ]
+    z, xz, yz, xyz = np.hstack(row_sums)
+    joint = (xyz * z**2).sum()
+    product = ((xz * yz) ** 2 / xyz).sum()
+    cross = (z * xz * yz).sum()
     return float(np.log(joint) + np.log(product) - 2 * np.log(cross))
 
 
@@ -173,44 +179,56 @@ def dependence_by_block(
     concepts: np.ndarray,
     labels: np.ndarray,
     representation: np.ndarray,
+    groups: np.ndarray | None,
+    *,
     width: float,
     seed: int,
-    permute: bool = False,
-    groups: np.ndarray | None = None,
+    permute: bool,
 ) -> np.ndarray:
-    """Eq. 17 on each random block of about `BLOCK` rows. `groups` count from 0, and stay whole.
+    """Compute Eq. 17 on each random block of about `BLOCK` rows. `groups` stay whole.
 
     Labels and concepts are discrete, so their kernels are the narrow limit: 1 if equal, else 0.
     `permute` shuffles the representation among rows with equal concepts, which removes any leak.
     """
     rng = np.random.default_rng(seed)
-    patterns, values = arrays.pattern_ids(concepts), []
-    units = np.arange(len(labels)) if groups is None else groups
-    order = rng.permutation(units.max() + 1)
-    rows = order.argsort()[units].argsort(kind="stable")
-    for members in np.array_split(order, np.clip(len(labels) // BLOCK, 1, len(order))):
-        block = rows[np.isin(units[rows], members)]
-        c, y, source = patterns[block], labels[block], block.copy()
+    patterns = arrays.pattern_ids(concepts)
+    values = []
+    for block in _random_blocks(np.arange(len(labels)) if groups is None else groups, rng):
+        c = patterns[block]
+        y = labels[block]
+        donors = block.copy()
         if permute:
-            source[np.argsort(c, kind="stable")] = block[np.lexsort((rng.random(len(c)), c))]
-        read = torch.tensor(representation[source], dtype=torch.float64)
-        read = in_kernel_units(read, width, trimmed=False)  # most pairs of a hard code are equal
-        strips = np.array_split(np.arange(len(y)), 1 + len(y) ** 2 // CELLS)
-        values.append(
-            conditional_cs(
-                (kernel(read[s], read).numpy(), y[s, None] == y, c[s, None] == c) for s in strips
-            )
+            donors[np.argsort(c, kind="stable")] = block[np.lexsort((rng.random(len(c)), c))]
+        x = torch.tensor(representation[donors], dtype=torch.float64)
+        x = in_kernel_units(x, width, trimmed=False)  # most pairs of a hard code are equal
+        strips = (
+            (kernel(x[rows], x).numpy(), y[rows, None] == y, c[rows, None] == c)
+            for rows in np.array_split(np.arange(len(y)), 1 + len(y) ** 2 // CELLS)
         )
+        values.append(conditional_cs(strips))
     return np.array(values)
+
+
+def _random_blocks(groups: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    """Deal the `groups`, which count from 0, into blocks. Return each block's row numbers."""
+    shuffled_groups = rng.permutation(groups.max() + 1)
+    rows = shuffled_groups.argsort()[groups].argsort(kind="stable")  # in their groups' new order
+    count = np.clip(len(groups) // BLOCK, 1, len(shuffled_groups))
+    return [
+        rows[np.isin(groups[rows], members)] for members in np.array_split(shuffled_groups, count)
+    ]
 
 
 # The predictor estimator: an entropy as a calibrated classifier's log loss (Eq. 18 and Eq. 19).
 
 
 def held_out_log_loss(
-    inputs: np.ndarray, labels: np.ndarray, parts: list[np.ndarray], seed: int, converge: bool
+    inputs: np.ndarray, labels: np.ndarray, parts: list[np.ndarray], *, seed: int, converge: bool
 ) -> np.ndarray:
-    """Eq. 18 or Eq. 19, by its `inputs`: -log g(inputs)_y on the last of the three `parts`."""
+    """Return -log g(inputs)_y for each scored row. That is Eq. 18 or Eq. 19, by the `inputs`.
+
+    The three `parts` are the rows that fit the classifier g, that calibrate it, and that score it.
+    """
     from xgboost import XGBClassifier  # slow to import, and most runs measure no leakage
 
     fit, calibrate, score = parts
@@ -218,22 +236,21 @@ def held_out_log_loss(
     classifier = XGBClassifier(n_jobs=1, random_state=seed).fit(inputs[fit], labels[fit])
     log_p = torch.tensor(classifier.predict_proba(inputs)).double().clamp(min=1e-9).log()
     y = torch.tensor(labels)
-    temperature = (_best_temperature if converge else _fit_temperature)(
-        log_p[calibrate], y[calibrate]
-    )
+    fit_temperature = _best_temperature if converge else _published_temperature
+    temperature = fit_temperature(log_p[calibrate], y[calibrate])
     return functional.cross_entropy(log_p[score] / temperature, y[score], reduction="none").numpy()
 
 
 def split_rows(labels: np.ndarray, groups: np.ndarray | None, seed: int) -> list[np.ndarray]:
-    """70, 15 and 15% of each class, or of the groups. The classifier meets every class."""
+    """Split each class, or else the groups, into 70, 15 and 15%. The first part has every class."""
     rng = np.random.default_rng(seed)
-    position = places_in_class(labels, rng)
+    places = places_in_class(labels, rng)  # from 0 to 1
     if groups is not None:
-        of_groups = rng.permutation(groups.max() + 1) / (groups.max() + 1)
-        of_groups[groups[position == 0]] = 0
-        position = of_groups[groups]
-    part = np.digitize(position, [0.7, 0.85])
-    parts = [np.flatnonzero(part == index) for index in range(3)]
+        group_places = rng.permutation(groups.max() + 1) / (groups.max() + 1)
+        group_places[groups[places == 0]] = 0
+        places = group_places[groups]
+    part_of_row = np.digitize(places, [0.7, 0.85])
+    parts = [np.flatnonzero(part_of_row == part) for part in range(3)]
     if min(map(len, parts)) < 2:
         raise CbmlibError(
             f"{len(labels)} rows in {labels.max() + 1} classes leave too few to calibrate and "
@@ -243,7 +260,7 @@ def split_rows(labels: np.ndarray, groups: np.ndarray | None, seed: int) -> list
 
 
 def _best_temperature(log_p: torch.Tensor, y: torch.Tensor) -> float:
-    """The published schedule often stops far short of this. The lower bound keeps it from 0."""
+    """Return the temperature with the least log loss, within bounds that keep it away from 0."""
 
     def loss(log_temperature: float) -> float:
         return functional.cross_entropy(log_p / np.exp(log_temperature), y).item()
@@ -252,9 +269,12 @@ def _best_temperature(log_p: torch.Tensor, y: torch.Tensor) -> float:
 
 
 @torch.enable_grad()
-def _fit_temperature(log_p: torch.Tensor, y: torch.Tensor) -> float:
-    # The short, slow schedule is Makonnen et al.'s. Run to convergence, the temperature would
-    # fall to 0 on separable rows, and one scoring error would then swamp the estimate.
+def _published_temperature(log_p: torch.Tensor, y: torch.Tensor) -> float:
+    """Fit the temperature by Makonnen et al.'s short, slow schedule, which often stops early.
+
+    Run to convergence, the temperature would fall to 0 on separable rows, and one scoring error
+    would then swamp the estimate.
+    """
     temperature = torch.ones((), dtype=log_p.dtype, requires_grad=True)
     optimiser = torch.optim.LBFGS([temperature], lr=0.01, max_iter=50)
 

@@ -27,12 +27,13 @@ def top_overlap(first: ArrayLike, second: ArrayLike, top: int = 5) -> np.ndarray
     array([1])
     """
     heads = [as_array("A head's weights", head) for head in (first, second)]
-    if any(h.ndim != 2 or h.dtype.kind not in "if" or not np.isfinite(h).all() for h in heads):
-        raise CbmlibError("Give finite weights (classes, inputs), such as model.head.weight.")
+    for head in heads:
+        if head.ndim != 2 or head.dtype.kind not in "if" or not np.isfinite(head).all():
+            raise CbmlibError("Give finite weights (classes, inputs), such as model.head.weight.")
     if len(heads[0]) != len(heads[1]):
         raise CbmlibError(
             f"Give heads with equal classes, not {len(heads[0])} and {len(heads[1])}."
         )
     require_whole("top", top, 1, min(head.shape[1] for head in heads))
-    one, other = (np.argsort(-head, axis=1, kind="stable")[:, :top] for head in heads)
-    return (one[:, :, None] == other[:, None, :]).sum((1, 2))
+    top_first, top_second = (np.argsort(-head, axis=1, kind="stable")[:, :top] for head in heads)
+    return (top_first[:, :, None] == top_second[:, None, :]).sum((1, 2))

@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import stats
 
-from cbmlib.report.figures import GREY, panels
+from cbmlib.measures import Estimate
+from cbmlib.plotting import GREY, panels
 
 STYLES = {
     "nested": ("nested (the default)", "#0072B2", "o"),
@@ -18,49 +19,49 @@ STYLES = {
 
 
 def share(flags: pd.Series) -> str:
-    """With its exact 95% interval."""
+    """Write the share of true `flags`, with its exact 95% interval."""
     low, high = stats.binomtest(int(flags.sum()), len(flags)).proportion_ci()
-    return f"{flags.mean():.0%} [{low:.0%}, {high:.0%}] of {len(flags)}"
+    return f"{Estimate(flags.mean(), low, high):.0%} of {len(flags)}"
 
 
 def mean(values: pd.Series) -> str:
-    """With its 95% t interval."""
+    """Write the mean of the `values`, with its 95% t interval."""
     if len(values) < 2:
         return f"{values.mean():z.3f}"
-    centre, half = values.mean(), stats.t.ppf(0.975, len(values) - 1) * values.sem()
-    return f"{centre:z.3f} [{centre - half:z.3f}, {centre + half:z.3f}]"
+    margin = stats.t.ppf(0.975, len(values) - 1) * values.sem()
+    return str(Estimate.around(values.mean(), margin))
 
 
 def summary(trials: pd.DataFrame, by: str | list[str], columns: Sequence[str]) -> pd.DataFrame:
-    """The share of each column of flags, and the mean of each column of numbers."""
+    """Tabulate the share of each column of flags, and the mean of each column of numbers."""
     cells = {column: share if trials[column].dtype == bool else mean for column in columns}
     return trials.groupby(by, sort=False).agg(cells)
 
 
 def findings(trials: pd.DataFrame, by: str) -> pd.DataFrame:
-    """The share of an audit's draws with each finding."""
+    """Tabulate the share of an audit's draws with each finding."""
     names = ["found", "none", "inconclusive", "uninformative"]
     return summary(trials.assign(**{name: trials["finding"] == name for name in names}), by, names)
 
 
 def sweeps(trials: Mapping[str, pd.DataFrame], estimators: Sequence[str]) -> Figure:
-    """A row of panels for each family, and a column for each quantity that `trials` varies."""
+    """Draw a row of panels for each family, and a column for each quantity that `trials` varies."""
     families = next(iter(trials.values()))["family"].unique()
     figure, axes = panels(
         len(trials), len(families), (2.6, 1.15), sharex="col", sharey="row", squeeze=False
     )
-    in_nats = "matrix" not in estimators
+    unit = "divergence" if "matrix" in estimators else "nats"
     for column, (varied, table) in zip(axes.T, trials.items(), strict=True):
         for ax, family in zip(column, families, strict=True):
-            _sweep(ax, table[table["family"] == family], varied, estimators, in_nats)
+            _draw_sweep(ax, table[table["family"] == family], varied, estimators)
         column[-1].set_xlabel(varied)
     for ax, family in zip(axes[:, 0], families, strict=True):
-        ax.set_ylabel(f"{family}\n({'nats' if in_nats else 'divergence'})", fontsize=9)
+        ax.set_ylabel(f"{family}\n({unit})", fontsize=9)
     return figure
 
 
 def against_truth(ax: Axes, trials: pd.DataFrame) -> None:
-    """Each draw's estimate and interval."""
+    """Plot each draw's estimate and interval against its true leakage."""
     ax.axline((0, 0), slope=1, color=GREY, linestyle="--", linewidth=1, label="the truth")
     for estimator, rows in trials.groupby("estimator", sort=False):
         label, colour, marker = STYLES[estimator]
@@ -69,17 +70,17 @@ def against_truth(ax: Axes, trials: pd.DataFrame) -> None:
     ax.set(xlabel="true leakage (nats)", ylabel="estimate (nats)")
 
 
-def _sweep(
-    ax: Axes, trials: pd.DataFrame, varied: str, estimators: Sequence[str], in_nats: bool
-) -> None:
+def _draw_sweep(ax: Axes, trials: pd.DataFrame, varied: str, estimators: Sequence[str]) -> None:
+    """Plot each estimator's draws and their mean, at each value of the column `varied`."""
     values = sorted(trials[varied].unique())
     trials = trials.assign(place=trials[varied].map(values.index))
     ax.axhline(0, color=GREY, linewidth=0.6)
-    if in_nats:
+    if "matrix" not in estimators:  # which is not in nats, as the truth is
         truth = trials.groupby("place")["truth"].mean()
         ax.plot(truth, "--", color="black", linewidth=1, zorder=3, label="the truth")
     for estimator in estimators:
-        rows, (label, colour, marker) = trials[trials["estimator"] == estimator], STYLES[estimator]
+        label, colour, marker = STYLES[estimator]
+        rows = trials[trials["estimator"] == estimator]
         ax.plot(rows["place"] + 0.06, rows["estimate"], ".", color=colour, alpha=0.4, markersize=4)
         means = rows.groupby("place")["estimate"].mean()
         ax.plot(means, marker=marker, color=colour, markersize=4, linewidth=1, label=label)

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 
 from cbmlib.data import ConceptData, Images
 from cbmlib.models import ConceptModel, contributions, predict
-from cbmlib.report.figures import GREY, colour_of, panels
+from cbmlib.plotting import GREY, panels
+from cbmlib.report.figures import colour_of
 from cbmlib.study import variant
 
 TOP = 5
@@ -17,37 +18,41 @@ TOP = 5
 def before_and_after(
     model: ConceptModel, data: ConceptData, rows: Sequence[int], photographs: Images | None = None
 ) -> Figure:
-    """For each test row, the concepts that add most to the predicted class's logit.
+    """Draw, for each of the test `rows`, the concepts that add most to the predicted class's logit.
 
     Terms are taken relative to the mean class, since a shift of all logits decides nothing.
     """
-    test, first = data["test"], int(photographs is not None)
-    widths = {"width_ratios": [0.7] * first + [1, 1]}
-    figure, axes = panels(2 + first, len(rows), (4.6 - 0.7 * first, 1.9), squeeze=False, **widths)
+    widths = [1.0, 1.0] if photographs is None else [0.7, 1.0, 1.0]
+    size = (4.6 if photographs is None else 3.9, 1.9)
+    figure, axes = panels(len(widths), len(rows), size, squeeze=False, width_ratios=widths)
     for row, row_axes in zip(rows, axes, strict=True):
         if photographs is not None:
             row_axes[0].imshow(photographs.open(row))
             row_axes[0].set_axis_off()
-        truth = dict(zip(data.concept_names, test.c[row], strict=True))
-        for ax, corrections in zip(row_axes[first:], (None, truth), strict=True):
-            _explain(ax, model, data, row, corrections)
-        row_axes[-1].sharex(row_axes[-2])
-        row_axes[-1].autoscale(axis="x")
-    for ax in axes[-1, first:]:
+        before, after = row_axes[-2:]
+        _draw_votes(before, model, data, row, intervene=False)
+        _draw_votes(after, model, data, row, intervene=True)
+        after.sharex(before)
+        after.autoscale(axis="x")
+    for ax in axes[-1, -2:]:
         ax.set_xlabel("added to the predicted class's logit")
     return figure
 
 
-def _explain(
-    ax: Axes, model: ConceptModel, data: ConceptData, row: int, truth: dict[str, float] | None
+def _draw_votes(
+    ax: Axes, model: ConceptModel, data: ConceptData, row: int, *, intervene: bool
 ) -> None:
+    """Draw a bar for each of a test row's top concepts, and one for all that is not a concept."""
     test = data["test"]
     x = test.x[np.array([row])]
-    seen, terms = predict(model, x, truth), contributions(model, x, truth)[0]
-    label, logits = seen.labels[0], seen.logits[0]
+    interventions = dict(zip(data.concept_names, test.c[row], strict=True)) if intervene else None
+    prediction = predict(model, x, interventions)
+    label = prediction.labels[0]
+    logits = prediction.logits[0]
+    terms = contributions(model, x, interventions)[0]  # (concepts, classes)
     votes = terms[:, label] - terms.mean(1)
     top = np.argsort(-votes)[:TOP]
-    values = seen.concept_probabilities[0] if truth is None else test.c[row]
+    values = test.c[row] if intervene else prediction.concept_probabilities[0]
     names = [
         f"{data.concept_names[i].removeprefix('has_')} = {round(float(values[i]), 2):g}"
         for i in top
@@ -57,5 +62,5 @@ def _explain(
     ax.set_yticks(range(len(top) + 1), [*names, "side units and bias"], fontsize=8)
     ax.invert_yaxis()
     verdict = "right" if label == test.y[row] else "wrong"
-    title = f"{'Intervened' if truth else 'Before'}: {data.class_names[label]} ({verdict})"
+    title = f"{'Intervened' if intervene else 'Before'}: {data.class_names[label]} ({verdict})"
     ax.set_title(title, fontsize=9, loc="right")

@@ -6,7 +6,7 @@ from scipy.special import log_softmax
 from cbmlib.data import ConceptData, Split
 from cbmlib.measures import Sample, benign, conditional_entropy, leakage
 from cbmlib.measures.estimators import surprise_by_row
-from cbmlib.measures.learners import MIN_GROUPS, MIN_ROWS
+from cbmlib.measures.folds import MIN_GROUPS, MIN_ROWS
 from cbmlib.models import RECIPES, ConceptModel, predict
 from cbmlib.models.inference import columns
 from cbmlib.models.residual import has_residual

@@ -1,5 +1,6 @@
 """Estimators on cases with known leakage: one row of a table for each case and estimator."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -14,19 +15,10 @@ from cbmlib import cache
 from cbmlib.auditing import audit
 from cbmlib.data.known_leakage import KnownCase, known_case
 from cbmlib.device import provenance
-from cbmlib.measures import leakage
+from cbmlib.measures import Estimate, leakage
 from cbmlib.study.workers import Task, Workers
 
 ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix")
-CODE = (
-    "measures/*.py",
-    "auditing/*.py",
-    "data/known_leakage.py",
-    "data/base.py",
-    "data/copies.py",
-    "data/coincidences.py",
-    "report/trials.py",
-)
 
 
 @dataclass(frozen=True)
@@ -43,18 +35,23 @@ class Trial:
 
 
 def run_trials(trials: Sequence[Trial], estimators: Sequence[str] = ESTIMATORS) -> pd.DataFrame:
-    """The matrix estimate is given less its value on permuted rows, so that 0 means no leak.
+    """Return a row for each trial and estimator, with the estimate and how it meets the truth.
 
-    The name "audit" stands for the default audit, with its checks, and adds its `finding`.
+    The matrix estimate is given less its value on permuted rows, so that 0 means no leak. The
+    name "audit" stands for the default audit, with its checks, and adds its `finding`.
     """
-    rows = {(trial, name): _stored(trial, name) for trial in trials for name in estimators}
-    missing = {trial: [n for n in estimators if not rows[trial, n]] for trial in trials}
-    waiting = {trial: names for trial, names in missing.items() if names}
-    tasks = [Task(repr(trial), partial(_rows, trial, names)) for trial, names in waiting.items()]
-    for trial, found in zip(waiting, Workers.chosen().finish(tasks, "trials"), strict=True):
-        rows |= {(trial, row["estimator"]): row for row in found}
+    rows = {(trial, name): _stored_row(trial, name) for trial in trials for name in estimators}
+    missing = defaultdict(list)
+    for (trial, name), row in rows.items():
+        if row is None:
+            missing[trial].append(name)
+    tasks = [Task(repr(trial), partial(_run, trial, names)) for trial, names in missing.items()]
+    for trial, new_rows in zip(missing, Workers.chosen().finish(tasks, "trials"), strict=True):
+        rows |= {(trial, row["estimator"]): row for row in new_rows}
+
     table = pd.DataFrame([rows[trial, name] for trial in trials for name in estimators])
-    truth, error = table["truth"], table["estimate"] - table["truth"]
+    truth = table["truth"]
+    error = table["estimate"] - truth
     tolerance = np.maximum(0.02, 0.15 * truth)
     return table.assign(
         error=error,
@@ -65,33 +62,35 @@ def run_trials(trials: Sequence[Trial], estimators: Sequence[str] = ESTIMATORS) 
     )
 
 
-def _stored(trial: Trial, estimator: str) -> dict[str, Any] | None:
-    entry = cache.read(_path(trial, estimator))
+def _stored_row(trial: Trial, estimator: str) -> dict[str, Any] | None:
+    entry = cache.read(_cache_path(trial, estimator))
     return entry.record["row"] if entry else None
 
 
-def _rows(trial: Trial, estimators: Sequence[str]) -> list[dict[str, Any]]:
-    case, rows = known_case(**asdict(trial)), []
+def _cache_path(trial: Trial, estimator: str) -> Path:
+    return cache.entry_path("trials", cache.key_with_code(trial, estimator, _run, cache.versions()))
+
+
+def _run(trial: Trial, estimators: Sequence[str]) -> list[dict[str, Any]]:
+    """Draw the trial's case, and return each estimator's row. Each row is cached at once."""
+    case = known_case(**asdict(trial))
+    truth = {"truth": case.leakage, "oracle": case.leakage_in_rows}
+    rows = []
     for estimator in estimators:
-        rows.append(asdict(trial) | _measured(case, estimator))
-        record = {"row": rows[-1]} | provenance(torch.device("cpu"), trial.seed)
-        cache.write(_path(trial, estimator), {}, record)
+        row = asdict(trial) | truth | {"estimator": estimator} | _estimate(case, estimator)
+        record = {"row": row} | provenance(torch.device("cpu"), trial.seed)
+        cache.write(_cache_path(trial, estimator), {}, record)
+        rows.append(row)
     return rows
 
 
-def _path(trial: Trial, estimator: str) -> Path:
-    code = cache.code_key(*CODE)
-    return cache.entry_path("trials", cache.key_of(trial, estimator, code, cache.versions()))
-
-
-def _measured(case: KnownCase, estimator: str) -> dict[str, Any]:
+def _estimate(case: KnownCase, estimator: str) -> dict[str, Any]:
+    """Return the case's `estimate` with its `low` and `high`, and an audit's `finding`."""
     arrays = case.concepts, case.labels, case.representation
-    truth = {"truth": case.leakage, "oracle": case.leakage_in_rows, "estimator": estimator}
     if estimator == "audit":
-        found = audit(*arrays)
-        return truth | vars(found.leakage) | {"finding": found.finding}
+        result = audit(*arrays)
+        return asdict(result.leakage) | {"finding": result.finding}
     sample = leakage(*arrays, estimator=estimator)
     if estimator == "matrix":
         sample -= leakage(*arrays, estimator="matrix-permuted")
-    low, high = sample.interval
-    return truth | {"estimate": sample.mean, "low": low, "high": high}
+    return asdict(Estimate.of(sample))

@@ -1,0 +1,179 @@
+"""An audit's slow measures, which are made once for each concept or concept group."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from joblib import Parallel, cpu_count, delayed
+
+from cbmlib.auditing.case import Blocks, Parts
+from cbmlib.auditing.page import Audit
+from cbmlib.environment import parse_jobs, progress
+from cbmlib.measures import Estimate, benign, field_scores
+from cbmlib.measures.arrays import pattern_ids
+from cbmlib.measures.benign import Sides, Truth
+from cbmlib.measures.between_concepts import leaks_from
+from cbmlib.measures.columns import basis_of, remainders
+from cbmlib.measures.folds import MIN_ROWS
+
+SCORED_ROWS = 2000  # ICL depends on the number of rows, and costs a search for each pair
+# A worker process must first import PyTorch. That pays with so many concepts, or concepts x rows.
+MANY_CONCEPTS = 16
+MANY_CELLS = 12_000
+
+
+def with_measures_by_concept(result: Audit, truth: Truth, parts: Parts) -> Audit:
+    """Return the `result` with all that the `parts` allow to be measured of each concept."""
+    notes = list(result.notes)
+    columns = _by_concept_group(parts.columns, parts)
+    if columns:
+        leaks = _for_each(list(columns), partial(_leakage, truth, columns), "leakage", truth)
+        result = replace(
+            result,
+            by_concept=leaks,
+            between_concepts=_between_concepts(truth, columns, parts),
+            scores=_field_scores(truth, parts, notes),
+        )
+    if parts.aligned and parts.residual is not None:
+        result = _with_localization(result, truth, parts, notes)
+    return replace(result, notes=notes)
+
+
+def _by_concept_group(blocks: Blocks, parts: Parts) -> Blocks:
+    """Join the `blocks` of each concept group's members. A group that has none is left out."""
+    joined = {}
+    for group, members in parts.concept_groups.items():
+        if present := [blocks[name] for name in members if name in blocks]:
+            joined[group] = np.hstack(present)
+    return joined
+
+
+def _for_each(
+    names: Sequence[str], measure: Callable[[str], Any], title: str, truth: Truth
+) -> dict[str, Any]:
+    """Return `measure(name)` by name, on all cores if the names or the rows of `truth` are many."""
+    cores = parse_jobs(os.environ.get("CBMLIB_JOBS") or None) or cpu_count()
+    is_large = len(names) >= MANY_CONCEPTS or len(names) * len(truth.y) >= MANY_CELLS
+    workers = Parallel(min(cores, len(names)) if is_large else 1, return_as="generator")
+    results = workers(delayed(measure)(name) for name in names)
+    return dict(zip(names, progress(results, f"audit, {title}", total=len(names)), strict=True))
+
+
+def _leakage(truth: Truth, columns: Blocks, name: str) -> Estimate:
+    return Estimate.of(truth.leakage(columns[name]))
+
+
+def _between_concepts(
+    truth: Truth, columns: Blocks, parts: Parts
+) -> dict[str, dict[str, Estimate]]:
+    """Return I(c_j; i's columns | c_i) as [i][j], for each concept group i that has `columns`."""
+    names = list(parts.concept_groups)
+    if len(names) < 2 or truth.c.soft:
+        return {}
+    states = [pattern_ids(truth.c.indicators(members)) for members in parts.concept_groups.values()]
+    codes = np.column_stack(states)
+    folds = truth.folds
+
+    def leaks_of(source: str) -> dict[str, Estimate]:
+        gains = leaks_from(names.index(source), columns[source], codes, folds)
+        return {
+            target: Estimate.around(by_row.mean(), folds.margin(by_row))
+            for target, by_row in zip(names, gains.T, strict=True)
+            if target != source
+        }
+
+    return _for_each(list(columns), leaks_of, "concept to concept", truth)
+
+
+def _field_scores(truth: Truth, parts: Parts, notes: list[str]) -> dict[str, float]:
+    """Return CTL, ICL, OIS and NIS. They are for 0/1 concepts, so skip others, and blank rows."""
+    states = truth.c
+    seed = truth.folds.seed
+    has_two_states = np.where(states.blank, 0, states.codes).max(0) == 1
+    binary = [
+        i
+        for i, name in enumerate(states.names)
+        if has_two_states[i] and name in parts.columns and name not in states.soft
+    ]
+    rows = np.flatnonzero(~states.blank[:, binary].any(1))
+    rows = np.random.default_rng(seed).permutation(rows)[:SCORED_ROWS]
+    test = ~truth.folds.train[0].numpy()[rows]
+    c = states.codes[rows]
+    y = truth.y[rows]
+    varying = [i for i in binary if len(set(c[test, i])) == len(set(c[~test, i])) == 2]
+    if len(varying) < 2 or len(rows) < MIN_ROWS or len(set(y)) < 2:
+        notes.append(
+            "CTL, ICL, OIS and NIS were not measured. They need two 0/1 concepts that vary, "
+            f"and {MIN_ROWS} rows without a blank."
+        )
+        return {}
+    c = c[:, varying]
+    if c.shape != states.codes.shape:
+        notes.append(
+            f"CTL, ICL, OIS and NIS are from {len(rows):,} rows and {len(varying)} concepts. They "
+            f"take at most {SCORED_ROWS:,} complete rows, and 0/1 concepts that vary."
+        )
+
+    names = [states.names[i] for i in varying]
+    blocks = [parts.columns[name][rows] for name in names]
+    aligned = [parts.aligned.get(name, parts.columns[name])[rows] for name in names]
+    scores = field_scores.scalar_scores(aligned, c)
+    return {
+        "ctl": field_scores.ctl(scores, c, y, seed),
+        "icl": field_scores.icl(scores, c, seed),
+        "ois": field_scores.ois(blocks, c, test, seed),
+        "nis": field_scores.nis(blocks, scores, c, test=test, seed=seed),
+    }
+
+
+def _with_localization(result: Audit, truth: Truth, parts: Parts, notes: list[str]) -> Audit:
+    """Add localization's sides for each concept group with an aligned part, and their verdict."""
+    residual = parts.residual
+    assert residual is not None
+    aligned = _by_concept_group(parts.aligned, parts)
+    if parts.is_derived or _is_linear_in(residual, np.hstack(list(aligned.values()))):
+        note = (
+            "The aligned part is computed from the residual. As predicted, localization's left "
+            "side is therefore 0 by construction."
+        )
+        if parts.takes_truth:
+            note += " With the true concepts in place, it counts only what the residual has wrong."
+        notes.append(note)
+
+    def sides_and_verdict(group: str) -> tuple[Sides, str]:
+        other_groups = [names for other, names in parts.concept_groups.items() if other != group]
+        test = benign.localization(
+            truth,
+            parts.concept_groups[group],
+            parts.aligned,
+            residual,
+            concepts="true" if parts.takes_truth else "predicted",
+            only_shortfall=True,
+            others=[name for names in other_groups for name in names],
+        )
+        return test.sides, test.verdict
+
+    tests = _for_each(list(aligned), sides_and_verdict, "localization", truth)
+    all_sides, verdicts = zip(*tests.values(), strict=True)
+    # Where each concept is implied by the others, the condition would hold of any model.
+    some_concept_matters = any(sides.right.estimate > benign.MARGIN for sides in all_sides)
+    localized = "unknown"
+    if "no" in verdicts:
+        localized = "no"
+    elif (
+        set(verdicts) == {"yes"} and some_concept_matters and len(parts.aligned) == result.concepts
+    ):
+        localized = "yes"
+    localization = dict(zip(tests, all_sides, strict=True))
+    return replace(result, localization=localization, localized=localized)
+
+
+def _is_linear_in(residual: np.ndarray, aligned: np.ndarray) -> bool:
+    """Return whether `aligned` is a linear function of a `residual` too narrow to fit anything."""
+    if not 0 < residual.shape[1] < len(residual) / 2:
+        return False
+    _, varies = remainders(aligned, basis_of(residual))
+    return not varies.any()

@@ -1,0 +1,112 @@
+"""Checks on an estimate that shows no gain. That means no leak only if a leak would have shown."""
+
+from bisect import bisect_left
+
+import numpy as np
+import scipy
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cbmlib.measures.blending import improved
+from cbmlib.measures.discriminants import Gaussians
+from cbmlib.measures.first_model import FirstModel
+
+SIZES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # nats
+MAX_SHIFT = 20  # standard deviations
+SURELY = 1.4  # times the margin: a planted gain must clear it by more than luck
+HINT = 2.5  # a standard score
+
+
+def smallest_leak(first: FirstModel, axes: Tensor) -> float | None:
+    """Return the smallest of `SIZES` that is found when it is planted beside the `axes`, or None.
+
+    The planted columns are Gaussian noise, which each class shifts its own way. Only the linear
+    discriminant is fitted again.
+    """
+    folds = first.folds
+    first_losses = folds.losses(first.log_p.unseen)
+    generator = torch.Generator().manual_seed(folds.seed)
+    width = min(folds.classes - 1, axes.shape[1])
+    centres = torch.randn(folds.classes, width, generator=generator).double()
+    centres = functional.normalize(centres - centres.mean(0), dim=1)
+    noise = torch.randn(len(axes), width, generator=generator).double()
+    overlaps = (centres @ centres.T)[folds.y]
+    noise_along_centres = noise @ centres.T
+
+    def information(shift: float) -> float:
+        """Return the nats that an ideal reader gains, averaged over both signs of the noise."""
+        expected = first.log_p.unseen + shift**2 * overlaps
+        logits = [expected + sign * shift * noise_along_centres for sign in (1, -1)]
+        return float(np.mean([first_losses - folds.losses(ideal) for ideal in logits]))
+
+    def is_found(size: float) -> bool:
+        shift = scipy.optimize.brentq(lambda s: information(s) - size, 0, MAX_SHIFT, rtol=0.01)
+        planted = torch.cat([axes, noise + shift * centres[folds.y]], 1)
+        fits = [Gaussians(planted, first.basis, folds, train) for train in folds.train]
+        added = folds.scores([fit.one_cluster() for fit in fits]).unseen
+        gains = first_losses - folds.losses(improved(first.log_p, added, folds.y).unseen)
+        return bool(gains.mean() > SURELY * folds.margin(gains))
+
+    largest_possible = information(MAX_SHIFT)
+    sizes = [size for size in SIZES if size < largest_possible]
+    place = bisect_left(sizes, True, key=is_found)
+    return sizes[place] if place < len(sizes) else None
+
+
+def hints_at_more(first: FirstModel, axes: Tensor) -> bool:
+    """Return whether the first model's errors go with the axes in a way that no fit has caught.
+
+    Each of four kernel tests asks whether rows that are alike err alike, which needs far fewer
+    rows than a classifier does.
+    """
+    sums = torch.zeros(4)
+    variances = torch.full([4], 1e-30)
+    for rows in first.folds.blocks(independent=False):
+        z = (axes[rows] / axes.std(0)).float()
+        shift = z @ z.T
+        lengths = shift.diag()
+        spread = shift.square().sub_(lengths).sub_(lengths[:, None]).add_(z.shape[1])
+        alike = first.similarities(rows)
+        signed_by_one_concept = shift * alike
+        alike_in_pairs = alike.square()
+        signed_by_two_concepts = alike_in_pairs.sub_(alike_in_pairs.mean()).mul_(shift)
+
+        errors = first.errors[rows]
+        err_alike = errors @ errors.T
+        units = first.folds.units[rows]
+        kernels = [shift, spread, signed_by_one_concept, signed_by_two_concepts]
+        for index, kernel in enumerate(kernels):
+            by_unit_and_row = _sum_by_unit(kernel.mul_(err_alike), units)
+            by_pair_of_units = _sum_by_unit(by_unit_and_row.T, units).fill_diagonal_(0)
+            sums[index] += by_pair_of_units.sum()
+            variances[index] += 2 * by_pair_of_units.square_().sum()
+    return bool((sums / variances.sqrt()).max() > HINT)
+
+
+def would_hint(first: FirstModel, axes: Tensor, size: float) -> bool:
+    """Return whether `hints_at_more` would notice a leak of `size` nats 19 times in 20.
+
+    Each of its tests is a chi-square, which a leak raises by twice the rows times the nats.
+    """
+    folds = first.folds
+    blocks = folds.blocks(independent=False)
+    d = axes.shape[1]
+    k = first.inputs.shape[1]
+    freedom = len(blocks) * (folds.classes - 1) * d * max((d + 1) / 2, k)
+    threshold = freedom + HINT * (2 * freedom) ** 0.5
+
+    # Where a unit's errors go together, its rows count for fewer.
+    errors = first.errors
+    worth_of_a_row = float(errors.square().sum() / _sum_by_unit(errors, folds.units).square().sum())
+    rise = 2 * size * sum(map(len, blocks)) * min(1.0, worth_of_a_row)
+    return scipy.stats.ncx2.sf(threshold, freedom, rise) >= 0.95
+
+
+def _sum_by_unit(values: Tensor, units: np.ndarray) -> Tensor:
+    """Add up the rows of `values` that share a number in `units`. If none do, return `values`."""
+    distinct, unit_of_row = np.unique(units, return_inverse=True)
+    if len(distinct) == len(units):
+        return values
+    sums = values.new_zeros(len(distinct), values.shape[1])
+    return sums.index_add_(0, torch.tensor(unit_of_row), values.contiguous())
