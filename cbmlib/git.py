@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def has_history(root: Path) -> bool:
-    """Whether `root` is a clone with a commit, and git is there to read it."""
+    """Say whether `root` is a clone with a commit, and git is there to read it."""
     return bool(_git(root, "rev-parse", "--verify", "HEAD"))
 
 
@@ -26,5 +26,5 @@ def _git(root: Path, *arguments: str) -> bytes:
     """Return what the git command prints, or no bytes if it fails."""
     if not shutil.which("git") or not (root / ".git").exists():
         return b""
-    done = subprocess.run(["git", *arguments], cwd=root, capture_output=True)
-    return b"" if done.returncode else done.stdout
+    process = subprocess.run(["git", *arguments], cwd=root, capture_output=True)
+    return b"" if process.returncode else process.stdout

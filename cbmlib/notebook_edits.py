@@ -1,4 +1,4 @@
-"""Tells a notebook that a user has edited from one that is as cbmlib shipped or wrote it."""
+"""Telling a notebook that a user has edited from one that is as cbmlib shipped or wrote it."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ from cbmlib.errors import CbmlibError
 
 STAMP = "cbmlib_written"  # in a run's notebook's metadata: a hash of its cells as they were written
 Notebook = dict[str, Any]  # as its JSON has it
+Cell = dict[str, Any]
 
 
 def stamp(notebook: Notebook) -> None:
@@ -21,17 +22,18 @@ def stamp(notebook: Notebook) -> None:
 
 def require_replaceable(sources: Sequence[Path], folder: Path) -> None:
     """Stop if writing the runs of `sources` into `folder` would cost the user a notebook."""
-    kept = [str(folder / s.name) for s in sources if not is_replaceable(folder / s.name, s)]
-    if kept:
+    targets = {source: folder / source.name for source in sources}
+    at_risk = [str(path) for source, path in targets.items() if not is_replaceable(path, source)]
+    if at_risk:
         raise CbmlibError(
             "The run would replace a notebook that was edited, or that it reads: "
-            f"{', '.join(kept)}. Name another folder with --out, or move the notebook away. To run "
-            "an edited notebook, give its path and another --out."
+            f"{', '.join(at_risk)}. Name another folder with --out, or move the notebook away. To "
+            "run an edited notebook, give its path and another --out."
         )
 
 
 def is_replaceable(target: Path, source: Path) -> bool:
-    """Whether the run of the notebook `source` can be written to `target` at no loss."""
+    """Say whether the run of the notebook `source` can be written to `target` at no loss."""
     if not target.exists():
         return True
     if not target.is_file() or (source.exists() and target.samefile(source)):
@@ -45,14 +47,15 @@ def is_replaceable(target: Path, source: Path) -> bool:
 
 
 def differs_from_shipped(path: Path) -> bool:
-    """Whether the notebook's cells are not the shipped one's, which in a clone is git's HEAD."""
+    """Say whether the cells differ from the shipped notebook's, which in a clone is git's HEAD."""
     shipped = next(_shipped(path.name), b"")
     return not _have_same_cells(_parsed(path.read_bytes()), _parsed(shipped))
 
 
 def _shipped(file_name: str) -> Iterator[bytes]:
     """Yield the known versions of one of cbmlib's own notebooks, the newest first."""
-    folder, name = shipped_folder(), f"notebooks/{file_name}"
+    folder = shipped_folder()
+    name = f"notebooks/{file_name}"
     if git.has_history(folder):
         yield from git.committed_versions(folder, name)
     elif (folder / name).is_file():
@@ -60,7 +63,7 @@ def _shipped(file_name: str) -> Iterator[bytes]:
 
 
 def _parsed(content: bytes) -> Notebook | None:
-    """Return the notebook, or None if the content is none."""
+    """Return the notebook that a file holds, each cell's source as one text, or else None."""
     try:
         notebook = json.loads(content)
         cells = [
@@ -73,17 +76,18 @@ def _parsed(content: bytes) -> Notebook | None:
 
 
 def _have_same_cells(first: Notebook | None, second: Notebook | None) -> bool:
+    """Say whether both are notebooks, and hold the same text apart from injected parameters."""
     if not (first and second):
         return False
-    return _hash(_without_injected(first)) == _hash(_without_injected(second))
+    return _hash(without_injected(first["cells"])) == _hash(without_injected(second["cells"]))
 
 
-def _without_injected(notebook: Notebook) -> list[dict[str, Any]]:
-    cells = notebook["cells"]
+def without_injected(cells: list[Cell]) -> list[Cell]:
+    """Return the cells, less the one in which papermill has put a run's parameters."""
     return [cell for cell in cells if "injected-parameters" not in cell["metadata"].get("tags", [])]
 
 
-def _hash(cells: list[dict[str, Any]]) -> str:
+def _hash(cells: list[Cell]) -> str:
     """Hash what a person writes. Outputs and metadata change when Jupyter merely runs and saves."""
     written = [(cell.get("cell_type"), cell["source"]) for cell in cells]
     return hashlib.sha256(json.dumps(written).encode()).hexdigest()

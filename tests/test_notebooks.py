@@ -18,12 +18,12 @@ from safetensors.torch import save_file
 
 from cbmlib.cli.reproduce import find_notebooks
 from cbmlib.models import load, predict
-from cbmlib.publish import UNPUBLISHED, cleaned
 from cbmlib.report import paper2, scorecard
 from cbmlib.report.tables import read_table
 from cbmlib.scales import scale_of
 from cbmlib.scorecard import Scorecard
 from cbmlib.study import Study
+from tools.publish import UNPUBLISHED, cleaned
 
 pytestmark = pytest.mark.slow
 

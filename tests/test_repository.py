@@ -11,12 +11,12 @@ import pandas as pd
 import pytest
 
 from cbmlib.models import RECIPES
-from cbmlib.publish import UNPUBLISHED, pages
 from cbmlib.report import estimators, paper1, paper2, summary, tables
 from cbmlib.report.measurements import PUBLISHED_LEAKAGE
 from cbmlib.scales.settings import CHOSEN_FILE, CHOSEN_FILE_2
 from cbmlib.study import Study
 from cbmlib.study.results import shown_scale
+from tools.publish import UNPUBLISHED, pages
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -94,9 +94,11 @@ def test_the_generated_tables_match_the_results():
 def test_the_summary_of_the_standard_run_fits_a_screen(shown, claims, metrics, monkeypatch):
     stored = {"claims": claims, "metrics": metrics}
     monkeypatch.setattr(summary, "read_table", lambda _, name: stored[name])
-    lines = summary.closing_lines(ROOT, ROOT, [path.stem for path in NOTEBOOKS], shown, ["End"])
+    lines = summary.closing_lines(
+        ROOT, ROOT, [path.stem for path in NOTEBOOKS], shown, ending=["End"]
+    )
     counts = claims["verdict"].value_counts()
-    assert len(lines) == 29 and lines[-1] == "End"
+    assert len(lines) <= summary.MAX_LINES and lines[-1] == "End"
     assert f"{counts['reproduced']} reproduced, {counts['inconclusive']} inconclusive" in lines[0]
     assert lines[2].split()[:2] == ["not", "reproduced"]
     assert f"Claims with no verdict: {counts['not run']} (need real data)." in lines

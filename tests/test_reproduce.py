@@ -19,8 +19,8 @@ from cbmlib import CbmlibError
 from cbmlib.cache import scratch_folder
 from cbmlib.environment import output_folder, parse_seeds
 from cbmlib.notebook_edits import STAMP, is_replaceable
-from cbmlib.publish import publish
 from cbmlib.study import Study
+from tools.publish import publish
 
 ROOT = Path(__file__).parent.parent
 SMALL_STUDY = """
@@ -71,8 +71,9 @@ def marked(*markers):
 def clone(tmp_path, monkeypatch):
     """A checkout with one small notebook, and a python3 kernel that is not ours."""
     root = tmp_path / "clone"
-    for folder in ("notebooks", "docs"):
+    for folder in ("notebooks", "docs", "tools"):
         (root / folder).mkdir(parents=True)
+    shutil.copy(ROOT / "tools" / "publish.py", root / "tools")
     write_notebook(root / "notebooks" / "01_small.ipynb", SMALL_STUDY.format(python=sys.executable))
     (root / "README.md").write_text(marked("verdicts"))
     (root / "docs" / "results.md").write_text(marked("claims"))
@@ -102,12 +103,27 @@ def contents(folder):
     ],
 )
 def test_only_a_plain_standard_run_is_published(cli, clone, monkeypatch, options, published):
+    """The run is a stand-in that leaves a figure, which publishing copies into the clone."""
+
+    def run_notebooks(notebooks, parameters, out, **workers):
+        shutil.copytree(clone / "notebooks", out / "notebooks")
+        (out / "figures").mkdir()
+        (out / "figures" / "01_new.png").touch()
+        return {}
+
     commit_all(clone)
-    calls = []
-    monkeypatch.setattr("cbmlib.reproduce.run_notebooks", lambda *arguments: {})
-    monkeypatch.setattr("cbmlib.publish.publish", lambda *arguments: calls.append(arguments))
+    monkeypatch.chdir(clone.parent)
+    monkeypatch.setattr("cbmlib.reproduce.run_notebooks", run_notebooks)
+    monkeypatch.setitem(sys.modules, "tools", None)  # another package may have that name
     assert cli("reproduce", *options)[0] == 0
-    assert bool(calls) == published
+    assert (clone / "figures" / "01_new.png").exists() == published
+
+
+def test_a_clone_without_its_publishing_tool_says_so_before_the_run(cli, clone):
+    commit_all(clone)
+    (clone / "tools" / "publish.py").unlink()
+    code, printed = cli("reproduce", "--scale", "standard")
+    assert "publish.py is missing" in code and "started" not in printed.err
 
 
 @pytest.mark.slow
@@ -223,10 +239,8 @@ def test_a_copy_without_git_is_not_published_to(cli, drawn):
 
 @pytest.mark.slow
 def test_only_an_unedited_notebook_is_replaced(cli, drawn, tmp_path):
-    copy, arguments = (
-        tmp_path / "notebooks" / "02_draws.ipynb",
-        ("reproduce", "02", "--out", tmp_path),
-    )
+    copy = tmp_path / "notebooks" / "02_draws.ipynb"
+    arguments = ("reproduce", "02", "--out", tmp_path)
     assert cli("notebooks", copy.parent)[0] == 0
     assert "that it reads" in cli("reproduce", copy, "--out", tmp_path)[0]
     for _ in ("the copy", "the run's own output"):
@@ -319,8 +333,10 @@ def test_among_many_notebooks_the_edited_ones_show_their_numbers(cli, clone, mon
     write_notebook(clone / "notebooks" / "03_rerun.ipynb", "pass", only_metadata=True)
     write_notebook(clone / "notebooks" / "04_edited.ipynb", "1")
     write_notebook(clone / "notebooks" / "05_new.ipynb", "pass")
-    monkeypatch.setattr("cbmlib.reproduce.run_notebooks", lambda *arguments: {})
-    monkeypatch.setattr("cbmlib.report.summary.closing_lines", lambda *given: given[3])
+    monkeypatch.setattr("cbmlib.reproduce.run_notebooks", lambda *arguments, **workers: {})
+    monkeypatch.setattr(
+        "cbmlib.report.summary.closing_lines", lambda out, shipped, finished, shown, ending: shown
+    )
     assert cli("reproduce")[1].out.split() == ["04_edited", "05_new"]
     assert cli("reproduce", "02")[1].out.split() == ["02_kept"]
 

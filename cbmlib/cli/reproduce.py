@@ -1,8 +1,10 @@
 """`cbmlib reproduce` and `cbmlib notebooks`."""
 
+import importlib.util
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -67,35 +69,39 @@ def reproduce(
     precision()
     paths = find_notebooks(notebooks or [])
     edited = [path for path in paths if differs_from_shipped(path)]
-    is_plain = scale == "standard" and not (seeds or out or parameter)
-    clone = _clone_holding(paths) if is_plain else None
+    is_plain_standard_run = scale == "standard" and not (seeds or out or parameter)
+    clone = _clone_holding(paths) if is_plain_standard_run else None
 
-    from cbmlib.publish import publish, require_publishable
     from cbmlib.report.summary import closing_lines
     from cbmlib.reproduce import run_notebooks
 
-    if clone:
-        require_publishable(paths, folder, clone)
+    publisher = _publishing_tool(clone) if clone else None
+    if publisher:
+        publisher.require_publishable(paths, folder, clone)
     try:
-        failures = run_notebooks(paths, parameters, folder, jobs, scheduler)
+        failures = run_notebooks(paths, parameters, folder, jobs=jobs, scheduler=scheduler)
     except KeyboardInterrupt:
         print("\nStopped. The same command continues from here.", file=sys.stderr)
         raise
-    finished = [path.stem for path in paths if path not in failures]
-    shown = [path.stem for path in (paths if len(paths) <= 2 else edited) if path not in failures]
+
     ending = [f"Figures: {folder / 'figures'}, beside notebooks/ and results/"]
-    if clone and not failures and publish(paths, folder, clone):
+    if publisher and not failures and publisher.publish(paths, folder, clone):
         ending.append(f"Updated the committed notebooks, figures, results and tables in {clone}")
-    if finished:
-        ending.append(f"Next: {_next_command(scale, bool(edited))}")
-        print("", *closing_lines(folder, shipped_folder(), finished, shown, ending), sep="\n")
+    ending.append(f"Next: {_next_command(scale, bool(edited))}")
+    if finished := [path.stem for path in paths if path not in failures]:
+        # Of many notebooks, only the edited ones show their measurements.
+        shown = [path.stem for path in (paths if len(paths) <= 2 else edited)]
+        shown = [name for name in shown if name in finished]
+        lines = closing_lines(folder, shipped_folder(), finished, shown, ending=ending)
+        print("", *lines, sep="\n")
     if failures:
         raise CbmlibError("\n".join(failures.values()))
 
 
 def copy(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if need be.")]) -> None:
     """Copy the notebooks out for editing. None that is there already is overwritten."""
-    target, shipped = folder.expanduser(), find_notebooks([])
+    target = folder.expanduser()
+    shipped = find_notebooks([])
     if target.exists() and not target.is_dir():
         raise CbmlibError(f"{target} is a file. Name a folder for the notebooks.")
     kept = [path.name for path in shipped if (target / path.name).exists()]
@@ -109,7 +115,7 @@ def copy(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if nee
 
 
 def find_notebooks(names: Sequence[str]) -> list[Path]:
-    """Each name is a number, a file's stem or its path. No names means every notebook."""
+    """Return the notebooks with these numbers, names or paths, or all if none is named."""
     folder = shipped_folder() / "notebooks"
     known = {path.stem: path for path in sorted(folder.glob("[0-9][0-9]_*.ipynb"))}
     if not known:
@@ -129,15 +135,27 @@ def find_notebooks(names: Sequence[str]) -> list[Path]:
 def _clone_holding(notebooks: Sequence[Path]) -> Path | None:
     """Return the git clone that cbmlib runs from, if all these notebooks are its own."""
     root = checkout()
-    if root and all(path.parent == root / "notebooks" for path in notebooks):
-        return root if git.has_history(root) else None
-    return None
+    if not root or any(path.parent != root / "notebooks" for path in notebooks):
+        return None
+    return root if git.has_history(root) else None
 
 
-def _next_command(scale: str, edited: bool) -> str:
+def _publishing_tool(clone: Path) -> ModuleType:
+    """Import the clone's tools/publish.py by its path, as another package may be called `tools`."""
+    path = clone / "tools" / "publish.py"
+    spec = importlib.util.spec_from_file_location("publish", path)
+    if not (spec and spec.loader and path.is_file()):
+        raise CbmlibError(f"{path} is missing. Restore it from git, or add --out.")
+    tool = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(tool)
+    return tool
+
+
+def _next_command(scale: str, any_edited: bool) -> str:
+    """Suggest what to do after a run at this scale."""
     if scale != "quick":
         return "`make lab` opens the notebooks." if checkout() else "`jupyter lab` opens them."
-    if edited:
+    if any_edited:
         options = "--scale standard --out my-run"
         return f"the same command with {options}. `cbmlib data` lists the datasets."
     start = "`make lab`" if checkout() else "`cbmlib notebooks mine && jupyter lab mine`"
