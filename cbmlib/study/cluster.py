@@ -16,6 +16,7 @@ CONNECT_SECONDS = 10
 
 @contextmanager
 def connected(scheduler: str) -> Iterator[Any]:
+    """Give the block a Dask client of the scheduler at this address, or say why there is none."""
     try:
         from distributed import Client
     except ImportError as error:
@@ -36,7 +37,10 @@ def connected(scheduler: str) -> Iterator[Any]:
 
 @contextmanager
 def on_cluster(scheduler: str, if_killed: Callable[..., Any]) -> Iterator[None]:
-    """`if_killed` gets the arguments of a call that Dask gave up on, and answers in its place."""
+    """Send joblib's calls to the cluster until the block ends.
+
+    `if_killed` gets the arguments of a call that Dask gave up on, and answers in its place.
+    """
     with connected(scheduler) as client:
         if not client.nthreads():
             print(f"Waiting for a worker to join {scheduler}.", file=sys.stderr, flush=True)
@@ -45,26 +49,30 @@ def on_cluster(scheduler: str, if_killed: Callable[..., Any]) -> Iterator[None]:
 
 
 class _Backend(ParallelBackendBase):
-    """joblib's own Dask backend waits for ever on a call that has killed its workers.
+    """A joblib backend that submits every call to a Dask client.
 
-    With a single worker, it also computes in this process.
+    joblib's own waits for ever on a call that has killed its workers. With a single worker, it also
+    computes in this process.
     """
 
     supports_retrieve_callback = True
 
     def __init__(self, client: Any, if_killed: Callable[..., Any]) -> None:
         super().__init__(nesting_level=0)
-        self.client, self.if_killed = client, if_killed
+        self.client = client
+        self.if_killed = if_killed
 
     def effective_n_jobs(self, n_jobs: int) -> int:
         return 2  # any number but 1: all calls go to the scheduler at once
 
     def submit(self, batch: Any, callback: Callable[[Any], None]) -> Any:
+        """Send a batch of calls. `callback` gets its future and the batch when it has ended."""
         future = self.client.submit(batch, key=f"cbmlib-{uuid.uuid4().hex}")
         future.add_done_callback(lambda done: callback((done, batch)))
         return future
 
     def retrieve_result_callback(self, finished: tuple[Any, Any]) -> list[Any]:
+        """Return the values of a batch that has ended, from what `submit` gave its callback."""
         from distributed import KilledWorker
 
         future, batch = finished

@@ -11,7 +11,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,11 +45,15 @@ class RunsFailed(CbmlibError):
 
 
 class Task(NamedTuple):
+    """One piece of work, and what an error message calls it."""
+
     name: str
     call: Callable[..., Any]  # takes the dataset, if there is one
 
 
 class Outcome(NamedTuple):
+    """What came of a task: its value or its error, and its warnings."""
+
     value: Any = None
     error: str = ""
     trace: str = ""  # of an error that cbmlib did not raise on purpose
@@ -62,20 +66,23 @@ STRANDED = Outcome(error="A worker cannot get the same code.")  # this process t
 
 @dataclass(frozen=True)
 class Workers:
+    """Where tasks run: in `jobs` local processes, or on the cluster of a Dask `scheduler`."""
+
     jobs: int | None = None
     scheduler: str | None = None
 
     @classmethod
     def chosen(cls, jobs: int | str | None = None, scheduler: str | None = None) -> "Workers":
-        """With neither given, CBMLIB_JOBS and CBMLIB_SCHEDULER are read."""
+        """Check a user's choice. With neither given, CBMLIB_JOBS and CBMLIB_SCHEDULER are read."""
         if jobs is None and scheduler is None:
-            jobs, scheduler = (os.environ.get(f"CBMLIB_{n}") or None for n in ("JOBS", "SCHEDULER"))
+            jobs = os.environ.get("CBMLIB_JOBS") or None
+            scheduler = os.environ.get("CBMLIB_SCHEDULER")
         if jobs is not None and scheduler:
             raise CbmlibError("Give jobs or a scheduler, not both: a cluster has its own workers.")
         return cls(parse_jobs(jobs), scheduler or None)
 
     def devices(self, name: str | torch.device) -> tuple[torch.device, torch.device]:
-        """This process's and the workers'. A cluster may have GPUs that its login node lacks."""
+        """Return this process's device and the workers'. A login node may lack their GPUs."""
         if self.scheduler and str(name) in ("auto", "cuda") and not torch.cuda.is_available():
             return torch.device("cpu"), torch.device("cpu" if name == "auto" else "cuda")
         return choose_device(name), choose_device(name)
@@ -87,45 +94,72 @@ class Workers:
         data: ConceptData | None = None,
         default_jobs: int = MAX_DEFAULT_JOBS,
     ) -> list[Any]:
-        """Each task's value, in order. `default_jobs` is a cap, unless `jobs` was given."""
+        """Run every task, and return their values in order, or raise `RunsFailed` at the end.
+
+        `title` names the progress bar. `default_jobs` caps the processes, unless `jobs` was given.
+        """
         if not tasks:
             return []
         require_writable_cache()
         jobs = self.jobs or max(1, min(cpu_count(), default_jobs, MAX_DEFAULT_JOBS))
         outcomes: dict[int, Outcome] = {}
-        with ExitStack() as stack:
-            finished: Iterator[tuple[int, Outcome]]
-            if jobs == 1 and not self.scheduler:
-                finished = enumerate(attempt(task.call, data) for task in tasks)
-            else:
-                stack.enter_context(self._backend(jobs))
-                finished = _surviving(tasks, stack.enter_context(handed_over(data)))
-            for index, outcome in tqdm(finished, title, len(tasks), mininterval=2):
+        with self._started(tasks, data, jobs) as finishing:
+            for index, outcome in tqdm(finishing, title, len(tasks), mininterval=2):
                 if outcome.error == STRANDED.error:
                     warnings.warn(
                         "The workers cannot get your code as this process has it, so it runs "
                         "here. If you edited a module, restart Python.",
                         stacklevel=2,
                     )
-                    outcome = attempt(tasks[index].call, data)
+                    outcome = _outcome_of(tasks[index].call, data)
                 outcomes[index] = outcome
                 for message in outcome.warnings:
                     warnings.warn(message, stacklevel=2)
-        named = [(task.name, outcomes[index]) for index, task in enumerate(tasks)]
-        _report_failures(named, f" on the workers of {self.scheduler}" if self.scheduler else "")
-        return [outcomes[index].value for index in range(len(tasks))]
+        in_order = [outcomes[index] for index in range(len(tasks))]
+        self._require_success(tasks, in_order)
+        return [outcome.value for outcome in in_order]
+
+    @contextmanager
+    def _started(
+        self, tasks: Sequence[Task], data: ConceptData | None, jobs: int
+    ) -> Iterator[Iterator[tuple[int, Outcome]]]:
+        """Give the block an iterator over each task's index and outcome, as the tasks end."""
+        if jobs == 1 and not self.scheduler:
+            yield enumerate(_outcome_of(task.call, data) for task in tasks)
+        else:
+            with self._backend(jobs), handed_over(data) as handover:
+                yield _run_in_workers(tasks, handover)
 
     def _backend(self, jobs: int) -> AbstractContextManager[object]:
+        """Return a context in which joblib uses the cluster, or else `jobs` local processes."""
         if self.scheduler:
             return on_cluster(self.scheduler, if_killed=lambda index, *_: (index, DIED))
         threads = max(1, cpu_count() // jobs)
         return parallel_config(
-            "loky", n_jobs=jobs, inner_max_num_threads=threads, initializer=_follow_parent
+            "loky", n_jobs=jobs, inner_max_num_threads=threads, initializer=_exit_with_parent
         )
 
+    def _require_success(self, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> None:
+        """Raise an error that names each failed task, with the first unexpected traceback."""
+        failures = [
+            f"\n  {task.name}: {outcome.error}"
+            for task, outcome in zip(tasks, outcomes, strict=True)
+            if outcome.error
+        ]
+        if not failures:
+            return
+        where = f" on the workers of {self.scheduler}" if self.scheduler else ""
+        error = RunsFailed(
+            f"{len(failures)} of {len(tasks)} runs failed{where}, so this grid is not reported. "
+            f"Finished runs are cached.{''.join(failures)}"
+        )
+        if traces := [outcome.trace for outcome in outcomes if outcome.trace]:
+            error.add_note(traces[0])
+        raise error
 
-def _follow_parent() -> None:
-    """In a local worker. It would otherwise outlive a killed parent by minutes."""
+
+def _exit_with_parent() -> None:
+    """Make this local worker end when its parent does. It would outlive a killed one by minutes."""
     parent = os.getppid()
 
     def watch() -> None:
@@ -136,7 +170,8 @@ def _follow_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def attempt(call: Callable[..., Any], data: ConceptData | None) -> Outcome:
+def _outcome_of(call: Callable[..., Any], data: ConceptData | None) -> Outcome:
+    """Make the call in this process, and catch its warnings and any error but a full disk."""
     with warnings.catch_warnings(record=True) as caught:
         try:
             outcome = Outcome(call() if data is None else call(data))
@@ -164,7 +199,7 @@ class Handover:
     software: str
 
     def attempt(self, parcel: bytes) -> Outcome:
-        """In the worker. `parcel` is a call, as `packed` gives it."""
+        """Make a call that `packed` has pickled, in a worker that must have the same code."""
         if not self.file.exists():
             raise CbmlibError(
                 f"A worker cannot see {self.file.parent}. Set CBMLIB_CACHE to a folder that every "
@@ -183,11 +218,14 @@ class Handover:
             if cache.key_of(call) != key:  # or it may be of another time
                 return STRANDED
             os.environ.update(self.environment)
-            return attempt(call, joblib.load(self.file, mmap_mode="c"))
+            return _outcome_of(call, joblib.load(self.file, mmap_mode="c"))
 
 
 def packed(call: Callable[..., Any]) -> bytes:
-    """A notebook's functions and classes travel whole. Empty if the call cannot travel."""
+    """Pickle a call with its code's key, or return no bytes if it cannot be pickled.
+
+    Functions and classes that a notebook defines travel whole.
+    """
     try:
         return cloudpickle.dumps((call, cache.key_of(call)))
     except Exception:  # pickling runs the user's own code
@@ -196,6 +234,7 @@ def packed(call: Callable[..., Any]) -> bytes:
 
 @contextmanager
 def handed_over(data: ConceptData | None) -> Iterator[Handover]:
+    """Keep the dataset in the cache folder, where workers can read it, until the block ends."""
     with cache.scratch_folder() as folder:
         with atomic_path(folder / "data") as scratch:
             joblib.dump(data, scratch)
@@ -203,37 +242,31 @@ def handed_over(data: ConceptData | None) -> Iterator[Handover]:
         yield Handover(folder / "data", environment, cache.software_key())
 
 
-def _surviving(tasks: Sequence[Task], handover: Handover) -> Iterator[tuple[int, Outcome]]:
-    """joblib gives up when a local worker dies. The first unfinished task is then tried alone."""
-    waiting, alone = {index: packed(task.call) for index, task in enumerate(tasks)}, False
-    while waiting:
-        chosen = list(waiting)[: 1 if alone else None]
-        calls = [delayed(_numbered)(index, handover, waiting[index]) for index in chosen]
+def _run_in_workers(tasks: Sequence[Task], handover: Handover) -> Iterator[tuple[int, Outcome]]:
+    """Yield each task's index and outcome as it ends, even if some kill their process.
+
+    joblib gives up when a local worker dies, without saying which task it had. The first
+    unfinished task is then tried alone, and is blamed only if its worker dies again.
+    """
+    unfinished = {index: packed(task.call) for index, task in enumerate(tasks)}
+    suspect = None
+    while unfinished:
+        indices = list(unfinished) if suspect is None else [suspect]
+        calls = [delayed(_attempt_at)(index, handover, unfinished[index]) for index in indices]
         parallel = Parallel(batch_size=1, pre_dispatch="all", return_as="generator_unordered")
         try:
             for index, outcome in parallel(calls):
-                del waiting[index]
+                del unfinished[index]
                 yield index, outcome
-            alone = False
         except BrokenExecutor:
-            if alone:
-                del waiting[chosen[0]]
-                yield chosen[0], DIED
-            alone = not alone
+            if suspect is None:
+                suspect = next(iter(unfinished), None)
+                continue
+            del unfinished[suspect]
+            yield suspect, DIED
+        suspect = None
 
 
-def _numbered(index: int, handover: Handover, parcel: bytes) -> tuple[int, Outcome]:
+def _attempt_at(index: int, handover: Handover, parcel: bytes) -> tuple[int, Outcome]:
+    """Make one call in a worker. Its index goes back with it, since calls end in any order."""
     return index, handover.attempt(parcel)
-
-
-def _report_failures(outcomes: list[tuple[str, Outcome]], where: str) -> None:
-    failed = [(name, outcome) for name, outcome in outcomes if outcome.error]
-    if failed:
-        lines = "".join(f"\n  {name}: {outcome.error}" for name, outcome in failed)
-        error = RunsFailed(
-            f"{len(failed)} of {len(outcomes)} runs failed{where}, so this grid is not reported. "
-            f"Finished runs are cached.{lines}"
-        )
-        if trace := next((outcome.trace for _, outcome in failed if outcome.trace), None):
-            error.add_note(trace)
-        raise error
