@@ -9,10 +9,11 @@ from matplotlib.colors import rgb_to_hsv, to_rgb
 from cbmlib import CbmlibError
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES
+from cbmlib.plotting import panels
 from cbmlib.report import figures, paper1, paper2, summary, tables
 from cbmlib.report.claims import Claim, Quantity, above, below, judge, within
-from cbmlib.report.outputs import Outputs
-from cbmlib.study import Results, variant
+from cbmlib.report.verdicts import conclude
+from cbmlib.study import Results, Study, variant
 
 ANY = Quantity("mnist", paper1.BL, "task_accuracy")
 
@@ -87,7 +88,7 @@ def test_figure_3_compares_two_losses():
     assert judged(paper2.figure_3("few")[0], values) == ("reproduced", 10)
 
 
-def test_l_int_must_beat_both_conventions_of_correction():
+def test_l_int_must_beat_both_conventions_of_intervention():
     areas = {"logit-cbm+lint": 0.6, "logit-cbm": 0.4, paper2.fixed("logit-cbm"): 0.65}
     values = {("cub-incomplete", model, "intervention_auc"): area for model, area in areas.items()}
     assert judged(paper2.figures_6_and_8()[0], values) == ("not reproduced", -5)
@@ -111,7 +112,7 @@ def test_one_fall_is_enough_for_randint_to_cost_fidelity(task, auc, expected):
 
 def test_withheld_and_absent_runs_get_no_verdict():
     results = results_with({paper1.BL: 0.9, "probcbm": 0.5})
-    withheld = judge(paper1.table_2("mnist")[0], results, withheld="capped")
+    withheld = judge(paper1.table_2("mnist")[0], results, why_withheld="capped")
     assert (withheld["verdict"], withheld["ours"]) == ("not run", 90)
     absent = judge(paper1.table_2("chexpert")[0], results)
     assert absent["verdict"] == "not run"
@@ -178,16 +179,18 @@ def test_a_claim_may_be_on_any_metric(metric, unit, ours, trivial):
     assert (row["verdict"], row["unit"]) == ("reproduced", unit) and metric in row["tested"]
     (shown,) = summary.readable(pd.DataFrame([row])).to_dict("records")
     assert (shown["Ours [95%]"].split()[0], shown["Trivial"]) == (ours, trivial)
-    _, ax = figures.panels(1)
+    _, ax = panels(1)
     figures.compare(ax, results, "mnist", [paper1.BL], metric)
     assert ax.get_xlabel() == (f"{metric} ({unit})" if unit else metric)
 
 
 def test_a_long_rule_is_shown_whole_and_the_options_of_pandas_stay(tmp_path):
-    results, wording = results_with({paper1.BL: 0.7}), "-".join(["long"] * 30)
-    row = judge(Claim("Mine", "It is high", None, ANY, (above(ANY, 1, wording),)), results)
+    study = Study("01_mine", seeds=3, out=tmp_path)
+    study.results = results_with({paper1.BL: 0.7})
+    wording = "-".join(["long"] * 30)
+    claim = Claim("Mine", "It is high", None, ANY, rules=(above(ANY, 1, wording),))
     with pd.option_context("display.max_colwidth", 50):
-        shown = Outputs("01_mine", tmp_path, [0, 1, 2], "quick")._record(results.table(), [row])
+        shown = conclude(study, [claim])
         assert wording in repr(shown) and wording in shown._repr_html_()
         assert pd.options.display.max_colwidth == 50
     assert shown.loc[("Mine", "It is high"), "Verdict"] == "reproduced"
@@ -197,7 +200,31 @@ def test_a_model_needs_no_colour(monkeypatch):
     for name, colour in (("mine", None), ("yours", None), ("red", "#ff0000")):
         monkeypatch.setitem(RECIPES, name, replace(RECIPES["cem"], colour=colour, marker="x"))
     mine, yours, red = (figures.colour_of(variant(name)) for name in ("mine", "yours", "red"))
-    assert mine == figures.colour_of(variant("mine+lint")) == "#2469b2" != yours
+    assert mine == figures.colour_of(variant("mine+lint")) != yours
     assert rgb_to_hsv(to_rgb(mine))[1] > 0.5  # far from the baselines' grey
     assert (red, figures.marker_of(variant("red"))) == ("#ff0000", "x")
-    assert figures.COLOURS["cem"] == RECIPES["cem"].colour
+
+
+def test_a_summary_puts_a_users_own_model_and_metric_first(tmp_path):
+    def metrics(values):
+        rows = [
+            {"model": model, "metric": metric, "seed": seed, "value": value}
+            for (model, metric), by_seed in values.items()
+            for seed, value in enumerate(by_seed)
+        ]
+        return pd.DataFrame(rows).assign(dataset="xor", data="XOR", scale="quick")
+
+    committed = {
+        ("majority", "task_accuracy"): (0.5, 0.5),
+        ("cem", "task_accuracy"): (0.8, 0.9),
+        ("cem", "leakage"): (0.1, 0.3),
+    }
+    added = {("mine", "task_accuracy"): (0.6, 0.7), ("mine", "margin"): (1, 2)}
+    tables.update_table(tmp_path / "shipped", "metrics", "01", metrics(committed))
+    tables.update_table(tmp_path / "out", "metrics", "01", metrics(committed | added))
+    lines = summary.closing_lines(tmp_path / "out", tmp_path / "shipped", ["01"], ["01"], ending=[])
+    assert [line.split() for line in lines if line.startswith("  ")] == [
+        ["dataset", "model", "task_accuracy", "margin", "leakage"],
+        ["xor", "mine", "65.0", "(50.0)", "1.500"],
+        ["xor", "cem", "85.0", "(50.0)", "0.200"],
+    ]

@@ -10,7 +10,7 @@ from cbmlib.data.synthetic import noisy
 from cbmlib.interventions import intervention_curve
 from cbmlib.measures import Sample
 from cbmlib.models import Settings, predict
-from cbmlib.report import targets
+from cbmlib.report import scorecard, targets
 from cbmlib.report.claims import Claim, Quantity, above
 from cbmlib.report.measurements import measure_information
 from cbmlib.report.setup import lint_weights, tried_settings
@@ -143,4 +143,4 @@ def test_a_target_goes_by_its_mean_and_says_whether_chance_could_undo_it():
 def test_the_best_rival_is_no_control_and_no_point_of_a_sweep():
     swept = variant("cem", lint_weight=100)
     results = results_with({"cem": 60, "cem+lint": 61, "filtered-black-box": 90, swept: 99})
-    assert targets.best_rival(results, "d") == variant("cem+lint")
+    assert scorecard.best_rival(results, "d") == variant("cem+lint")

@@ -26,9 +26,11 @@ UNITS = {
 
 
 def unit(metric: str) -> str:
-    """What claims and figures show a metric in. A user's own has none, unless it is a fraction."""
-    known = (name for name, metrics in UNITS.items() if metric in metrics)
-    return next(known, "%" if is_fraction(metric) else "")
+    """Return the unit in which a metric is shown. A user's own has one only if it is a fraction."""
+    for name, metrics in UNITS.items():
+        if metric in metrics:
+            return name
+    return "%" if is_fraction(metric) else ""
 
 
 @dataclass(frozen=True)
@@ -44,31 +46,41 @@ class Quantity:
         return replace(self, minus=(*self.minus, other))
 
     def __str__(self) -> str:
-        own = f"{self.model.title}: {METRIC_NAMES.get(self.metric, self.metric)}"
-        return " minus ".join(f"({part})" for part in (own, *self.minus)) if self.minus else own
+        first = f"{self.model.title}: {METRIC_NAMES.get(self.metric, self.metric)}"
+        if not self.minus:
+            return first
+        return " minus ".join(f"({term})" for term in (first, *self.minus))
 
     def measure(self, results: Results) -> Sample:
+        """Look the quantity up in the results."""
         sample = results[self.dataset, self.model, self.metric]
         for other in self.minus:
             sample -= other.measure(results)
         return sample
 
     def trivial(self, results: Results) -> float:
-        """The majority answer's score, 0 for a difference or a leak, and NaN if none is known."""
-        if not self.minus and unit(self.metric) == "of 5":
+        """Return the majority answer's score, 0 for a difference or a leak, or else NaN."""
+        if self.minus:
+            return 0.0
+        if unit(self.metric) == "of 5":
             return results[self.dataset, "chance", self.metric].mean
-        if not self.minus and self.metric == "sufficiency_shortfall":  # that of a pure bottleneck
+        if self.metric == "sufficiency_shortfall":  # that of a pure bottleneck
             return results[self.dataset, "concepts-only", "label_entropy"].mean
-        if self.minus or unit(self.metric) in ("nats", "divergence", "squared distance"):
+        if unit(self.metric) in ("nats", "divergence", "squared distance"):
             return 0.0
         metric = trivial_metric(self.metric)
-        sample = results.samples.get((self.dataset, variant("majority"), metric))
+        sample = results.get(self.dataset, "majority", metric)
         return shown_scale(metric) * sample.mean if sample else math.nan
+
+
+def result(dataset: str, model: str | Variant, metric: str) -> Quantity:
+    """Return the quantity that stands for `results[dataset, model, metric]`."""
+    return Quantity(dataset, variant(model), metric)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """`quantity` must lie strictly between the bounds."""
+    """The bounds between which `quantity` must strictly lie, and how the tables word them."""
 
     quantity: Quantity
     wording: str
@@ -76,27 +88,31 @@ class Rule:
     high: float = math.inf
 
     def verdict(self, low: float, high: float) -> str:
-        """Reproduced if the whole interval meets the rule, and not if none of it does."""
+        """Judge an interval: reproduced if all of it meets the rule, and not if none of it does."""
         if self.low < low and high < self.high:
             return "reproduced"
         return "not reproduced" if high <= self.low or low >= self.high else "inconclusive"
 
     def standing(self, value: float, low: float, high: float) -> tuple[int, float]:
-        """The verdict's rank, then the value, negated under a rule that wants it low."""
-        return VERDICTS.index(self.verdict(low, high)), -value if self.low == -math.inf else value
+        """Return a key that sorts rules from worst to best met: by verdict, and then by value."""
+        wants_it_low = self.low == -math.inf
+        return VERDICTS.index(self.verdict(low, high)), -value if wants_it_low else value
 
 
-def above(quantity: Quantity, bound: float, against: str = "") -> Rule:
-    return Rule(quantity, f"{against} above {bound:g}".strip(), low=bound)
+def above(quantity: Quantity, bound: float, tested: str = "") -> Rule:
+    """Return the rule that the quantity exceeds `bound`. `tested` names it in the wording."""
+    return Rule(quantity, f"{tested} above {bound:g}".strip(), low=bound)
 
 
 def below(quantity: Quantity, bound: float) -> Rule:
+    """Return the rule that the quantity is less than `bound`."""
     return Rule(quantity, f"below {bound:g}", high=bound)
 
 
-def within(quantity: Quantity, margin: float, centre: float, against: str = "") -> Rule:
-    wording = f"{against} within {margin:g} of {centre:g}".strip()
-    return Rule(quantity, wording, centre - margin, centre + margin)
+def within(quantity: Quantity, margin: float, centre: float, tested: str = "") -> Rule:
+    """Return the rule that the quantity is nearer than `margin` to `centre`."""
+    wording = f"{tested} within {margin:g} of {centre:g}".strip()
+    return Rule(quantity, wording, low=centre - margin, high=centre + margin)
 
 
 @dataclass(frozen=True)
@@ -113,7 +129,7 @@ class Claim:
     any_rule: bool = False
 
     def deciding_rule(self, results: Results) -> Rule:
-        """The one that fares worst, or with `any_rule` best."""
+        """Return the rule that fares worst, or with `any_rule` the one that fares best."""
         pick = max if self.any_rule else min
         return pick(self.rules, key=lambda rule: rule.standing(*estimate(rule.quantity, results)))
 
@@ -129,7 +145,7 @@ def withheld(study: Study, claim: Claim) -> str:
 
 
 def judge(claim: Claim, results: Results, why_withheld: str = "") -> dict[str, Any]:
-    """A row of claims.csv. `why_withheld` is the reason, if any, why this run earns no verdict."""
+    """Return the claim's row of claims.csv. With a reason in `why_withheld` it gets no verdict."""
     quantity = claim.quantity
     row = {
         "paper": claim.paper,
@@ -143,20 +159,24 @@ def judge(claim: Claim, results: Results, why_withheld: str = "") -> dict[str, A
         "headline": claim.headline,
     }
     if quantity.dataset not in results.descriptions:
-        return {**row, "note": "this dataset was not in the run"}
+        return row | {"note": "this dataset was not in the run"}
 
     rule = claim.deciding_rule(results)
-    tested = estimate(rule.quantity, results)
+    ours, low, high = estimate(quantity, results)
+    tested_value, tested_low, tested_high = estimate(rule.quantity, results)
     note = "" if rule.quantity == quantity else "judged by a comparison, not by its digits"
     seeds = len(quantity.measure(results).values)  # a costly measure may use only the first few
-    return {
-        **row,
-        **dict(zip(("ours", "low", "high"), estimate(quantity, results), strict=True)),
-        **dict(zip(("tested_value", "tested_low", "tested_high"), tested, strict=True)),
+    return row | {
+        "ours": ours,
+        "low": low,
+        "high": high,
         "trivial": quantity.trivial(results),
         "rule": rule.wording,
         "tested": str(rule.quantity),
-        "verdict": NOT_RUN if why_withheld else rule.verdict(*tested[1:]),
+        "tested_value": tested_value,
+        "tested_low": tested_low,
+        "tested_high": tested_high,
+        "verdict": NOT_RUN if why_withheld else rule.verdict(tested_low, tested_high),
         "note": f"no verdict: {why_withheld}" if why_withheld else note,
         "data": results.descriptions[quantity.dataset],
         "seeds": seeds if seeds > 1 else len(results.seeds),  # a baseline holds for every seed
@@ -164,7 +184,7 @@ def judge(claim: Claim, results: Results, why_withheld: str = "") -> dict[str, A
 
 
 def estimate(quantity: Quantity, results: Results) -> tuple[float, ...]:
-    """The mean and its interval, in the quantity's unit."""
+    """Return the mean and the two ends of its interval, in the quantity's unit."""
     sample = quantity.measure(results)
     # Rounded, so that floating-point dust cannot lift an exact tie over a bound.
     return tuple(

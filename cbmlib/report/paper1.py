@@ -4,18 +4,15 @@ On images, our data or backbone differs from the paper's in ways it does not let
 number there is judged by the comparison it supports and not by its digits.
 """
 
-from typing import Any
-
-from cbmlib.report.claims import Claim, Quantity, above, below, within
+from cbmlib.report.claims import Claim, Quantity, above, below, result, within
 from cbmlib.scoring import METRIC_NAMES
 from cbmlib.study import Factor, Variant, variant
 
-STATIC, BL, CEM = variant("static-cem"), variant("static-cem-bl"), variant("cem")
-STRAIGHT_THROUGH = variant(STATIC, straight_through=True)
-TASK, CONCEPT = ACCURACIES = ("task_accuracy", "concept_accuracy")
-CLMS = ("clm_predictor", "clm_matrix")
+BL = variant("static-cem-bl")  # StaticCEM with Benign Leakage, the paper's main model
+ACCURACIES = ("task_accuracy", "concept_accuracy")
+CLMS = ("clm_predictor", "clm_matrix")  # the two estimates of the paper's measure of leakage
 
-NAMES = {
+DATASET_TITLES = {
     "xor": "XOR",
     "dot": "Dot",
     "trig": "Trig",
@@ -75,135 +72,154 @@ TABLE_8 = {
 
 
 def table_1(dataset: str) -> list[Claim]:
-    gaps = {
-        metric: Quantity(dataset, CEM, metric) - Quantity(dataset, STATIC, metric)
-        for metric in CLMS
+    """Return a claim for each of a task's numbers, and that CEM leaks more than StaticCEM."""
+    published = {
+        model: dict(zip((*ACCURACIES, *CLMS), numbers, strict=False))  # the Hard CBM has no CLM
+        for model, numbers in TABLE_1[dataset].items()
     }
+    gaps = {clm: result(dataset, "cem", clm) - result(dataset, "static-cem", clm) for clm in CLMS}
     claims = []
-    for model, numbers in TABLE_1[dataset].items():
-        for metric, published in zip((*ACCURACIES, *CLMS), numbers, strict=False):
-            quantity = Quantity(dataset, variant(model), metric)
+    for model, numbers in published.items():
+        for metric, number in numbers.items():
+            quantity = result(dataset, model, metric)
             if metric == "clm_matrix":  # its digits depend on kernel widths that are not published
                 rule = above(gaps[metric], 0, "CEM minus StaticCEM")
             else:
-                rule = within(quantity, 3 if metric in ACCURACIES else 0.1, published)
-            claims.append(Claim("Table 1", _name(quantity), published, quantity, (rule,)))
-    for column, (metric, gap) in enumerate(gaps.items(), start=len(ACCURACIES)):
-        published = TABLE_1[dataset]["cem"][column] - TABLE_1[dataset]["static-cem"][column]
-        text = f"{NAMES[dataset]}: {METRIC_NAMES[metric]} of CEM minus StaticCEM"
-        headline = metric == "clm_predictor"
-        claims.append(Claim("Table 1", text, published, gap, (above(gap, 0),), headline))
+                rule = within(quantity, margin=3 if metric in ACCURACIES else 0.1, centre=number)
+            claims.append(Claim("Table 1", _text(quantity), number, quantity, rules=(rule,)))
+    for clm, gap in gaps.items():
+        number = published["cem"][clm] - published["static-cem"][clm]
+        text = f"{DATASET_TITLES[dataset]}: {METRIC_NAMES[clm]} of CEM minus StaticCEM"
+        rules = (above(gap, 0),)
+        headline = clm == "clm_predictor"
+        claims.append(Claim("Table 1", text, number, gap, rules=rules, headline=headline))
     return claims
 
 
 def theorem_1(dataset: str) -> list[Claim]:
-    leaks = [Quantity(dataset, model, "leakage") for model in (STATIC, STRAIGHT_THROUGH)]
-    return [
-        Claim("Theorem 1", _name(leak), None, leak, (below(leak, 0.05),), dataset == "trig")
-        for leak in leaks
-    ]
+    """Return the claims that StaticCEM does not leak, even with straight-through gradients."""
+    claims = []
+    for model in ("static-cem", variant("static-cem", straight_through=True)):
+        leak = result(dataset, model, "leakage")
+        rules = (below(leak, 0.05),)
+        headline = dataset == "trig"
+        claims.append(Claim("Theorem 1", _text(leak), None, leak, rules=rules, headline=headline))
+    return claims
 
 
 def table_2(dataset: str) -> list[Claim]:
-    return _against_baseline("Table 2", dataset, margin=-1)
+    """Return the claims that StaticCEM+BL is less than a point behind the dataset's baseline."""
+    return _against_baseline("Table 2", dataset, bound=-1)
 
 
 def table_3(dataset: str) -> list[Claim]:
-    accuracy = Quantity(dataset, BL, TASK)
-    lead = accuracy - Quantity(dataset, variant("majority"), TASK)
-    text = f"{NAMES[dataset]}: StaticCEM+BL beats the majority class"
-    rule = above(lead, 0, "StaticCEM+BL minus majority")
-    beats_majority = Claim("Table 3", text, TABLES_2_AND_3[dataset][1][0], accuracy, (rule,), True)
-    return [*_against_baseline("Table 3", dataset, margin=-2), beats_majority]
+    """Return the claims that StaticCEM+BL holds up under a shift, and beats the majority."""
+    _, (published, _), _ = TABLES_2_AND_3[dataset]
+    accuracy = result(dataset, BL, "task_accuracy")
+    lead = accuracy - result(dataset, "majority", "task_accuracy")
+    text = f"{DATASET_TITLES[dataset]}: StaticCEM+BL beats the majority class"
+    rules = (above(lead, 0, "StaticCEM+BL minus majority"),)
+    return [
+        *_against_baseline("Table 3", dataset, bound=-2),
+        Claim("Table 3", text, published, accuracy, rules=rules, headline=True),
+    ]
 
 
 def table_4(dataset: str) -> list[Claim]:
-    """On a dataset that the table leaves out, this still tests that interventions help."""
-    after = Quantity(dataset, BL, "intervened_accuracy")
-    gain = after - Quantity(dataset, BL, TASK)
+    """Return the claims that interventions help, even on a dataset that the table leaves out."""
+    after = result(dataset, BL, "intervened_accuracy")
+    gain = after - result(dataset, BL, "task_accuracy")
     where = "Section 3.3" if dataset == "mnist-shift" else "Table 4"
-    published = TABLE_4.get(dataset, (None, None))
-    text = f"{NAMES[dataset]}: StaticCEM+BL gain from corrections"
+    published_after, published_gain = TABLE_4.get(dataset, (None, None))
+    text = f"{DATASET_TITLES[dataset]}: StaticCEM+BL gain from corrections"
     return [
-        Claim(where, _name(after), published[0], after, (above(gain, 0, "gain"),)),
-        Claim(where, text, published[1], gain, (above(gain, 0),), headline=True),
+        Claim(where, _text(after), published_after, after, rules=(above(gain, 0, "gain"),)),
+        Claim(where, text, published_gain, gain, rules=(above(gain, 0),), headline=True),
     ]
 
 
 def figure_3() -> list[Claim]:
-    """Switching digit 1 on must bring images of 1, 3, 5 and 7 nearer to their class's prototype."""
+    """Return the claim that switching digit 1 on moves odd digits towards their prototype."""
     prototype, off, on = FIGURE_3
-    drop = Quantity("mnist", BL, "prototype_distance_drop")
+    drop = result("mnist", BL, "prototype_distance_drop")
     published = (off - prototype) ** 2 - (on - prototype) ** 2
-    return [Claim("Figure 3", _name(drop), published, drop, (above(drop, 0),))]
+    return [Claim("Figure 3", _text(drop), published, drop, rules=(above(drop, 0),))]
 
 
 def table_8() -> list[Claim]:
+    """Return the claims that both bottlenecks together beat one alone, and beat having none."""
+    ablations = [model for model in TABLE_8 if model != BL]
     claims = []
     for model, numbers in TABLE_8.items():
-        rivals = [rival for rival in TABLE_8 if rival != BL] if model == BL else [model]
-        against = f"both bottlenecks minus {'each other' if model == BL else 'this'} setting"
-        for metric, published in zip(ACCURACIES, numbers, strict=True):
-            both, quantity = Quantity("mnist", BL, metric), Quantity("mnist", model, metric)
-            rules = [above(both - Quantity("mnist", rival, metric), 0, against) for rival in rivals]
-            headline = model == BL and metric == TASK
+        rivals = ablations if model == BL else [model]
+        tested = f"both bottlenecks minus {'each other' if model == BL else 'this'} setting"
+        for metric, number in zip(ACCURACIES, numbers, strict=True):
+            ours = result("mnist", model, metric)
+            both = result("mnist", BL, metric)
+            rules = tuple(
+                above(both - result("mnist", rival, metric), 0, tested) for rival in rivals
+            )
+            headline = model == BL and metric == "task_accuracy"
             claims.append(
-                Claim("Table 8", _name(quantity), published, quantity, (*rules,), headline)
+                Claim("Table 8", _text(ours), number, ours, rules=rules, headline=headline)
             )
     return claims
 
 
-def factors() -> list[Factor]:
-    """One change each, for the claims on images that were not reproduced."""
-
-    def passed_through(model: Variant) -> Variant:
-        return variant(model, straight_through=True) if model.recipe == BL.recipe else model
-
-    def compressed(model: Variant) -> Variant:
-        """A bottleneck that Table 8 switches off stays off."""
-        betas = {"beta_cib": 8, "beta_lib": 8} | dict(model.changes)
-        return variant(model, **betas) if model.recipe == BL.recipe else model
-
-    changes: dict[str, Any] = {
-        "straight-through gradients": passed_through,
-        "a beta of 8": compressed,
-        "a concept weight of 25": {"concept_weight": 25},
-    }
-    return [Factor(name, change, seeds=3) for name, change in changes.items()]
-
-
-def _with_beta(beta: float) -> Variant:
-    """StaticCEM+BL with both bottlenecks at this weight."""
-    return variant(BL, beta_cib=beta, beta_lib=beta)
-
-
 def section_2_2(dataset: str, betas: tuple[float, ...]) -> list[Claim]:
-    """Leakage must fall from beta = 0 to the paper's beta, and to the largest that was tried."""
+    """Return the claims that leakage falls from beta 0 to the paper's beta, and to the largest."""
+
+    def leakage_at(beta: float) -> Quantity:
+        return result(dataset, variant(BL, beta_cib=beta, beta_lib=beta), "leakage")
+
     claims = []
     for beta in (0.25, max(betas)):
-        free, bound = (Quantity(dataset, _with_beta(b), "leakage") for b in (0, beta))
-        text = f"{NAMES[dataset]}: fall in leakage from beta 0 to {beta:g}"
+        fall = leakage_at(0) - leakage_at(beta)
+        text = f"{DATASET_TITLES[dataset]}: fall in leakage from beta 0 to {beta:g}"
         claims.append(
-            Claim("Section 2.2", text, None, free - bound, (above(free - bound, 0),), True)
+            Claim("Section 2.2", text, None, fall, rules=(above(fall, 0),), headline=True)
         )
     return claims
 
 
-def _against_baseline(where: str, dataset: str, margin: float) -> list[Claim]:
-    name, *published = TABLES_2_AND_3[dataset]
-    baseline, claims = variant(name), []
-    for column, metric in enumerate(ACCURACIES):
-        own, rival = Quantity(dataset, BL, metric), Quantity(dataset, baseline, metric)
-        rules = (above(own - rival, margin, f"StaticCEM+BL minus {baseline.title}"),)
-        headline = metric == TASK or where == "Table 2"
-        claims.append(Claim(where, _name(own), published[0][column], own, rules, headline))
-        if published[1][column] is not None:
-            claims.append(Claim(where, _name(rival), published[1][column], rival, rules))
+def factors() -> list[Factor]:
+    """Return the experiments, of one change each, for a claim on images that is not reproduced."""
+
+    def straight_through(model: Variant) -> Variant:
+        return variant(model, straight_through=True) if model.recipe == BL.recipe else model
+
+    def compressed(model: Variant) -> Variant:
+        betas = {"beta_cib": 8, "beta_lib": 8} | dict(model.changes)  # one that is off stays off
+        return variant(model, **betas) if model.recipe == BL.recipe else model
+
+    return [
+        Factor("straight-through gradients", straight_through, seeds=3),
+        Factor("a beta of 8", compressed, seeds=3),
+        Factor("a concept weight of 25", {"concept_weight": 25}, seeds=3),
+    ]
+
+
+def _against_baseline(where: str, dataset: str, bound: float) -> list[Claim]:
+    """Return a claim for each accuracy of StaticCEM+BL and its baseline in `TABLES_2_AND_3`.
+
+    Each holds if StaticCEM+BL's accuracy minus the baseline's is above `bound`, in points.
+    """
+    baseline, of_bl, of_baseline = TABLES_2_AND_3[dataset]
+    claims = []
+    for metric, bl_number, baseline_number in zip(ACCURACIES, of_bl, of_baseline, strict=True):
+        bl = result(dataset, BL, metric)
+        rival = result(dataset, baseline, metric)
+        rules = (above(bl - rival, bound, f"StaticCEM+BL minus {rival.model.title}"),)
+        headline = metric == "task_accuracy" or where == "Table 2"
+        claims.append(Claim(where, _text(bl), bl_number, bl, rules=rules, headline=headline))
+        if baseline_number is not None:
+            claims.append(Claim(where, _text(rival), baseline_number, rival, rules=rules))
     return claims
 
 
-def _name(quantity: Quantity) -> str:
+def _text(quantity: Quantity) -> str:
+    """Name a quantity for claims.csv, as in "MNIST: StaticCEM+BL task accuracy (beta_cib=0)"."""
     model = quantity.model
     setting = f" ({model.setting.replace(',', ', ')})" if model.changes else ""
     title = variant(model.model).title
-    return f"{NAMES[quantity.dataset]}: {title} {METRIC_NAMES[quantity.metric]}{setting}"
+    return f"{DATASET_TITLES[quantity.dataset]}: {title} {METRIC_NAMES[quantity.metric]}{setting}"

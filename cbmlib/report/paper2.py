@@ -12,202 +12,188 @@ from typing import Any
 
 from cbmlib.data import ConceptData
 from cbmlib.models.settings import LINT
-from cbmlib.report.claims import Claim, Quantity, Rule, above, below, within
+from cbmlib.report.claims import Claim, Quantity, Rule, above, below, result, within
 from cbmlib.scoring import METRIC_NAMES
 from cbmlib.study import Factor, Study, Variant, variant
 
-INCOMPLETE = "cub-incomplete"
-BLACK_BOX, INDEPENDENT, JOINT, HYBRID = "black-box", "independent-cbm", "joint-cbm", "hybrid-cbm"
+BLACK_BOX = "black-box"
+INDEPENDENT = "independent-cbm"
+JOINT = "joint-cbm"
+HYBRID = "hybrid-cbm"
+HYBRID_RANDINT = variant(HYBRID, use_randint=True)
 INTERVENABLE = ("cem", "probcbm", "small-hybrid-cbm")  # Figures 4 and 7, left
 UNINTERVENABLE = (JOINT, "logit-cbm", HYBRID, "cem-no-randint", "pcbm", "residual-pcbm")  # right
+UNBOUNDED = ("logit-cbm", "pcbm", "residual-pcbm")  # those whose concepts are no probabilities
 FIGURE_6 = ("logit-cbm", HYBRID, "cem-no-randint")
-# Appendix B.2 trains these too, and the text makes no claim about their curves.
-OTHERS = ("sequential-cbm", "independent-logit-cbm", "sequential-logit-cbm")
-ALL_MODELS = (BLACK_BOX, INDEPENDENT, *INTERVENABLE, *UNINTERVENABLE, *OTHERS)
-UNBOUNDED = ("logit-cbm", "pcbm", "residual-pcbm")  # of UNINTERVENABLE
 WITH_RESIDUAL = (HYBRID, "cem-no-randint")  # of FIGURE_6
-HYBRID_RANDINT = variant(HYBRID, use_randint=True)
+# Appendix B.2 trains these too, and the text makes no claim about their curves.
+WITHOUT_CLAIMS = ("sequential-cbm", "independent-logit-cbm", "sequential-logit-cbm")
+ALL_MODELS = (BLACK_BOX, INDEPENDENT, *INTERVENABLE, *UNINTERVENABLE, *WITHOUT_CLAIMS)
 FINE_TUNED = (INDEPENDENT, HYBRID, HYBRID + LINT, "cem-no-randint", "cem-no-randint" + LINT)
 # The last block is fine-tuned at a size and with the seeds that two cores can bear.
 BLOCK_IMAGE_SIZE = 128
 BLOCK_SEEDS = 3
-UNWEIGHTED = {"weigh_by_rarity": False}
-FIDELITIES = TASK, CONCEPT = "task_accuracy", "concept_auc"
-AREA, OVERLAP = "intervention_auc", "top5_overlap"
-
-_claim = partial(Claim, paper=2)
+FIDELITIES = ("task_accuracy", "concept_auc")
 
 
 def figure_3(fewest: str) -> list[Claim]:
-    """`fewest` names the dataset with the fewest concept groups."""
-    independent, joint = (
-        _of(model, TASK, "cub") - _of(model, TASK, fewest) for model in (INDEPENDENT, JOINT)
-    )
-    extra = independent - joint
+    """Return the claim that losing concepts costs the Independent CBM more than the Joint CBM.
+
+    `fewest` names the dataset with the fewest concept groups.
+    """
+
+    def loss(model: str) -> Quantity:
+        return result("cub", model, "task_accuracy") - result(fewest, model, "task_accuracy")
+
+    extra_loss = loss(INDEPENDENT) - loss(JOINT)
     text = "From all groups to the fewest, the Independent CBM's loss minus the Joint CBM's"
-    return [_claim("Figure 3", text, None, extra, (above(extra, 0),), True)]
+    return [_claim("Figure 3", text, above(extra_loss, 0))]
 
 
 def figure_4() -> list[Claim]:
+    """Return the claims on which models stay intervenable with incomplete concepts."""
     claims = []
     for model in INTERVENABLE:
-        lead = _of(model, AREA) - _of(INDEPENDENT, AREA)
+        lead = _incomplete(model, "intervention_auc") - _incomplete(INDEPENDENT, "intervention_auc")
         text = f"{variant(model).title} stays intervenable: area minus the Independent CBM's"
-        claims.append(_claim("Figure 4", text, None, lead, (above(lead, -1),), True))
-    for unfit in (*map(variant, UNINTERVENABLE), *(fixed(model) for model in UNBOUNDED)):
-        gain, text = _gain(unfit), f"{unfit.title} is not intervenable: gain from corrections"
-        claims.append(_claim("Figure 4", text, None, gain, (below(gain, 3),), not unfit.changes))
+        claims.append(_claim("Figure 4", text, above(lead, -1)))
+    for unfit in (*map(variant, UNINTERVENABLE), *map(fixed, UNBOUNDED)):
+        text = f"{unfit.title} is not intervenable: gain from corrections"
+        claims.append(_claim("Figure 4", text, below(_gain(unfit), 3), headline=not unfit.changes))
     return claims
 
 
 def figure_7() -> list[Claim]:
-    gains = {model: _gain(model, "cub") for model in (INDEPENDENT, *INTERVENABLE, *UNINTERVENABLE)}
-    text = "{} is intervenable on all concepts: gain from corrections"
-    return [
-        _claim(
-            "Figure 7",
-            text.format(variant(model).title),
-            None,
-            gain,
-            (above(gain, 0),),
-            model in UNINTERVENABLE,
-        )
-        for model, gain in gains.items()
-    ]
+    """Return the claims that every model is intervenable when it has all of CUB's concepts."""
+    claims = []
+    for model in (INDEPENDENT, *INTERVENABLE, *UNINTERVENABLE):
+        text = f"{variant(model).title} is intervenable on all concepts: gain from corrections"
+        rule = above(_gain(model, "cub"), 0)
+        claims.append(_claim("Figure 7", text, rule, headline=model in UNINTERVENABLE))
+    return claims
 
 
 def figure_5() -> list[Claim]:
-    gain, auc = _gain(BLACK_BOX + LINT), _of(BLACK_BOX + LINT, CONCEPT)
-    aligned = (above(auc - _of(BLACK_BOX, CONCEPT), 0, "with minus without L_int"),)
+    """Return the claims that L_int alone makes a black box intervenable, and aligns its neurons."""
+    helps = above(_gain(BLACK_BOX + LINT), 3)
+    auc = _incomplete(BLACK_BOX + LINT, "concept_auc")
+    aligns = above(auc - _incomplete(BLACK_BOX, "concept_auc"), 0, "with minus without L_int")
+    auc_text = "Black box + L_int: its neurons' concept AUC"
     return [
-        _claim(
-            "Figure 5",
-            "Black box + L_int: gain from corrections",
-            None,
-            gain,
-            (above(gain, 3),),
-            True,
-        ),
-        _claim(
-            "Figure 5", "Black box + L_int: its neurons' concept AUC", 80.79, auc, aligned, True
-        ),
+        _claim("Figure 5", "Black box + L_int: gain from corrections", helps),
+        _claim("Figure 5", auc_text, aligns, shown=auc, published=80.79),
     ]
 
 
 def figures_6_and_8() -> list[Claim]:
-    """An unbounded model must beat itself without L_int under both conventions of intervention."""
+    """Return the claims that L_int raises each model's intervention AUC.
+
+    An unbounded model must beat itself without L_int under both conventions of intervention.
+    """
     claims = []
     for where, models in (("Figure 6", FIGURE_6), ("Figure 8", UNINTERVENABLE)):
         for model in models:
-            area = _of(model + LINT, AREA)
-            rivals = {"with minus without L_int": variant(model)}
+            auc = _incomplete(model + LINT, "intervention_auc")
+            lead = auc - _incomplete(model, "intervention_auc")
+            rules = [above(lead, 0, "with minus without L_int")]
             if model in UNBOUNDED:
-                rivals["with minus without L_int, both at -5 and +5,"] = fixed(model)
-            rules = tuple(above(area - _of(one, AREA), 0, text) for text, one in rivals.items())
-            text = f"{variant(model + LINT).title}: area under the curve"
-            claims.append(
-                _claim(where, text, None, area, rules, where == "Figure 6" or model not in FIGURE_6)
-            )
+                lead = auc - _incomplete(fixed(model), "intervention_auc")
+                rules.append(above(lead, 0, "with minus without L_int, both at -5 and +5,"))
+            text = f"{auc.model.title}: area under the curve"
+            is_repeat = where == "Figure 8" and model in FIGURE_6
+            claims.append(_claim(where, text, *rules, shown=auc, headline=not is_repeat))
     return claims
 
 
 def section_6_1() -> list[Claim]:
-    """The paper says that L_int is free for the large Hybrid, and often free for the others."""
+    """Return the claims that L_int costs little fidelity, unlike RandInt.
+
+    The paper says that it is free for the large Hybrid, and often free for the others.
+    """
     claims = []
-    for model in (*UNINTERVENABLE, BLACK_BOX):
-        for metric in FIDELITIES:
-            fall = _of(model, metric) - _of(model + LINT, metric)
-            text = f"{variant(model).title}: fall in {METRIC_NAMES[metric]} from L_int"
-            claims.append(
-                _claim("Section 6.1", text, None, fall, (below(fall, 2),), model == HYBRID)
-            )
-    falls = [_of(HYBRID, metric) - _of(HYBRID_RANDINT, metric) for metric in FIDELITIES]
+    for model, metric in product((*UNINTERVENABLE, BLACK_BOX), FIDELITIES):
+        fall = _incomplete(model, metric) - _incomplete(model + LINT, metric)
+        text = f"{variant(model).title}: fall in {METRIC_NAMES[metric]} from L_int"
+        claims.append(_claim("Section 6.1", text, below(fall, 2), headline=model == HYBRID))
     # "Unlike RandInt" is the opposite of the rule above: one fall of 2 or more is enough.
-    rules = tuple(above(fall, 2, "this fall, or that in concept AUC,") for fall in falls)
+    falls = [_incomplete(HYBRID, name) - _incomplete(HYBRID_RANDINT, name) for name in FIDELITIES]
+    rules = [above(fall, 2, "this fall, or that in concept AUC,") for fall in falls]
     text = "Large Hybrid CBM: fall in task accuracy from RandInt"
-    return [*claims, _claim("Section 6.1", text, None, falls[0], rules, True, any_rule=True)]
+    return [*claims, replace(_claim("Section 6.1", text, *rules), any_rule=True)]
 
 
 def section_6_2() -> list[Claim]:
-    def both(metric: str) -> tuple[Quantity, Quantity, Quantity]:
-        hybrid, independent = _of(HYBRID + LINT, metric), _of(INDEPENDENT, metric)
-        return hybrid, independent, hybrid - independent
+    """Return the claims that a Hybrid with L_int beats the Independent CBM, and weighs alike."""
+    leaky = HYBRID + LINT
 
-    def claim(
-        published: float | None, quantity: Quantity, rules: list[Rule], headline: bool = False
-    ) -> Claim:
-        return _claim("Section 6.2", str(quantity), published, quantity, tuple(rules), headline)
+    def lead(metric: str, rival: str = INDEPENDENT) -> Quantity:
+        return _incomplete(leaky, metric) - _incomplete(rival, metric)
 
-    versus = "Hybrid + L_int minus Independent"
-    task, task_baseline, task_lead = both(TASK)
-    auc, auc_baseline, auc_lead = both(CONCEPT)
-    area, _, area_lead = both(AREA)
-    after, _, after_lead = both("intervened_accuracy")
-    overlap, between_seeds, overlap_lead = both(OVERLAP)
-    without = _of(HYBRID, OVERLAP)
-    more_accurate = above(task_lead, 0, versus)
-    same_auc = within(auc_lead, 1, 0, versus)
-    same_weights = within(overlap_lead, 0.5, 0, "Hybrid + L_int minus two Independent seeds")
-    from_lint = above(overlap - without, 0, "with minus without L_int")
+    def claim(model: str, metric: str, published: float | None, *rules: Rule) -> Claim:
+        shown = _incomplete(model, metric)
+        headline = model == leaky and published is not None
+        return _claim(
+            "Section 6.2", str(shown), *rules, shown=shown, published=published, headline=headline
+        )
+
+    tested = "Hybrid + L_int minus Independent"
+    more_accurate = above(lead("task_accuracy"), 0, tested)
+    same_auc = within(lead("concept_auc"), 1, 0, tested)
+    better_curve = above(lead("intervention_auc"), 0, tested)
+    better_end = above(lead("intervened_accuracy"), 0, tested)
+    # The Independent CBM's overlap is that between two of its seeds.
+    same_weights = within(
+        lead("top5_overlap"), 0.5, 0, "Hybrid + L_int minus two Independent seeds"
+    )
+    due_to_lint = above(lead("top5_overlap", rival=HYBRID), 0, "with minus without L_int")
     return [
-        claim(73.31, task, [more_accurate], True),
-        claim(47.61, task_baseline, [more_accurate]),
-        claim(93.65, auc, [same_auc], True),
-        claim(93.90, auc_baseline, [same_auc]),
-        claim(None, area, [above(area_lead, 0, versus)]),
-        claim(None, after, [above(after_lead, 0, versus)]),
-        claim(4.31, overlap, [same_weights, from_lint], True),
-        claim(4.45, between_seeds, [same_weights]),
-        claim(2.01, without, [from_lint]),
+        claim(leaky, "task_accuracy", 73.31, more_accurate),
+        claim(INDEPENDENT, "task_accuracy", 47.61, more_accurate),
+        claim(leaky, "concept_auc", 93.65, same_auc),
+        claim(INDEPENDENT, "concept_auc", 93.90, same_auc),
+        claim(leaky, "intervention_auc", None, better_curve),
+        claim(leaky, "intervened_accuracy", None, better_end),
+        claim(leaky, "top5_overlap", 4.31, same_weights, due_to_lint),
+        claim(INDEPENDENT, "top5_overlap", 4.45, same_weights),
+        claim(HYBRID, "top5_overlap", 2.01, due_to_lint),
     ]
 
 
 def theorem_a_1(weights: Sequence[float]) -> list[Claim]:
-    """From one weight to the next, a growth below 0.02 nats is within the estimator's error."""
+    """Return the claims that the shortfall from sufficiency vanishes as L_int's weight grows.
+
+    From one weight to the next, a growth below 0.02 nats is within the estimator's error.
+    """
     claims = []
-    for (dataset, title), model in product({"dot": "Dot", "trig": "Trig"}.items(), WITH_RESIDUAL):
+    for dataset, model in product(("dot", "trig"), WITH_RESIDUAL):
         shortfalls = [
-            _of(variant(model, lint_weight=w), "sufficiency_shortfall", dataset) for w in weights
+            result(dataset, variant(model, lint_weight=weight), "sufficiency_shortfall")
+            for weight in weights
         ]
-        steps = [after - before for before, after in pairwise(shortfalls)]
-        name, last, growth = (
-            f"{title}: {variant(model).title}",
-            shortfalls[-1],
-            shortfalls[-1] - shortfalls[0],
-        )
-        rules = tuple(Rule(step, "each step's growth below 0.02", high=0.02) for step in steps)
-        claims += [
-            _claim(
-                "Theorem A.1",
-                f"{name}, shortfall at the largest weight",
-                None,
-                last,
-                (below(last, 0.1),),
-                True,
-            ),
-            _claim(
-                "Theorem A.1",
-                f"{name}, growth of the shortfall with the weight",
-                None,
-                growth,
-                rules,
-                True,
-            ),
+        name = f"{dataset.capitalize()}: {variant(model).title}"
+        text = f"{name}, shortfall at the largest weight"
+        claims.append(_claim("Theorem A.1", text, below(shortfalls[-1], 0.1)))
+
+        rules = [
+            Rule(after - before, "each step's growth below 0.02", high=0.02)
+            for before, after in pairwise(shortfalls)
         ]
+        text = f"{name}, growth of the shortfall with the weight"
+        claims.append(_claim("Theorem A.1", text, *rules, shown=shortfalls[-1] - shortfalls[0]))
     return claims
 
 
 def factors() -> list[Factor]:
-    """One change each to the author's recipe, for the claims that were not reproduced."""
+    """Return the experiments, of one change to the author's recipe each, for a failed claim."""
 
     def concept_loss(**changes: Any) -> Callable[[Variant], Variant]:
-        """A PCBM has no such loss."""
+        """Return a function that makes these changes to any model but a PCBM, which has none."""
         return lambda model: model if "pcbm" in model.recipe else variant(model, **changes)
 
     changes: dict[str, Any] = {
         "AdamW at 0.001 in place of SGD": {"optimiser": "adamw", "learning_rate": 0.001},
         "standardised features": {"standardise": "floored"},
-        "no rarity weights": concept_loss(**UNWEIGHTED),
+        "no rarity weights": concept_loss(weigh_by_rarity=False),
         "a concept weight of 0.1": concept_loss(concept_weight=0.1),
         "a concept weight of 25": concept_loss(concept_weight=25),
     }
@@ -238,13 +224,28 @@ def backbone_factors(study: Study, images: ConceptData) -> list[Factor]:
 
 
 def fixed(model: str) -> Variant:
-    """Without L_int, but an intervention writes -5 or +5, as it does with L_int."""
+    """Return the model without L_int, but with interventions that write -5 or +5, as with it."""
     return variant(model, fixed_logits=True)
 
 
-def _of(model: str | Variant, metric: str, dataset: str = INCOMPLETE) -> Quantity:
-    return Quantity(dataset, variant(model), metric)
+def _claim(
+    where: str,
+    text: str,
+    *rules: Rule,
+    shown: Quantity | None = None,
+    published: float | None = None,
+    headline: bool = True,
+) -> Claim:
+    """Return a claim of this paper. Its number is `shown`, or else what its first rule tests."""
+    shown = shown or rules[0].quantity
+    return Claim(where, text, published, shown, rules=rules, headline=headline, paper=2)
 
 
-def _gain(model: str | Variant, dataset: str = INCOMPLETE) -> Quantity:
-    return _of(model, "intervened_accuracy", dataset) - _of(model, TASK, dataset)
+def _incomplete(model: str | Variant, metric: str) -> Quantity:
+    """Return the model's metric on CUB-Incomplete."""
+    return result("cub-incomplete", model, metric)
+
+
+def _gain(model: str | Variant, dataset: str = "cub-incomplete") -> Quantity:
+    """Return the accuracy that the model gains from an intervention on every concept."""
+    return result(dataset, model, "intervened_accuracy") - result(dataset, model, "task_accuracy")

@@ -6,20 +6,23 @@ from pathlib import Path
 import pandas as pd
 from tabulate import tabulate
 
+from cbmlib.measures import Estimate
 from cbmlib.report.claims import NOT_RUN, VERDICTS
 from cbmlib.report.tables import read_table
 from cbmlib.scoring import trivial_metric
-from cbmlib.study.results import is_fraction, shown_scale
+from cbmlib.study.results import is_fraction
 from cbmlib.study.variants import TRIVIAL
 
-MAX_LINES, MAX_ROWS, MAX_METRICS = 29, 10, 4  # in all; of a run's own measurements
+MAX_LINES = 29  # of the whole summary, so that it fits a screen
+MAX_RUNS = 10  # the rows of its table of measurements
+MAX_METRICS = 4  # the columns of that table
 USUAL_METRICS = ("task_accuracy", "concept_accuracy", "intervened_accuracy", "leakage")
-DETAILS = "_groups_|lint_weight|validation_"  # a curve's points, and a search's trials
-RUN = ["notebook", "dataset", "model", "setting"]
+DETAIL_METRICS = "_groups_|lint_weight|validation_"  # a curve's points, and a search's trials
+RUN_COLUMNS = ["notebook", "dataset", "model", "setting"]
 
 
 def readable(claims: pd.DataFrame) -> pd.DataFrame:
-    """Numbers as text, with the tested difference beside the rule where it is not our number."""
+    """Return rows of claims.csv as a table of text."""
     columns = ["Where", "Claim", "Published", "Ours [95%]", "Trivial", "Rule", "Verdict"]
     table = pd.DataFrame([_readable_row(row) for _, row in claims.iterrows()], columns=columns)
     for name, title in (("tuned_verdict", "When tuned"), ("cause", "Cause")):
@@ -29,110 +32,144 @@ def readable(claims: pd.DataFrame) -> pd.DataFrame:
 
 
 def _readable_row(row: pd.Series) -> list[str]:
+    """Write one claim as text. Its rule is followed by the tested value, if that is not ours."""
     digits, published_digits = {"%": (1, 2), "of 5": (2, 2)}.get(row["unit"], (3, 4))
-
-    def estimate(*columns: str) -> str:
-        return "{} [{}, {}]".format(*(f"{row[column]:z.{digits}f}" for column in columns))
-
     published = "" if pd.isna(row["published"]) else f"{row['published']:.{published_digits}f}"
-    ours, trivial, rule = "not measured", "", row["rule"]
-    if not pd.isna(row["ours"]):
-        ours = estimate("ours", "low", "high")
-        if not pd.isna(row["trivial"]):
-            trivial = f"{round(row['trivial'], 3 if row['unit'] == 'nats' else 1):g}"
-        tested = estimate("tested_value", "tested_low", "tested_high")
-        rule += "" if tested == ours else f": {tested}"
-    return [row["where"], row["claim"], published, ours, trivial, rule, row["verdict"]]
+    if pd.isna(row["ours"]):
+        numbers = ["not measured", "", row["rule"]]
+    else:
+        ours = f"{Estimate(row['ours'], row['low'], row['high']):z.{digits}f}"
+        tested = (
+            f"{Estimate(row['tested_value'], row['tested_low'], row['tested_high']):z.{digits}f}"
+        )
+        trivial = round(row["trivial"], 3 if row["unit"] == "nats" else 1)
+        rule = row["rule"] if tested == ours else f"{row['rule']}: {tested}"
+        numbers = [ours, "" if pd.isna(trivial) else f"{trivial:g}", rule]
+    return [row["where"], row["claim"], published, *numbers, row["verdict"]]
 
 
 def closing_lines(
     out: Path, shipped: Path, finished: Sequence[str], shown: Sequence[str], ending: Sequence[str]
 ) -> list[str]:
-    """The verdicts of the `finished` notebooks, the measurements of those `shown`, and `ending`."""
+    """Return the verdicts of the `finished` notebooks, the means of those `shown`, and `ending`.
+
+    `out` holds the run's results, and `shipped` the committed ones.
+    """
     claims = read_table(out, "claims")
     claims = claims[claims["notebook"].isin(finished)]
-    skipped = claims["verdict"] == NOT_RUN
-    after = _withheld(claims[skipped], read_table(shipped, "claims"))
+    is_withheld = claims["verdict"] == NOT_RUN
+    tail = _withheld_lines(claims[is_withheld], read_table(shipped, "claims"))
     if shown:
-        own, committed = (
-            read_table(at, "metrics").fillna({"setting": ""}) for at in (out, shipped)
-        )
-        after += _measurements(own[own["notebook"].isin(shown)], committed)
-    after += ["", *ending] if after or len(claims) else ending
-    return [*_verdicts(claims[~skipped], MAX_LINES - len(after)), *after]
+        tail += _measurement_lines(_metrics_of(out, shown), _metrics_of(shipped, shown))
+    if tail or len(claims):
+        tail.append("")
+    tail += ending
+    return [*_verdict_lines(claims[~is_withheld], room=MAX_LINES - len(tail)), *tail]
+
+
+def _metrics_of(folder: Path, notebooks: Sequence[str]) -> pd.DataFrame:
+    """Return these notebooks' rows of the folder's metrics.csv."""
+    metrics = read_table(folder, "metrics").fillna({"setting": ""})
+    return metrics[metrics["notebook"].isin(notebooks)]
 
 
 def _counts(verdicts: pd.Series) -> str:
+    """Count the verdicts, as in "3 reproduced, 0 inconclusive, 1 not reproduced"."""
     return ", ".join(f"{(verdicts == verdict).sum()} {verdict}" for verdict in VERDICTS[::-1])
 
 
-def _verdicts(judged: pd.DataFrame, room: int) -> list[str]:
-    """Their counts, then each that is a headline or was not reproduced, as far as there is room."""
+def _verdict_lines(judged: pd.DataFrame, room: int) -> list[str]:
+    """Count the verdicts, and list headlines and failed claims, worst first, in `room` lines."""
     if judged.empty:
         return []
     lines = [f"Verdicts at the {judged['scale'].iloc[0]} scale: {_counts(judged['verdict'])}."]
     notable = judged[judged["headline"] | (judged["verdict"] != "reproduced")]
     notable = notable.assign(rank=notable["verdict"].map(VERDICTS.index))
-    kept = notable.sort_values(["headline", "rank"], ascending=[False, True]).head(room - 3)
-    if len(kept):
-        table = readable(kept.sort_index().sort_values("rank", kind="stable"))
-        lines += _lines(table[["Verdict", "Where", "Claim", "Ours [95%]", "Rule"]])
-    rest = len(judged) - len(kept)
-    return lines + [f"results/claims.csv has the other {rest}."] * bool(rest)
+    by_priority = notable.sort_values(["headline", "rank"], ascending=[False, True])
+    listed = by_priority.head(room - 3)  # the counts, the header and the last line take three
+    if len(listed):
+        table = readable(listed.sort_index().sort_values("rank", kind="stable"))
+        lines += _table_lines(table[["Verdict", "Where", "Claim", "Ours [95%]", "Rule"]])
+    if len(listed) < len(judged):
+        lines.append(f"results/claims.csv has the other {len(judged) - len(listed)}.")
+    return lines
 
 
-def _withheld(skipped: pd.DataFrame, committed: pd.DataFrame) -> list[str]:
-    if skipped.empty:
+def _withheld_lines(withheld: pd.DataFrame, committed: pd.DataFrame) -> list[str]:
+    """Say why these claims have no verdict, and what the committed run found for them."""
+    if withheld.empty:
         return []
-    no_data = skipped["data"].fillna("stand-in").str.startswith("stand-in")
-    reasons = skipped["note"].str.removeprefix("no verdict: ").mask(no_data, "need real data")
+    lacks_data = withheld["data"].fillna("stand-in").str.startswith("stand-in")
+    reasons = withheld["note"].str.removeprefix("no verdict: ").mask(lacks_data, "need real data")
     counts = ", ".join(f"{count} ({why})" for why, count in reasons.value_counts().items())
     lines = [f"Claims with no verdict: {counts}."]
-    known = committed[committed["verdict"] != NOT_RUN].merge(skipped[["where", "claim"]])
+    known = committed[committed["verdict"] != NOT_RUN].merge(withheld[["where", "claim"]])
     if len(known):
         lines.append(f"Of those, the committed standard run has {_counts(known['verdict'])}.")
     return lines
 
 
-def _measurements(own: pd.DataFrame, committed: pd.DataFrame) -> list[str]:
-    """Means over the seeds. The runs and metrics that the committed results lack come first."""
-    trained = own[~own["model"].isin(TRIVIAL) & ~own["metric"].str.contains(DETAILS)]
+def _measurement_lines(measured: pd.DataFrame, committed: pd.DataFrame) -> list[str]:
+    """Tabulate the means over seeds of a few runs. Those that `committed` lacks come first."""
+    is_detail = measured["metric"].str.contains(DETAIL_METRICS)
+    trained = measured[~measured["model"].isin(TRIVIAL) & ~is_detail]
     if trained.empty:
         return []
-    committed = committed[committed["notebook"].isin(own["notebook"])]
-    added = trained.loc[~trained["metric"].isin(committed["metric"]), "metric"]
-    usual = [metric for metric in USUAL_METRICS if metric in set(trained["metric"])]
-    first = [*usual[:1], *added, *usual] if len(committed) else [*usual, *added]
-    metrics = list(dict.fromkeys(first))[:MAX_METRICS]
+    committed = committed[committed["notebook"].isin(measured["notebook"])]
+    metrics = _metrics_to_show(trained, committed)
+    means = trained[trained["metric"].isin(metrics)].pivot_table(
+        values="value", index=RUN_COLUMNS, columns="metric", sort=False
+    )
+    is_new = ~means.index.isin(committed.set_index(RUN_COLUMNS).index)
+    shown = pd.concat([means[is_new], means[~is_new]]).head(MAX_RUNS)
+    of_majority = measured[measured["model"] == "majority"]
+    majority = of_majority.groupby(["dataset", "metric"])["value"].mean()
 
-    means = trained[trained["metric"].isin(metrics)].pivot_table("value", RUN, "metric", sort=False)
-    is_new = ~means.index.isin(committed.set_index(RUN).index)
-    runs = [*means.index[is_new], *means.index[~is_new]][:MAX_ROWS]
-    majority = own[own["model"] == "majority"].groupby(["dataset", "metric"])["value"].mean()
+    rows = []
+    for (_, dataset, model, setting), run in shown.iterrows():
+        cells = [
+            _cell(metric, run[metric], majority.get((dataset, trivial_metric(metric))))
+            for metric in metrics
+        ]
+        rows.append([dataset, f"{model} {setting}".strip(), *cells])
+    table = pd.DataFrame(rows, columns=["dataset", "model", *metrics])
 
-    def cell(run: tuple[str, ...], metric: str) -> str:
-        form = "{:.1f}" if is_fraction(metric) else "{:z.3f}"
-        values = means.loc[run, metric], majority.get((run[1], trivial_metric(metric)))
-        ours, trivial = ("" if pd.isna(v) else form.format(shown_scale(metric) * v) for v in values)
-        return f"{ours} ({trivial})" if ours and trivial else ours
-
-    rows = [
-        [run[1], f"{run[2]} {run[3]}".strip(), *(cell(run, metric) for metric in metrics)]
-        for run in runs
-    ]
-    listed = trained[trained["dataset"].isin([run[1] for run in runs])]
-    seeds = f"{listed['seed'].nunique()} seed" + "s" * (listed["seed"].nunique() > 1)
+    behind = trained[trained["dataset"].isin(table["dataset"])]
+    seed_count = behind["seed"].nunique()
+    seeds = "1 seed" if seed_count == 1 else f"{seed_count} seeds"
     return [
         "",
-        f"This run at the {listed['scale'].iloc[0]} scale: the mean of {seeds}, and in brackets "
+        f"This run at the {behind['scale'].iloc[0]} scale: the mean of {seeds}, and in brackets "
         "the majority answer's. Accuracies are in %.",
-        *_lines(pd.DataFrame(rows, columns=["dataset", "model", *metrics])),
-        f"Data: {'; '.join(listed['data'].unique())}.",
-        f"These are {len(runs)} of {len(means)} rows, any new ones first. results/metrics.csv has "
+        *_table_lines(table),
+        f"Data: {'; '.join(behind['data'].unique())}.",
+        f"These are {len(shown)} of {len(means)} rows, any new ones first. results/metrics.csv has "
         "every seed and metric.",
     ]
 
 
-def _lines(table: pd.DataFrame) -> list[str]:
+def _metrics_to_show(measured: pd.DataFrame, committed: pd.DataFrame) -> list[str]:
+    """Choose a few metrics. Those that a user has added to a committed notebook come second."""
+    added = measured.loc[~measured["metric"].isin(committed["metric"]), "metric"]
+    usual = [metric for metric in USUAL_METRICS if metric in set(measured["metric"])]
+    by_priority = [*usual, *added] if committed.empty else [*usual[:1], *added, *usual]
+    return list(dict.fromkeys(by_priority))[:MAX_METRICS]
+
+
+def _cell(metric: str, mean: float, majority: float | None) -> str:
+    """Write a mean as text, followed in brackets by the majority answer's if there is one."""
+    if pd.isna(mean):
+        return ""
+
+    def text(value: float) -> str:
+        return f"{100 * value:.1f}" if is_fraction(metric) else f"{value:z.3f}"
+
+    if majority is None or pd.isna(majority):
+        return text(mean)
+    return f"{text(mean)} ({text(majority)})"
+
+
+def _table_lines(table: pd.DataFrame) -> list[str]:
+    """Return a table of text as indented lines, with its columns aligned."""
     text = tabulate(table, "keys", "plain", showindex=False, disable_numparse=True)
     return [f"  {line}" for line in text.splitlines()]

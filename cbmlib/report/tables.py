@@ -30,35 +30,38 @@ TEXT_COLUMNS = (
 
 
 def read_table(folder: Path, name: str) -> pd.DataFrame:
-    """The table `name` under `folder`/results, in today's format, or an empty one."""
+    """Return the table `name` under `folder`/results in today's format, or an empty one."""
     path = folder / "results" / f"{name}.csv"
     if not path.exists():
         return pd.DataFrame(columns=COLUMNS[name])
     try:
         table = pd.read_csv(path, dtype=dict.fromkeys(TEXT_COLUMNS, str))
-        newer = (table["format_version"] > VERSIONS[name]).any()
-        if name == "metrics" and not newer and "estimator" not in table:
-            table = _with_estimators(table)
-        if name == "claims" and not newer and "cause" not in table:
-            table = table.assign(**dict.fromkeys(ADDED_TO_CLAIMS), format_version=2)
-        table = table if newer else table[COLUMNS[name]]
+        is_newer = (table["format_version"] > VERSIONS[name]).any()
+        if not is_newer:
+            return _upgraded(table, name)[COLUMNS[name]]
     except (KeyError, TypeError, ValueError) as error:
         raise CbmlibError(
             f"{path} is not a cbmlib table. Move it away, or choose another output folder."
         ) from error
-    if newer:
-        raise CbmlibError(f"{path} was written by a newer cbmlib. Upgrade, or move it away.")
+    raise CbmlibError(f"{path} was written by a newer cbmlib. Upgrade, or move it away.")
+
+
+def _upgraded(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    """Add the columns of version 2 to a table of version 1, and return any other as it is."""
+    if name == "claims" and "cause" not in table:
+        return table.assign(**dict.fromkeys(ADDED_TO_CLAIMS), format_version=2)
+    if name == "metrics" and "estimator" not in table:
+        return table.assign(estimator=_estimators_in_version_1(table), format_version=2)
     return table
 
 
-def _with_estimators(metrics: pd.DataFrame) -> pd.DataFrame:
-    """From version 1, where only a predictor estimate of leakage came with a matrix estimate."""
+def _estimators_in_version_1(metrics: pd.DataFrame) -> pd.Series:
+    """Name the estimator of each row of leakage. Only the predictor's came with a matrix's."""
     runs = [metrics[column] for column in ("notebook", "dataset", "model", "setting")]
-    by_run = (metrics["metric"] == "leakage_matrix").groupby(runs, dropna=False)
-    estimator = by_run.transform("any").map({True: "predictor", False: "nested"})
-    return metrics.assign(
-        estimator=estimator.where(metrics["metric"] == "leakage"), format_version=2
-    )
+    is_matrix = metrics["metric"] == "leakage_matrix"
+    run_has_matrix = is_matrix.groupby(runs, dropna=False).transform("any")
+    estimators = run_has_matrix.map({True: "predictor", False: "nested"})
+    return estimators.where(metrics["metric"] == "leakage")
 
 
 def update_table(folder: Path, name: str, notebook: str, rows: pd.DataFrame) -> None:
@@ -67,12 +70,14 @@ def update_table(folder: Path, name: str, notebook: str, rows: pd.DataFrame) -> 
     rows = rows.assign(notebook=notebook, format_version=VERSIONS[name])
     rows = rows.reindex(columns=COLUMNS[name])
     with FileLock(lock_path(path)):  # notebooks may be run side by side
-        old = read_table(folder, name)
-        old = old[old["notebook"] != notebook]
-        table = pd.concat([part for part in (old, rows) if len(part)] or [rows])
+        stored = read_table(folder, name)
+        others = stored[stored["notebook"] != notebook]
+        parts = [part for part in (others, rows) if len(part)]  # an empty one would change dtypes
+        table = pd.concat(parts) if parts else rows
         write_table(path, table.sort_values("notebook", kind="stable"))
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
+    """Write a CSV file whole or not at all, with six digits and the same bytes on any system."""
     with atomic_path(path) as scratch:
         table.to_csv(scratch, index=False, float_format="%.6g", lineterminator="\n")

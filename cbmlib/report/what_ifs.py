@@ -2,195 +2,215 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import product
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from scipy import stats
 
-from cbmlib.measures import Sample
-from cbmlib.report.claims import NOT_RUN, Claim, Quantity, above
+from cbmlib.measures import Estimate, Sample
+from cbmlib.plotting import GREY
+from cbmlib.report.claims import NOT_RUN, Claim, Quantity, above, result
 from cbmlib.report.edits import ANCHORED, VERDICTS
-from cbmlib.report.figures import GREY, colour_of, marker_of
-from cbmlib.report.scorecard import BASELINES, cell
-from cbmlib.report.targets import AFTER, ALONE, AREA, BEFORE, CHAIN, CONTROL, INCOMPLETE, PURE
+from cbmlib.report.figures import colour_of, cross, marker_style
+from cbmlib.report.scorecard import BASELINES, CONTROL, OUR_MODELS, cells
 from cbmlib.study import Models, Results, Variant, variant
 
-OURS, BLACK_BOX, DATA = CHAIN, "black-box", "cebab"
-OWN = "what_if_accuracy"
+CEBAB = "cebab"
+# The columns of `table`, by their titles.
 COLUMNS = {
-    "accuracy": BEFORE,
-    "all intervened on": AFTER,
-    "what-if accuracy": OWN,
+    "accuracy": "task_accuracy",
+    "all intervened on": "intervened_accuracy",
+    "what-if accuracy": "what_if_accuracy",
     "effect": "what_if_effect",
     "signed effect": "what_if_signed_effect",
     "anchored what-if accuracy": ANCHORED,
 }
-CHEAP = {
-    "intervention AUC": AREA,
+# The measures that need no edited pairs, and from which one might guess the what-if accuracy.
+GUESSES = {
+    "intervention AUC": "intervention_auc",
     "leakage (nats)": "leakage",
     "localization, left less right (nats)": "localization_gap",
     "what-if agreement": "what_if_agreement",
 }
-WORDS = {value: word for word, value in VERDICTS.items()}
+VERDICT_WORDS = {stored: word for word, stored in VERDICTS.items()}
 
 
 def follows(results: Results, model: str | Variant) -> str:
-    """Whether its what-if accuracy is nearer to the Independent CBM's than to the black box's."""
-    own, ignoring, obeying = (results[DATA, name, OWN] for name in (model, BLACK_BOX, PURE))
-    low, high = (own - Sample((ignoring.values + obeying.values) / 2)).interval
-    return "yes" if low > 0 else "no" if high < 0 else "unknown"
+    """Say whether its what-if accuracy is nearer to the Independent CBM's than the black box's."""
+    ignoring = results[CEBAB, "black-box", "what_if_accuracy"]
+    obeying = results[CEBAB, "independent-cbm", "what_if_accuracy"]
+    halfway = Sample((ignoring.values + obeying.values) / 2)
+    return Estimate.of(results[CEBAB, model, "what_if_accuracy"] - halfway).lies_within(0)
 
 
 def table(results: Results, models: Models) -> pd.DataFrame:
-    rows = {
-        model.title: [cell(results.get(DATA, model, m), m) for m in COLUMNS.values()]
-        + ["" if model.model in BASELINES else follows(results, model)]
-        for model in map(variant, [*BASELINES, *models])
-    }
-    return pd.DataFrame(rows, [*COLUMNS, "follows"]).T.rename_axis(
-        columns=results.descriptions[DATA]
-    )
+    """Return each model's accuracies and what-ifs as text, and whether it follows its concepts."""
+    rows = {}
+    for model in map(variant, [*BASELINES, *models]):
+        row = cells(results, CEBAB, model, COLUMNS)
+        row["follows"] = "" if model.model in BASELINES else follows(results, model)
+        rows[model.title] = row
+    return pd.DataFrame(rows).T.rename_axis(columns=results.descriptions[CEBAB])
+
+
+def headline(results: Results, models: Models) -> pd.DataFrame:
+    """Return the table of what-ifs on the page of results."""
+    shown = table(results, models).drop(columns=["all intervened on", "effect"])
+    return shown.rename(columns=str.capitalize).rename_axis("Model").reset_index()
 
 
 def guesses(results: Results, models: Models) -> pd.DataFrame:
-    """Each model's means, the people's verdict on it, and the audit's in most seeds."""
+    """Return each model's means, the people's verdict on it, and the audit's in most seeds."""
     rows = {}
     for model in map(variant, models):
-        row = {title: results[DATA, model, m].mean for title, m in (CHEAP | {OWN: OWN}).items()}
-        audited = np.median(results[DATA, model, "follows_concepts"].per_seed)
-        verdicts = {"people": follows(results, model), "audit": WORDS.get(audited, "unknown")}
-        rows[model.title] = row | verdicts
+        means = {title: results[CEBAB, model, metric].mean for title, metric in GUESSES.items()}
+        audited = np.median(results[CEBAB, model, "follows_concepts"].per_seed)
+        rows[model.title] = means | {
+            "what_if_accuracy": results[CEBAB, model, "what_if_accuracy"].mean,
+            "people": follows(results, model),
+            "audit": VERDICT_WORDS.get(audited, "unknown"),
+        }
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
 def correlations(guessed: pd.DataFrame) -> pd.DataFrame:
-    """Each measure's rank correlation with the what-if accuracy, with a bootstrap over models."""
+    """Return each guess's rank correlation with the what-if accuracy, bootstrapped over models."""
     draws = np.random.default_rng(0).integers(len(guessed), size=(2000, len(guessed)))
     rows = {}
-    for title in CHEAP:
-        pair = guessed[[title, OWN]].to_numpy(float).T
+    for title in GUESSES:
+        pair = guessed[[title, "what_if_accuracy"]].to_numpy(float).T  # (2, models)
         with warnings.catch_warnings(action="ignore"):  # a draw of a few models may repeat one
             ranks = stats.zscore(stats.rankdata(pair[:, draws], axis=2), axis=2)
-        rows[title] = (
-            stats.spearmanr(*pair)[0],
-            *np.nanquantile(ranks.prod(0).mean(1), [0.025, 0.975]),
-        )
-    return pd.DataFrame(rows, ["correlation", "low", "high"]).T
+        by_draw = (ranks[0] * ranks[1]).mean(1)  # Spearman's correlation
+        low, high = np.nanquantile(by_draw, [0.025, 0.975])
+        rows[title] = {"correlation": stats.spearmanr(*pair).statistic, "low": low, "high": high}
+    return pd.DataFrame(rows).T
 
 
 def targets(
     results: Results, control: Variant, datasets: Sequence[str], shifts: Sequence[str]
 ) -> list[Claim]:
-    """ChainCBM's, in points. The best published model is chosen on the test pairs."""
+    """Return ChainCBM's targets but the third. Each asks for a lead of so many points.
 
-    def target(number: int, text: str, own: tuple, other: tuple, bound: float) -> Claim:
-        ours, theirs = (
-            Quantity(own[0], variant(OURS), own[1]),
-            Quantity(own[0], variant(other[0]), other[1]),
-        )
-        return Claim(
-            f"Target {number}", f"{own[0]}: {text}", None, ours, (above(ours - theirs, bound),)
-        )
+    `control` is the black box whose anchored what-ifs it must beat.
+    """
 
-    published = {
-        model: sample.mean
-        for (name, model, metric), sample in results.samples.items()
-        if (name, metric) == (DATA, OWN) and model.recipe not in (OURS, "benign-cem", *BASELINES)
-    }
-    rival = max(published, key=published.__getitem__)
-    return [
-        target(1, "accuracy against the black box", (DATA, BEFORE), (BLACK_BOX, BEFORE), -1),
-        target(2, "what-ifs against the Independent CBM", (DATA, OWN), (PURE, OWN), 2),
-        target(
-            2, f"what-ifs against the best published, {rival.title}", (DATA, OWN), (rival, OWN), 0
-        ),
-        target(2, "what-ifs against the anchored black box", (DATA, OWN), (control, ANCHORED), 0),
-        target(4, "area against the filtered black box", (INCOMPLETE, AREA), (CONTROL, AREA), -1),
-        target(
-            5, "residual off, against the Independent CBM", (INCOMPLETE, ALONE), (PURE, BEFORE), 25
-        ),
-        *(
-            target(6, "accuracy against the black box", (name, BEFORE), (BLACK_BOX, BEFORE), -1.5)
-            for name in datasets
-        ),
-        *(
-            target(7, "after interventions against before", (name, AFTER), (OURS, BEFORE), 0)
-            for name in shifts
-        ),
+    def target(number: int, text: str, lead: Quantity, bound: float) -> Claim:
+        ours = result(lead.dataset, "chain-cbm", lead.metric)
+        rules = (above(lead, bound),)
+        return Claim(f"Target {number}", f"{lead.dataset}: {text}", None, ours, rules=rules)
+
+    def lead(dataset: str, metric: str, rival: str | Variant, rival_metric: str = "") -> Quantity:
+        return result(dataset, "chain-cbm", metric) - result(dataset, rival, rival_metric or metric)
+
+    best = _best_published(results)
+    over_independent = lead(CEBAB, "what_if_accuracy", "independent-cbm")
+    over_best = lead(CEBAB, "what_if_accuracy", best)
+    over_anchored = lead(CEBAB, "what_if_accuracy", control, ANCHORED)
+    over_filtered = lead("cub-incomplete", "intervention_auc", CONTROL)
+    alone = lead("cub-incomplete", "residual_off_accuracy", "independent-cbm", "task_accuracy")
+    as_accurate = "accuracy against the black box"
+    claims = [
+        target(1, as_accurate, lead(CEBAB, "task_accuracy", "black-box"), -1),
+        target(2, "what-ifs against the Independent CBM", over_independent, 2),
+        target(2, f"what-ifs against the best published, {best.title}", over_best, 0),
+        target(2, "what-ifs against the anchored black box", over_anchored, 0),
+        target(4, "area against the filtered black box", over_filtered, -1),
+        target(5, "residual off, against the Independent CBM", alone, 25),
     ]
+    for dataset in datasets:
+        claims.append(target(6, as_accurate, lead(dataset, "task_accuracy", "black-box"), -1.5))
+    for dataset in shifts:
+        gain = lead(dataset, "intervened_accuracy", "chain-cbm", "task_accuracy")
+        claims.append(target(7, "after interventions against before", gain, 0))
+    return claims
+
+
+def _best_published(results: Results) -> Variant:
+    """Return the published model whose what-ifs are the most accurate on the test pairs."""
+    accuracies = {
+        model: sample.mean
+        for (dataset, model, metric), sample in results.samples.items()
+        if (dataset, metric) == (CEBAB, "what_if_accuracy")
+        and model.recipe not in (*OUR_MODELS, *BASELINES)
+    }
+    return max(accuracies, key=lambda model: accuracies[model])
 
 
 def definition(results: Results, datasets: Sequence[str], judged: bool) -> pd.DataFrame:
-    """Target 3. A condition is met if the audit says yes for most seeds, and no for none."""
+    """Return the verdicts on target 3, that ChainCBM meets both conditions of Definition 5.1.
+
+    A condition is met if the audit says yes for most seeds, and no for none.
+    """
+    gap_metrics = {"sufficient": "sufficiency_gap", "localized": "lowest_localization_gap"}
     rows = []
-    gaps = {"sufficient": "sufficiency_gap", "localized": "lowest_localization_gap"}
-    for name in datasets:
-        for condition, gap in gaps.items():
-            if not (sample := results.get(name, OURS, condition)):
-                continue
-            said = [WORDS[value] for value in sample.per_seed]
-            is_met = said.count("yes") > len(said) / 2 and "no" not in said
-            nats = results.get(name, OURS, gap)
-            rows.append(
-                {"dataset": name, "rows": round(results[name, OURS, "audited_rows"].mean)}
-                | {"condition": condition, **{word: said.count(word) for word in VERDICTS}}
-                | {"least gap": nats and nats.per_seed.min(), "most": nats and nats.per_seed.max()}
-                | {"verdict": ("met" if is_met else "missed") if judged else NOT_RUN}
-            )
+    for dataset, condition in product(datasets, gap_metrics):
+        audits = results.get(dataset, "chain-cbm", condition)
+        if not audits:
+            continue
+        words = [VERDICT_WORDS[stored] for stored in audits.per_seed]
+        is_met = words.count("yes") > len(words) / 2 and "no" not in words
+        verdict = "met" if is_met else "missed"
+        gaps = results.get(dataset, "chain-cbm", gap_metrics[condition])
+        rows.append(
+            {
+                "dataset": dataset,
+                "rows": round(results[dataset, "chain-cbm", "audited_rows"].mean),
+                "condition": condition,
+                **{word: words.count(word) for word in VERDICTS},
+                "least gap": gaps.per_seed.min() if gaps else None,
+                "most": gaps.per_seed.max() if gaps else None,
+                "verdict": verdict if judged else NOT_RUN,
+            }
+        )
     return pd.DataFrame(rows)
 
 
-def headline(results: Results, models: Models) -> pd.DataFrame:
-    """The table of the page of results."""
-    shown = table(results, models).drop(columns=["all intervened on", "effect"])
-    return shown.rename(columns=str.capitalize).rename_axis("Model").reset_index()
-
-
 def accuracy_against_what_if(
-    ax: Axes, results: Results, models: Models, control: Variant, labels: Mapping[str, Any]
+    ax: Axes,
+    results: Results,
+    models: Models,
+    control: Variant,
+    labels: Mapping[str, tuple[float, float]],
 ) -> None:
-    """A marker for each model, filled with L_int. `labels` places a model's name, in points.
+    """Draw a marker for each model, filled with L_int, and a square for the anchored control.
 
+    `labels` holds the titles that stand beside their markers, each with its offset in points.
     Only ChainCBM and its references get intervals, since the others' are about as wide.
     """
-    points = {own.title: (own, OWN) for own in map(variant, models)}
+    points = {model.title: (model, "what_if_accuracy") for model in map(variant, models)}
     points["Anchored black box (control)"] = control, ANCHORED
     for title, (model, metric) in points.items():
-        x, y = results[DATA, model, BEFORE], results[DATA, model, metric]
-        at, colour = (100 * x.mean, 100 * y.mean), colour_of(model)
-        marker, size = marker_of(model), 15 if marker_of(model) == "*" else 7
+        x = results[CEBAB, model, "task_accuracy"]
+        y = results[CEBAB, model, metric]
+        place = 100 * x.mean, 100 * y.mean
+        colour = colour_of(model)
+        style = marker_style(model)
         if metric == ANCHORED:
-            marker, size = "s", 8
-        face = colour if model.has_lint else "none"
-        plain = title if not model.has_lint and title not in labels else None
-        ax.plot(*at, marker, color=colour, markerfacecolor=face, markersize=size, label=plain)
-        if model.model in (OURS, PURE, BLACK_BOX):
-            faint: dict[str, Any] = {"color": colour, "linewidth": 0.8, "alpha": 0.4}
-            ax.plot(100 * np.array(x.interval), [at[1]] * 2, **faint)
-            ax.plot([at[0]] * 2, 100 * np.array(y.interval), **faint)
+            style.update(marker="s", markersize=8)
+        else:
+            style.update(markersize=15 if style["marker"] == "*" else 7)
+        is_in_legend = not model.has_lint and title not in labels
+        ax.plot(*place, label=title if is_in_legend else None, **style)
+        if model.model in ("chain-cbm", "independent-cbm", "black-box"):
+            cross(ax, x, y, color=colour, linewidth=0.8, alpha=0.4)
         if title in labels:
-            side = "left" if labels[title][0] > 0 else "right"
             ax.annotate(
                 title,
-                at,
-                labels[title],
+                place,
+                xytext=labels[title],
                 textcoords="offset points",
                 color=colour,
-                ha=side,
+                ha="left" if labels[title][0] > 0 else "right",
                 va="center",
                 fontsize=9,
             )
     ax.plot([], [], "o", color=GREY, label="filled: with L_int")
-    ax.axhline(
-        100 * results[DATA, "majority", OWN].mean,
-        color=GREY,
-        linestyle="--",
-        linewidth=1,
-        label="majority answer",
-    )
-    majority = 100 * results[DATA, "majority", BEFORE].mean
+    majority_what_if = 100 * results[CEBAB, "majority", "what_if_accuracy"].mean
+    ax.axhline(majority_what_if, color=GREY, linestyle="--", linewidth=1, label="majority answer")
+    majority = 100 * results[CEBAB, "majority", "task_accuracy"].mean
     ax.set(
         xlabel=f"accuracy on real reviews (%); majority {majority:.1f}",
         ylabel="what-if accuracy on people's edits (%)",
@@ -198,17 +218,18 @@ def accuracy_against_what_if(
 
 
 def against_guesses(axes: Sequence[Axes], guessed: pd.DataFrame, models: Models) -> None:
-    for ax, title in zip(axes, CHEAP, strict=True):
+    """Draw the what-if accuracy against each measure in a table from `guesses`, a panel each."""
+    for ax, title in zip(axes, GUESSES, strict=True):
         for model in map(variant, models):
-            x, y = guessed.loc[model.title, [title, OWN]]
-            face = colour_of(model) if model.has_lint else "none"
-            ax.plot(x, 100 * y, marker_of(model), color=colour_of(model), markerfacecolor=face)
+            guess, accuracy = guessed.loc[model.title, [title, "what_if_accuracy"]]
+            ax.plot(guess, 100 * accuracy, **marker_style(model))
         ax.set_xlabel(title)
     axes[0].set_ylabel("what-if accuracy (%)")
 
 
 def references(ax: Axes, results: Results) -> None:
-    """The two models between which `follows` draws its line."""
-    for model, style in ((PURE, "-."), (BLACK_BOX, "-")):
-        at, own = 100 * results[DATA, model, OWN].mean, variant(model)
-        ax.axhline(at, color=colour_of(own), linestyle=style, linewidth=1, label=own.title)
+    """Draw the what-if accuracies of the two models halfway between which `follows` decides."""
+    for name, style in (("independent-cbm", "-."), ("black-box", "-")):
+        model = variant(name)
+        level = 100 * results[CEBAB, model, "what_if_accuracy"].mean
+        ax.axhline(level, color=colour_of(model), linestyle=style, linewidth=1, label=model.title)
