@@ -20,7 +20,7 @@ from grids import entries, wait_until
 
 from cbmlib import CbmlibError
 from cbmlib.cache import read, write
-from cbmlib.models import load, save
+from cbmlib.models import Settings, load, save
 from cbmlib.report.verdicts import conclude
 from cbmlib.study import Study, variant
 from cbmlib.study import grid as runs
@@ -147,7 +147,8 @@ def test_scores_follow_the_scored_rows_and_groups(easy, cache, trainings):
 
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_a_diverged_run_is_named_and_costs_no_other(jobs, easy, cache):
-    study, wild = Study("test", seeds=[5, 6], jobs=jobs), variant("cem", learning_rate=1e30)
+    study = Study("test", settings=Settings(epochs=2), seeds=[5, 6], jobs=jobs)
+    wild = variant("cem", learning_rate=1e30)
     with pytest.raises(CbmlibError, match="2 of 4 runs failed") as raised:
         study.run(easy, [wild, "joint-cbm"])
     assert "cem (learning_rate=1e+30) on easy, seed 6: Training cem diverged" in str(raised.value)

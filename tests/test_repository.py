@@ -45,7 +45,7 @@ def test_a_notebook_is_committed_clean_with_its_standard_outputs(path):
     (invitation,) = (cell for cell in notebook.cells if "try-it" in cell.metadata.get("tags", []))
     assert invitation.source.startswith("# Try it: ")
     before = notebook.cells[: notebook.cells.index(invitation)]
-    assert not any(".conclude(" in cell.source for cell in before)
+    assert not any("conclude(study" in cell.source for cell in before)
     assert not any(re.search(r"pd\.(set_option|options)", cell.source) for cell in notebook.cells)
     local = [cell for cell in notebook.cells if UNPUBLISHED in cell.metadata.get("tags", [])]
     assert not any(cell.outputs for cell in local)
