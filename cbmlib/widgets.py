@@ -11,7 +11,7 @@ from cbmlib.errors import CbmlibError, require_known
 from cbmlib.interventions.what_ifs import UnjoinedAnchor, answers, chosen_anchor
 from cbmlib.models import ConceptModel, predict
 from cbmlib.models.anchor import Anchor
-from cbmlib.models.inputs import Inputs, by_name
+from cbmlib.models.inputs import Inputs, by_name, states_of
 from cbmlib.models.settings import share
 from cbmlib.models.wrapping import require_trained_on
 
@@ -73,6 +73,9 @@ class Corrector(ipywidgets.VBox):
         self._data = data
         self._examples = data[require_known("split", split, data.splits)]
         self._variables = data.variables
+        self._states = {
+            name: states_of(model.spec, name, columns) for name, columns in self._variables.items()
+        }
         self._unjoined_anchor = anchor
         self._keep = share("keep", keep)
 
@@ -85,7 +88,7 @@ class Corrector(ipywidgets.VBox):
         self._remarks = {}
         cells = []
         for name in self._variables:
-            self.controls[name] = ipywidgets.Dropdown(options=["as predicted", *self._states(name)])
+            self.controls[name] = ipywidgets.Dropdown(options=["as predicted", *self._states[name]])
             self._remarks[name] = ipywidgets.HTML()
             cells += [ipywidgets.HTML(escape(name)), self.controls[name], self._remarks[name]]
         self._bars = ipywidgets.HTML()
@@ -104,19 +107,12 @@ class Corrector(ipywidgets.VBox):
         """The anchor for what-ifs, which is fitted only once the reader asks for one."""
         return chosen_anchor(self.model, "anchored", self._unjoined_anchor, self._data)
 
-    def _states(self, name: str) -> list[str]:
-        """Return the states of the category `name`, or no and yes if it is a single concept."""
-        names = [self._data.concept_names[column] for column in self._variables[name]]
-        if len(names) == 1:
-            return ["no", "yes"]
-        return [concept.removeprefix(f"{name}=") for concept in names]
-
     def _likeliest(self, name: str, concepts: np.ndarray) -> tuple[str, float]:
         """Return the likeliest state of `name` by `concepts` (k,), and its probability or NaN."""
         chances = concepts[self._variables[name]]
         if len(chances) == 1:
             chances = np.append(1 - chances, chances)
-        return self._states(name)[chances.argmax()], chances.max()
+        return self._states[name][chances.argmax()], chances.max()
 
     def _set_all(self, to_truth: bool) -> None:
         """Set each control to its true state, where that is known, or else to "as predicted"."""
@@ -143,7 +139,7 @@ class Corrector(ipywidgets.VBox):
         chosen = blank.copy()
         for name, columns in self._variables.items():
             if self.controls[name].index:
-                is_on = np.array(self._states(name)) == self.controls[name].value
+                is_on = np.array(self._states[name]) == self.controls[name].value
                 chosen[0, columns] = is_on[-len(columns) :]  # a single concept's column is its yes
         if self.question.value == INTERVENTION:
             prediction = predict(self.model, x, by_name(self.model.spec, chosen))

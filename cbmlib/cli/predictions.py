@@ -8,8 +8,8 @@ from cbmlib.environment import progress
 from cbmlib.interventions.what_ifs import Answer
 from cbmlib.models import ConceptModel, decompose, predict
 from cbmlib.models.inference import is_sum_of_terms
-from cbmlib.models.inputs import Inputs, by_name
-from cbmlib.models.reasons import Reasons, reasons, variables_of
+from cbmlib.models.inputs import Inputs, by_name, states_of
+from cbmlib.models.reasons import Reasons, reasons
 from cbmlib.models.residual import has_residual
 from cbmlib.tables import Table
 from cbmlib.tables.layout import Layout
@@ -104,7 +104,7 @@ def _classes(model: ConceptModel, chances: np.ndarray) -> pd.DataFrame:
 
 def _reason_columns(model: ConceptModel, why: Reasons) -> dict[str, np.ndarray]:
     """Return the strongest reasons for, those against, and the doubt that counts most."""
-    variables = list(variables_of(model.spec))
+    variables = list(model.spec.variables)
     names = np.broadcast_to(np.array(variables, object), why.parts.shape)
     kind = "contribution" if is_sum_of_terms(model) else "effect"
     states = _state_names(model, why.concepts)
@@ -139,10 +139,8 @@ def _at_rank(values: np.ndarray, strength: np.ndarray, rank: int) -> np.ndarray:
 def _state_names(model: ConceptModel, concepts: np.ndarray) -> np.ndarray:
     """Return the name of each variable's likeliest state (rows, variables), by `concepts`."""
     states = []
-    for name, columns in variables_of(model.spec).items():
-        if name in model.spec.categories:
-            choices = [model.spec.concept_names[i].removeprefix(f"{name}=") for i in columns]
-            states.append(np.array(choices, object)[concepts[:, columns].argmax(1)])
-        else:
-            states.append(np.where(concepts[:, columns[0]] >= 0.5, "yes", "no").astype(object))
+    for name, columns in model.spec.variables.items():
+        chances = concepts[:, columns]
+        likeliest = chances.argmax(1) if len(columns) > 1 else (chances[:, 0] >= 0.5).astype(int)
+        states.append(np.array(states_of(model.spec, name, columns), object)[likeliest])
     return np.column_stack(states)

@@ -234,10 +234,7 @@ class ConceptData:
     @property
     def variables(self) -> dict[str, list[int]]:
         """Each category, and each other concept by itself, in the order of their columns."""
-        categories = self.categories
-        taken = {column for states in categories.values() for column in states}
-        others = {name: [i] for i, name in enumerate(self.concept_names) if i not in taken}
-        return dict(sorted((categories | others).items(), key=lambda item: item[1]))
+        return variables_of(self.concept_names, self.categories)
 
     def subsample(self, rows: int) -> "ConceptData":
         """Return the dataset with at most `rows` random rows of each split, the same each time."""
@@ -247,6 +244,13 @@ class ConceptData:
             for name, split in self.splits.items()
         }
         return replace(self, splits=splits)
+
+
+def variables_of(names: list[str], categories: dict[str, list[int]]) -> dict[str, list[int]]:
+    """Return the columns of each category, and of each other of the concepts `names`, in order."""
+    states = {column for columns in categories.values() for column in columns}
+    singles = {name: [column] for column, name in enumerate(names) if column not in states}
+    return dict(sorted((categories | singles).items(), key=lambda item: item[1]))
 
 
 def keep_groups(data: ConceptData, count: int, seed: int = GROUPS_SEED) -> ConceptData:

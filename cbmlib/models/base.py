@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cbmlib.data.backbone import Backbone
+from cbmlib.data.base import variables_of
 from cbmlib.device import index_on
 from cbmlib.models.anchor import Anchor
 from cbmlib.models.modes import mode_of
@@ -46,6 +47,11 @@ class Spec:
     @property
     def classes(self) -> int:
         return len(self.class_names)
+
+    @property
+    def variables(self) -> dict[str, list[int]]:
+        """The columns of each category, and of each other concept by itself."""
+        return variables_of(self.concept_names, self.categories)
 
 
 @dataclass

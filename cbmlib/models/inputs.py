@@ -109,6 +109,13 @@ def by_name(spec: Spec, table: np.ndarray) -> Interventions:
     return dict(zip(spec.concept_names, table.T, strict=True))
 
 
+def states_of(spec: Spec, variable: str, columns: list[int]) -> list[str]:
+    """Return the states of the category with those columns, or no and yes for a single concept."""
+    if len(columns) == 1:
+        return ["no", "yes"]
+    return [spec.concept_names[column].removeprefix(f"{variable}=") for column in columns]
+
+
 def intervention_table(spec: Spec, rows: int, interventions: Interventions) -> np.ndarray:
     """Return the interventions as an array (rows, k), with NaN where nothing is set."""
     names = spec.concept_names
@@ -117,7 +124,7 @@ def intervention_table(spec: Spec, rows: int, interventions: Interventions) -> n
         require_known("concept", name, [*names, *spec.categories])
         is_concept = name in names
         columns = [names.index(name)] if is_concept else spec.categories[name]
-        states = [names[column].removeprefix(f"{name}=") for column in columns]
+        states = states_of(spec, name, columns)
         rule = "from 0 to 1" if is_concept else f"one of {states}"
         problem = (
             f"The intervention on {name!r} must be {rule}, once or for each of the {rows} rows."

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmlib.models.base import Code, ConceptModel, Spec
+from cbmlib.models.base import Code, ConceptModel
 from cbmlib.models.inference import (
     concept_chances,
     concept_terms,
@@ -46,13 +46,6 @@ class Reasons:
         return self.lead - self.parts.sum(1)
 
 
-def variables_of(spec: Spec) -> dict[str, list[int]]:
-    """Return the columns of each category and of each other concept, in their order."""
-    states = {column for columns in spec.categories.values() for column in columns}
-    singles = {name: [i] for i, name in enumerate(spec.concept_names) if i not in states}
-    return dict(sorted((spec.categories | singles).items(), key=lambda item: item[1]))
-
-
 def reasons(model: ConceptModel, x: Inputs, interventions: Interventions | None = None) -> Reasons:
     """Return each variable's part in each prediction, and whether that makes it a reason.
 
@@ -72,7 +65,7 @@ class _Explainer:
         self.code = code
         self.interventions = interventions
         variable_of = torch.empty(model.spec.concepts, dtype=torch.long)
-        for variable, columns in enumerate(variables_of(model.spec).values()):
+        for variable, columns in enumerate(model.spec.variables.values()):
             variable_of[columns] = variable
         self.variable_of = variable_of.to(model.device)  # each concept's
         self.sizes = self.variable_of.bincount()  # each variable's count of concepts
