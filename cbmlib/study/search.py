@@ -83,7 +83,13 @@ class Choice(NamedTuple):
 
 
 def lint_search(weights: Sequence[float]) -> Search:
-    """Return the search in which each "+lint" model takes the weight with the best curve."""
+    """Return the search in which each "+lint" model takes the weight with the best curve.
+
+    Examples
+    --------
+    >>> lint_search([1, 10]).candidates
+    [{'lint_weight': 1}, {'lint_weight': 10}]
+    """
     return Search(
         [{"lint_weight": weight} for weight in weights],
         score=validation_auc,
