@@ -37,10 +37,11 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
     Parameters
     ----------
     model : str
-        A name in `RECIPES`. With "+lint" after it, L_int is added.
+        A name in `RECIPES`. With "+lint" after it, L_int is added with the weight 5, unless
+        `lint_weight` is above 0.
     hidden, learning_rate, epochs, concept_weight, lint_weight, embedding_size : optional
-        As in `Settings`. Unless the first two are both given, `fit` tries a linear and a two-layer
-        encoder, and a fifth of the rows choose.
+        As in `Settings`. Unless `hidden` is given, `fit` tries a linear and a two-layer encoder,
+        and a fifth of the rows choose.
     settings : dict, optional
         Any other settings, by name.
     blank, uncertain : {"no", "yes", "unknown"}, optional
@@ -129,31 +130,39 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
             )
             concepts = pd.get_dummies(labels, prefix="class")
         check_consistent_length(x, concepts, groups)
+        c = self._read_concepts(concepts)
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        data = self._dataset(Split(x, c, labels, groups), seed)
+        settings = dict(self.settings or {})
+        settings |= {name: value for name in SETTINGS if (value := getattr(self, name)) is not None}
+        (self.model_,) = tune(self.model, data, [seed], self.device, **settings)
+        return self
+
+    def _read_concepts(self, concepts: Any) -> np.ndarray:
+        """Work out how each column of concepts is coded, and return the coded values (rows, k)."""
         table = replace(_as_table(concepts), letter_case=self.letter_case)
         names = [name for name in table.header.names if name]
         columns = concept_columns(table, names, meanings_of(self.blank, self.uncertain))
         self._layout = Layout("y", columns, [])
         self.concept_names_ = self._layout.concept_names
         warn_of([note for note in table.notes if "categories" not in note])
+        return np.hstack([column.read(table) for column in columns])
 
-        seed = int(check_random_state(self.random_state).randint(2**31))
-        rows = Split(x, np.hstack([column.read(table) for column in columns]), labels, groups)
-        held = dealt(labels, linked(rows.units, repeats_of(x)), SHARES, seed) == "val"
-        splits = {"train": rows[~held], "val": rows[held] if held.any() else rows}
-        classes = list(map(str, self.classes_))
-        data = ConceptData(
-            "X", splits | {"test": splits["val"]}, self.concept_names_, classes, self._layout.groups
+    def _dataset(self, rows: Split, seed: int) -> ConceptData:
+        """Return the rows as a dataset in which a fifth validate, or all if they are too few."""
+        units = linked(rows.units, repeats_of(rows.x))
+        validates = dealt(rows.y, units, SHARES, seed) == "val"
+        val = rows[validates] if validates.any() else rows
+        return ConceptData(
+            "X",
+            {"train": rows[~validates], "val": val, "test": val},
+            self.concept_names_,
+            class_names=[str(label) for label in self.classes_],
+            concept_groups=self._layout.groups,
         )
-        named_settings = {
-            name: value for name in SETTINGS if (value := getattr(self, name)) is not None
-        }
-        (self.model_,) = tune(
-            self.model, data, [seed], self.device, **{**(self.settings or {}), **named_settings}
-        )
-        return self
 
     def predict(self, X: Any, interventions: Any = None) -> np.ndarray:
-        """The classes (rows,).
+        """Return the classes (rows,).
 
         `interventions` is a dict from a concept to one value or to (rows,) values; or a data frame
         with some of the concepts' columns, or an array with all. A blank leaves a concept alone.
@@ -162,40 +171,46 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
         return self.classes_[labels]
 
     def predict_proba(self, X: Any, interventions: Any = None) -> np.ndarray:
-        """The probabilities (rows, classes), in the order of `classes_`."""
+        """Return the probabilities (rows, classes), in the order of `classes_`."""
         return softmax(self._predicted(X, interventions).logits.astype(float), axis=1)
 
     def predict_concepts(self, X: Any) -> np.ndarray:
-        """The concepts' probabilities (rows, k), in the order of `concept_names_`."""
+        """Return the concepts' probabilities (rows, k), in the order of `concept_names_`."""
         return self._predicted(X, None).concept_probabilities
 
     def _predicted(self, X: Any, interventions: Any) -> Prediction:
+        """Check the rows `X`, and return the model's prediction after any interventions."""
         check_is_fitted(self, "model_")
         require_one_order(X, interventions)
-        X, interventions = unwrapped(X), unwrapped(interventions)
-        x, columns = validate_data(self, X, dtype=np.float32, reset=False), self._layout.concepts
+        x = validate_data(self, unwrapped(X), dtype=np.float32, reset=False)
+        interventions = unwrapped(interventions)
         if interventions is None or (isinstance(interventions, Mapping) and not interventions):
             return predict(self.model_, x)
         if isinstance(interventions, Mapping):
             values = {
-                name: np.asarray(unwrapped(value), object)[()]
+                name: np.asarray(unwrapped(value), object)[()]  # a single value stays a scalar
                 for name, value in interventions.items()
             }
             interventions = pd.DataFrame(values, range(len(x)))
         check_consistent_length(x, interventions)
-        table = _as_table(interventions, [column.name for column in columns])
-        known = {column.name: column for column in columns}
-        known = {name: Column(name, []) for name in self.concept_names_} | known
+        return predict(self.model_, x, self._read_interventions(interventions))
+
+    def _read_interventions(self, interventions: Any) -> dict[str, np.ndarray]:
+        """Code a frame or array as the concepts were in `fit`, and return (rows,) by concept."""
+        columns = {column.name: column for column in self._layout.concepts}
+        table = _as_table(interventions, list(columns))
+        # One state of a category, such as "colour=red", may be set by itself too.
+        columns = {name: Column(name, []) for name in self.concept_names_} | columns
         by_concept: dict[str, np.ndarray] = {}
         for name in filter(None, table.header.names):
-            column = known[require_known("concept", name, known)]
-            column = replace(column, meanings=column.meanings | {"": None})
+            column = columns[require_known("concept", name, columns)]
+            column = replace(column, meanings=column.meanings | {"": None})  # a blank sets nothing
             by_concept |= dict(zip(column.parts, column.read(table).T, strict=True))
-        return predict(self.model_, x, by_concept)
+        return by_concept
 
 
 def _as_table(values: Any, names: list[str] | None = None) -> Table:
-    """An array's columns are the `names`, or else c0, c1 and so on."""
+    """Return concepts' values as a table. An array's columns get `names`, or c0, c1 and so on."""
     if isinstance(values, pd.Series) and values.name is not None:
         values = values.to_frame()
     if not isinstance(values, pd.DataFrame):

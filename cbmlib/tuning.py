@@ -2,10 +2,10 @@
 
 import ast
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,30 +23,6 @@ from cbmlib.training.defaults import candidates
 from cbmlib.training.trainer import faults_of
 
 SMALL_LAYER = 10_000  # inputs times concepts
-
-
-class Choice(NamedTuple):
-    best: Any
-    scores: dict[Any, Any]  # of each candidate, in the order tried
-
-
-def search(
-    candidates: Mapping[Any, Sequence[Any]],
-    validate: Callable[[list[tuple[Any, Any]]], Sequence[Any]],
-    key: Callable[[Any], Any] = lambda score: score,
-) -> dict[Any, Choice]:
-    """For each model, its candidate with the highest score. A tie goes to the first.
-
-    `validate` gets all (model, candidate) pairs at once, so that they can run side by side.
-    """
-    trials = [(model, candidate) for model, own in candidates.items() for candidate in own]
-    scores: dict[Any, dict[Any, Any]] = {model: {} for model in candidates}
-    for (model, candidate), score in zip(trials, validate(trials) if trials else [], strict=True):
-        scores[model][candidate] = score
-    return {
-        model: Choice(max(own.items(), key=lambda item: key(item[1]))[0], own)
-        for model, own in scores.items()
-    }
 
 
 def tune(

@@ -16,7 +16,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from cbmlib import CbmlibError, models
-from cbmlib.backbones import pretrained
+from cbmlib.backbones.timm_networks import pretrained
 from cbmlib.data import ConceptData, Images, Split, Texts, from_table
 from cbmlib.data.images import whole
 from cbmlib.features import extract

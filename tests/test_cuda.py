@@ -15,7 +15,7 @@ import torch
 from batches import batch_of, loss_on
 from safetensors.torch import save_file
 
-from cbmlib.backbones import cropped, random_boxes
+from cbmlib.backbones.views import cropped, random_boxes
 from cbmlib.data import Images
 from cbmlib.data.backbone import Backbone
 from cbmlib.features import extract

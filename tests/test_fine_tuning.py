@@ -13,7 +13,7 @@ from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as transforms
 
 from cbmlib import CbmlibError
-from cbmlib.backbones import cropped, random_boxes, random_views
+from cbmlib.backbones.views import cropped, random_boxes, random_views
 from cbmlib.data import ConceptData, Images, Split
 from cbmlib.data.backbone import Backbone
 from cbmlib.device import seeded

@@ -25,9 +25,9 @@ MODELS = sorted(STORED.parent.glob("version-*/*.safetensors"))
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_stored_model_gives_the_predictions_it_gave(path):
     model, x = load(path, "cpu"), EXPECTED[path.parent]["x"]
-    plain, corrected = EXPECTED[path.parent]["logits"][path.stem]
+    plain, intervened = EXPECTED[path.parent]["logits"][path.stem]
     assert np.allclose(predict(model, x).logits, plain, atol=1e-3)
-    assert np.allclose(predict(model, x, {"a": 0}).logits, corrected, atol=0.05)
+    assert np.allclose(predict(model, x, {"a": 0}).logits, intervened, atol=0.05)
 
 
 @pytest.mark.parametrize("name", ["cem", "black-box"])

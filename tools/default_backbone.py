@@ -23,7 +23,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from cbmlib.data import ConceptData, Images, Split, keep_groups, load
+from cbmlib.data import ConceptData, Images, Split, load
 from cbmlib.data.backbone import Backbone
 from cbmlib.environment import data_folder
 from cbmlib.features import frozen
@@ -35,7 +35,9 @@ from cbmlib.tuning import tune
 TABLE = Path(__file__).parent.parent / "results" / "tuning_backbones.csv"
 RESNET = Backbone("resnet18.a1_in1k", size=224)
 DINOV2 = Backbone("vit_small_patch14_dinov2.lvd142m", size=140)
-SEEDS, MAX_ROWS, MAX_TIME_RATIO = 3, 1500, 3
+SEEDS = 3
+MAX_ROWS = 1500
+MAX_TIME_RATIO = 3
 # With its three attributes on granules, WBCAtt's concepts would all but fix the class.
 NOT_CONCEPTS = ["img_name", "label", "path", "granule_type", "granule_colour", "granularity"]
 
@@ -48,7 +50,8 @@ def blood_cells() -> ConceptData:
     concepts = pd.get_dummies(rows.drop(columns=NOT_CONCEPTS), prefix_sep="=")
     labels, classes = pd.factorize(rows["label"], sort=True)
     cells = Split(Images([folder / path for path in rows["path"]]), concepts.to_numpy(), labels)
-    train, val = cells[: len(tables["train"])], cells[len(tables["train"]) :]
+    train = cells[: len(tables["train"])]
+    val = cells[len(train) :]
     groups: dict[str, list[int]] = {}
     for column, concept in enumerate(concepts):
         groups.setdefault(concept.partition("=")[0], []).append(column)
@@ -103,7 +106,7 @@ def compare(data: ConceptData) -> pd.DataFrame:
 
 
 def main() -> None:
-    birds = replace(keep_groups(load("cub"), 7), name="cub-incomplete")
+    birds = load("cub-incomplete")
     tables = []
     with tempfile.TemporaryDirectory() as empty_cache:  # cached features would take no time
         os.environ["CBMLIB_CACHE"] = empty_cache

@@ -27,15 +27,18 @@ Classifier = Callable[[ConceptData], np.ndarray]  # gives the test rows' classes
 
 
 def majority(data: ConceptData) -> np.ndarray:
+    """Predict the commonest training class for every test row."""
     return np.full(len(data["test"]), np.bincount(data["train"].y).argmax())
 
 
 def tuned(recipe: str, data: ConceptData) -> np.ndarray:
+    """Predict the test rows' classes with the best model of the default search."""
     (model,) = tune(recipe, data, device="cpu")
     return predict(model, data["test"].x).labels
 
 
 def cell(classify: Classifier, task: str, seeds: int) -> str:
+    """Return the mean balanced accuracy over several draws of the task, with its margin."""
     draws = [generated(task, FIRST_SEED + seed) for seed in range(seeds)]
     scores = [100 * balanced_accuracy_score(data["test"].y, classify(data)) for data in draws]
     if seeds == 1:

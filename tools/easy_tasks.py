@@ -62,7 +62,8 @@ def count_as_class(rng: np.random.Generator, rows: int) -> Arrays:
 def with_a_category(rng: np.random.Generator, rows: int) -> Arrays:
     """The class is the category's state where a yes/no concept is on, and else a fourth one."""
     x = rng.normal(size=(rows, 6))
-    state, is_on = x[:, :3].argmax(1), x[:, 3] > -0.5
+    state = x[:, :3].argmax(1)
+    is_on = x[:, 3] > -0.5
     return x, np.column_stack([np.eye(3)[state], is_on]), np.where(is_on, state, 3)
 
 
@@ -106,7 +107,8 @@ def generated(name: str, seed: int) -> ConceptData:
     """Draw the rows of the task `name`."""
     task = TASKS[name]
     x, c, y = task.draw(np.random.default_rng(seed), task.rows + TEST_ROWS)
-    rows, trained = Split(x, c, y.astype(int)), task.rows * 4 // 5
+    rows = Split(x, c, y.astype(int))
+    trained = task.rows * 4 // 5
     splits = {"train": rows[:trained], "val": rows[trained : task.rows], "test": rows[task.rows :]}
     concept_names = [f"c{i}" for i in range(c.shape[1])]
     class_names = [f"y{i}" for i in range(y.max() + 1)]
@@ -115,7 +117,8 @@ def generated(name: str, seed: int) -> ConceptData:
 
 def two_regressions(data: ConceptData) -> np.ndarray:
     """Predict the test rows' classes from the concepts' probabilities, by logistic regressions."""
-    train, val = data["train"], data["val"]
+    train = data["train"]
+    val = data["val"]
     scaled = StandardScaler().fit(train.x).transform
     readers = [
         _regression(scaled(train.x), _off_and_on(train_c), scaled(val.x), _off_and_on(val_c))
@@ -131,6 +134,7 @@ def two_regressions(data: ConceptData) -> np.ndarray:
 
 
 def _off_and_on(concept: np.ndarray) -> np.ndarray:
+    """Return a concept's values (rows,) as the probabilities of off and of on (rows, 2)."""
     return np.column_stack([1 - concept, concept])
 
 

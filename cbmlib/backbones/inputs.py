@@ -13,7 +13,8 @@ from cbmlib.backbones import timm_networks
 from cbmlib.data.backbone import Backbone
 from cbmlib.data.images import Images, whole
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+MEAN = 0.485, 0.456, 0.406  # of ImageNet's red, green and blue
+STD = 0.229, 0.224, 0.225
 USUAL_INPUTS = {"mean": MEAN, "std": STD, "interpolation": "bilinear", "input_size": (3, 224, 224)}
 GREY_PIXELS = "pixels"  # the name of no network at all
 
@@ -46,5 +47,6 @@ def normalised(pixels: Tensor, backbone: Backbone) -> Tensor:
 @cache  # a GPU would wait for the copy in every step
 @torch.inference_mode(False)
 def _statistics(backbone: Backbone, device: torch.device) -> Tensor:
+    """Return the mean and the deviation of each colour (2, 3) that the network expects."""
     inputs = expected_inputs(backbone)
     return torch.tensor([inputs["mean"], inputs["std"]], device=device)

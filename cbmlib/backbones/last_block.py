@@ -15,17 +15,19 @@ class LastBlock(nn.Module):
     def __init__(self, network: nn.Module, size: int) -> None:
         super().__init__()
         resnet = _resnet(network)
-        self.block, self.width = resnet.layer4[-1], resnet.num_features
+        self.block = resnet.layer4[-1]
+        self.width = resnet.num_features  # of its output
         side = math.ceil(size / (32 if len(resnet.layer4) > 1 else 16))  # the first block halves it
-        self.shape = side, side, self.block.conv1.in_channels
+        self.shape = side, side, self.block.conv1.in_channels  # of one row of its input
         self.block.to(memory_format=torch.channels_last)  # as its input is, which saves a fifth
 
     def forward(self, activations: Tensor) -> Tensor:
-        return self.block(activations.unflatten(1, self.shape).permute(0, 3, 1, 2)).mean((2, 3))
+        maps = activations.unflatten(1, self.shape).permute(0, 3, 1, 2)  # channels come second
+        return self.block(maps).mean((2, 3))
 
 
 def before_last_block(network: nn.Module) -> nn.Module:
-    """Cut so that it gives that block's input, as (rows, height * width * channels)."""
+    """Cut the last block off a ResNet, which then gives (rows, height * width * channels)."""
     from torchvision.ops import Permute  # slow to import
 
     resnet = _resnet(network)
@@ -35,6 +37,7 @@ def before_last_block(network: nn.Module) -> nn.Module:
 
 
 def _resnet(network: nn.Module) -> Any:
+    """Return the network, or stop if it is not a ResNet."""
     if type(network).__name__ != "ResNet":
         raise CbmlibError(
             f"last_block needs a ResNet of timm, and not a {type(network).__name__}. "

@@ -65,6 +65,7 @@ def _read_blueprint(backbone: Backbone) -> Blueprint:
 
 
 def _blueprint(backbone: Backbone) -> Blueprint:
+    """Return the blueprint that a backbone stores, or else the one in timm's own list."""
     if not backbone.blueprint:
         return registered(backbone.name)
     fields = json.loads(backbone.blueprint)
@@ -80,7 +81,7 @@ def pretrained_network(backbone: Backbone) -> nn.Module:
 def untrained_network(backbone: Backbone) -> nn.Module:
     """Return a settled backbone's network, with random weights."""
     assert backbone.size
-    return _blueprint(backbone).untrained(backbone.size)
+    return _blueprint(backbone).build(backbone.size)
 
 
 @torch.no_grad()

@@ -33,10 +33,6 @@ class TimmBlueprint:
         inputs = _inputs_in(config.get("pretrained_cfg", config))
         return cls(config["architecture"], config.get("model_args") or {}, inputs)
 
-    def untrained(self, size: int) -> nn.Module:
-        """Build the network for images of `size` pixels, with random weights."""
-        return self._built(size)
-
     def pretrained(self, backbone: Backbone, size: int) -> nn.Module:
         """Build the network for images of `size` pixels, with the backbone's weights."""
         network = self._at_its_own_size(backbone)
@@ -44,16 +40,17 @@ class TimmBlueprint:
             return network
         # timm resamples the position embeddings of any weights that it loads.
         weights = {"state_dict": network.state_dict()}
-        return self._built(size, pretrained=True, pretrained_cfg_overlay=weights).eval()
+        return self.build(size, pretrained=True, pretrained_cfg_overlay=weights).eval()
 
     def patch_size(self) -> int:
         """Return the side of the patches that the network cuts an image into, or else 1."""
         with torch.random.fork_rng([]):
-            network = self._built(self.inputs.get("input_size", [224])[-1])
+            network = self.build(self.inputs.get("input_size", [224])[-1])
         patch = getattr(getattr(network, "patch_embed", None), "patch_size", 1)
         return patch if isinstance(patch, int) else patch[-1]
 
     def _at_its_own_size(self, backbone: Backbone) -> nn.Module:
+        """Load the network as it was trained, with weights from a file, a folder or the hub."""
         if backbone.file:
             return pretrained(self.architecture, backbone.file, self.arguments)
         if backbone.folder:
@@ -68,7 +65,8 @@ class TimmBlueprint:
         is_fixed = self.inputs.get("fixed_input_size", False)
         return is_fixed and list(self.inputs["input_size"][-2:]) != [size, size]
 
-    def _built(self, size: int, **options: Any) -> nn.Module:
+    def build(self, size: int, **options: Any) -> nn.Module:
+        """Build the network for images of `size` pixels. Its weights are random by default."""
         import timm  # slow to import, and the quick scale never needs it
 
         if not timm.is_model(self.architecture):
@@ -98,7 +96,8 @@ def registered(name: str) -> TimmBlueprint:
     """Return the blueprint of a network in timm's own list."""
     import timm
 
-    if not (architecture := listed_name(name)):
+    architecture = listed_name(name)
+    if not architecture:
         raise CbmlibError(f"This timm has no network {name!r}. Check the name, or upgrade timm.")
     try:
         config = timm.get_pretrained_cfg(architecture)
@@ -111,11 +110,16 @@ def _created(name: str, arguments: dict[str, Any] | None, **options: Any) -> nn.
     """Call timm. The `arguments` come from a file, so they may not make it load anything."""
     import timm
 
-    shape = {k: v for k, v in (arguments or {}).items() if not k.startswith(LOADING_ARGUMENTS)}
-    return timm.create_model(name, **shape | options)
+    harmless = {
+        key: value
+        for key, value in (arguments or {}).items()
+        if not key.startswith(LOADING_ARGUMENTS)
+    }
+    return timm.create_model(name, **harmless | options)
 
 
 def _inputs_in(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries of timm's configuration that describe a network's input images."""
     return {key: config[key] for key in INPUT_KEYS if key in config}
 
 
@@ -130,10 +134,15 @@ def pretrained(
             f"Cannot get the pretrained weights of {name} ({type(error).__name__}). "
             "Check the name and the network, or give a local file as `weights`."
         ) from error
-    if weights is None:
-        return network.eval()
+    if weights is not None:
+        _load_weights(network, Path(weights).expanduser(), name, arguments)
+    return network.eval()
 
-    path = Path(weights).expanduser()
+
+def _load_weights(
+    network: nn.Module, path: Path, name: str, arguments: dict[str, Any] | None
+) -> None:
+    """Load a state dict into timm's network `name`, or stop if it is another network's."""
     try:
         is_safetensors = path.suffix == ".safetensors"
         state = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
@@ -151,4 +160,3 @@ def pretrained(
                 f"{path} has {foreign[0]}, which {name} lacks, so it is another network's. "
                 "Name that network as the backbone."
             )
-    return network.eval()

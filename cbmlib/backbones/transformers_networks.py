@@ -30,9 +30,8 @@ class TransformersNetwork(nn.Module):
         if hasattr(self.model.config, "mask_ratio"):
             self.model.config.mask_ratio = 0.0  # a masked autoencoder would hide random patches
         self.has_class_token = any("cls_token" in name for name in self.model.state_dict())
-        can_resample = (
-            "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
-        )
+        parameters = inspect.signature(self.model.forward).parameters
+        can_resample = "interpolate_pos_encoding" in parameters  # for images of another size
         self.options = {"interpolate_pos_encoding": True} if can_resample else {}
 
     def forward(self, images: Tensor) -> Tensor:
@@ -68,7 +67,7 @@ class TransformersBlueprint:
             return cls(config, {"input_size": (3, size, size)}, version)
         return cls(config, _inputs_of_processor(source), version)
 
-    def untrained(self, size: int) -> nn.Module:
+    def build(self, size: int) -> nn.Module:
         """Build the network with random weights. It takes images of any size."""
         transformers = _transformers()
         config = transformers.AutoConfig.for_model(**_without_kernels(self.config))
@@ -82,6 +81,7 @@ class TransformersBlueprint:
     def _require_known_names(
         self, network: nn.Module, stored: dict[str, Tensor], prefix: str, *_: object
     ) -> None:
+        """Stop before `stored` tensors are loaded, if the network lacks any of their names."""
         stored_names = {name for name in stored if name.startswith(prefix)}
         if stored_names - set(network.state_dict(prefix=prefix)):
             raise CbmlibError(
@@ -96,7 +96,8 @@ class TransformersBlueprint:
                 f"A file of weights is for a network of timm, and {backbone.name} is not one. "
                 "Name the folder that holds those weights as the backbone."
             )
-        transformers, source = _transformers(), backbone.source()
+        transformers = _transformers()
+        source = backbone.source()
         try:
             model, report = transformers.AutoModel.from_pretrained(
                 source, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
@@ -147,6 +148,7 @@ def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _transformers() -> Any:
+    """Import the optional package transformers, or stop and say how to get it."""
     try:
         import transformers
     except ImportError as error:
@@ -158,6 +160,7 @@ def _transformers() -> Any:
 
 
 def _cannot_get(source: str, error: Exception) -> CbmlibError:
+    """Return the error to raise when transformers fails to load the encoder at `source`."""
     return CbmlibError(
         f"Cannot get the image encoder {source} ({type(error).__name__}). Check the name and the "
         "network, or name a folder that holds it. An encoder that brings its own code is not run."

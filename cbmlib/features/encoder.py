@@ -18,7 +18,6 @@ from cbmlib.data.backbone import Backbone
 from cbmlib.device import seeded, small_fits
 from cbmlib.errors import CbmlibError
 
-CODE = ("features/*.py", "backbones/*.py", "data/images.py")
 CPU = torch.device("cpu")
 DIRECTIONS = 16  # a fingerprint holds this many numbers for each fixed input
 TOLERANCE = 1e-3  # of a fingerprint's length. Two machines' rounding differs by about 1e-6.
@@ -50,7 +49,7 @@ class Encoder(ABC):
         }
         # The fingerprint stands for the encoder's configuration. Its last digits follow the CPU.
         rough_fingerprint = [f"{value:.1e}" for value in self.fingerprint]
-        software = cache.code_key(*CODE), cache.versions()["torch"]
+        software = cache.key_with_code(type(self)), cache.versions()["torch"]
         self.key = cache.key_of(self.settings, software, self.identity(), rough_fingerprint)
 
     @abstractmethod

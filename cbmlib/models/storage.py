@@ -16,11 +16,12 @@ from cbmlib.environment import atomic_path
 from cbmlib.errors import CbmlibError
 from cbmlib.models.anchor import Anchor
 from cbmlib.models.base import ConceptModel, Spec
+from cbmlib.models.modes import mode_of
 from cbmlib.models.recipes import RECIPES, build
-from cbmlib.models.settings import PAPERS, SHARED, Settings
+from cbmlib.models.settings import PAPERS, SHARED
 
-# Earlier versions lack some settings, which take their defaults. Version 4 added the backbone and
-# a checksum, and version 5 the anchor and the backbone's fingerprint.
+# Earlier versions lack some settings, which take the papers' values. Version 4 added the backbone
+# and a checksum, and version 5 the anchor and the backbone's fingerprint.
 FORMAT_VERSION = 5
 ANCHOR = "anchor."  # starts the names of the anchor's tensors
 
@@ -37,16 +38,20 @@ def save(model: ConceptModel, path: str | Path) -> None:
     >>> model = training.train("cem", data.load("xor"), Settings(max_steps=1))
     >>> save(model, "cem.safetensors")
     """
-    weights, header = packed(model)
+    tensors, header = packed(model)
     header["record"] = json.dumps(model.provenance)
-    header["checksum"] = _checksum(weights, header)
+    header["checksum"] = _checksum(tensors, header)
     with atomic_path(Path(path)) as scratch:
-        scratch.write_bytes(to_bytes(weights, header))  # save_file would ignore the umask
+        scratch.write_bytes(to_bytes(tensors, header))  # save_file would ignore the umask
 
 
 def packed(model: ConceptModel) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    spec = vars(model.spec) | {"settings": _stored_settings(model.spec.settings)}
-    spec["backbone"] = model.spec.backbone and model.spec.backbone.as_record()
+    """Return a model's tensors, with its anchor's, and a header that holds its `Spec`."""
+    settings = model.spec.settings
+    spec = vars(model.spec) | {
+        "settings": {name: getattr(settings, name) for name in SHARED} | dict(settings.options),
+        "backbone": model.spec.backbone and model.spec.backbone.as_record(),
+    }
     header = {"format_version": str(FORMAT_VERSION), "cbmlib_spec": json.dumps(spec)}
     tensors = dict(model.state_dict())
     if model.anchor:
@@ -54,14 +59,10 @@ def packed(model: ConceptModel) -> tuple[dict[str, torch.Tensor], dict[str, str]
     return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, header
 
 
-def _stored_settings(settings: Settings) -> dict[str, Any]:
-    """Return the shared settings, and the options that have a value, by name."""
-    return {name: getattr(settings, name) for name in SHARED} | dict(settings.options)
-
-
-def _checksum(weights: dict[str, torch.Tensor], header: dict[str, str]) -> str:
+def _checksum(tensors: dict[str, torch.Tensor], header: dict[str, str]) -> str:
+    """Return the SHA-256 of the header, and of each tensor's name, type, shape and bytes."""
     digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
-    for name, tensor in sorted(weights.items()):
+    for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
@@ -73,29 +74,38 @@ def stored_checksum(path: Path) -> str | None:
         return file.metadata().get("checksum")
 
 
-def unpacked(weights: dict[str, torch.Tensor], header: dict[str, str]) -> ConceptModel:
-    stored = json.loads(header["cbmlib_spec"])
+def unpacked(tensors: dict[str, torch.Tensor], header: dict[str, str]) -> ConceptModel:
+    """Return the model whose tensors and header `packed` gave, in any format version."""
+    with torch.random.fork_rng([]):
+        model = build(_read_spec(json.loads(header["cbmlib_spec"])))
+    weights = dict(tensors)
+    of_anchor = {
+        name.removeprefix(ANCHOR): weights.pop(name) for name in tensors if name.startswith(ANCHOR)
+    }
+    if of_anchor:
+        model.anchor = Anchor.from_tensors(of_anchor)
+    model.load_state_dict(weights, assign=True)
+    model.provenance = json.loads(header.get("record", "{}"))
+    return model.eval()
+
+
+def _read_spec(stored: dict[str, Any]) -> Spec:
+    """Turn the JSON in a file's header into a `Spec`, filling in what older versions lack."""
     if stored["recipe"] not in RECIPES:
         raise CbmlibError(
             f"This model is a {stored['recipe']!r}, which is not among the RECIPES. Run or import "
             "the code that registers it, and load it again."
         )
     shared = {name: value for name, value in stored["settings"].items() if name in SHARED}
-    # The options may include those of recipes that this process does not know.
+    # The options go unchecked, since they may be those of recipes that this process does not know.
     options = tuple(item for item in stored["settings"].items() if item[0] not in SHARED)
-    settings, backbone = Settings(options=options, **shared).filled_from(PAPERS), None
-    if record := stored.get("backbone"):
-        backbone = Backbone.from_record(record)
+    settings = PAPERS.changed(**shared, options=options)
+    backbone = None
+    if stored.get("backbone"):
+        backbone = Backbone.from_record(stored["backbone"])
     elif settings.backbone:
         backbone = old_backbone(settings.backbone, settings.image_size)
-    with torch.random.fork_rng([]):
-        model = build(Spec(**stored | {"settings": settings, "backbone": backbone}))
-    of_anchor = [name for name in weights if name.startswith(ANCHOR)]
-    if of_anchor:
-        model.anchor = Anchor.from_tensors({n.removeprefix(ANCHOR): weights[n] for n in of_anchor})
-    model.load_state_dict({n: weights[n] for n in weights if n not in of_anchor}, assign=True)
-    model.provenance = json.loads(header.get("record", "{}"))
-    return model.eval()
+    return Spec(**stored | {"settings": settings, "backbone": backbone})
 
 
 def load(
@@ -127,14 +137,16 @@ def load(
             header = file.metadata() or {}
             # A copy is always aligned alike, and the last digits of a product follow that.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if (version := int(header["format_version"])) > FORMAT_VERSION and "cbmlib_spec" in header:
+        version = int(header["format_version"])
+        if version > FORMAT_VERSION and "cbmlib_spec" in header:
             raise CbmlibError(
                 f"{path} has format version {version}, and this cbmlib reads up to "
                 f"{FORMAT_VERSION}. Upgrade cbmlib."
             )
         claimed = header.pop("checksum", None)
-        is_saved = "entry_version" not in header  # the cache checks its own entries
-        if is_saved and (claimed or version >= 4) and claimed != _checksum(tensors, header):
+        is_from_cache = "entry_version" in header  # the cache checks its own entries
+        needs_checksum = not is_from_cache and (claimed or version >= 4)
+        if needs_checksum and claimed != _checksum(tensors, header):
             raise ValueError("the checksum differs")
         model = unpacked(tensors, header)
     except CbmlibError:
@@ -147,11 +159,13 @@ def load(
 
 
 def with_weights(model: ConceptModel, weights: str | Path | None) -> ConceptModel:
-    """Tell the model where the file of its frozen backbone is."""
+    """Tell the model where the weights of its frozen backbone are, and return the model."""
     backbone = model.spec.backbone
-    if weights is not None and backbone and not model.spec.settings.backbone:
-        if (located := backbone.with_file(weights)).weights != backbone.weights:
-            fix = "Give that file as --weights" if backbone.weights else "Leave --weights out"
-            raise CbmlibError(f"The model was trained on other weights of {backbone.name}. {fix}.")
-        model.spec = replace(model.spec, backbone=located)
+    if weights is None or backbone is None or mode_of(model.spec.settings).READS_IMAGES:
+        return model
+    located = backbone.with_file(weights)
+    if located.weights != backbone.weights:
+        fix = "Give that file as --weights" if backbone.weights else "Leave --weights out"
+        raise CbmlibError(f"The model was trained on other weights of {backbone.name}. {fix}.")
+    model.spec = replace(model.spec, backbone=located)
     return model

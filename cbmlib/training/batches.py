@@ -17,16 +17,18 @@ from cbmlib.environment import cache_folder, progress, require_writable_cache
 from cbmlib.models.base import Batch
 from cbmlib.models.inputs import IMAGE_BATCH
 
-FEATURE_BATCH, DECODED_AT_ONCE = 1024, 512
+FEATURE_BATCH = 1024  # rows, outside training
+DECODED_AT_ONCE = 512  # images
 CARD_SHARE = 0.25  # of a GPU's free memory, which the activations and other runs need too
-HOST_BYTES = 2 * 10**9
+HOST_BYTES = 2 * 10**9  # of decoded images that are kept in memory
 
 
 @dataclass
 class Rows:
-    """`x` holds features, or images as bytes. It lies on the device, unless it is too large.
+    """Some rows of a split, as tensors.
 
-    On the CPU, features are the split's own array, which may be a mapped file.
+    `x` holds features, or images as bytes. It lies on the device, unless it is too large. On the
+    CPU, features are the split's own array, which may be a mapped file.
     """
 
     x: Tensor
@@ -39,41 +41,46 @@ class Rows:
         return self.x.dtype == torch.uint8
 
     def only(self, chosen: np.ndarray) -> "Rows":
-        """The rows under a mask. They share `x`."""
+        """Return the rows under the mask `chosen`. They share `x` with these."""
         mask = torch.from_numpy(chosen)
         return replace(self, places=self.places[mask], c=self.c[mask], y=self.y[mask])
 
     def for_training(self, order: Tensor, batches: int, steps: int) -> Iterator[Batch]:
-        """Images are cropped and mirrored at random."""
+        """Yield at most `steps` batches of the rows in `order`, with random views of images."""
         for x, c, y in self._batches(order, batches, steps):
             yield Batch(random_views(x) if self.has_images else x, c, y)
 
     def in_order(self) -> Iterator[Batch]:
+        """Return the batches for prediction, in the rows' own order."""
         batches = math.ceil(len(self.y) / (IMAGE_BATCH if self.has_images else FEATURE_BATCH))
         return self._batches(torch.arange(len(self.y)), batches, batches)
 
     def _batches(self, order: Tensor, batches: int, steps: int) -> Iterator[Batch]:
+        """Cut the rows in `order` into that many equal `batches`, and yield the first `steps`."""
         rows = order.to(self.y.device)  # once an epoch, since a GPU waits for the copy
-        parts = self.places[order.to(self.x.device)], self.c[rows], self.y[rows]
-        for places, c, y in zip(*(own.tensor_split(batches)[:steps] for own in parts), strict=True):
+        columns = self.places[order.to(self.x.device)], self.c[rows], self.y[rows]
+        pieces = [column.tensor_split(batches)[:steps] for column in columns]
+        for places, c, y in zip(*pieces, strict=True):
             yield Batch(self.x.index_select(0, places).to(y.device), c, y)
 
 
 def rows_of(split: Split, backbone: Backbone | None, device: torch.device) -> Rows:
+    """Return the split as tensors. Any images are decoded at the size that `backbone` reads."""
     if backbone and isinstance(split.x, Images):
         x = _decoded(split.x, backbone, device)
     else:
         with warnings.catch_warnings(action="ignore"):  # that it is read-only: it is never written
             x = torch.from_numpy(np.ascontiguousarray(split.features)).to(device)
-    c, y = (torch.tensor(array, device=device) for array in (split.c, split.y))
+    c = torch.tensor(split.c, device=device)
+    y = torch.tensor(split.y, device=device)
     return Rows(x, torch.arange(len(x), device=x.device), c, y)
 
 
 def _decoded(images: Images, backbone: Backbone, device: torch.device) -> Tensor:
-    """uint8 (rows, size, size, 3): on the device if they fit, and else in a mapped scratch file."""
+    """Return uint8 (rows, size, size, 3): on the device if it fits, or else in a mapped file."""
     assert backbone.size
     shape = len(images), backbone.size, backbone.size, 3
-    parts = [slice(at, at + DECODED_AT_ONCE) for at in range(0, len(images), DECODED_AT_ONCE)]
+    parts = [slice(row, row + DECODED_AT_ONCE) for row in range(0, len(images), DECODED_AT_ONCE)]
     room = CARD_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else HOST_BYTES
     if math.prod(shape) <= room:
         x = torch.empty(shape, dtype=torch.uint8, device=device)

@@ -1,4 +1,11 @@
-"""Standardising the inputs of a model, by their numbers alone and not by where they came from."""
+"""Standardising the inputs of a model, by their numbers alone and not by where they came from.
+
+The setting `standardise` chooses how:
+
+- True gives each column the mean 0 and the spread 1 on the training rows.
+- "wide" gives columns the mean and the spread 0.25. An embedding's columns share one divisor.
+- "floored" is like True, but divides no column by less than a tenth of the median spread.
+"""
 
 import numpy as np
 import torch
@@ -10,9 +17,10 @@ from cbmlib.models import ConceptModel
 WIDE = 64  # columns
 WIDE_SPREAD = 0.25  # of wide inputs after scaling, which is about that of a ResNet's own features
 SAMPLE = 1000  # rows, or columns, are enough to tell what kind of numbers these are
-# An embedding has this many dense columns, and nine in ten are within this factor of their median
-# spread. Their mean squared correlation is this far above chance; real ones have 0.014 to 0.1.
-MIN_DENSE, MAX_SPREAD_RATIO, MIN_REDUNDANCY = 16, 5, 0.003
+# What makes wide inputs an embedding.
+MIN_DENSE = 16  # columns that vary in most rows
+MAX_SPREAD_RATIO = 5  # nine in ten of those are within this factor of their median spread
+MIN_REDUNDANCY = 0.003  # their mean squared correlation above chance; real ones have 0.014 to 0.1
 OTHER_UNIT = 20  # a column whose spread is off the median by this factor has a unit of its own
 
 
@@ -33,20 +41,21 @@ def is_embedding(x: np.ndarray) -> bool:
 
 def fit_scales(model: ConceptModel, data: ConceptData) -> None:
     """Set the centre and the spread of each input column from the training rows."""
-    x, is_wide = data["train"].features, model.spec.settings.standardise == "wide"
+    x = data["train"].features
+    method = model.spec.settings.standardise
     centre = x.mean(0, dtype=float)
     spread = np.sqrt(sum(np.square(block - centre).sum(0) for block in blocks(x)) / len(x))
     # A floor keeps features that are nearly constant in training from exploding later.
     floored = spread.clip(min=0.1 * float(np.median(spread)) or 1.0)
-    if model.spec.settings.standardise == "floored":
+    if method == "floored":
         spread = floored
-    elif is_wide and is_embedding(x):
+    elif method == "wide" and is_embedding(x):
         spread = _shared_spread(_sample(x), spread)
     else:  # each column of a table has a unit of its own
         if is_embedding(x):
             spread = np.where(_is_dormant(_sample(x)), floored, spread)
         spread[np.ptp(x, axis=0) == 0] = 1
-    if is_wide:
+    if method == "wide":
         centre = centre - spread  # around a mean of 0, a CEM would gain little from interventions
         spread = spread / WIDE_SPREAD
     model.centre.copy_(torch.from_numpy(centre))
