@@ -25,7 +25,7 @@ from cbmlib.training.checkpoints import run_key
 from cbmlib.training.descent import Descent
 
 PACKAGE = Path(cbmlib.__file__).parent
-MODELS = {"cem", "joint-cbm", "static-cem-bl", "after-cem", "borrower"}
+MODELS = {"cem", "joint-cbm", "static-cem-bl", "after-cem", "borrower", "any model"}
 MEASURES = {"leakage", "imported", "dotted", "lazy", "within"}
 
 # Forks once for each copy of the package, since importing PyTorch is the slow part.
@@ -45,7 +45,8 @@ def keys():
     RECIPES["after-cem"] = Recipe("After", RECIPES["joint-cbm"].bottleneck, starts_from="cem")
     RECIPES["borrower"] = Recipe("Borrower", RECIPES["static-cem"].bottleneck)
     models = ["cem", "joint-cbm", "static-cem-bl", "after-cem", "borrower"]
-    by_name = {name: run_key(name, "data", Settings(), 0, torch.device("cpu")) for name in models}
+    by_model = {name: run_key(name, "data", Settings(), 0, torch.device("cpu")) for name in RECIPES}
+    by_name = {name: by_model[name] for name in models} | {"any model": by_model}
     for measure in (leakage, imported, dotted, lazy, within):
         by_name[measure.__name__] = key_with_code(measure)
     return by_name
@@ -126,22 +127,22 @@ def replacing(file_name, old, new):
 # Each edit, and the keys that it must change. It must keep all others.
 EDITS = {
     "looks and wording": (lambda package: edit_every_file(package, reword), set()),
-    "another model": (changing(RECIPES["mixcem"].bottleneck), set()),
+    "another model": (changing(RECIPES["mixcem"].bottleneck), {"any model"}),
     "a model and one that starts from it": (
         changing(RECIPES["cem"].bottleneck),
-        {"cem", "after-cem"},
+        {"cem", "after-cem", "any model"},
     ),
     "a library's function in place of another": (
         replacing("cem.py", "from torch.nn import functional", "import torch as functional"),
-        {"cem", "after-cem"},
+        {"cem", "after-cem", "any model"},
     ),
     "an option's default": (
         replacing("static_cem.py", '"temperature": Option(', '"temperature": Option(1 + '),
-        {"static-cem-bl", "borrower"},
+        {"static-cem-bl", "borrower", "any model"},
     ),
     "a constant that a loss and the measures share": (
         replacing("information.py", "EXPONENT_FLOOR = ", "EXPONENT_FLOOR = 1 + "),
-        {"static-cem-bl", "borrower", *MEASURES},
+        {"static-cem-bl", "any model", *MEASURES},
     ),
     "the head": (changing(chosen_head), MODELS),
     "a module that is passed around": (changing(last_block.embed), MODELS),
@@ -178,6 +179,48 @@ def test_an_edit_changes_the_keys_of_what_it_can_change(edit, changed_keys):
 
 def key(model):
     return run_key(model, "data", Settings(), 0, torch.device("cpu"))
+
+
+def definitions_left_out(call, make_key, monkeypatch):
+    """The functions and classes of cbmlib that run during the call, and that the key lacks."""
+    modules = {str(file): source._module_name(file) for file in PACKAGE.rglob("*.py")}
+    executed, in_key, reach = set(), set(), source.reach
+
+    def note(frame, event, _):
+        outermost_name = frame.f_code.co_qualname.partition(".")[0]
+        if frame.f_code.co_filename in modules and not outermost_name.startswith("<"):
+            executed.add((modules[frame.f_code.co_filename], outermost_name))
+
+    monkeypatch.setattr(
+        source, "reach", lambda roots: in_key.update(reach(roots).places) or reach(roots)
+    )
+    make_key()
+    tracer = sys.gettrace()
+    sys.settrace(note)
+    try:
+        call()
+    finally:
+        sys.settrace(tracer)
+    assert executed
+    return executed - in_key
+
+
+@pytest.mark.parametrize("model", list(RECIPES))
+def test_a_runs_key_holds_all_the_code_that_its_training_runs(model, easy, monkeypatch):
+    def call():
+        train(model, easy, Settings(max_steps=1, lint_weight=1), device="cpu")
+
+    assert not definitions_left_out(call, lambda: key(model), monkeypatch)
+
+
+def test_a_measures_key_holds_all_the_code_that_it_runs(easy, monkeypatch):
+    audit = cbmlib.audit
+
+    def measure():
+        rows = easy["test"]
+        return audit(rows.c, rows.y, rows.x)
+
+    assert not definitions_left_out(measure, lambda: cache.key_with_code(measure), monkeypatch)
 
 
 def test_a_users_model_and_its_options_leave_the_others_keys_alone(recipes):

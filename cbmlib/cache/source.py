@@ -32,6 +32,7 @@ PACKAGES = {module.rpartition(".")[0] for module in SOURCES}
 class Reach(NamedTuple):
     """All the code that some definitions can lead to."""
 
+    places: set[Place]
     digest: str  # of that code, without its comments, docstrings and messages
     attributes: frozenset[tuple[str, str]]  # each `owner.name` in it, as a pair
 
@@ -53,7 +54,7 @@ def reach(roots: frozenset[Place]) -> Reach:
     definitions = [_definition(*place) for place in sorted(reached)]
     text = "\n".join(definition.text for definition in definitions if definition.text)
     attributes = frozenset().union(*(definition.attributes for definition in definitions))
-    return Reach(hashlib.sha256(text.encode()).hexdigest(), attributes)
+    return Reach(reached, hashlib.sha256(text.encode()).hexdigest(), attributes)
 
 
 def places_behind(module: str, attributes: Collection[str]) -> Iterator[Place]:
