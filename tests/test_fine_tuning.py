@@ -21,7 +21,7 @@ from cbmlib.interventions import intervention_curve
 from cbmlib.models import RECIPES, Settings, load, predict, save
 from cbmlib.training import checkpoints, descent, train
 from cbmlib.training.batches import rows_of
-from cbmlib.training.checkpoints import data_key
+from cbmlib.training.keys import data_key
 
 pytestmark = pytest.mark.slow
 BACKBONE = "test_resnet"  # timm's smallest

@@ -4,6 +4,7 @@ import ast
 import inspect
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,8 +22,8 @@ from cbmlib.models import RECIPES, Recipe, Settings
 from cbmlib.models.heads import chosen_head
 from cbmlib.models.modes import last_block
 from cbmlib.training import train
-from cbmlib.training.checkpoints import run_key
 from cbmlib.training.descent import Descent
+from cbmlib.training.keys import run_key
 
 PACKAGE = Path(cbmlib.__file__).parent
 MODELS = {"cem", "joint-cbm", "static-cem-bl", "after-cem", "borrower", "any model"}
@@ -39,7 +40,7 @@ def keys():
     from cbmlib.cache import key_with_code
     from cbmlib.measures import leakage
     from cbmlib.models import RECIPES, Recipe, Settings
-    from cbmlib.training.checkpoints import run_key
+    from cbmlib.training.keys import run_key
 
     assert cbmlib.__file__.startswith(sys.path[0])
     RECIPES["after-cem"] = Recipe("After", RECIPES["joint-cbm"].bottleneck, starts_from="cem")
@@ -239,6 +240,11 @@ def test_a_users_docstring_does_not_count_but_a_sentence_in_their_code_does():
 
     assert key_of_function("Old.", "A red bird.") == key_of_function("New.", "A red bird.")
     assert key_of_function("Old.", "A red bird.") != key_of_function("Old.", "A blue bird.")
+
+
+def test_every_import_is_absolute_as_keys_expect():
+    for module, text in source.SOURCES.items():
+        assert not re.search(rb"^\s*from \.", text, re.MULTILINE), module
 
 
 def test_no_module_changes_another_on_import_but_to_register_a_recipe():

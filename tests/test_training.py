@@ -10,7 +10,7 @@ from cbmlib.models import RECIPES, Settings, Stage, predict
 from cbmlib.study import run
 from cbmlib.training import descent, stages, train
 from cbmlib.training.batches import Rows, rows_of
-from cbmlib.training.checkpoints import data_key
+from cbmlib.training.keys import data_key
 
 BRIEF = Settings(epochs=2, embedding_size=4, samples=3)
 

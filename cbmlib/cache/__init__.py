@@ -5,7 +5,6 @@ from cbmlib.cache.clearing import KINDS, clear, sizes
 from cbmlib.cache.entries import entry_path, read, write
 from cbmlib.cache.keys import (
     attributes_read,
-    code_key,
     key_of,
     key_with_code,
     software_key,
@@ -17,7 +16,6 @@ __all__ = [
     "KINDS",
     "attributes_read",
     "clear",
-    "code_key",
     "entry_path",
     "joined",
     "key_of",

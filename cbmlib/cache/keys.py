@@ -54,12 +54,6 @@ def attributes_read(owner: str, *values: object) -> set[str]:
 
 
 @functools.cache
-def code_key(*patterns: str) -> str:
-    """Return a hash of all of cbmlib."""
-    return software_key()
-
-
-@functools.cache
 def software_key() -> str:
     """Return a hash of the whole package as this process imported it, and of `versions`."""
     files = [b"\n".join(text.splitlines()) for text in source.SOURCES.values()]

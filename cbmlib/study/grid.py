@@ -20,7 +20,7 @@ from cbmlib.study.run import Run, Scored
 from cbmlib.study.variants import Variant
 from cbmlib.study.workers import MAX_DEFAULT_JOBS, Task, Workers
 from cbmlib.training.building import prepared
-from cbmlib.training.checkpoints import data_key, rows_key
+from cbmlib.training.keys import data_key, rows_key
 
 MEMORY_FOR_FITS = 4e9  # bytes; a stage without gradient steps holds a copy of the training features
 Runs = dict[tuple[Variant, int], Run]  # by the model and the seed

@@ -18,7 +18,8 @@ from cbmlib.models import RECIPES, ConceptModel, Recipe, Settings
 from cbmlib.models.storage import packed, unpacked
 from cbmlib.study.measuring import Measure, Metrics
 from cbmlib.training.building import check_inputs
-from cbmlib.training.checkpoints import Checkpoint, run_key
+from cbmlib.training.checkpoints import Checkpoint
+from cbmlib.training.keys import run_key
 from cbmlib.training.stages import train_from
 
 

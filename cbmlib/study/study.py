@@ -25,8 +25,8 @@ from cbmlib.study.variants import Models, Variant, variant
 from cbmlib.study.workers import Workers
 from cbmlib.training.anchoring import anchor_for
 from cbmlib.training.building import prepared
-from cbmlib.training.checkpoints import rows_key
 from cbmlib.training.defaults import completed
+from cbmlib.training.keys import rows_key
 
 
 class Study:

@@ -1,97 +1,17 @@
-"""What makes two training runs the same, and the checkpoint from which fine-tuning resumes."""
+"""The checkpoint from which interrupted fine-tuning resumes."""
 
-import hashlib
 import io
 import time
 import warnings
-from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from cbmlib import cache
-from cbmlib.data import ConceptData, Split
-from cbmlib.data.backbone import Backbone
-from cbmlib.data.base import Raw
-from cbmlib.device import small_fits
-from cbmlib.environment import precision
-from cbmlib.models import RECIPES, Recipe, Settings, load, save
-from cbmlib.models.recipes import lineage
 
-UNKEYED_FIELDS = ("title", "colour", "marker", "options")  # of a recipe; options count by value
 SECONDS_BETWEEN = 60  # checkpoints, at least: each is several times the network's size
-
-
-def run_key(recipe: str, data: str, settings: Settings, seed: int, device: torch.device) -> str:
-    """Return a hash of all that decides a trained model. `data` is the slow `data_key`.
-
-    It holds the code that the trainer and this recipe can reach, and no other model's.
-    """
-    from cbmlib.training import train  # which imports this module
-
-    recipes = [RECIPES[name] for name in lineage(recipe)]
-    code = [train, save, load, small_fits, *map(_mathematics_of, recipes)]
-    values = _deciding_settings(settings, recipes, cache.attributes_read("settings", code))
-    software = {name: cache.versions()[name] for name in ("torch", "numpy")}
-    if settings.backbone or settings.last_block:
-        software |= {name: cache.versions()[name] for name in ("timm", "torchvision")}
-        software["precision"] = precision()
-    run = recipe, sorted(values.items()), int(seed), device.type
-    return cache.key_with_code(run, data, code, software, _folder_stamps(settings.backbone))
-
-
-def _mathematics_of(recipe: Recipe) -> dict[str, Any]:
-    """Return the recipe's fields that say how it is built and trained."""
-    return {name: value for name, value in vars(recipe).items() if name not in UNKEYED_FIELDS}
-
-
-def _deciding_settings(
-    settings: Settings, recipes: list[Recipe], names_read: set[str]
-) -> dict[str, Any]:
-    """Return the settings that depart from their defaults, or that the recipes read or declare.
-
-    A recipe that borrows another's bottleneck reads that one's options, even if it declares none.
-    """
-    values = {name: value for name, value in settings.as_dict().items() if name in names_read}
-    values |= settings.departures()
-    for recipe in recipes:
-        filled = recipe.filled(settings)
-        values |= {name: getattr(filled, name) for name in recipe.options}
-    return values
-
-
-def _folder_stamps(backbone: str | None) -> list[tuple[str, int]]:
-    """Return the paths and times of the files in a backbone's folder, if its name is a folder's."""
-    folder = backbone and Backbone(backbone).located().folder
-    if not folder:
-        return []
-    return [(str(file), file.stat().st_mtime_ns) for file in sorted(Path(folder).glob("*.*"))]
-
-
-def data_key(data: ConceptData, weights: str | Path | None = None) -> str:
-    """Return a hash of what training reads: two splits, and any file of a backbone's `weights`."""
-    weights_digest = None
-    if weights:
-        with Path(weights).expanduser().open("rb") as file:
-            weights_digest = hashlib.file_digest(file, "sha256").hexdigest()
-    names = list(data.concept_names), list(data.class_names)
-    concept_groups = [np.asarray(group).tolist() for group in data.concept_groups.values()]
-    concepts = concept_groups, data.categories, data.states_compete
-    backbone = data.backbone and data.backbone.portable()
-    rows = rows_key([data["train"], data["val"]])
-    return cache.key_of(names, concepts, backbone, rows, weights_digest)
-
-
-def rows_key(splits: Iterable[Split]) -> str:
-    """Return a hash of the splits' inputs, concepts, labels and groups."""
-    contents = []
-    for split in splits:
-        x = split.x.digest() if isinstance(split.x, Raw) else split.x
-        contents.append((x, split.c, split.y, split.groups))
-    return cache.key_of(contents)
 
 
 class Checkpoint:

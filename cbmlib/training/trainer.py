@@ -16,8 +16,9 @@ from cbmlib.models.settings import split_lint
 from cbmlib.training.anchoring import anchor_for
 from cbmlib.training.batches import rows_of
 from cbmlib.training.building import check_inputs, prepared
-from cbmlib.training.checkpoints import Checkpoint, data_key, run_key
+from cbmlib.training.checkpoints import Checkpoint
 from cbmlib.training.defaults import completed
+from cbmlib.training.keys import data_key, run_key
 from cbmlib.training.stages import train_from
 
 

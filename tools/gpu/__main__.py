@@ -21,7 +21,7 @@ from cbmlib.data import load
 from cbmlib.device import choose_device, provenance
 from cbmlib.environment import atomic_path, output_folder
 from cbmlib.errors import CbmlibError
-from cbmlib.training.checkpoints import data_key
+from cbmlib.training.keys import data_key
 from tools.gpu import fine_tuned
 from tools.gpu.rates import rates
 

@@ -17,7 +17,7 @@ from cbmlib.models import load, save
 from cbmlib.scales import scale_of, settings_for
 from cbmlib.scoring import accuracies, trivial_accuracies, trivial_metric
 from cbmlib.training import train
-from cbmlib.training.checkpoints import rows_key, run_key
+from cbmlib.training.keys import rows_key, run_key
 
 REFERENCE, SEEDS = "independent-cbm", (0, 1, 2)
 # The most telling first: section 6.2 needs only the first group. The weights are the paper's.
