@@ -128,8 +128,8 @@ def total_loss(
         loss = loss + task_loss(task_logits(model, stage, code, c, leaders=leaders), y)
     if stage.concept_loss:
         loss = loss + lambda_c * concept_loss(code.logits, c, concept_weights)
-    if lambda_int:
-        loss = loss + lambda_int * intervention_loss(model.decode, code, c, y)
+    if lambda_int:  # L_int is the task loss with every concept set, as in `intervention_loss`
+        loss = loss + lambda_int * task_loss(model.decode(code, c), y)
     return loss + own_loss(model, stage, code, batch)
 
 
