@@ -16,7 +16,7 @@ from cbmlib.errors import CbmlibError, Note, require_known
 from cbmlib.interventions import intervention_curve
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, Settings
-from cbmlib.models.settings import LINT, split_lint  # noqa: F401
+from cbmlib.models.settings import split_lint
 from cbmlib.training import train
 from cbmlib.training.building import prepared
 from cbmlib.training.defaults import candidates

@@ -167,7 +167,7 @@ def test_a_word_that_may_be_a_value_is_no_blank():
     ("tick", "no_tick"), [("X", None), ("yes", "no"), ("☑", ""), ("x", "0"), ("x", "-"), (1, -1)]
 )
 def test_a_class_may_be_a_tick_in_one_of_several_columns(tick, no_tick):
-    ticks = {name: [tick if name == own else no_tick for own in "ABC"] for name in "ABC"}
+    ticks = {name: [tick if name == ticked else no_tick for ticked in "ABC"] for name in "ABC"}
     rows, roles = table(**ticks), ROLES | {"label": "A,B,C"}
     assert in_order(from_table(rows, **roles))[2] == [*"ABC"] * (ROWS // 3)
     rows.loc[3, "A"] = no_tick

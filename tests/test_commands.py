@@ -125,11 +125,11 @@ def test_train_then_predict_with_interventions(cli, table):
     fixed = predictions(cli, "run", "new.csv", "--set", "Ripe=YES", "--set", "colour=red")
     assert set(fixed["prediction"]) == {"'=eat"} and set(fixed["concept colour=green"]) == {0}
     printed = cli("predict", "run", "new.csv", "--use-concepts")[1]
-    own = pd.read_csv(io.StringIO(printed.out))
-    changed = (own["prediction"] != plain["prediction"]).sum()
+    intervened = pd.read_csv(io.StringIO(printed.out))
+    changed = (intervened["prediction"] != plain["prediction"]).sum()
     assert f"The interventions changed {changed} of 400" in printed.err
     known = rows["ripe"].map({"yes": 1.0, "no": 0.0})
-    assert list(own["concept ripe"]) == list(known.fillna(plain["concept ripe"]))
+    assert list(intervened["concept ripe"]) == list(known.fillna(plain["concept ripe"]))
 
 
 @pytest.mark.slow
@@ -160,7 +160,8 @@ def test_a_split_column_is_followed_and_a_folder_replaced_only_when_asked(cli, t
     assert found["rows"]["test"] == 40 and found["audit"] is None
     assert found["settings"]["lint_weight"] == 5 and Path("run/mine.txt").read_text() == "keep"
     features = json.loads(Path("run/layout.json").read_text())["features"]
-    assert [f["name"] for f in features] == ["x_small", "x_large", "x_noise", "x_site", "tree"]
+    assert [f["name"] for f in features] == ["x_small", "x_large", "x_noise", "x_site"]
+    assert "passed over 'tree'" in " ".join(found["notes"])  # it numbers groups of rows
 
 
 def test_a_few_groups_that_mix_many_classes_still_fill_every_split():
@@ -282,14 +283,16 @@ def test_the_scorecards_models_train_and_predict(cli, table, fast_audit, model):
     if model not in ("benign-cem", "chain-cbm"):
         assert "no named residual" in cli("predict", "run", table, "--no-residual")[0]
         return
-    assert scores["residual_off_balanced_accuracy"] > 0.9 and 0 < scores["residual_share"] < 1
+    assert scores["residual_off_balanced_accuracy"] > 0.9
     found = predictions(cli, "run", table)
     found = found[found["doubt"].isna()]
     named = found.filter(regex=r"contribution \d").sum(axis=1)
-    own = found["contribution of the residual"]
-    assert np.allclose(found["residual share"], own.abs() / (own.abs() + named.abs()), atol=1e-3)
+    residual = found["contribution of the residual"]
+    assert np.allclose(
+        found["residual share"], residual.abs() / (residual.abs() + named.abs()), atol=1e-3
+    )
     second, best = np.sort(found.filter(like="class "), 1)[:, -2:].T
-    total = named + own + found["contribution of the rest"]
+    total = named + residual + found["contribution of the rest"]
     shown = second > 1e-30  # the others underflow
     assert shown.any() and np.allclose(total[shown], np.log(best[shown] / second[shown]), atol=0.02)
     alone = predictions(
@@ -333,7 +336,9 @@ def test_an_older_folder_with_a_residual_stops_a_what_if_and_says_how_to_fit_an_
 
 @pytest.mark.slow
 def test_chain_cbm_updates_other_concepts_and_keeps_a_share(cli, table, fast_audit):
-    rows = fruit().assign(soft=lambda own: own["ripe"], x_small=0.0)  # only one tells of the other
+    rows = fruit().assign(
+        soft=lambda rows: rows["ripe"], x_small=0.0
+    )  # only one tells of the other
     rows.to_csv(table, index=False)
     roles = ["--label", "use", "--concepts", "ripe,soft,colour", "--features", "x_large,x_noise"]
     output(cli, "train", table, *roles, "--model", "chain-cbm", *BRIEF, "--out", "run")

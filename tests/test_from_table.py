@@ -203,9 +203,9 @@ def test_images_inside_parquet():
 )
 def test_images_are_found_wherever_the_table_was_written(file, cell, root):
     names = [(row, row % 2, row // 2) for row in range(ROWS)]
-    write_pictures(file.format(*own) for own in names)
+    write_pictures(file.format(*numbers) for numbers in names)
     Path("meta").mkdir(exist_ok=True)
-    fruit().assign(photo=[cell.format(*own) for own in names]).to_csv("meta/rows.csv")
+    fruit().assign(photo=[cell.format(*numbers) for numbers in names]).to_csv("meta/rows.csv")
     assert_is_fruit(from_table("meta/rows.csv", "use", "ripe,soft", image="photo", image_root=root))
 
 
@@ -219,9 +219,9 @@ def test_images_are_found_wherever_the_table_was_written(file, cell, root):
 )
 def test_no_image_is_guessed(files, cell, message):
     names = [(row, row % 2, row // 2) for row in range(ROWS)]
-    write_pictures(file.format(*own) for own in names for file in files)
+    write_pictures(file.format(*numbers) for numbers in names for file in files)
     with pytest.raises(CbmlibError, match=message):
-        rows = fruit().assign(photo=[cell.format(*own) for own in names])
+        rows = fruit().assign(photo=[cell.format(*numbers) for numbers in names])
         from_table(rows, "use", "ripe", image="photo")
 
 
@@ -356,7 +356,9 @@ def test_what_is_out_of_scope_is_refused_by_name(change, message):
             "lone": ["a", "a", None],
         }
         more |= {"both": ["a", "b", "a|b"], "empty": [None] * 3}
-        from_table(fruit().assign(**{n: own * 20 for n, own in more.items()}), **ROLES | change)
+        from_table(
+            fruit().assign(**{name: cells * 20 for name, cells in more.items()}), **ROLES | change
+        )
 
 
 def test_arrays_are_refused_alike():

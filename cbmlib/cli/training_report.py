@@ -18,6 +18,7 @@ from cbmlib.errors import CbmlibError
 from cbmlib.measures import Estimate, Sample
 from cbmlib.models import RECIPES, ConceptModel, without_residual
 from cbmlib.models.residual import has_residual
+from cbmlib.models.settings import LINT
 from cbmlib.scoring import (
     METRIC_NAMES,
     accuracies,
@@ -28,7 +29,6 @@ from cbmlib.scoring import (
 )
 from cbmlib.tables.dataset import TableData
 from cbmlib.tables.files import as_csv
-from cbmlib.tuning import LINT
 
 FORMAT_VERSION = 1
 NAMES = METRIC_NAMES | {"intervened_accuracy": "accuracy after interventions"}

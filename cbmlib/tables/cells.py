@@ -146,7 +146,7 @@ def read_numbers(table: Table, names: Sequence[str], blanks: bool = False) -> np
                 undecided.append((column, is_ambiguous, cells[is_ambiguous], column_marks))
         _require_finite(column, cells, blanks)
 
-    chosen = {}
+    chosen: dict[str, str] = {}
     for column, is_ambiguous, cells, column_marks in undecided:
         decimal = _decimal_mark(table, cells, column_marks, table_marks)
         column[is_ambiguous] = _to_numbers(cells, decimal)

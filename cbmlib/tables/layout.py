@@ -52,7 +52,7 @@ class Layout:
 
     def new_rows(self, sources: Sources, **options: Any) -> Table:
         """Read a table of inputs, or a folder of images, with the `options` of `read_sources`."""
-        names = [column.name for column in self.features] or [self.image or self.text]
+        names = [column.name for column in self.features] or [self.image or self.text or ""]
         wanted = [as_pattern([name]) for name in names]
         options["encoding"] = options.get("encoding") or self.encoding
         return read_sources(

@@ -64,7 +64,7 @@ def _class_names(cell: Any, feature: Any) -> Any:
 
 def from_columns(path: Path, columns: Iterable[tuple[Any, Any]], lines: Sequence[int]) -> Table:
     """Make a table of pairs of a name and its values. Rows without any value are left out."""
-    parts = []
+    parts: list[pd.Series] = []
     for name, values in columns:
         parts += _plain_columns(str(name).strip(), _as_arrow(values))
     cells = pd.DataFrame(dict(enumerate(parts)), index=range(len(lines))).set_axis(lines)
