@@ -128,9 +128,11 @@ class Comparison:
         estimates = self._scores(name)
         audited = self._audited_models()
         if name == "concepts-only" and audited:
-            estimates["leakage_ceiling"] = self._over_seeds(audited[-1], "ceiling")
+            # Every audit estimates the same ceiling, so one of them stands for all.
+            ends = [self._per_seed(audited[-1], f"ceiling_{end}")[0] for end in ENDS]
+            estimates["leakage_ceiling"] = Estimate(*ends)
         if name in audited:
-            estimates["leakage"] = self._over_seeds(name, "leakage")
+            estimates["leakage"] = self._leakage(name)
         if name in self.settings:
             estimates |= {point_metric(Expert(), n): p for n, p in enumerate(self._curve(name))}
         return estimates
@@ -155,9 +157,9 @@ class Comparison:
         findings = {name: self._per_seed(name, "audit_finding") for name in self.settings}
         return [name for name, by_seed in findings.items() if not np.isnan(by_seed).any()]
 
-    def _over_seeds(self, name: str, amount: str) -> Estimate:
-        """Return the seeds' mean leakage or ceiling, with an interval that spans all of theirs."""
-        estimates, lows, highs = (self._per_seed(name, f"{amount}_{end}") for end in ENDS)
+    def _leakage(self, name: str) -> Estimate:
+        """Return the seeds' mean leakage, with an interval that spans all of theirs."""
+        estimates, lows, highs = (self._per_seed(name, f"leakage_{end}") for end in ENDS)
         return Estimate(estimates.mean(), lows.min(), highs.max())
 
     def _sections(self) -> list[Section]:
@@ -197,7 +199,7 @@ class Comparison:
         leaks = {}
         findings = {}
         for name in self._audited_models():
-            leaks[_title(name)] = self._over_seeds(name, "leakage")
+            leaks[_title(name)] = self._leakage(name)
             places = self._per_seed(name, "audit_finding").astype(int)
             findings[_title(name)] = ", ".join(FINDINGS[place] for place in places)
         leaks[CEILING] = self._estimates("concepts-only")["leakage_ceiling"]
