@@ -61,6 +61,12 @@ def test_every_model_learns_a_rare_class(recipe):
     assert shortfall("AND", trained_labels(recipe, "AND")) < allowed
 
 
+def test_a_model_that_memorises_a_wide_table_does_not_keep_its_first_epoch():
+    data = generated("wide table", 0)  # on which the validation loss is lowest at the start
+    labels = predict(train("probcbm", data, device="cpu"), data["test"].x).labels
+    assert balanced_accuracy_score(data["test"].y, labels) > 0.7
+
+
 def test_the_few_columns_that_matter_are_found_in_a_wide_table():
     assert shortfall("wide table", trained_labels("sequential-cbm", "wide table")) < 0.1
 
