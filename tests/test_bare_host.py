@@ -83,8 +83,10 @@ def weights(tmp_path, monkeypatch):
     """A file of ResNet-18's weights, with a small CUB in the data folder."""
     write_cub(tmp_path / "data")
     monkeypatch.setenv("CBMLIB_DATA", str(tmp_path / "data"))
-    save_file(timm.create_model("resnet18", num_classes=0).state_dict(), tmp_path / "weights")
-    return tmp_path / "weights"
+    save_file(
+        timm.create_model("resnet18", num_classes=0).state_dict(), tmp_path / "resnet.safetensors"
+    )
+    return tmp_path / "resnet.safetensors"
 
 
 def test_the_gpu_check_passes_its_rehearsal_and_resumes(weights, bare, tmp_path):
