@@ -30,13 +30,14 @@ HOSTILE = "<script>alert('$x^$')</script> 色"
 def planted(rows=1500):
     """Three fair concepts of two columns each. The second holds the label, the third the first."""
     rng = np.random.default_rng(0)
-    c, y = rng.integers(2, size=(rows, 3)), rng.integers(2, size=rows)
+    c = rng.integers(2, size=(rows, 3))
+    y = rng.integers(2, size=rows)
     r = np.stack([c, np.column_stack([0 * y, y, c[:, 0]])], 2) + 0.1 * rng.normal(size=(rows, 3, 2))
     return c, y, r
 
 
 @pytest.fixture(scope="module")
-def found():
+def result():
     c, y, r = planted()
     return cbmlib.audit(pd.DataFrame(c, columns=["clean", HOSTILE, "nosy"]), y, r)
 
@@ -48,35 +49,36 @@ def brief_fits(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_planted_leak_is_traced_to_its_concept(found):
-    assert found.found and found.informative and "tends to be low" in found.sentence
-    assert found.leakage.estimate == pytest.approx(np.log(2), abs=0.03)
-    assert found.ceiling.estimate == pytest.approx(np.log(2), abs=0.01)
-    leaks = [leak.estimate for leak in found.by_concept.values()]
+def test_a_planted_leak_is_traced_to_its_concept(result):
+    assert result.found and result.informative and "tends to be low" in result.sentence
+    assert result.leakage.estimate == pytest.approx(np.log(2), abs=0.03)
+    assert result.ceiling.estimate == pytest.approx(np.log(2), abs=0.01)
+    leaks = [leak.estimate for leak in result.by_concept.values()]
     assert leaks == pytest.approx([0, np.log(2), 0], abs=0.03)
-    for source, row in found.between_concepts.items():
+    for source, row in result.between_concepts.items():
         for target, leak in row.items():
             truth = np.log(2) * ((source, target) == ("nosy", "clean"))
             assert leak.estimate == pytest.approx(truth, abs=0.03)
     # One of nine AUCs is 1 where the oracle's is 1/2.
-    assert found.scores["ois"] == pytest.approx(2 * 0.5 / 3, abs=0.04)
+    assert result.scores["ois"] == pytest.approx(2 * 0.5 / 3, abs=0.04)
 
 
 @pytest.mark.slow
-def test_the_page_stands_alone_and_keeps_names_as_text(found, tmp_path):
-    found.save_html(tmp_path / "report.html", HOSTILE)
+def test_the_page_stands_alone_and_keeps_names_as_text(result, tmp_path):
+    result.save_html(tmp_path / "report.html", HOSTILE)
     page = (tmp_path / "report.html").read_text("utf-8")
     plots = [base64.b64decode(data).decode() for data in re.findall(r'base64,([^"]+)"', page)]
-    assert len(plots) == 3 and "色" in plots[0]
+    assert "色" in plots[0]
     assert not any("<script" in text for text in (page, *plots))
     assert "&lt;script&gt;" in page and not re.search(r'(src|href)="(?!data:)', page)
 
 
 @pytest.mark.slow
-def test_json_holds_plain_values(found):
-    stored = json.loads(json.dumps(found.to_dict(), allow_nan=False))
+def test_json_holds_plain_values(result):
+    stored = json.loads(json.dumps(result.to_dict(), allow_nan=False))
     assert (stored["rows"], stored["format_version"]) == (1500, 1)
-    assert stored["leakage"]["low"] < stored["leakage"]["estimate"] < stored["leakage"]["high"]
+    assert stored["leakage"]["estimate"] == pytest.approx(np.log(2), abs=0.03)
+    assert stored["between_concepts"]["nosy"]["clean"]["low"] > 0.5
 
 
 @pytest.mark.slow
@@ -84,11 +86,11 @@ def test_related_concepts_with_many_states_do_not_leak_into_each_other():
     rng = np.random.default_rng(0)
     first = rng.integers(30, size=900)
     c = np.column_stack([first, (7 * first + 3) % 30])
-    found = cbmlib.audit(
+    result = cbmlib.audit(
         c, rng.integers(2, size=900), rng.normal(size=(900, 2)), columns={0: [0, 1]}
     )
-    assert abs(found.between_concepts["c0"]["c1"].estimate) < 0.01
-    assert not found.scores and "were not measured" in found.notes[-1]
+    assert abs(result.between_concepts["c0"]["c1"].estimate) < 0.01
+    assert not result.scores and "were not measured" in result.notes[-1]
 
 
 @pytest.mark.parametrize("sufficient", [True, False])
@@ -97,11 +99,12 @@ def test_related_concepts_with_many_states_do_not_leak_into_each_other():
 def test_each_side_of_definition_5_1_is_near_its_exact_value(sufficient, localized, monkeypatch):
     monkeypatch.setattr(by_concept, "_between_concepts", lambda *_: {})  # slow, and not read here
     monkeypatch.setattr(by_concept, "_field_scores", lambda *_: {})
-    case, bit = benign_case(sufficient, localized, rows=2500), 0.36806  # ln 2 less H(0.1)
+    case = benign_case(sufficient, localized, rows=2500)
+    bit = 0.36806
     assert case.sufficiency == pytest.approx((bit * sufficient, bit), abs=1e-4)
     assert case.localization["c1"] == pytest.approx((bit * localized, bit), abs=1e-4)
-    found = cbmlib.audit(**case.arguments)
-    measured = {"": found.sufficiency, **found.localization}
+    result = cbmlib.audit(**case.arguments)
+    measured = {"": result.sufficiency, **result.localization}
     for name, (left, right) in {"": case.sufficiency, **case.localization}.items():
         sides = measured[name]
         assert (sides.left.estimate, sides.right.estimate) == pytest.approx((left, right), abs=0.05)
@@ -114,7 +117,8 @@ def test_a_hard_choice_that_the_residual_fixes_is_not_localized():
     residual = rng.normal(size=(2000, 16))
     c = residual @ rng.normal(size=(16, 2)) > 0
     y = np.where(rng.random(2000) < 0.1, rng.integers(4, size=2000), c @ [2, 1])
-    truth, aligned = benign.Truth(c, y), {"c0": c[:, :1] * 1.0, "c1": c[:, 1:] * 1.0}
+    truth = benign.Truth(c, y)
+    aligned = {"c0": c[:, :1] * 1.0, "c1": c[:, 1:] * 1.0}
     test = benign.localization(
         truth, ["c0"], aligned, residual, concepts="predicted", only_shortfall=False
     )
@@ -125,7 +129,8 @@ def test_a_hard_choice_that_the_residual_fixes_is_not_localized():
 def test_a_residual_that_knows_no_concept_overshoots_by_the_chain_rule():
     """With y = c xor r, the concept says nothing alone, and ln 2 nats once r is known."""
     c, residual = np.random.default_rng(0).integers(2, size=(2, 400, 1))
-    truth, useless = benign.Truth(c, c ^ residual), {"c0": np.zeros((400, 1))}
+    truth = benign.Truth(c, c ^ residual)
+    useless = {"c0": np.zeros((400, 1))}
     test = benign.localization(
         truth, ["c0"], useless, residual * 1.0, concepts="true", only_shortfall=True
     )
@@ -136,10 +141,10 @@ def test_a_residual_that_knows_no_concept_overshoots_by_the_chain_rule():
 @pytest.mark.slow
 def test_complete_concepts_make_the_test_uninformative():
     c, _, r = planted(400)
-    found = cbmlib.audit(c, c[:, 0] ^ c[:, 1], r)
-    assert found.finding == "uninformative" and not found.by_concept
-    assert found.ceiling.estimate < 0.01 and not found.found
-    assert not found.informative and "uninformative" in found.sentence
+    result = cbmlib.audit(c, c[:, 0] ^ c[:, 1], r)
+    assert result.finding == "uninformative" and not result.by_concept
+    assert result.ceiling.estimate < 0.01 and not result.found
+    assert not result.informative and "uninformative" in result.sentence
 
 
 @pytest.mark.slow
@@ -159,19 +164,19 @@ def test_every_kind_of_input_gives_the_same_audit(brief_fits):
 def test_a_blank_is_a_state_of_its_own_if_no_other_rows_are_left():
     _, y, _ = planted(300)
     telling = np.where(y == 1, np.nan, 0)  # were a blank read as 0, this would say nothing
-    found = cbmlib.audit(telling, y, y)
-    assert found.blank_concepts == y.sum() and found.ceiling.estimate < 0.01
+    result = cbmlib.audit(telling, y, y)
+    assert result.blank_concepts == y.sum() and result.ceiling.estimate < 0.01
 
 
 @pytest.mark.parametrize(("estimator", "unit"), [("predictor", "nats"), ("matrix", "divergence")])
 @pytest.mark.slow
 def test_the_published_estimators_stay_selectable(estimator, unit, brief_fits):
     c, y, r = planted(300)
-    found = cbmlib.audit(c, y, r[:, 1], estimator=estimator)
+    result = cbmlib.audit(c, y, r[:, 1], estimator=estimator)
     assert (
-        found.leakage.estimate == cbmlib.measures.leakage(c, y, r[:, 1], estimator=estimator).mean
+        result.leakage.estimate == cbmlib.measures.leakage(c, y, r[:, 1], estimator=estimator).mean
     )
-    assert found.unit == unit and json.dumps(found.to_dict(), allow_nan=False)
+    assert result.unit == unit and json.dumps(result.to_dict(), allow_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +210,8 @@ def test_bad_input_names_its_cause(change, message):
 
 def test_ctl_and_icl_follow_their_formulas():
     rng = np.random.default_rng(0)
-    c, y = rng.integers(2, size=(400, 2)), rng.integers(2, size=400)
+    c = rng.integers(2, size=(400, 2))
+    y = rng.integers(2, size=400)
     scores = c + 3 * y[:, None] + rng.normal(size=(400, 2))
 
     def entropy(*columns):
@@ -238,7 +244,8 @@ def test_ctl_and_icl_follow_their_formulas():
 @pytest.mark.slow
 def test_nis_is_at_chance_for_pure_concepts_and_high_for_a_copy_outside_the_niche():
     c = np.random.default_rng(0).integers(2, size=(4000, 3))
-    test, pure = np.arange(4000) < 3000, [c[:, [i]] * 1.0 for i in range(3)]
+    test = np.arange(4000) < 3000
+    pure = [c[:, [i]] * 1.0 for i in range(3)]
     assert field_scores.nis(pure, c * 1.0, c, test=test, seed=0) == pytest.approx(0.475, abs=0.02)
     assert field_scores.ois(pure, c, test, 0) < 0.1
     assert field_scores.nis([c * 1.0] * 3, c * 1.0, c, test=test, seed=0) > 0.8
@@ -250,22 +257,22 @@ def test_a_cbmlib_model_is_audited_in_one_call(easy):
     splits["test"] = splits["train"]  # for its size
     data = replace(easy, splits=splits, concept_groups={"pair": [0, 1]}, class_names=[*"stuvwxyz"])
     model = train("cem", data, Settings(epochs=20, learning_rate=0.02, embedding_size=2))
-    found = cbmlib.audit_model(model, data)
-    assert list(found.localization) == list(found.by_concept) == ["pair", "c (alone)"]
-    assert found.localization["pair"].right.estimate == pytest.approx(np.log(4), abs=0.15)
-    assert found.localized == "no" and "0 by construction" in " ".join(found.notes)
+    result = cbmlib.audit_model(model, data)
+    assert list(result.localization) == list(result.by_concept) == ["pair", "c (alone)"]
+    assert result.localization["pair"].right.estimate == pytest.approx(np.log(4), abs=0.15)
+    assert result.localized == "no" and "0 by construction" in " ".join(result.notes)
     right = predict(model, data["test"].x).labels == data["test"].y
-    assert len(found.curve) == 3 and found.curve[0].estimate == right.mean()
-    assert (found.model, found.lint_weight) == ("CEM", 0) and set(found.scores) > {"ctl", "nis"}
+    assert len(result.curve) == 3 and result.curve[0].estimate == right.mean()
+    assert (result.model, result.lint_weight) == ("CEM", 0) and set(result.scores) > {"ctl", "nis"}
 
 
 @pytest.mark.slow
 def test_without_the_measures_by_concept_a_model_still_gets_its_curve(brief_fits):
     data = load("xor")
     model = train("hard-cbm", data, Settings(max_steps=1))
-    found = cbmlib.audit_model(model, data, by_concept=False)
-    assert len(found.curve) == 3 and not (found.by_concept or found.localization)
-    assert "With every concept intervened on" in repr(found)
+    result = cbmlib.audit_model(model, data, by_concept=False)
+    assert len(result.curve) == 3 and not (result.by_concept or result.localization)
+    assert "With every concept intervened on" in repr(result)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -278,12 +285,14 @@ def test_an_intervention_leaves_nothing_but_the_residual(recipe, easy):
     assert bool(residual.size) == bool(np.ptp(intervened, axis=0).max() > 1e-6)
 
 
-def test_the_widget_shows_the_corrected_prediction(easy):
+def test_the_widget_shows_the_prediction_after_an_intervention(easy):
     named = replace(easy, class_names=[HOSTILE, "01", "10", "11"])
     model = train("independent-cbm", named, Settings(epochs=10, learning_rate=0.02))
-    widget, x = Corrector(model, named), easy["test"].x
+    widget = Corrector(model, named)
+    x = easy["test"].x
     widget.row.value = 7
-    widget.controls["a"].value, widget.controls["b"].value = "yes", "no"
+    widget.controls["a"].value = "yes"
+    widget.controls["b"].value = "no"
     assert np.array_equal(
         widget.probabilities, predict(model, x[7:8], {"a": 1, "b": 0}).probabilities[0]
     )

@@ -4,7 +4,7 @@ from scipy.stats import bootstrap
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from cbmlib import CbmlibError
-from cbmlib.measures import Sample, clm, conditional_entropy, leakage
+from cbmlib.measures import Estimate, Sample, clm, conditional_entropy, leakage
 from cbmlib.scoring import auc_by_row, balanced_accuracy_by_row, predict_from_concepts
 
 
@@ -23,7 +23,8 @@ def noisy_copy(rng, bits, error):
 
 @pytest.mark.slow
 def test_the_predictor_finds_a_known_leak_and_no_other(rng):
-    y, c = rng.random(20_000) < 0.5, rng.integers(2, size=(20_000, 2))
+    y = rng.random(20_000) < 0.5
+    c = rng.integers(2, size=(20_000, 2))
     leak = leakage(c, y, noisy_copy(rng, y, 0.1), estimator="predictor")
     assert leak.mean == pytest.approx(np.log(2) - entropy(0.1), abs=0.04)
     c[:, 0] = noisy_copy(rng, y, 0.2)
@@ -34,7 +35,8 @@ def test_the_predictor_finds_a_known_leak_and_no_other(rng):
 @pytest.mark.parametrize("estimator", ["nested", "predictor", "matrix"])
 @pytest.mark.slow
 def test_clm_is_blind_to_a_leak_in_the_rounded_concepts(rng, estimator):
-    y, c = rng.integers(2, size=3000), rng.integers(2, size=(3000, 1))
+    y = rng.integers(2, size=3000)
+    c = rng.integers(2, size=(3000, 1))
     reported = noisy_copy(rng, y, 0.1)  # the "concept" that it reports follows the label
     embedding = np.array([[0.3, -1], [2, 0.5]])[reported]
     leak = leakage(c, y, embedding, estimator=estimator).mean
@@ -49,7 +51,8 @@ def test_by_default_a_function_of_the_concepts_is_no_leak(rng):
     count = c.sum(1)
     y = noisy_copy(rng, count > 8, 0.1)
     assert leakage(c, y, count, estimator="predictor").mean > 0.05  # why it is not the default
-    absent, present = leakage(c, y, count), leakage(c, y, y)
+    absent = leakage(c, y, count)
+    present = leakage(c, y, y)
     for estimate in (absent, clm(c, y, count, concept_probabilities=c)):
         assert estimate.mean == pytest.approx(0, abs=0.005) and estimate.interval[0] <= 0
     low, high = (present - absent).interval
@@ -58,7 +61,8 @@ def test_by_default_a_function_of_the_concepts_is_no_leak(rng):
 
 @pytest.mark.parametrize("share", [0.5, 0.25])
 def test_eq_17_on_a_copy_of_the_label_has_a_closed_form_that_is_zero_if_balanced(share):
-    y, shares = np.arange(600) < 600 * share, np.array([share, 1 - share])
+    y = np.arange(600) < 600 * share
+    shares = np.array([share, 1 - share])
     expected = np.log((shares**2).sum() * (shares**4).sum() / (shares**3).sum() ** 2)
     estimate = leakage(np.zeros(600), y, y, estimator="matrix", width=0.01)
     assert estimate.mean == pytest.approx(expected, abs=1e-9)
@@ -76,7 +80,8 @@ def test_permuting_within_concepts_removes_a_leak_and_nothing_else(rng):
 
 def test_a_negative_estimate_is_not_clipped(rng):
     c = rng.integers(2, size=(600, 1))
-    y, noise = noisy_copy(rng, c[:, 0], 0.2), rng.normal(size=(600, 20))
+    y = noisy_copy(rng, c[:, 0], 0.2)
+    noise = rng.normal(size=(600, 20))
     assert leakage(c, y, noise, estimator="predictor").mean < 0
 
 
@@ -84,7 +89,8 @@ def test_a_negative_estimate_is_not_clipped(rng):
 @pytest.mark.slow
 def test_xgboost_takes_gaps_text_and_a_class_of_one(seed):
     rng = np.random.default_rng(seed)
-    y, c = np.append(rng.choice([3, 10, 200], 600), 77), rng.integers(2, size=(601, 2))
+    y = np.append(rng.choice([3, 10, 200], 600), 77)
+    c = rng.integers(2, size=(601, 2))
     for labels in (y, y.astype(str)):
         leak = leakage(c, labels, y, estimator="predictor", seed=seed)
         assert leak.mean == pytest.approx(np.log(3), abs=0.1)
@@ -125,7 +131,8 @@ def test_auc_and_its_interval_match_scikit_learn_and_a_full_bootstrap(rng):
 
 
 def test_balanced_accuracy_matches_scikit_learn(rng):
-    labels, predicted = rng.choice(3, 300, p=[0.7, 0.2, 0.1]), rng.integers(3, size=300)
+    labels = rng.choice(3, 300, p=[0.7, 0.2, 0.1])
+    predicted = rng.integers(3, size=300)
     expected = balanced_accuracy_score(labels, predicted)
     assert balanced_accuracy_by_row(labels, predicted).mean() == pytest.approx(expected)
 
@@ -150,14 +157,29 @@ def test_a_difference_is_paired(rng):
         Sample(values) - Sample(values[:2])
 
 
+@pytest.mark.parametrize(
+    ("low", "high", "answer"),
+    [(-0.5, 0.5, "yes"), (0.5, 1.5, "unknown"), (-2, 2, "unknown"), (2, 3, "no"), (-3, -2, "no")],
+)
+def test_a_verdict_needs_the_whole_interval_on_one_side(low, high, answer):
+    assert Estimate((low + high) / 2, low, high).lies_within(-1, 1) == answer
+
+
+def test_a_single_row_has_no_interval():
+    assert f"{Sample([0.25]):.0%}" == "25% [no interval]"
+
+
 def test_the_label_is_looked_up_from_the_nearest_known_concepts():
-    known, labels = np.array([[0, 0, 0]] * 3 + [[1, 1, 1]]), np.array([2, 2, 0, 1])
+    known = np.array([[0, 0, 0]] * 3 + [[1, 1, 1]])
+    labels = np.array([2, 2, 0, 1])
     assert predict_from_concepts(known, labels, np.array([[0, 0, 0], [1, 1, 0]])).tolist() == [2, 1]
 
 
 def test_the_matrix_estimate_is_the_same_in_strips(monkeypatch):
     rng = np.random.default_rng(0)
-    c, y, groups = rng.integers(2, size=(1300, 2)), rng.integers(3, size=1300), np.arange(1300) % 2
+    c = rng.integers(2, size=(1300, 2))
+    y = rng.integers(3, size=1300)
+    groups = np.arange(1300) % 2
     read = rng.normal(size=(1300, 4)) + y[:, None]
     whole = leakage(c, y, read, estimator="matrix", groups=groups).values
     monkeypatch.setattr("cbmlib.measures.estimators.CELLS", 10_000)

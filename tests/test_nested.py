@@ -22,7 +22,8 @@ def nested(c, y, r, **options):
 def shifted(seed, rows=2000, gap=1.2):
     """Idle concepts, and one column of ten whose mean moves with a fair binary label."""
     rng = np.random.default_rng(seed)
-    c, y = rng.integers(2, size=(rows, 3)), rng.integers(2, size=rows)
+    c = rng.integers(2, size=(rows, 3))
+    y = rng.integers(2, size=rows)
     r = rng.normal(size=(rows, 10))
     r[:, 0] += gap * y
     return c, y, r
@@ -36,14 +37,15 @@ def shift_information(gap):
 
 
 def test_a_gaussian_shift_matches_its_integral():
-    found = nested(*shifted(0, rows=6000))
-    assert found.mean == pytest.approx(shift_information(1.2), abs=0.02)
-    assert found.interval[0] < shift_information(1.2) < found.interval[1]
+    estimate = nested(*shifted(0, rows=6000))
+    assert estimate.mean == pytest.approx(shift_information(1.2), abs=0.02)
+    assert estimate.interval[0] < shift_information(1.2) < estimate.interval[1]
 
 
 def test_a_noisy_copy_of_the_label_matches_the_channels_capacity():
     rng = np.random.default_rng(0)
-    c, y = rng.integers(2, size=(4000, 2)), rng.integers(2, size=4000)
+    c = rng.integers(2, size=(4000, 2))
+    y = rng.integers(2, size=4000)
     copy = y ^ (rng.random(4000) < 0.2) ^ c[:, 0]  # it means nothing without the concept
     assert nested(c, y, copy).mean == pytest.approx(np.log(2) - stats.entropy([0.2, 0.8]), abs=0.03)
 
@@ -62,9 +64,9 @@ def test_a_noisy_copy_of_the_label_matches_the_channels_capacity():
 def test_known_leaks_are_recovered(family, truth, sizes):
     case = known_case(family, truth, seed=1, **sizes)
     assert case.leakage == pytest.approx(truth, abs=0.03)
-    found = nested(case.concepts, case.labels, case.representation)
-    assert found.mean == pytest.approx(case.leakage, rel=0.15)
-    assert 0 < found.interval[0] < found.mean < found.interval[1]
+    estimate = nested(case.concepts, case.labels, case.representation)
+    assert estimate.mean == pytest.approx(case.leakage, rel=0.15)
+    assert 0 < estimate.interval[0] < estimate.mean < estimate.interval[1]
 
 
 def test_the_generators_truth_matches_counting():
@@ -77,7 +79,8 @@ def test_the_generators_truth_matches_counting():
     def entropy(*columns):
         return stats.entropy(np.unique(np.column_stack(columns), axis=0, return_counts=True)[1])
 
-    c, y = case.concepts, case.labels
+    c = case.concepts
+    y = case.labels
     counted = entropy(c, y) - entropy(c) - entropy(c, y, bins) + entropy(c, bins)
     assert counted == pytest.approx(case.leakage, abs=0.006)
 
@@ -86,8 +89,8 @@ def test_the_generators_truth_matches_counting():
 def test_a_network_that_computes_a_parity_is_no_leak(concepts):
     case = known_case("parity", concepts=concepts, seed=concepts)
     noisy = case.representation * np.random.default_rng(0).normal(1, 0.1, (2000, 36))
-    found = nested(case.concepts, case.labels, noisy)
-    assert found.interval[0] < 0 and abs(found.mean) < 0.02
+    estimate = nested(case.concepts, case.labels, noisy)
+    assert estimate.interval[0] < 0 and abs(estimate.mean) < 0.02
     assert nested(np.zeros(2000), case.labels, noisy).mean > 0.2  # it does predict the label
 
 
@@ -95,8 +98,8 @@ def test_a_lookup_table_too_large_to_learn_is_set_aside():
     rng = np.random.default_rng(0)
     c = rng.integers(2, size=(2000, 11))
     answer = rng.integers(2, size=2**11)[c @ 2 ** np.arange(11)]
-    found = nested(c, answer ^ (rng.random(2000) < 0.1), answer)
-    assert found.interval[0] < 0 and found.set_aside > 0.1
+    estimate = nested(c, answer ^ (rng.random(2000) < 0.1), answer)
+    assert estimate.interval[0] < 0 and estimate.set_aside > 0.1
 
 
 def test_noise_is_never_clipped_at_zero():
@@ -121,7 +124,8 @@ def test_a_monotone_change_of_scale_keeps_the_estimate(transform, untransformed)
 def test_groups_keep_a_patients_fingerprint_from_passing_for_a_leak():
     rng = np.random.default_rng(0)
     patient = np.repeat(np.arange(100), 10)
-    y, c = rng.integers(2, size=100)[patient], rng.integers(2, size=(1000, 2))
+    y = rng.integers(2, size=100)[patient]
+    c = rng.integers(2, size=(1000, 2))
     r = rng.normal(size=(100, 30))[patient] + 0.05 * rng.normal(size=(1000, 30))
     for estimator in ("nested", "predictor"):
         assert leakage(c, y, r, estimator=estimator).interval[0] > 0.3
@@ -137,7 +141,8 @@ def test_groups_keep_a_patients_fingerprint_from_passing_for_a_leak():
 
 def test_a_seed_fixes_the_result_whatever_the_callers_state(monkeypatch):
     monkeypatch.setattr("cbmlib.measures.networks.MAX_CHECKS", 2)  # enough to use every draw
-    arrays, state = shifted(2, rows=300), torch.get_rng_state()
+    arrays = shifted(2, rows=300)
+    state = torch.get_rng_state()
     first = nested(*arrays)
     torch.set_default_dtype(torch.float64)
     try:

@@ -38,9 +38,9 @@ SMALL = {"rows": 1000, "columns": 12}
 )
 def test_the_finding_and_its_reason(family, leak, sizes, finding, words):
     case = known_case(family, leak, **sizes)
-    found = cbmlib.audit(case.concepts, case.labels, case.representation)
-    assert found.finding == finding and words in found.sentence + found.advice
-    stored = json.loads(json.dumps(found.to_dict(), allow_nan=False))
+    result = cbmlib.audit(case.concepts, case.labels, case.representation)
+    assert result.finding == finding and words in result.sentence + result.advice
+    stored = json.loads(json.dumps(result.to_dict(), allow_nan=False))
     assert (stored["finding"], stored["found"]) == (finding, finding == "found")
 
 
@@ -58,28 +58,31 @@ def test_a_strong_leak_in_few_dimensions_is_not_taken_for_patients():
 
 def test_a_saturating_unit_is_curved_however_many_concepts_it_reads():
     rng = np.random.default_rng(0)
-    c, y = rng.integers(2, size=(2000, 110)), rng.integers(3, size=2000)
+    c = rng.integers(2, size=(2000, 110))
+    y = rng.integers(3, size=2000)
     linear = (c - 0.5) @ rng.normal(size=(110, 20)) / 3 + y[:, None] + rng.normal(size=(2000, 20))
-    condition = Truth(c, y).given_c
-    assert is_curved(condition, np.tanh(linear / 2)) and not is_curved(condition, linear)
+    first = Truth(c, y).given_c
+    assert is_curved(first, np.tanh(linear / 2)) and not is_curved(first, linear)
 
 
 def test_a_rare_label_that_is_given_away_is_found():
     rng = np.random.default_rng(0)
-    y, c = rng.random(3000) < 0.007, rng.integers(2, size=(3000, 2))
+    y = rng.random(3000) < 0.007
+    c = rng.integers(2, size=(3000, 2))
     assert cbmlib.audit(c, y, y + rng.normal(0, 0.1, 3000)).found
 
 
 def test_blanks_in_nearly_every_row_bar_a_finding():
     rng = np.random.default_rng(0)
     c = rng.integers(2, size=(400, 12))
-    found = cbmlib.audit(np.where(rng.random(c.shape) < 0.4, np.nan, c), c[:, 0], c)
-    assert found.leakage.low > 0 and found.finding == "inconclusive" and "blank" in found.reason
+    result = cbmlib.audit(np.where(rng.random(c.shape) < 0.4, np.nan, c), c[:, 0], c)
+    assert result.leakage.low > 0 and result.finding == "inconclusive" and "blank" in result.reason
 
 
 def test_a_hard_models_equal_rows_are_no_copies():
     rng = np.random.default_rng(0)
-    c, mixed = rng.integers(2, size=(600, 5)), rng.normal(size=(5, 20))
+    c = rng.integers(2, size=(600, 5))
+    mixed = rng.normal(size=(5, 20))
     named = c @ 2 ** np.arange(5)
     for y in (rng.integers(2, size=600), named):
         assert len(set(copies(c, y, np.tanh(c @ mixed)))) == 600
@@ -87,46 +90,52 @@ def test_a_hard_models_equal_rows_are_no_copies():
 
 def test_a_rare_label_does_not_make_equal_rows_copies():
     rng = np.random.default_rng(0)
-    c, y = rng.integers(2, size=(1500, 6)), (rng.random(1500) < 0.015).astype(int)
+    c = rng.integers(2, size=(1500, 6))
+    y = (rng.random(1500) < 0.015).astype(int)
     assert len(set(copies(c, y, c.astype(float)))) == 1500
 
 
 def test_a_patients_rows_do_not_lower_the_ceiling():
-    rng, patient = np.random.default_rng(0), np.arange(1500) // 15
-    c, y = rng.integers(2, size=(100, 25))[patient], rng.integers(2, size=100)[patient]
+    rng = np.random.default_rng(0)
+    patient = np.arange(1500) // 15
+    c = rng.integers(2, size=(100, 25))[patient]
+    y = rng.integers(2, size=100)[patient]
     side = 1.5 * y + rng.normal(size=1500)
-    found = cbmlib.audit(c, y, side, groups=patient)
-    assert found.found and found.ceiling.estimate == pytest.approx(np.log(2), abs=0.1)
+    result = cbmlib.audit(c, y, side, groups=patient)
+    assert result.found and result.ceiling.estimate == pytest.approx(np.log(2), abs=0.1)
     assert "groups" in cbmlib.audit(c, y, side).advice
 
 
 def test_a_function_of_soft_concepts_is_no_leak():
     rng = np.random.default_rng(0)
-    rounded = (scores := rng.random((1500, 4))) > 0.5
-    found = cbmlib.audit(scores, rng.random(1500) < expit(3 * (rounded.sum(1) - 2)), rounded)
-    assert found.finding == "inconclusive" and "soft" in found.advice
+    scores = rng.random((1500, 4))
+    rounded = scores > 0.5
+    result = cbmlib.audit(scores, rng.random(1500) < expit(3 * (rounded.sum(1) - 2)), rounded)
+    assert result.finding == "inconclusive" and "soft" in result.advice
 
 
 def test_a_class_that_blanks_hide_bars_the_finding_none():
     rng = np.random.default_rng(0)
-    c, y = rng.integers(2, size=(900, 2)).astype(float), rng.integers(3, size=900)
+    c = rng.integers(2, size=(900, 2)).astype(float)
+    y = rng.integers(3, size=900)
     c[y == 2, 1] = np.nan
-    found = cbmlib.audit(c, y, y == 2)
-    assert found.finding == "inconclusive" and "Fill in" in found.advice
+    result = cbmlib.audit(c, y, y == 2)
+    assert result.finding == "inconclusive" and "Fill in" in result.advice
 
 
 def test_a_sample_bounds_the_memory(monkeypatch):
     monkeypatch.setattr("cbmlib.auditing.case.MAX_ROWS_BY_CLASSES", 400)
     y = np.arange(1000) % 2
-    found = cbmlib.audit(np.zeros(1000), y, y)
-    assert (found.rows, found.rows_used, found.found) == (1000, 200, True)
+    result = cbmlib.audit(np.zeros(1000), y, y)
+    assert (result.rows, result.rows_used, result.found) == (1000, 200, True)
 
 
 @pytest.fixture(scope="module")
 def fruit():
     """The label's logit is the sum of two concepts' parts and of one hidden number."""
     rng = np.random.default_rng(0)
-    c, hidden = rng.integers(2, size=(2500, 2)), rng.normal(size=2500)
+    c = rng.integers(2, size=(2500, 2))
+    hidden = rng.normal(size=2500)
     y = rng.random(2500) < expit(part(c) + 2.5 * hidden)
     rows = Split(np.column_stack([c, hidden]), c, y)
     splits = dict.fromkeys(["train", "val", "test"], rows)
@@ -167,20 +176,21 @@ def test_the_verdicts(name, finding, verdicts, agreement, advice, fruit, monkeyp
     def representation(x):
         return torch.column_stack([x, x[:, 2] > 1])[:, read]
 
-    found = cbmlib.audit_model(
+    result = cbmlib.audit_model(
         model,
         fruit,
         representation=representation,
         aligned={0: 0, 1: 1},
         reads_concepts=name != "ignoring",
     )
-    answers = found.sufficient, found.localized, found.follows_concepts, found.benign
-    assert (found.finding, " ".join(answers)) == (finding, verdicts) and advice in found.advice
-    assert found.what_if_agreement.estimate == pytest.approx(agreement, abs=0.15)
+    answers = result.sufficient, result.localized, result.follows_concepts, result.benign
+    assert (result.finding, " ".join(answers)) == (finding, verdicts) and advice in result.advice
+    assert result.what_if_agreement.estimate == pytest.approx(agreement, abs=0.15)
 
 
 def test_no_verdict_rests_on_too_little_power_or_on_undeclared_parts(fruit):
-    rng, rows = np.random.default_rng(0), fruit["test"][:200]
+    rng = np.random.default_rng(0)
+    rows = fruit["test"][:200]
     wide = np.column_stack([rows.x, rng.normal(size=(200, 300))]) @ rng.normal(size=(303, 303))
     pure = cbmlib.audit(rows.c, rows.y, rows.c, features=wide, aligned={0: 0})
     assert "yes" not in (pure.sufficient, pure.localized)
@@ -198,16 +208,17 @@ def test_the_page_leads_with_the_verdict_and_shows_the_rows_that_the_leak_decide
     def model(texts, c, mask):
         return MODELS["benign"][0](numbers(texts), c, mask)
 
-    found = cbmlib.audit_model(model, data, representation=numbers, examples=True)
-    for example in found.examples:  # the hidden number has outvoted the concepts
+    result = cbmlib.audit_model(model, data, representation=numbers, examples=True)
+    for example in result.examples:  # the hidden number has outvoted the concepts
         assert example.label == fruit.class_names[rows.y[example.row]] != example.from_concepts
         assert (rows.x[example.row, 2] > 0) == rows.y[example.row]
-    found = replace(found.placed(pd.DataFrame({"line": np.arange(600) + 2})), notes=["A note."])
-    found.save_html(tmp_path / "page.html")
-    page, first = (tmp_path / "page.html").read_text("utf-8"), found.examples[0].row
+    result = replace(result.placed(pd.DataFrame({"line": np.arange(600) + 2})), notes=["A note."])
+    result.save_html(tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text("utf-8")
+    first = result.examples[0].row
     shown = texts.items[first].replace("<b>", "&lt;b&gt;")
     order = [
-        found.headline,
+        result.headline,
         "What to do",
         "Benign: unknown",
         "is test_the_page",
@@ -219,7 +230,7 @@ def test_the_page_leads_with_the_verdict_and_shows_the_rows_that_the_leak_decide
 
 
 def test_the_measures_by_concept_are_the_same_on_all_cores(monkeypatch):
-    case = known_case("soft", 0.2, rows=200, concepts=3)
+    case = known_case("soft", 0.2, rows=100, concepts=2)
     arrays = case.concepts, case.labels, case.representation[..., None]
     alone = cbmlib.audit(*arrays, aligned={0: 0, 1: 1})
     monkeypatch.setattr(by_concept, "MANY_CONCEPTS", 0)

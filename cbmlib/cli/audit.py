@@ -68,6 +68,7 @@ def audit(
         "representation": representation,
         "features": features,
     }
+    arrays: dict[str, Any]
     if file.suffix.lower() == ".npz":
         for name, value in (roles | reading).items():
             if value is not None:

@@ -24,11 +24,11 @@ def leaks_from(source: int, columns: np.ndarray, codes: np.ndarray, folds: Folds
     """
     states = torch.tensor(codes)
     source_states = states[:, source]
-    given = functional.one_hot(source_states)
-    axes = principal_axes(columns, basis_of(given.numpy()))
+    source_one_hot = functional.one_hot(source_states)
+    axes = principal_axes(columns, basis_of(source_one_hot.numpy()))
     if not axes.numel():
         return np.zeros(codes.shape)
-    x = torch.cat([given.float(), network_inputs(axes)], 1)
+    x = torch.cat([source_one_hot.float(), network_inputs(axes)], 1)
 
     # Every concept's states lie side by side on one axis, with a logit for each.
     sizes = states.amax(0) + 1
@@ -36,7 +36,7 @@ def leaks_from(source: int, columns: np.ndarray, codes: np.ndarray, folds: Folds
     members = functional.one_hot(torch.repeat_interleave(sizes)).float()  # (all states, k)
     is_present = torch.zeros(len(x), len(members)).scatter_(1, targets, 1)
     prior = (is_present.sum(0) + 0.5) / len(x)  # it counts as one row
-    counts = [given[train].T.float() @ is_present[train] + prior for train in folds.train]
+    counts = [source_one_hot[train].T.float() @ is_present[train] + prior for train in folds.train]
     log_counts = torch.stack([table.log() for table in counts])  # (folds, source's, all states)
 
     def concept_losses(logits: Tensor, rows: Tensor) -> Tensor:

@@ -105,7 +105,7 @@ def _information(a: np.ndarray, b: np.ndarray, seed: int) -> float:
     if a.dtype.kind == b.dtype.kind == "i":
         return mutual_info_score(a, b)
     if a.dtype.kind == "i":
-        a, b = b, a
+        return _information(b, a, seed)
     estimator = mutual_info_classif if b.dtype.kind == "i" else mutual_info_regression
     return estimator(a[:, None], b, discrete_features=False, random_state=seed)[0]
 
