@@ -16,12 +16,14 @@ from cbmlib.scales import scale_of
 from cbmlib.study import Study, variant
 
 MODELS = [variant(name, epochs=3, dropout=0.1) for name in ("cem", "static-cem-bl", "pcbm")]
+SEEDS = 4
+TRAININGS = SEEDS * (len(MODELS) + 1)  # a PCBM trains a black box first
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
 
 
 def table(**workers):
     scale = scale_of("quick", max_rows=1000)
-    study = Study("grid", scale=scale, seeds=4, device="cpu", **workers)
+    study = Study("grid", scale=scale, seeds=SEEDS, device="cpu", **workers)
     results = study.run(scale.read("dot"), MODELS, experts=[Expert()])
     return results.table().to_csv(index=False)  # every digit
 

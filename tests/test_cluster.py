@@ -27,15 +27,18 @@ pytestmark = pytest.mark.slow
 def dask_cluster(count, folder):
     """The scheduler, a client, and the workers, which are not told where the cache is."""
     environment = os.environ | grids.ENVIRONMENT | {"CBMLIB_CACHE": str(folder / "elsewhere")}
-    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_port": 0}
-    with LocalCluster(n_workers=0, **local) as own, Client(own, set_as_default=False) as client:
-        command = [sys.executable, "-m", "dask", "worker", own.scheduler_address, "--no-nanny"]
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_port": 0}
+    with (
+        LocalCluster(n_workers=0, **loopback) as local,
+        Client(local, set_as_default=False) as client,
+    ):
+        command = [sys.executable, "-m", "dask", "worker", local.scheduler_address, "--no-nanny"]
         command += ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
         command += ["--nthreads", "1", "--local-directory", folder]
         workers = [subprocess.Popen(command, env=environment) for _ in range(count)]
         try:
             client.wait_for_workers(count, timeout=120)
-            yield own, client, workers
+            yield local, client, workers
         finally:
             for worker in workers:
                 worker.kill()
@@ -43,12 +46,12 @@ def dask_cluster(count, folder):
 
 
 def test_killing_a_worker_mid_grid_gives_the_serial_table(cache, serial_table, tmp_path):
-    with dask_cluster(2, tmp_path) as (own, client, workers), ThreadPoolExecutor(1) as pool:
-        table = pool.submit(grids.table, scheduler=own.scheduler_address)
+    with dask_cluster(2, tmp_path) as (local, client, workers), ThreadPoolExecutor(1) as pool:
+        table = pool.submit(grids.table, scheduler=local.scheduler_address)
         wait_until(lambda: len(entries(cache)) >= 2 or table.done())
         assert all(client.processing().values())  # both are at work
         workers[0].kill()
-        assert len(entries(cache)) < 16
+        assert len(entries(cache)) < grids.TRAININGS
         assert table.result(timeout=300) == serial_table
     assert not (tmp_path / "elsewhere").exists()
 
@@ -59,18 +62,18 @@ def test_a_task_that_kills_its_workers_is_named_and_costs_no_other(cache, tmp_pa
     ]
     with (
         dask.config.set({"distributed.scheduler.allowed-failures": 1}),
-        dask_cluster(3, tmp_path) as (own, _, _),
+        dask_cluster(3, tmp_path) as (local, _, _),
         pytest.raises(CbmlibError, match=r"(?s)fatal: Its process died"),
     ):
-        Workers(scheduler=own.scheduler_address).finish(tasks, "test")
+        Workers(scheduler=local.scheduler_address).finish(tasks, "test")
     assert (tmp_path / "a").exists() and (tmp_path / "b").exists()
 
 
 def test_a_single_worker_does_the_work_and_a_lost_scheduler_is_named(cache, easy, tmp_path):
     # On closing, the cluster calls its lost scheduler until this time is up.
     impatient = dask.config.set({"distributed.comm.timeouts.connect": "5s"})
-    with impatient, dask_cluster(1, tmp_path) as (own, client, workers):
-        address = own.scheduler_address
+    with impatient, dask_cluster(1, tmp_path) as (local, client, workers):
+        address = local.scheduler_address
         remote = Workers(scheduler=address)
         assert remote.finish([Task("", os.getpid)], "test") == [workers[0].pid]
         if not torch.cuda.is_available():  # it is the workers that need the GPU
@@ -81,7 +84,7 @@ def test_a_single_worker_does_the_work_and_a_lost_scheduler_is_named(cache, easy
             endless = Task("", partial(wait_until, bool))
             waiting = pool.submit(remote.finish, [endless], "test")
             wait_until(lambda: any(client.processing().values()))
-            own.sync(own.scheduler.close)
+            local.sync(local.scheduler.close)
             with pytest.raises(CbmlibError, match="was lost"):
                 waiting.result(timeout=120)
 

@@ -23,8 +23,9 @@ from cbmlib.cache import read, write
 from cbmlib.models import Settings, load, save
 from cbmlib.report.verdicts import conclude
 from cbmlib.study import Study, variant
-from cbmlib.study import grid as runs
+from cbmlib.study.run import Run
 from cbmlib.study.workers import Task, Workers
+from cbmlib.training.stages import train_from
 
 pytestmark = pytest.mark.slow
 
@@ -32,8 +33,13 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def trainings(monkeypatch):
     """The recipes that this process trains."""
-    recipes, train = [], runs.train_from
-    monkeypatch.setattr(runs, "train_from", lambda *a: recipes.append(a[1]) or train(*a))
+    recipes = []
+
+    def noting(start, recipe, *arguments, **options):
+        recipes.append(recipe)
+        return train_from(start, recipe, *arguments, **options)
+
+    monkeypatch.setattr("cbmlib.study.run.train_from", noting)
     return recipes
 
 
@@ -51,10 +57,10 @@ def test_a_stopped_grid_continues(how, jobs, cache, serial_table, trainings):
     os.killpg(process.pid, how)
     process.communicate()
     finished = len(entries(cache))
-    assert process.returncode != 0 and finished < 16
+    assert process.returncode != 0 and finished < grids.TRAININGS
 
     assert grids.table(jobs=1) == serial_table
-    assert len(trainings) == 16 - finished  # a PCBM has a black box too
+    assert len(trainings) == grids.TRAININGS - finished
 
 
 def test_two_processes_share_a_cache(cache, serial_table):
@@ -71,7 +77,7 @@ def test_a_write_that_is_cut_short_leaves_nothing(cache, serial_table):
         1, preexec_fn=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (3 * 10**5,) * 2)
     )
     assert "File too large" in process.communicate()[1]
-    assert 0 < len(entries(cache)) < 16
+    assert 0 < len(entries(cache)) < grids.TRAININGS
     assert not list(cache.rglob(".*"))
     assert grids.table(jobs=1) == serial_table
 
@@ -91,8 +97,9 @@ def test_a_full_disk_stops_the_grid_at_once(cache, serial_table, trainings, monk
     ):
         patched.setattr(Path, "write_bytes", until_full)
         grids.table(jobs=1)
-    assert (len(trainings), len(entries(cache)), list(cache.rglob(".*"))) == (3, 2, [])
+    assert len(trainings) == 3 and not list(cache.rglob(".*"))
     assert grids.table(jobs=1) == serial_table
+    assert len(trainings) == grids.TRAININGS + 1  # only the model that did not fit is trained again
 
 
 def flipped(content, place):
@@ -126,7 +133,7 @@ def test_no_flipped_bit_or_cut_goes_unnoticed(tmp_path):
 
 def test_a_repeat_computes_nothing(cache, serial_table, monkeypatch):
     grids.table(jobs=1)
-    monkeypatch.delattr(runs.Run, "model")
+    monkeypatch.delattr(Run, "model")
     assert grids.table(jobs=1) == serial_table
 
 
@@ -146,14 +153,16 @@ def test_scores_follow_the_scored_rows_and_groups(easy, cache, trainings):
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
-def test_a_diverged_run_is_named_and_costs_no_other(jobs, easy, cache):
+def test_a_diverged_run_is_named_and_costs_no_other(jobs, easy, cache, trainings):
     study = Study("test", settings=Settings(epochs=2), seeds=[5, 6], jobs=jobs)
     wild = variant("cem", learning_rate=1e30)
     with pytest.raises(CbmlibError, match="2 of 4 runs failed") as raised:
         study.run(easy, [wild, "joint-cbm"])
     assert "cem (learning_rate=1e+30) on easy, seed 6: Training cem diverged" in str(raised.value)
-    assert [path.name[:14] for path in entries(cache, "scores")] == ["easy-joint-cbm"] * 2
     assert "cem" not in set(study.results.table()["model"])
+    trainings.clear()
+    Study("test", settings=Settings(epochs=2), seeds=[5, 6], jobs=1).run(easy, ["joint-cbm"])
+    assert not trainings
 
 
 def test_overflow_on_the_test_rows_is_no_score(easy, cache):
@@ -175,8 +184,8 @@ def test_a_task_that_kills_its_process_costs_no_other(cache, tmp_path):
 def test_local_workers_divide_the_cores(cache, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "64")
     monkeypatch.setattr("cbmlib.study.workers.cpu_count", lambda: 3)
-    found = Workers(jobs=2).finish([Task("", grids.process_and_threads)] * 4, "test")
-    assert all(process != os.getpid() and threads == 1 for process, threads in found)
+    answers = Workers(jobs=2).finish([Task("", grids.process_and_threads)] * 4, "test")
+    assert all(process != os.getpid() and threads == 1 for process, threads in answers)
 
 
 def test_results_record_how_they_were_made(easy, cache, tmp_path):
