@@ -102,10 +102,10 @@ def test_nih_reads_its_makers_own_table(tmp_path):
 
 RESAVED = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
-    "tabs": lambda text: text.replace(",", "\t").encode(),
+    "utf-16 with tabs": lambda text: text.replace(",", "\t").encode("utf-16"),
     "windows lines": lambda text: text.replace("\n", "\r\n").encode(),
     "decimal commas": lambda text: text.replace(",", ";").replace(";1\n", ";1,0\n").encode(),
-    "gaps": lambda text: text.replace("\n", "\n,,\n\n").encode(),
+    "title and gaps": lambda text: ("Röntgen\n\n" + text.replace("\n", "\n,,\n")).encode("cp1252"),
     "spaces and case": lambda text: text.replace(",", " , ").replace("Mass", "MASS").encode(),
     "columns reversed": lambda text: "\n".join(
         ",".join(line.split(",")[::-1]) for line in text.splitlines()

@@ -1,7 +1,10 @@
 """Chest X-rays. The task is No Finding, and the other findings are the concepts."""
 
 import csv
+import gzip
+import io
 import os
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -212,19 +215,29 @@ def _whole_numbers(cells: pd.Series) -> pd.Series:
 
 def _read_columns(path: Path, names: Sequence[str]) -> pd.DataFrame:
     """Return the named columns as stripped text, indexed by file and line."""
+    from bs4 import UnicodeDammit  # which a bare host lacks
+
     try:
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        lines = (
+            UnicodeDammit(content, user_encodings=["utf-8", "latin-1"]).unicode_markup or ""
+        ).splitlines()
+        # The header is the first line that names a wanted column. Any above it are titles.
+        wanted = names[-1].casefold()
+        titles = next((at for at, line in enumerate(lines) if wanted in line.casefold()), 0)
+        text = io.StringIO("\n".join(lines[titles:]))
         table = pd.read_csv(
-            path,
+            text,
             sep=None,
             engine="python",
             dtype=str,
             keep_default_na=False,
             skip_blank_lines=False,
-            encoding="utf-8-sig",
         )
-    except (ValueError, EOFError, csv.Error) as error:
-        raise CbmlibError(f"{path} is empty, damaged or not CSV in UTF-8. Restore it.") from error
-    table.index = pd.MultiIndex.from_product([[str(path)], range(2, len(table) + 2)])
+    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error, csv.Error) as error:
+        raise CbmlibError(f"{path} is empty, damaged or not CSV. Restore it.") from error
+    line_numbers = np.arange(len(table)) + titles + 2
+    table.index = pd.MultiIndex.from_product([[str(path)], line_numbers])
     table = table[(table.fillna("") != "").any(axis=1)]
     if table.empty:
         raise CbmlibError(f"{path} has a header and no rows. Restore it.")
