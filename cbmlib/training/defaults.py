@@ -24,7 +24,7 @@ ON_FEATURES = ON_ANY_DATA.changed(optimiser="scaled-adamw", learning_rate=0.01)
 # BenignCEM's own trust suits many concepts that err together. With it, a few cannot fix a label.
 ON_TABLES = ON_FEATURES.changed(trust=0.9)
 # Many columns of noise make a model too sure, so its loss rises while its accuracy still improves.
-ON_WIDE_TABLES = ON_TABLES.changed(standardise="wide", monitor="accuracy")
+ON_WIDE_TABLES = ON_TABLES.changed(standardise="wide", monitor="accuracy", learning_rate=0.02)
 # Dropout helps only where other columns can make up for a lost one.
 ON_EMBEDDINGS = ON_FEATURES.changed(standardise="wide", dropout=0.2)
 FINE_TUNING = ON_ANY_DATA.changed(learning_rate=1e-4, batch_size=32, epochs=30, patience=5)
