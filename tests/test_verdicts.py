@@ -233,7 +233,7 @@ def test_the_measures_by_concept_are_the_same_on_all_cores(monkeypatch):
     case = known_case("soft", 0.2, rows=100, concepts=2)
     arrays = case.concepts, case.labels, case.representation[..., None]
     alone = cbmlib.audit(*arrays, aligned={0: 0, 1: 1})
-    monkeypatch.setattr(by_concept, "MANY_CONCEPTS", 0)
+    monkeypatch.setattr(by_concept, "LARGE_WORK", 0)
     monkeypatch.setenv("CBMLIB_JOBS", "2")
     assert alone.by_concept and alone.between_concepts and alone.localization
     assert cbmlib.audit(*arrays, aligned={0: 0, 1: 1}).to_dict() == alone.to_dict()

@@ -20,9 +20,10 @@ from cbmlib.measures.columns import basis_of, remainders
 from cbmlib.measures.folds import MIN_ROWS
 
 SCORED_ROWS = 2000  # ICL depends on the number of rows, and costs a search for each pair
-# A worker process must first import PyTorch. That pays with so many concepts, or concepts x rows.
-MANY_CONCEPTS = 16
-MANY_CELLS = 12_000
+# Work is counted in rows, and each fit has a fixed cost. A worker must first import PyTorch, so
+# workers pay only from about 9 concepts of 1,500 rows on.
+FIXED_COST = 2000
+LARGE_WORK = 32_000
 
 
 def with_measures_by_concept(result: Audit, truth: Truth, parts: Parts) -> Audit:
@@ -56,7 +57,7 @@ def _for_each(
 ) -> dict[str, Any]:
     """Return `measure(name)` by name, on all cores if the names or the rows of `truth` are many."""
     cores = parse_jobs(os.environ.get("CBMLIB_JOBS") or None) or cpu_count()
-    is_large = len(names) >= MANY_CONCEPTS or len(names) * len(truth.y) >= MANY_CELLS
+    is_large = len(names) * (FIXED_COST + len(truth.y)) >= LARGE_WORK
     workers = Parallel(min(cores, len(names)) if is_large else 1, return_as="generator")
     results = workers(delayed(measure)(name) for name in names)
     return dict(zip(names, progress(results, f"audit, {title}", total=len(names)), strict=True))
