@@ -8,10 +8,12 @@ import numpy as np
 from cbmlib import scales
 from cbmlib.data import ConceptData
 from cbmlib.interventions import Expert
-from cbmlib.models import Settings
+from cbmlib.models import ConceptModel, Settings, predict
 from cbmlib.models.recipes import lineage
-from cbmlib.report import measurements
+from cbmlib.models.residual import has_residual
+from cbmlib.scoring import by_group, residual_use, true_concepts
 from cbmlib.study import Measure, Models, Results, Search, Study, Variant, measuring
+from cbmlib.study.measuring import Metrics
 from cbmlib.study.search import Score
 from cbmlib.tuning import validation_score
 
@@ -70,8 +72,8 @@ class Scorecard(Study):
         measures = [Measure(measuring.scores, split, (True,)) for split in splits]
         measures += [Measure(measuring.curve, "test", (expert,)) for expert in experts]
         if "shift" in splits and not np.isin(data["shift"].y, data["train"].y).all():
-            measures.append(Measure(measurements.unseen_classes, "shift"))
-        measures += [Measure(measurements.use_of_residual, split) for split in splits]
+            measures.append(Measure(_unseen_classes, "shift"))
+        measures += [Measure(_use_of_residual, split) for split in splits]
         return self.measure(data, models, measures)
 
 
@@ -83,3 +85,21 @@ def _source_of_rate(model: Variant) -> Variant:
 def _source_of_weight(model: Variant) -> Variant | None:
     """Return the unchanged model whose weight of L_int all its variants share, if it has L_int."""
     return Variant(model.model) if model.has_lint else None
+
+
+def _use_of_residual(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
+    """Measure how much a model leans on its named residual, if it has one."""
+    return residual_use(model, data, split) if has_residual(model) else {}
+
+
+def _unseen_classes(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
+    """Measure the accuracy apart on the classes that training had, and on those that it lacked."""
+    rows = data[split]
+    is_seen = np.isin(rows.y, data["train"].y)
+    metrics: Metrics = {}
+    for prefix, interventions in {"": None, "intervened_": true_concepts(model, rows)}.items():
+        is_right = predict(model, rows.x, interventions).labels == rows.y
+        for kind, mask in {"seen": is_seen, "unseen": ~is_seen}.items():
+            if mask.any():
+                metrics |= by_group({f"{prefix}{kind}_class_accuracy": is_right[mask]}, rows[mask])
+    return metrics

@@ -4,6 +4,7 @@ Caps switch off the assertions that a model has learned, so a notebook runs at t
 unless it is named here. The tests at the end cover the scale that it then misses.
 """
 
+import os
 import shutil
 import subprocess
 import sys
@@ -73,10 +74,13 @@ def test_a_broken_library_fails_a_notebook(tmp_path):
     """Under plain papermill, with the sign of Eq. 14 flipped in a copy of the package."""
     shutil.copytree(ROOT / "cbmlib", tmp_path / "cbmlib")
     source = tmp_path / "cbmlib" / "measures" / "estimators.py"
-    source.write_text(source.read_text().replace("without - with_r", "with_r - without"))
+    right, wrong = "without_r - with_r", "with_r - without_r"
+    assert right in source.read_text()
+    source.write_text(source.read_text().replace(right, wrong))
     notebook = ROOT / "notebooks" / "01_synthetic_leakage.ipynb"
     command = [sys.executable, "-m", "papermill", notebook, "out.ipynb", "-p", "scale", "quick"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    variables = os.environ | {"PYTHONPATH": str(tmp_path)}
+    run = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert run.returncode != 0
     assert "wrong estimate for" in run.stderr
 

@@ -9,31 +9,12 @@ from cbmlib.measures.estimators import surprise_by_row
 from cbmlib.measures.folds import MIN_GROUPS, MIN_ROWS
 from cbmlib.models import RECIPES, ConceptModel, predict
 from cbmlib.models.inference import columns
-from cbmlib.models.residual import has_residual
-from cbmlib.scoring import by_group, residual_use, true_concepts
+from cbmlib.scoring import by_group, true_concepts
 from cbmlib.study import Measure, Models, Study
 from cbmlib.study.measuring import Metrics
 
 ROWS = 2000  # that Definition 5.1 is measured on, unless the classes need more
 ROWS_PER_CLASS = 30
-
-
-def use_of_residual(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
-    """Measure how much a model leans on its named residual, if it has one."""
-    return residual_use(model, data, split) if has_residual(model) else {}
-
-
-def unseen_classes(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
-    """Measure the accuracy apart on the classes that training had, and on those that it lacked."""
-    rows = data[split]
-    is_seen = np.isin(rows.y, data["train"].y)
-    metrics: Metrics = {}
-    for prefix, interventions in {"": None, "intervened_": true_concepts(model, rows)}.items():
-        is_right = predict(model, rows.x, interventions).labels == rows.y
-        for kind, mask in {"seen": is_seen, "unseen": ~is_seen}.items():
-            if mask.any():
-                metrics |= by_group({f"{prefix}{kind}_class_accuracy": is_right[mask]}, rows[mask])
-    return metrics
 
 
 def _published_leakage(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
