@@ -89,7 +89,7 @@ class Grid:
         """Return a run for each model and seed."""
         weights = None  # on frozen features, a backbone's weights have done their work already
         if isinstance(data["train"].x, Images):
-            weights = self.weights or (data.backbone and data.backbone.file)
+            weights = self.weights or (data.backbone.file if data.backbone else None)
         rows = data_key(data, weights)
         return {
             (model, seed): Run(

@@ -177,7 +177,7 @@ def measures_section() -> Probes:
     rows = data.load("dot").subsample(400)["test"]
 
     def estimate(estimator: str) -> Any:
-        return measures.leakage(rows.c, rows.y, rows.x, estimator=estimator)
+        return measures.leakage(rows.c, rows.y, rows.features, estimator=estimator)
 
     def audit_of(recipe: str) -> Any:
         dot = data.load("dot").subsample(300)
@@ -246,7 +246,7 @@ def studies_section() -> Probes:
         return [results[dataset.name, name, metric] for name in names for metric in metrics]
 
     def study(dataset: Any, settings: Any) -> Any:
-        names = ["pcbm", variant("cem", embedding_size=2, max_steps=6)]
+        names: list[Any] = ["pcbm", variant("cem", embedding_size=2, max_steps=6)]
         results = Study("probe", settings=settings, seeds=2, jobs=1).run(dataset, names)
         return scores(results, dataset, names)
 
