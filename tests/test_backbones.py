@@ -45,7 +45,7 @@ def colour_png(pixels):
     lines = b"".join(b"\0" + line.repeat(3).astype(">u2").tobytes() for line in pixels)
     header = struct.pack(">IIBBBBB", 8, 8, 16, 2, 0, 0, 0)
     chunks = (b"IHDR", header), (b"IDAT", zlib.compress(lines)), (b"IEND", b"")
-    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*own) for own in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(kind, content) for kind, content in chunks)
 
 
 DEEP = {
@@ -94,12 +94,14 @@ def weights_of(name, folder, **options):
 def test_a_backbone_gets_the_inputs_that_timm_would_give_it(tmp_path, monkeypatch):
     monkeypatch.setenv("CBMLIB_PRECISION", "float32")
     network, weights = weights_of("test_vit", tmp_path, num_classes=0)
-    own = timm.data.resolve_data_config(model=network) | {"crop_pct": 1.0}
-    assert own["mean"][0] == 0.5 and own["interpolation"] == "bicubic"  # and not the usual ones
-    images, transform = Images(GREYS.astype(np.uint8)), timm.data.create_transform(**own)
+    config = timm.data.resolve_data_config(model=network) | {"crop_pct": 1.0}
+    assert (
+        config["mean"][0] == 0.5 and config["interpolation"] == "bicubic"
+    )  # and not the usual ones
+    images, transform = Images(GREYS.astype(np.uint8)), timm.data.create_transform(**config)
     expected = network(torch.stack([transform(images.open(row)) for row in range(len(images))]))
-    found = extract(dataset(images), "test_vit", 160, weights=weights)["test"].x
-    assert np.allclose(found, expected.detach(), atol=1e-4)
+    features = extract(dataset(images), "test_vit", 160, weights=weights)["test"].x
+    assert np.allclose(features, expected.detach(), atol=1e-4)
 
 
 @pytest.mark.slow
@@ -182,14 +184,14 @@ def test_text_features_are_each_texts_mean_token_and_are_cached(encoder, cache, 
 
     monkeypatch.setenv("CBMLIB_PRECISION", "float32")
     texts = ["the soup was lovely and cheap", "", "tea " * 600, "awful"]
-    found = extract(dataset(Texts(texts)), encoder)["test"].x
+    features = extract(dataset(Texts(texts)), encoder)["test"].x
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
     network = transformers.AutoModel.from_pretrained(encoder)
-    for text, ours in zip(texts, found, strict=True):
+    for text, ours in zip(texts, features, strict=True):
         tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=512)
         assert np.allclose(ours, network(**tokens)[0][0].mean(0).detach(), atol=1e-5)
     monkeypatch.setattr("cbmlib.features.texts.TextEncoder.features", None)
-    assert np.array_equal(extract(dataset(Texts(texts)), encoder)["test"].x, found)
+    assert np.array_equal(extract(dataset(Texts(texts)), encoder)["test"].x, features)
 
 
 @pytest.mark.slow
@@ -197,8 +199,8 @@ def test_the_commands_take_text(encoder, cli, tmp_path):
     reviews().to_json(table := tmp_path / "rows.jsonl", orient="records", lines=True)
     roles = ["--label=stars", "--concepts=good,cheap", "--text=review", "--backbone", encoder]
     assert cli("train", table, *roles, "--model=joint-cbm", "--out", tmp_path / "run")[0] == 0
-    found = pd.read_csv(io.StringIO(cli("predict", tmp_path / "run", table)[1].out))
-    assert (found["prediction"] == reviews()["stars"]).mean() > 0.9
+    answers = pd.read_csv(io.StringIO(cli("predict", tmp_path / "run", table)[1].out))
+    assert (answers["prediction"] == reviews()["stars"]).mean() > 0.9
 
 
 NEW_WORDS = """

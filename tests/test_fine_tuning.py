@@ -159,8 +159,8 @@ def test_a_crop_has_torchvisions_pixels(mirrored):
     """But for its rim, where torchvision repeats the crop's edge and we read the image beyond."""
     pixels = torch.randint(256, (2, 40, 40, 3), dtype=torch.uint8)
     boxes = torch.tensor([[4, 10, 24, 20], [0, 0, 40, 40]])
-    found = cropped(pixels, boxes / 40, torch.tensor([mirrored] * 2))
-    for image, (left, top, width, height), ours in zip(pixels, boxes, found, strict=True):
+    crops = cropped(pixels, boxes / 40, torch.tensor([mirrored] * 2))
+    for image, (left, top, width, height), ours in zip(pixels, boxes, crops, strict=True):
         theirs = transforms.resized_crop(
             image.permute(2, 0, 1).float(), top, left, height, width, [40, 40]
         )
@@ -170,7 +170,9 @@ def test_a_crop_has_torchvisions_pixels(mirrored):
 
 def test_each_image_is_decoded_once_for_all_stages_and_epochs(colours, weights, monkeypatch):
     opened, open_image = [], Images.open
-    monkeypatch.setattr(Images, "open", lambda *given: opened.append(1) or open_image(*given))
+    monkeypatch.setattr(
+        Images, "open", lambda *arguments: opened.append(1) or open_image(*arguments)
+    )
     monkeypatch.setattr("cbmlib.training.trainer.anchor_for", lambda *_: None)  # it predicts
     monkeypatch.setattr("cbmlib.training.trainer.faults_of", lambda *_: [])  # likewise
     train("hard-cbm", colours, SETTINGS.changed(epochs=2), weights=weights)

@@ -26,8 +26,8 @@ def options(tmp_path_factory):
     """For a table of pictures that are red, green, both or neither."""
     folder, rng = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
     c = rng.random((160, 2)) < 0.5
-    for row, own in enumerate(c):
-        pixels = rng.integers(0, 100, (8, 8, 3)) + 120 * np.append(own, 0)
+    for row, concepts in enumerate(c):
+        pixels = rng.integers(0, 100, (8, 8, 3)) + 120 * np.append(concepts, 0)
         Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{row}.png")
     table = pd.DataFrame(c, columns=["red", "green"]).assign(colour=c @ [2, 1])
     table.assign(photo=[f"{row}.png" for row in table.index]).to_csv(folder / "rows.csv")

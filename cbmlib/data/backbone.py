@@ -8,7 +8,8 @@ from typing import Any
 from cbmlib.data.pixels import Range
 from cbmlib.errors import CbmlibError
 
-IMAGE_BACKBONE, TEXT_BACKBONE = "resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
+IMAGE_BACKBONE = "resnet18.a1_in1k"
+TEXT_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 OLD_PIXEL_RANGE = 0.0, 65535.0  # by which models before format version 4 read deep pixels
 ENCODER_FILES = ("config.json", "modules.json")  # an encoder's folder has one of them
 
