@@ -35,6 +35,7 @@ def save(model: ConceptModel, path: str | Path) -> None:
     Examples
     --------
     >>> from cbmlib import data, training
+    >>> from cbmlib.models import Settings
     >>> model = training.train("cem", data.load("xor"), Settings(max_steps=1))
     >>> save(model, "cem.safetensors")
     """
@@ -105,7 +106,8 @@ def _read_spec(stored: dict[str, Any]) -> Spec:
         backbone = Backbone.from_record(stored["backbone"])
     elif settings.backbone:
         backbone = old_backbone(settings.backbone, settings.image_size)
-    return Spec(**stored | {"settings": settings, "backbone": backbone})
+    fields: dict[str, Any] = stored | {"settings": settings, "backbone": backbone}
+    return Spec(**fields)
 
 
 def load(
@@ -125,6 +127,7 @@ def load(
     Examples
     --------
     >>> from cbmlib import data, training
+    >>> from cbmlib.models import Settings
     >>> save(training.train("cem", data.load("xor"), Settings(max_steps=1)), "cem.safetensors")
     >>> load("cem.safetensors").spec.concept_names
     ['x1 > 0.5', 'x2 > 0.5']
