@@ -2,14 +2,15 @@
 
     python -m tools.defaults [--seeds 3] [--models cem,hard-cbm] [--tasks AND,soft]
 
-A cell is the mean balanced test accuracy in percent, with half the width of its 95% interval. Each
-seed draws the task's rows anew. The last column is the processor time of all the row's searches.
+It measures the mean balanced test accuracy in percent, with a 95% t interval over the seeds. Each
+seed draws the task's rows anew. Without options, it writes results/defaults.csv.
 """
 
 import argparse
-import time
+import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,11 +18,15 @@ from scipy import stats
 from sklearn.metrics import balanced_accuracy_score
 
 from cbmlib.data import ConceptData
+from cbmlib.environment import progress
 from cbmlib.models import RECIPES, predict
+from cbmlib.report.tables import write_table
 from cbmlib.tuning import tune
 
 from .easy_tasks import TASKS, generated, two_regressions
 
+FILE = Path(__file__).parents[1] / "results" / "defaults.csv"
+FORMAT_VERSION = 1
 FIRST_SEED = 100  # the defaults were chosen on lower ones
 Classifier = Callable[[ConceptData], np.ndarray]  # gives the test rows' classes
 
@@ -37,13 +42,14 @@ def tuned(recipe: str, data: ConceptData) -> np.ndarray:
     return predict(model, data["test"].x).labels
 
 
-def cell(classify: Classifier, task: str, seeds: int) -> str:
-    """Return the mean balanced accuracy over several draws of the task, with its margin."""
+def scored(classify: Classifier, task: str, seeds: int) -> dict[str, float]:
+    """Return the mean balanced accuracy over several draws of the task, and its interval."""
     draws = [generated(task, FIRST_SEED + seed) for seed in range(seeds)]
     scores = [100 * balanced_accuracy_score(data["test"].y, classify(data)) for data in draws]
-    if seeds == 1:
-        return f"{scores[0]:.0f}"
-    return f"{np.mean(scores):.0f} ± {stats.t.ppf(0.975, seeds - 1) * stats.sem(scores):.0f}"
+    mean = float(np.mean(scores))
+    margin = stats.t.ppf(0.975, seeds - 1) * stats.sem(scores) if seeds > 1 else np.nan
+    low, high = np.clip([mean - margin, mean + margin], 0, 100)
+    return {"balanced_accuracy": mean, "low": low, "high": high}
 
 
 def main() -> None:
@@ -54,12 +60,16 @@ def main() -> None:
     options = parser.parse_args()
     classifiers: dict[str, Classifier] = {"majority": majority, "two regressions": two_regressions}
     classifiers |= {recipe: partial(tuned, recipe) for recipe in options.models.split(",")}
-    rows = {}
-    for name, classify in classifiers.items():
-        start = time.process_time()
-        cells = {task: cell(classify, task, options.seeds) for task in options.tasks.split(",")}
-        rows[name] = cells | {"seconds": f"{time.process_time() - start:.0f}"}
-    print(pd.DataFrame(rows).T.to_string())
+    rows = [
+        {"model": name, "task": task, **scored(classify, task, options.seeds)}
+        for name, classify in progress(classifiers.items(), "models")
+        for task in options.tasks.split(",")
+    ]
+    table = pd.DataFrame(rows).assign(seeds=options.seeds, format_version=FORMAT_VERSION)
+    means = table.pivot_table("balanced_accuracy", "model", "task", sort=False)
+    print(means.round().to_string())
+    if not sys.argv[1:]:
+        write_table(FILE, table)
 
 
 if __name__ == "__main__":
