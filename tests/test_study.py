@@ -12,7 +12,7 @@ from cbmlib.measures import clm, leakage
 from cbmlib.models import Settings, predict
 from cbmlib.models.settings import PAPERS
 from cbmlib.report import paper1, paper2
-from cbmlib.report.claims import withheld
+from cbmlib.report.claims import Claim, above, judge, result, withheld
 from cbmlib.report.measurements import PUBLISHED_LEAKAGE, measure_information
 from cbmlib.report.setup import lint_weights, settings_table
 from cbmlib.report.verdicts import conclude
@@ -122,6 +122,17 @@ def test_a_search_passes_over_a_model_that_states_its_setting(easy):
     assert study.settings(easy, variant("cem", learning_rate=1e-7)).learning_rate == 1e-7
     assert not study.choices
     assert study.settings(easy, "cem").learning_rate == 0.05
+
+
+def test_a_model_run_with_one_seed_is_reported_with_one(easy):
+    study = Study("test", settings=Settings(epochs=1), search=[lint_search([2])], seeds=3, jobs=1)
+    results = study.run(easy, ["joint-cbm+lint"], seeds=1)
+    seeds = results.table().groupby(["model", "metric"])["seed"].agg(list)
+    assert seeds["joint-cbm+lint", "task_accuracy"] == [0]
+    assert seeds["joint-cbm+lint", "lint_weight"] == seeds["majority", "task_accuracy"] == [0, 1, 2]
+    accuracy = result(easy.name, "joint-cbm+lint", "task_accuracy")
+    claim = Claim("Here", "It learns", None, accuracy, rules=(above(accuracy, 50),))
+    assert judge(claim, results)["seeds"] == 1
 
 
 def test_a_weight_of_l_int_names_the_variant():

@@ -9,6 +9,7 @@ from cbmlib.scales.settings import is_smoke_run
 from cbmlib.scoring import METRIC_NAMES, trivial_metric
 from cbmlib.study import Results, Study, Variant, variant
 from cbmlib.study.results import is_fraction, shown_scale
+from cbmlib.study.variants import TRIVIAL
 
 VERDICTS = ("not reproduced", "inconclusive", "reproduced")  # worst first
 NOT_RUN = "not run"
@@ -166,6 +167,8 @@ def judge(claim: Claim, results: Results, why_withheld: str = "") -> dict[str, A
     tested_value, tested_low, tested_high = estimate(rule.quantity, results)
     note = "" if rule.quantity == quantity else "judged by a comparison, not by its digits"
     seeds = len(quantity.measure(results).values)  # a costly measure may use only the first few
+    if seeds == 1 and quantity.model.model in TRIVIAL:  # a baseline holds for every seed
+        seeds = len(results.seeds)
     return row | {
         "ours": ours,
         "low": low,
@@ -179,7 +182,7 @@ def judge(claim: Claim, results: Results, why_withheld: str = "") -> dict[str, A
         "verdict": NOT_RUN if why_withheld else rule.verdict(tested_low, tested_high),
         "note": f"no verdict: {why_withheld}" if why_withheld else note,
         "data": results.descriptions[quantity.dataset],
-        "seeds": seeds if seeds > 1 else len(results.seeds),  # a baseline holds for every seed
+        "seeds": seeds,
     }
 
 

@@ -97,7 +97,7 @@ class Results:
         for key, sample in self.samples.items():
             dataset, model, metric = key
             values = sample.per_seed.tolist()
-            if len(values) == 1:
+            if len(values) == 1 and model.model in TRIVIAL:
                 values *= len(self.seeds)
             run = dataset, model.model, model.setting
             about = self.descriptions[dataset], self.estimators.get(key, "")

@@ -198,7 +198,8 @@ class Study:
                 for trial, score in zip(of_model, scores, strict=True):
                     self.results[data.name, trial, search.metric] = score
                 for name, value in choice.best.items():
-                    self.results[data.name, model, name] = Sample(np.array(value))
+                    for_every_seed = np.full((len(self.seeds), 1), value)
+                    self.results[data.name, model, name] = Sample(for_every_seed)
         return [self.choices[data.name, search, model] for model in variants]
 
     def _settings(
