@@ -14,6 +14,7 @@ from cbmlib import CbmlibError, models
 from cbmlib.backbones import LastBlock, before_last_block
 from cbmlib.data import Images, from_table
 from cbmlib.features import extract, frozen
+from cbmlib.study import Study, variant
 from cbmlib.training import train
 
 pytestmark = pytest.mark.slow
@@ -71,6 +72,18 @@ def test_every_recipe_trains_with_it(name, colours):
     model = train(name, colours, settings, device="cpu")
     assert isinstance(model.backbone, LastBlock)
     assert np.isfinite(models.predict(model, colours["val"].x).logits).all()
+
+
+def test_one_run_of_a_study_compares_it_with_the_frozen_backbone(colours):
+    settings = SETTINGS.changed(last_block=False, max_steps=2)
+    both = ["joint-cbm", variant("joint-cbm", last_block=True)]
+    study = Study("test", settings=settings, seeds=1, jobs=1, device="cpu")
+    results = study.run(colours, both)
+    test = colours["test"]
+    for model in both:
+        (network,) = study.models(colours, model)
+        accuracy = np.mean(models.predict(network, test.x).labels == test.y)
+        assert results[colours.name, model, "task_accuracy"].mean == pytest.approx(accuracy)
 
 
 def test_the_commands_take_it(options, cli, tmp_path):

@@ -14,6 +14,7 @@ from cbmlib import cache
 from cbmlib.data import ConceptData, Images
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, Settings
+from cbmlib.models.modes import mode_of
 from cbmlib.models.recipes import lineage
 from cbmlib.study.measuring import Measure, Metrics
 from cbmlib.study.run import Run, Scored
@@ -50,11 +51,28 @@ class Grid:
     ) -> dict[tuple[Variant, Measure], Metrics]:
         """Return what each measure makes of each model, with a row of values for each seed.
 
+        Models that use a backbone in different ways read different inputs, so they run in turn.
+        """
+        metrics = {}
+        for mode in dict.fromkeys(map(mode_of, settings.values())):
+            in_mode = {
+                model: settings[model] for model in settings if mode_of(settings[model]) is mode
+            }
+            inputs = mode.prepared(data, self.local_device)
+            metrics |= self._scores_on_prepared(inputs, in_mode, seeds, measures)
+        return metrics
+
+    def _scores_on_prepared(
+        self,
+        data: ConceptData,
+        settings: dict[Variant, Settings],
+        seeds: list[int],
+        measures: Sequence[Measure],
+    ) -> dict[tuple[Variant, Measure], Metrics]:
+        """Do as `scores` does, on data that holds the inputs which all these models read.
+
         If any run fails, the others are finished and stored, and then the error names it.
         """
-        if not settings:
-            return {}
-        data = prepared(data, next(iter(settings.values())), self.local_device)
         runs = self._runs(data, settings, seeds)
         keys = _measure_keys(measures, data)
         scored = self._take(runs, {key: measure for measure, key in keys.items()}, data)
