@@ -12,11 +12,11 @@ import numpy as np
 from cbmlib.data import ConceptData
 from cbmlib.device import small_fits
 from cbmlib.environment import parse_seeds, progress
-from cbmlib.errors import CbmlibError, Note, require_known
+from cbmlib.errors import CbmlibError, Note
 from cbmlib.interventions import intervention_curve
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, Settings
-from cbmlib.models.settings import split_lint
+from cbmlib.models.recipes import recipe_of
 from cbmlib.training import train
 from cbmlib.training.building import prepared
 from cbmlib.training.defaults import candidates
@@ -93,12 +93,6 @@ def _is_small(data: ConceptData) -> bool:
     """Say whether a model's layers on this data are so small that one thread is fastest."""
     x = data["train"].x
     return isinstance(x, np.ndarray) and x.shape[1] * len(data.concept_names) < SMALL_LAYER
-
-
-def recipe_of(model: str) -> str:
-    """Return the name in `RECIPES` that a model's name starts with, or stop if there is none."""
-    recipe, _ = split_lint(model)
-    return require_known("model", recipe, RECIPES)
 
 
 def parse_settings(assignments: Sequence[str]) -> dict[str, Any]:

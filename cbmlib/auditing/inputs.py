@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -14,13 +15,12 @@ from cbmlib.auditing.page import Audit
 from cbmlib.data import ConceptData, Split
 from cbmlib.data.base import Raw
 from cbmlib.errors import CbmlibError, require_known
-from cbmlib.features import frozen_as_for
 from cbmlib.interventions import intervention_curve
 from cbmlib.interventions.what_ifs import answers
 from cbmlib.measures import Estimate, arrays
 from cbmlib.models import RECIPES, ConceptModel, foreign, inference, predict
 from cbmlib.models.inputs import encoded
-from cbmlib.models.wrapping import ForeignModel, as_concept_model
+from cbmlib.models.wrapping import ForeignModel, as_concept_model, prepared_for
 from cbmlib.scoring import trivial_accuracies, true_concepts
 
 Members = Mapping[Any, Any]  # each key and member is a name, or a position from 0
@@ -148,40 +148,42 @@ def audit_model(
     if is_ours and (columns or aligned):
         raise CbmlibError("A cbmlib model knows its own columns. Leave columns and aligned out.")
     raw = data[require_known("split", split, data.splits)].x
-    if isinstance(model, ConceptModel) and not model.spec.settings.backbone:
-        data = frozen_as_for(data, model.spec.backbone, model.device)
+    if isinstance(model, ConceptModel):
+        data = prepared_for(model, data)
     rows = data[split]
     model = as_concept_model(
         model, data, rows, image_size=image_size, reads_concepts=reads_concepts
     )
     curve = intervention_curve(model, data, split=split, seed=seed)
 
-    if isinstance(model, ForeignModel) and representation:
-        values = arrays.as_array("representation", model.read(representation, rows.x))
-    else:
-        values = predict(model, rows.x).representation
-    # A last block's activations are too wide to stand for the input.
-    has_features = isinstance(rows.x, np.ndarray) and not (data.backbone and data.backbone.is_cut)
     concepts = pd.DataFrame(rows.c, columns=data.concept_names)
-    features = rows.x if has_features else None
-    case = Case(concepts, rows.y, values, groups=rows.groups, features=features)
-
     concept_groups = {
         group: [data.concept_names[i] for i in members]
         for group, members in data.all_concept_groups.items()
     }
-    if is_ours:
-        parts = _parts_of_our_model(model, rows, concept_groups)
-    else:
+    # A last block's activations are too wide to stand for the input.
+    features = None if isinstance(rows.x, Raw) or data.holds_activations else rows.x
+    case_of = partial(Case, concepts, rows.y, groups=rows.groups, features=features)
+    if isinstance(model, ForeignModel) and representation:
+        values = arrays.as_array("representation", model.read(representation, rows.x))
+        case = case_of(values)
         parts = _declared_parts(
             case, values, columns=columns, aligned=aligned, concept_groups=concept_groups
         )
         parts = replace(parts, takes_truth=True)
+        subject = Subject(
+            name=getattr(model.function, "__name__", type(model.function).__name__),
+            layer=getattr(representation, "__qualname__", type(representation).__name__),
+        )
+    else:
+        case = case_of(predict(model, rows.x).representation)
+        parts = _parts_of_our_model(model, rows, concept_groups)
+        subject = _subject_of_our_model(model)
     if not by_concept:
         parts = Parts(residual=parts.residual)
 
     subject = replace(
-        _described(model, representation),
+        subject,
         class_names=data.class_names,
         what_if=lambda chosen, sets: answers(model, rows.x[chosen], rows.c[chosen], sets)[0],
     )
@@ -198,13 +200,8 @@ def audit_model(
     return replace(result, curve=points, baselines=baselines)
 
 
-def _described(model: ConceptModel, representation: object) -> Subject:
-    """Name the model and the audited layer. A user's are named after their two functions."""
-    if isinstance(model, ForeignModel):
-        return Subject(
-            name=getattr(model.function, "__name__", type(model.function).__name__),
-            layer=getattr(representation, "__qualname__", type(representation).__name__),
-        )
+def _subject_of_our_model(model: ConceptModel) -> Subject:
+    """Return what a report says of a cbmlib model: its title, the audited layer and any L_int."""
     layer = "the head's input, which is each concept's representation"
     return Subject(
         name=RECIPES[model.spec.recipe].title,

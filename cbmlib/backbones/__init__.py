@@ -11,7 +11,6 @@ from cbmlib.backbones.networks import (
 )
 from cbmlib.backbones.views import random_views
 
-RESNET18 = "resnet18.a1_in1k"
 RESNET50 = "resnet50.a1_in1k"
 # The papers use these weights.
 TORCHVISION_RESNET18 = "resnet18.tv_in1k"
@@ -19,7 +18,6 @@ TORCHVISION_RESNET50 = "resnet50.tv_in1k"
 
 __all__ = [
     "GREY_PIXELS",
-    "RESNET18",
     "RESNET50",
     "TORCHVISION_RESNET18",
     "TORCHVISION_RESNET50",

@@ -13,7 +13,6 @@ from cbmlib.data.texts import Texts
 from cbmlib.errors import CbmlibError, require_whole
 
 GROUPS_SEED = 42  # of the second paper's draw of concept groups
-CUB_INCOMPLETE = ("cub", 7, GROUPS_SEED)  # the dataset, its groups and the seed of their draw
 
 Raw = Images | Texts
 
@@ -197,6 +196,11 @@ class ConceptData:
     def image_size(self) -> int | None:
         """The size of images, in pixels, that its table was read with, if any."""
         return self.backbone.size if self.backbone else None
+
+    @property
+    def holds_activations(self) -> bool:
+        """Whether `x` is what enters a backbone's last block, and not that backbone's output."""
+        return self.backbone is not None and self.backbone.is_cut
 
     @property
     def all_concept_groups(self) -> dict[str, list[int]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cbmlib.data import cebab, cub, mnist, synthetic, xray
-from cbmlib.data.base import CUB_INCOMPLETE, ConceptData, keep_groups
+from cbmlib.data.base import ConceptData, keep_groups
 from cbmlib.environment import data_folder
 from cbmlib.errors import CbmlibError, require_known
 
@@ -81,8 +81,7 @@ def load(name: str, root: str | Path | None = None) -> ConceptData:
     if name in synthetic.GENERATORS:
         return synthetic.generate(name)
     if name == "cub-incomplete":
-        complete, groups, seed = CUB_INCOMPLETE
-        return keep_groups(load(complete, root), groups, seed)
+        return keep_groups(load("cub", root), cub.INCOMPLETE_GROUPS)
     root = data_folder() if root is None else Path(root).expanduser()
     if name == "chexpert+mimic":
         return xray.read_chexpert_and_mimic(_locate("chexpert", root), _locate("mimic", root), root)

@@ -12,6 +12,7 @@ from cbmlib.data.pickles import read_plain_pickle
 from cbmlib.errors import CbmlibError
 
 SPLITS = ("train", "val", "test")
+INCOMPLETE_GROUPS = 7  # the concept groups that the second paper's CUB-Incomplete keeps
 NOT_VISIBLE = 1  # in certainties.txt
 _RESTORE = "Restore it from the CUB archive (`cbmlib data fetch cub` into an empty folder)."
 
@@ -95,7 +96,7 @@ def read_cub(folder: Path) -> ConceptData:
         counts=counts,
         origin="cub",
         states_compete=False,
-        incomplete_groups=7,
+        incomplete_groups=INCOMPLETE_GROUPS,
     )
 
 

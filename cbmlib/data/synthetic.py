@@ -11,7 +11,7 @@ import numpy as np
 
 from cbmlib.data import cebab
 from cbmlib.data.base import ConceptData, Split
-from cbmlib.data.cub import CONCEPTS, GROUPS
+from cbmlib.data.cub import CONCEPTS, GROUPS, INCOMPLETE_GROUPS
 from cbmlib.data.images import Images, whole
 from cbmlib.data.mnist import four_digits
 from cbmlib.data.xray import CLASSES, NIH_FINDINGS
@@ -97,7 +97,7 @@ def birds(species: int = 20) -> ConceptData:
         description="stand-in: generated bird features",
         origin="cub",
         states_compete=False,
-        incomplete_groups=7,
+        incomplete_groups=INCOMPLETE_GROUPS,
     )
 
 

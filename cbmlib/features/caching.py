@@ -40,6 +40,6 @@ def _chunk_features(
     if entry := cache.read(path):
         return entry.arrays["features"]
     features = encoder.features(chunk, on_rows)
-    record = {"settings": encoder.settings} | provenance(encoder.device, None)
+    record = {"settings": encoder.settings} | provenance(encoder.device)
     cache.write(path, {"features": features}, record)
     return features

@@ -13,7 +13,7 @@ from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.models.base import Batch, Bottleneck, Code, ConceptModel, Spec
 from cbmlib.models.heads import chosen_head
-from cbmlib.models.settings import PAPERS, Settings, declare
+from cbmlib.models.settings import LINT, PAPERS, Settings, declare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,6 +171,11 @@ class Recipe:
 
 
 RECIPES: dict[str, Recipe] = {}
+
+
+def recipe_of(model: str) -> str:
+    """Return a model's name without any "+lint", or stop if that is not in `RECIPES`."""
+    return require_known("model", str(model).removesuffix(LINT), RECIPES)
 
 
 def lineage(name: str) -> list[str]:

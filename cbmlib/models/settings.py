@@ -152,7 +152,7 @@ class Settings:
 
     def for_model(self, model: str) -> "Settings":
         """Return these settings, with a `lint_weight` of 5 in place of 0 for a "+lint" model."""
-        _, has_lint = split_lint(model)
+        has_lint = str(model).endswith(LINT)
         return self.changed(lint_weight=self.lint_weight or LINT_WEIGHT) if has_lint else self
 
     def as_dict(self) -> dict[str, Any]:
@@ -196,11 +196,6 @@ PAPERS = Settings(
     patience=20,
     monitor="accuracy",
 )
-
-
-def split_lint(model: str) -> tuple[str, bool]:
-    """Return the recipe's name in a model's name, and whether "+lint" follows it."""
-    return str(model).removesuffix(LINT), str(model).endswith(LINT)
 
 
 def declare(recipe_title: str, options: Mapping[str, Any]) -> dict[str, Option]:

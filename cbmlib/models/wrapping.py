@@ -64,9 +64,15 @@ def require_trained_on(model: ConceptModel, data: ConceptData) -> None:
             f"The model's concepts or classes are not those of {data.name}. "
             "Give the dataset that it was trained on."
         )
-    holds_features = not any(isinstance(split.x, Raw) for split in data.splits.values())
-    if holds_features and spec.backbone and not mode_of(spec.settings).READS_IMAGES:
-        frozen_as_for(data, spec.backbone, model.device)  # stops on another encoder's
+    if not any(isinstance(split.x, Raw) for split in data.splits.values()):
+        prepared_for(model, data)  # stops if another encoder made these features
+
+
+def prepared_for(model: ConceptModel, data: ConceptData) -> ConceptData:
+    """Return the data with the inputs that a trained model reads, from any backbone of its own."""
+    if mode_of(model.spec.settings).READS_IMAGES:
+        return data
+    return frozen_as_for(data, model.spec.backbone, model.device)
 
 
 def _takes_three_arguments(model: Any) -> bool:

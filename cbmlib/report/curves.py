@@ -12,7 +12,8 @@ from matplotlib.ticker import MaxNLocator
 from cbmlib.data import ConceptData
 from cbmlib.interventions import Expert
 from cbmlib.measures import Sample
-from cbmlib.report.figures import COLOURS, GREY, band, colour_of, marker_of
+from cbmlib.plotting import GREY
+from cbmlib.report.figures import COLOURS, band, colour_of, marker_of
 from cbmlib.study import Models, Results, Variant, variant
 
 # The models whose task accuracy is drawn on every plot, each with its label, colour and line style.

@@ -10,6 +10,7 @@ from cbmlib.data import ConceptData, Images
 from cbmlib.models import ConceptModel, contributions, predict
 from cbmlib.plotting import GREY, panels
 from cbmlib.report.figures import colour_of
+from cbmlib.scoring import true_concepts
 from cbmlib.study import variant
 
 TOP = 5
@@ -43,16 +44,15 @@ def _draw_votes(
     ax: Axes, model: ConceptModel, data: ConceptData, row: int, *, intervene: bool
 ) -> None:
     """Draw a bar for each of a test row's top concepts, and one for all that is not a concept."""
-    test = data["test"]
-    x = test.x[np.array([row])]
-    interventions = dict(zip(data.concept_names, test.c[row], strict=True)) if intervene else None
-    prediction = predict(model, x, interventions)
+    example = data["test"][np.array([row])]
+    interventions = true_concepts(model, example) if intervene else None
+    prediction = predict(model, example.x, interventions)
     label = prediction.labels[0]
     logits = prediction.logits[0]
-    terms = contributions(model, x, interventions)[0]  # (concepts, classes)
+    terms = contributions(model, example.x, interventions)[0]  # (concepts, classes)
     votes = terms[:, label] - terms.mean(1)
     top = np.argsort(-votes)[:TOP]
-    values = test.c[row] if intervene else prediction.concept_probabilities[0]
+    values = example.c[0] if intervene else prediction.concept_probabilities[0]
     names = [
         f"{data.concept_names[i].removeprefix('has_')} = {round(float(values[i]), 2):g}"
         for i in top
@@ -61,6 +61,6 @@ def _draw_votes(
     ax.barh(len(top), logits[label] - logits.mean() - votes.sum(), color=GREY)
     ax.set_yticks(range(len(top) + 1), [*names, "side units and bias"], fontsize=8)
     ax.invert_yaxis()
-    verdict = "right" if label == test.y[row] else "wrong"
+    verdict = "right" if label == example.y[0] else "wrong"
     title = f"{'Intervened' if intervene else 'Before'}: {data.class_names[label]} ({verdict})"
     ax.set_title(title, fontsize=9, loc="right")

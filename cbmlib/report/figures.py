@@ -28,8 +28,7 @@ def colour_of(model: Variant) -> str:
     if model.recipe not in RECIPES:
         return GREY
     hue = zlib.crc32(model.recipe.encode()) % 360 / 360
-    chosen = COLOURS.get(model.recipe) or RECIPES[model.recipe].colour
-    return chosen or to_hex(colorsys.hsv_to_rgb(hue, 0.8, 0.7))
+    return RECIPES[model.recipe].colour or to_hex(colorsys.hsv_to_rgb(hue, 0.8, 0.7))
 
 
 def marker_of(model: Variant) -> str:

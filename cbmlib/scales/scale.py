@@ -8,8 +8,9 @@ import torch
 
 from cbmlib.backbones import TORCHVISION_RESNET18, TORCHVISION_RESNET50
 from cbmlib.data import ConceptData, keep_groups, load
-from cbmlib.data.base import CUB_INCOMPLETE, Raw
+from cbmlib.data.base import Raw
 from cbmlib.data.catalog import SOURCES
+from cbmlib.data.cub import INCOMPLETE_GROUPS
 from cbmlib.data.synthetic import STAND_INS
 from cbmlib.environment import data_folder, parse_cap, parse_scale
 from cbmlib.errors import CbmlibError, require_known
@@ -66,8 +67,7 @@ class Scale:
     def read(self, name: str) -> ConceptData:
         """Return a built-in dataset, or its stand-in, with its images."""
         if name == "cub-incomplete":
-            complete, concept_groups, seed = CUB_INCOMPLETE
-            return keep_groups(self.read(complete), concept_groups, seed)
+            return keep_groups(self.read("cub"), INCOMPLETE_GROUPS)
         data = STAND_INS[name]() if self._stands_in_for(name) else load(name)
         if self.max_rows is None:
             return data

@@ -11,8 +11,7 @@ from cbmlib.device import choose_device
 from cbmlib.environment import progress
 from cbmlib.errors import Note
 from cbmlib.models import ConceptModel, Settings
-from cbmlib.models.recipes import lineage
-from cbmlib.models.settings import split_lint
+from cbmlib.models.recipes import lineage, recipe_of
 from cbmlib.training.anchoring import anchor_for
 from cbmlib.training.batches import rows_of
 from cbmlib.training.building import check_inputs, prepared
@@ -64,8 +63,7 @@ def train(
     >>> train("static-cem", load("xor"), Settings(epochs=1)).spec.concepts
     2
     """
-    recipe, _ = split_lint(model)
-    recipes = lineage(recipe)
+    recipe = recipe_of(model)
     target = choose_device(device)
     settings = (settings or Settings()).for_model(model)
     data = prepared(data, settings, device)
@@ -75,7 +73,7 @@ def train(
     rows_key = data_key(data, weights) if settings.backbone else None  # only fine-tuning resumes
     network = None
     checkpoints = []
-    for name in recipes:
+    for name in lineage(recipe):
         its_settings = settings if name == recipe else settings.plain()
         checkpoint = Checkpoint(rows_key and run_key(name, rows_key, its_settings, seed, target))
         checkpoints.append(checkpoint)

@@ -14,7 +14,7 @@ def labelled(
     splits = {"train": rows, "val": rows[:held_out], "test": rows[:held_out]}
     groups = {str(start): [*range(start, start + group)] for start in range(0, concepts, group)}
     return ConceptData(
-        "generated", splits, _names(concepts), _names(classes), concept_groups=groups
+        "generated", splits, numbered(concepts), numbered(classes), concept_groups=groups
     )
 
 
@@ -22,6 +22,6 @@ def normal(rows: int, columns: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal((rows, columns), np.float32)
 
 
-def _names(count: int) -> list[str]:
+def numbered(count: int) -> list[str]:
     """Return the names "0", "1" and so on."""
     return [*map(str, range(count))]

@@ -19,10 +19,11 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from cbmlib.backbones import RESNET18, RESNET50
+from cbmlib.backbones import RESNET50
 from cbmlib.backbones.inputs import MEAN, STD
 from cbmlib.backbones.timm_networks import pretrained
 from cbmlib.data import ConceptData, Images, Split
+from cbmlib.data.backbone import IMAGE_BACKBONE
 from cbmlib.device import has_bfloat16
 from cbmlib.features import extract
 from cbmlib.measures import Sample
@@ -67,9 +68,9 @@ def _accuracies(folder: str, labels: np.ndarray) -> Iterator[Row]:
         return Sample(100.0 * (cross_val_predict(probe, x, labels) == labels))
 
     majority = 100 * np.bincount(labels).max() / len(labels)
-    plain = accuracy(_plain(folder, RESNET18, DIGIT_SIZE))
+    plain = accuracy(_plain(folder, IMAGE_BACKBONE, DIGIT_SIZE))
     for precision in ("float32", "bfloat16"):
-        ours = accuracy(_ours(folder, RESNET18, DIGIT_SIZE, precision))
+        ours = accuracy(_ours(folder, IMAGE_BACKBONE, DIGIT_SIZE, precision))
         gap = ours - plain
         yield {
             "case": f"features-accuracy-{precision}",

@@ -16,6 +16,7 @@ from cbmlib.models.recipes import build
 from cbmlib.training.batches import Rows
 from cbmlib.training.descent import Descent
 
+from .generated import numbered
 from .timing import Row, compared, in_turn
 
 CLASSES = 200
@@ -61,12 +62,9 @@ def _model(recipe: str, batch: Batch) -> ConceptModel:
     """Build an untrained model that fits the batch."""
     # At the usual rate the one batch is soon learned, and subnormal gradients slow every side.
     settings = Settings(standardise=False, learning_rate=1e-6)
-    spec = Spec(recipe, batch.x.shape[1], _names(batch.c.shape[1]), _names(CLASSES), settings)
+    concept_names = numbered(batch.c.shape[1])
+    spec = Spec(recipe, batch.x.shape[1], concept_names, numbered(CLASSES), settings=settings)
     return build(spec).train()
-
-
-def _names(count: int) -> list[str]:
-    return [str(number) for number in range(count)]
 
 
 def _parameter_count(model: torch.nn.Module) -> int:
@@ -91,7 +89,7 @@ def _pytorch_concepts(batch: Batch, our_size: int) -> tuple[Call, str]:
 
     features = batch.x.shape[1]
     k = batch.c.shape[1]
-    names = [*_names(k), "y"]
+    names = [*numbered(k), "y"]
     size = round(our_size / (k * (features + 1 + CLASSES)))
     annotations = Annotations(labels=names, cardinalities=[1] * k + [CLASSES])
     model = ConceptEmbeddingModel(features, annotations, ["y"], embedding_size=size).train()

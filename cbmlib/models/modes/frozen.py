@@ -22,7 +22,7 @@ def prepared(data: ConceptData, device: str | torch.device) -> ConceptData:
 
 def check(data: ConceptData) -> None:
     """Stop unless the data holds features."""
-    if data.backbone and data.backbone.is_cut:
+    if data.holds_activations:
         raise CbmlibError(
             "These are the activations from cbmlib.features.extract(..., last_block=True), which "
             "go with the setting last_block. Give both, or neither."

@@ -23,7 +23,7 @@ def prepared(data: ConceptData, device: str | torch.device) -> ConceptData:
 
 def check(data: ConceptData) -> None:
     """Stop unless the data holds the activations that enter a last block."""
-    if not (data.backbone and data.backbone.is_cut):
+    if not data.holds_activations:
         raise CbmlibError(
             "The setting last_block goes with a table of images, or with the activations from "
             "cbmlib.features.extract(..., last_block=True). Give both, or neither."
