@@ -135,6 +135,7 @@ def precision() -> str:
 
 
 def parse_jobs(jobs: int | str | None) -> int | None:
+    """Return the number of local processes, or None if it was left open."""
     return parse_cap("jobs", jobs, also="as must CBMLIB_JOBS")
 
 

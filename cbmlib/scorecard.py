@@ -78,12 +78,18 @@ class Scorecard(Study):
 
 
 def _source_of_rate(model: Variant) -> Variant:
-    """Return the plain model whose rate this one takes: itself, or the one it starts from."""
+    """Return the model whose search for a learning rate this one shares.
+
+    That is its first recipe without L_int or other changes: "pcbm+lint" shares "black-box"'s.
+    """
     return Variant(lineage(model.recipe)[0])
 
 
 def _source_of_weight(model: Variant) -> Variant | None:
-    """Return the unchanged model whose weight of L_int all its variants share, if it has L_int."""
+    """Return the model whose search for a weight of L_int this one shares, or None without L_int.
+
+    That is the same model without its changed settings, so all its variants take one weight.
+    """
     return Variant(model.model) if model.has_lint else None
 
 

@@ -151,6 +151,7 @@ def _examples(
     _, one_of_each_class, y = np.unique(case.y[rows], return_index=True, return_inverse=True)
     labels = case.labels[rows[one_of_each_class]]
     names = [class_names[label] if class_names else str(label) for label in labels]
+    # The first answers are from the concepts alone, and the second from the representation too.
     mended = np.flatnonzero((gain.second_answers == y) & (gain.first_answers != y))
     mended = mended[np.argsort(-gain.values[0, mended], stable=True)]
     # Each class's best row comes before any class's second best, so that all classes show.
@@ -162,7 +163,7 @@ def _examples(
 
 
 def _caveats(truth: Truth, gain: Gain) -> list[str]:
-    """Return a note for each way in which these rows limit the estimate `gain`."""
+    """Return a note for each way in which the rows of `truth` limit the leakage estimate `gain`."""
     notes = []
     rows = len(truth.y)
     if truth.c.soft:

@@ -64,6 +64,7 @@ def _for_each(
 
 
 def _leakage(truth: Truth, columns: Blocks, name: str) -> Estimate:
+    """Estimate what the columns of the concept group `name` say of y, beyond the true concepts."""
     return Estimate.of(truth.leakage(columns[name]))
 
 

@@ -308,4 +308,5 @@ def _sections(audit: Audit) -> Iterator[Section]:
 
 
 def _cells(sides: Sides) -> list[str]:
+    """Return a condition's two sides and their difference, as the cells of a table's row."""
     return [f"{sides.left}", f"{sides.right}", f"{sides.difference}"]

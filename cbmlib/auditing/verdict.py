@@ -21,6 +21,8 @@ UNITS_PER_TERM = 3  # of the linear fit; with fewer, nothing is left in which to
 
 @dataclass(frozen=True)
 class Finding:
+    """Whether there is a leak, with the reason for that answer and what to do about it."""
+
     name: str  # "found", "none", "inconclusive" or "uninformative"
     reason: str = ""
     remedy: str = ""  # for an inconclusive one

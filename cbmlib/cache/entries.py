@@ -26,6 +26,7 @@ class Entry(NamedTuple):
 
 
 def entry_path(kind: str, name: str) -> Path:
+    """Return the file of an entry, in the cache's folder for its `kind`."""
     return cache_folder() / kind / f"{name}.safetensors"
 
 

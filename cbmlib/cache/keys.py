@@ -128,6 +128,7 @@ def _is_from_a_library(value: Any) -> bool:
 
 
 def _is_library(module: str) -> bool:
+    """Say whether the module is part of one of `LIBRARIES`, and not a user's own."""
     return module.partition(".")[0] in LIBRARIES
 
 

@@ -20,6 +20,7 @@ Place = tuple[str, str]  # a module's full name, and a name in it
 
 
 def _module_name(file: Path) -> str:
+    """Return the dotted name of one of cbmlib's files, such as "cbmlib.cache.source"."""
     parts = file.relative_to(FOLDER.parent).with_suffix("").parts
     return ".".join(parts).removesuffix(".__init__")
 
@@ -79,6 +80,8 @@ def places_in(module: str, names: Collection[str]) -> Iterator[Place]:
 
 
 class _Definition(NamedTuple):
+    """The code behind one name, the places that it uses, and each `owner.name` in it."""
+
     text: str
     refers_to: set[Place]
     attributes: set[tuple[str, str]]

@@ -25,10 +25,12 @@ def basis_of(columns: np.ndarray) -> Tensor:
 
 
 def constant_basis(rows: int) -> Tensor:
+    """Return the basis of a constant alone, whose linear fit is each column's mean."""
     return basis_of(np.empty((rows, 0)))
 
 
 def linear_fit(x: Tensor, basis: Tensor) -> Tensor:
+    """Return the least-squares fit of each column of `x` to the terms of `basis`."""
     return basis @ (basis.T @ x)
 
 
@@ -83,6 +85,7 @@ def network_inputs(axes: Tensor) -> Tensor:
 
 
 def _kurtosis(standardised: Tensor) -> Tensor:
+    """Return each standardised column's mean fourth power, which is 3 if it is Gaussian."""
     return standardised.square().square().mean(0)
 
 

@@ -36,6 +36,7 @@ class Scores(NamedTuple):
 
 
 def require_rows_for_classes(labels: np.ndarray) -> None:
+    """Stop unless the labels have three rows a class on average."""
     classes = len(set(labels))
     if len(labels) < 3 * classes:
         raise CbmlibError(

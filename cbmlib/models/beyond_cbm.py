@@ -80,6 +80,7 @@ class EditingModel(ConceptModel):
 
 
 def hidden_layer_head(width: int, spec: Spec) -> nn.Module:
+    """Build a head with one hidden layer."""
     return nn.Sequential(nn.Linear(width, 256), nn.ReLU(), nn.Linear(256, spec.classes))
 
 
@@ -94,6 +95,7 @@ def probe_rows(data: ConceptData) -> np.ndarray:
 
 
 def black_box_rows(data: ConceptData) -> np.ndarray:
+    """Return a mask of the training rows that are not set aside for the probe."""
     return ~probe_rows(data)
 
 

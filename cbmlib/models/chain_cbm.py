@@ -49,9 +49,8 @@ class Prior(nn.Module):
     """
 
     base: Tensor  # p(c_i = 1): (k,)
-    rates: (
-        Tensor  # p(c_i = 1 | z): (patterns, k). First a broad one for each class, then the sharp.
-    )
+    # The patterns are a broad one for each class, and then the sharp ones.
+    rates: Tensor  # p(c_i = 1 | z): (patterns, k)
     shares: Tensor  # p(z, y): (patterns, classes)
     states: Tensor  # (variables, most states), from `state_columns`
 

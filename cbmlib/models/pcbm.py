@@ -73,9 +73,9 @@ def fit_svms(model: ConceptModel, rows: TrainingRows) -> None:
 def linear_svms(x: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     """Return weights w (k, d) and biases b (k,), whose scores are -1 and 1 on the margins.
 
-    Each concept's minimise |w|^2 / 2 + sum max(0, 1 - s (w . x + b))^2, over the rows where its
-    sign s is known. That is scikit-learn's LinearSVC with C = 1 and a free intercept, which takes
-    the concepts one by one, and needs minutes for CUB's where this needs seconds.
+    For each concept they minimise |w|^2 / 2 + sum max(0, 1 - s (w . x + b))^2, over the rows where
+    its sign s is known. That is scikit-learn's LinearSVC with C = 1 and a free intercept, which
+    takes the concepts one by one, and needs minutes for CUB's where this needs seconds.
     """
     x = x.cpu().float()
     signs = 2 * c.cpu().float().nan_to_num(0.5) - 1  # 0 if blank

@@ -31,6 +31,7 @@ def are_probabilities(outputs: Tensor, last_step: Any) -> bool:
 
 
 def lie_from_0_to_1(outputs: Tensor) -> bool:
+    """Return whether every output lies from 0 to 1, apart from rounding."""
     return bool(((outputs >= 0) & (outputs <= 1 + SUM_TOLERANCE)).all())
 
 

@@ -28,10 +28,12 @@ def _check(rule: str, holds: Callable[[Any], bool], stored: Callable = lambda x:
 
 
 def _is_number(value: Any) -> bool:
+    """Say whether the value is a finite real number."""
     return isinstance(value, Real) and math.isfinite(value)
 
 
 def _is_count(value: Any) -> bool:
+    """Say whether the value is a whole number above 0. True is not one."""
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
 
 
@@ -179,6 +181,7 @@ _DECLARED_BY: dict[str, str] = {}  # the title of the first recipe to have each 
 
 
 def _known_settings() -> dict[str, Option]:
+    """Return the shared settings and every recipe's options, by name."""
     return SHARED | _DECLARED
 
 

@@ -59,7 +59,10 @@ def explain(
 def _try_factor(
     study: Study, failed: dict[Claim, Rule], factor: Factor, run: Runner | None
 ) -> Iterator[Trial]:
-    """Measure, with this factor, the rule of each failed claim that the factor changes."""
+    """Yield a trial for each failed claim whose deciding rule this factor changes.
+
+    `failed` maps each claim that was not reproduced to the rule that decided its verdict.
+    """
     covered = {claim: rule for claim, rule in failed.items() if covers(factor, rule)}
     dataset = None
     if covered and factor.data:
@@ -91,20 +94,24 @@ def recheck(study: Study, claims: Sequence[Claim], run: Runner | None = None) ->
         return []
     tuned = Factor(TUNED, lambda model: variant(model, **tuned_2(model.recipe)))
     model_of = partial(_model_under, study, tuned)
-    again = {
+    tuned_claims = {
         claim: replace(claim, rules=tuple(changed(rule, model_of) for rule in claim.rules))
         for claim in claims
         if not withheld(study, claim)
     }
-    _measure(study, [rule for claim in again.values() for rule in claim.rules], run)
+    _measure(study, [rule for claim in tuned_claims.values() for rule in claim.rules], run)
     return [
         trial_of(claim, TUNED, tuned_claim.deciding_rule(study.results), study.results)
-        for claim, tuned_claim in again.items()
+        for claim, tuned_claim in tuned_claims.items()
     ]
 
 
 def _model_under(study: Study, factor: Factor, term: Quantity) -> Variant:
-    """Return a term's model as the factor changes it, with its weight of L_int held as it was."""
+    """Return the model of `term` with the factor's changes, and its earlier weight of L_int.
+
+    Stating that weight keeps the study from searching for it again. If the factor changes neither
+    the model nor the data, the model comes back as it was, so that its results are reused.
+    """
     model = term.model
     if model.has_lint:
         weight = study.settings(study.datasets[term.dataset], model).lint_weight
@@ -116,7 +123,7 @@ def _model_under(study: Study, factor: Factor, term: Quantity) -> Variant:
 def _measure(
     study: Study, rules: Iterable[Rule], run: Runner | None, seeds: int | None = None
 ) -> None:
-    """Run every model that the rules compare, one dataset at a time."""
+    """Run every model that the rules compare, one dataset at a time, by `run` or `study.run`."""
     compared = models_in(rules)
     for name in dict.fromkeys(dataset for dataset, _ in compared):
         models = [model for dataset, model in compared if dataset == name]
@@ -161,6 +168,7 @@ def trial_of(claim: Claim, factor: str, rule: Rule, results: Results) -> Trial:
     original = claim.deciding_rule(results)
     before, *interval_before = estimate(original.quantity, results)
     value, low, high = estimate(rule.quantity, results)
+    # The rule, with its bounds relaxed halfway to the value that the claim had before.
     halfway = replace(
         rule,
         low=min(rule.low, (rule.low + before) / 2),
@@ -215,7 +223,8 @@ def readable(trials: Sequence[Trial]) -> pd.DataFrame:
     rows = []
     for trial in trials:
         now = f"{Estimate(trial.value, trial.low, trial.high):z.2f}" if trial.seeds else "failed"
-        numbers = f"{trial.before:z.2f}", now, trial.verdict, "yes" if trial.moves else ""
-        rows.append((trial.where, trial.claim, trial.factor, *numbers))
+        before = f"{trial.before:z.2f}"
+        moves = "yes" if trial.moves else ""
+        rows.append((trial.where, trial.claim, trial.factor, before, now, trial.verdict, moves))
     names = ["Where", "Claim", "With", "Tested before", "Now [95%]", "Verdict now", "Moves it"]
     return WholeTable(pd.DataFrame(rows, columns=names).set_index(names[:3]))

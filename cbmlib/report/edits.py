@@ -23,7 +23,7 @@ from cbmlib.study.measuring import Metrics
 from cbmlib.study.results import as_text
 
 ANCHORED = "anchored_what_if_accuracy"
-KEEPS = (0, 0.25, 0.5, 0.75, 1)
+KEEPS = (0, 0.25, 0.5, 0.75, 1)  # the shares of the residual that a what-if may keep
 VERDICTS = {"no": 0.0, "unknown": 0.5, "yes": 1.0}  # as they are stored
 
 
@@ -96,7 +96,10 @@ def _anchored_score(model: ConceptModel, data: ConceptData) -> Sample:
 
 
 def _what_ifs(model: ConceptModel, data: ConceptData, split: str, is_anchored: bool) -> Metrics:
-    """Score the model's own or anchored what-ifs, with the `keep` that validation favours."""
+    """Score the model's own or anchored what-ifs on the split's pairs of an example and its edit.
+
+    They keep the share of the residual that does best on the validation pairs.
+    """
     anchor = fit_anchor(data, device="cpu").joined_to(model) if is_anchored else None
     keep = _best_keep(model, data, anchor)
     (scores,) = scores_by_keep(model, data, split, anchor, [keep])
@@ -114,7 +117,7 @@ def _best_keep(model: ConceptModel, data: ConceptData, anchor: Anchor | None) ->
 
 
 def _trivial_what_ifs(data: ConceptData) -> dict[str, Sample]:
-    """Return the what-if accuracy of a constant answer, and of a lookup of the new concepts."""
+    """Return the what-if accuracy of a constant answer, and of the edited concepts' usual label."""
     train = data["train"]
     _, second_of_pair = pairs_of(data)
     edited = data["test"][second_of_pair]
@@ -126,9 +129,10 @@ def _trivial_what_ifs(data: ConceptData) -> dict[str, Sample]:
 
 
 def _without_pairs(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
-    """Measure what a user without pairs could, as the audit does. Each is one number a model.
+    """Measure what an audit can tell a user who has no edited pairs. Each is one number a model.
 
-    The localization gap is the left side less the right, for the telling concept group alone.
+    The localization gap is the left side less the right. It is measured only for the concept group
+    that says most of the label.
     """
     report = audit_model(model, data, split=split, by_concept=False)
     rows = data[split][~np.isnan(data[split].c).any(1)]

@@ -25,22 +25,22 @@ def _published_leakage(model: ConceptModel, data: ConceptData, split: str) -> Me
     if not RECIPES[model.spec.recipe].learns_concepts:
         return {}
     rows = data[split]
-    seen = predict(model, rows.x)
+    prediction = predict(model, rows.x)
     c = np.nan_to_num(rows.c, nan=2)  # a blank is a state of its own
 
     def leakage_by(estimator: str, representation: np.ndarray) -> Sample:
         return leakage(c, rows.y, representation, estimator=estimator, groups=rows.groups)
 
-    predictor = leakage_by("predictor", seen.representation)
-    matrix = leakage_by("matrix", seen.representation)
-    with_predicted_concepts = surprise_by_row(rows.y, np.hstack([c, seen.concepts]))
+    predictor = leakage_by("predictor", prediction.representation)
+    matrix = leakage_by("matrix", prediction.representation)
+    with_predicted_concepts = surprise_by_row(rows.y, np.hstack([c, prediction.concepts]))
     return {
         "leakage": predictor,
         "leakage_matrix": matrix,
-        "leakage_matrix_permuted": leakage_by("matrix-permuted", seen.representation),
+        "leakage_matrix_permuted": leakage_by("matrix-permuted", prediction.representation),
         # Eq. 8, as in measures.clm, without fitting the expensive side a second time.
-        "clm_predictor": predictor - leakage_by("predictor", seen.concepts),
-        "clm_matrix": matrix - leakage_by("matrix", seen.concepts),
+        "clm_predictor": predictor - leakage_by("predictor", prediction.concepts),
+        "clm_matrix": matrix - leakage_by("matrix", prediction.concepts),
         "error_leakage": Sample(surprise_by_row(rows.y, c) - with_predicted_concepts, rows.groups),
     }
 
@@ -53,10 +53,10 @@ def _sufficiency(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
     rows = data[split]
     intervened = predict(model, rows.x, true_concepts(model, rows))
     truth = benign.Truth(rows.c, rows.y, rows.groups)
-    kept = truth.leakage(intervened.representation).values[0]
+    intervened_leakage = truth.leakage(intervened.representation).values[0]
     by_row = {
-        "corrected_leakage": kept,  # I(y; Z | c)
-        "sufficiency_shortfall": surprise_by_row(rows.y, truth.c.codes) - kept,
+        "corrected_leakage": intervened_leakage,  # I(y; Z | c)
+        "sufficiency_shortfall": surprise_by_row(rows.y, truth.c.codes) - intervened_leakage,
         "corrected_loss": -log_softmax(intervened.logits, 1)[np.arange(len(rows)), rows.y],  # L_int
     }
     return by_group(by_row, rows)
@@ -123,7 +123,7 @@ def _leakage_and_sufficiency(model: ConceptModel, data: ConceptData, split: str)
 
 
 def _localization(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
-    """Measure localization's left side, on the predicted concepts of the telling group."""
+    """Measure localization's left side, on the predicted concepts of the `telling_group`."""
     rows, truth = _sampled(data, split)
     _, aligned, residual = columns(model, rows.x)
     by_name = dict(zip(truth.c.names, aligned.swapaxes(0, 1), strict=True))
@@ -153,5 +153,8 @@ def _sampled(data: ConceptData, split: str) -> tuple[Split, benign.Truth]:
 
 
 def _for_pooling(**estimates: Sample) -> Metrics:
-    """Drop the estimator's own interval, which is for one model and not for a mean over seeds."""
+    """Return the nested estimates as plain samples, by metric, so that seeds can be pooled.
+
+    That drops each one's own interval, which is for one model and not for a mean over seeds.
+    """
     return {metric: Sample(sample.values, sample.groups) for metric, sample in estimates.items()}

@@ -50,6 +50,7 @@ def _numbered(study: Study, name: str) -> str:
 
 
 def _seed_count(study: Study) -> str:
+    """Return the study's number of seeds in words, such as "3 seeds"."""
     return "1 seed" if len(study.seeds) == 1 else f"{len(study.seeds)} seeds"
 
 
@@ -60,6 +61,7 @@ class WholeTable(pd.DataFrame):
         return self.to_string()
 
     def _repr_html_(self) -> str:
+        """Return the whole table as HTML. Jupyter calls this to display it."""
         return self.to_html()
 
 

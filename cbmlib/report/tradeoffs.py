@@ -11,11 +11,8 @@ from cbmlib.report.figures import band, colour_of, cross, marker_style
 from cbmlib.study import Models, Results, Variant, variant
 from cbmlib.study.results import shown_scale
 
-LARGE_MARKERS = {
-    "benign-cem": 13,
-    "chain-cbm": 13,
-    "filtered-black-box": 9,
-}  # ours, and the control
+# The sizes of the markers of our own models, and of the control.
+LARGE_MARKERS = {"benign-cem": 13, "chain-cbm": 13, "filtered-black-box": 9}
 
 
 def before_against_after(ax: Axes, results: Results, dataset: str, models: Models) -> None:

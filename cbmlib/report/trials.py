@@ -63,11 +63,13 @@ def run_trials(trials: Sequence[Trial], estimators: Sequence[str] = ESTIMATORS) 
 
 
 def _stored_row(trial: Trial, estimator: str) -> dict[str, Any] | None:
+    """Return the estimator's row for this trial from the cache, or None if it has not been run."""
     entry = cache.read(_cache_path(trial, estimator))
     return entry.record["row"] if entry else None
 
 
 def _cache_path(trial: Trial, estimator: str) -> Path:
+    """Return the cache entry of one trial and estimator. Its key holds the code that `_run` uses."""
     return cache.entry_path("trials", cache.key_with_code(trial, estimator, _run, cache.versions()))
 
 

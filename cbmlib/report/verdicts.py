@@ -27,7 +27,8 @@ def conclude(study: Study, claims: Sequence[Claim], trials: Sequence[Trial] = ()
 
     if experiments := causes.trials_of(claims, trials):
         save_table(study, pd.DataFrame(experiments), "factors")
-    if runs := [{"dataset": name} | run for (name, _, _), run in study.grid.records.items()]:
+    runs = [{"dataset": name} | record for (name, _, _), record in study.grid.records.items()]
+    if runs:
         save_table(study, pd.DataFrame(runs), "runs")
     for name, table in {"metrics": metrics, "claims": judged}.items():
         tables.update_table(study.out, name, study.name, table.assign(scale=study.scale.label))

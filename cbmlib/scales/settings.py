@@ -1,6 +1,6 @@
 """The settings with which each paper trains each built-in dataset.
 
-A dataset's `origin` says which of them it is. Nothing else in the library reads that.
+A dataset's `origin` says which of them it is. `train` and `tune` never read it.
 """
 
 import json
@@ -35,9 +35,8 @@ PUBLISHED = {  # by a dataset's `origin`
     "cub": _PAPERS.changed(concept_weight=5),
     "nih": _XRAY,
     "chexpert": _XRAY,
-    "cebab": _PAPERS.changed(
-        hidden=(128,), dropout=0.1, concept_weight=5
-    ),  # ours: neither paper uses it
+    # Neither paper uses CEBaB, so these are our own.
+    "cebab": _PAPERS.changed(hidden=(128,), dropout=0.1, concept_weight=5),
 }
 
 COMPLETE_CONCEPT_WEIGHT = 5  # the second paper's author's; it is 1 on incomplete concepts
@@ -82,7 +81,7 @@ def _first_paper(scale: Scale, data: ConceptData, recipe: str) -> Settings:
 
 
 def _second_paper(scale: Scale, data: ConceptData, recipe: str) -> Settings:
-    """Return the author's recipe, whose concept loss weighs more where no concept is withheld."""
+    """Return the second paper's settings, whose concept loss weighs more on complete concepts."""
     concept_weight = 1 if data.withheld else COMPLETE_CONCEPT_WEIGHT
     settings = published_2(recipe).changed(**scale.image_training, concept_weight=concept_weight)
     if scale.fine_tunes:
@@ -91,7 +90,10 @@ def _second_paper(scale: Scale, data: ConceptData, recipe: str) -> Settings:
 
 
 def _both_papers(data: ConceptData, recipe: str) -> Settings:
-    """Return one set of settings for all models: that of the paper which uses the dataset."""
+    """Return the settings from which the scorecard's models start on this dataset.
+
+    They are those of the paper that uses the dataset, with a few changes that all models share.
+    """
     if data.origin in GENERATORS:
         return _SYNTHETIC.changed(embedding_size=16)
     if data.origin == "cub":  # a species has one pattern of concepts, so one prototype is enough

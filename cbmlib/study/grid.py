@@ -75,7 +75,9 @@ class Grid:
         """
         runs = self._runs(data, settings, seeds)
         keys = _measure_keys(measures, data)
-        scored = self._take(runs, {key: measure for measure, key in keys.items()}, data)
+        scored = self._stored_or_new_scores(
+            runs, {key: measure for measure, key in keys.items()}, data
+        )
         metrics = {}
         for model in settings:
             for measure, key in keys.items():
@@ -108,7 +110,7 @@ class Grid:
         weights = None  # on frozen features, a backbone's weights have done their work already
         if isinstance(data["train"].x, Images):
             weights = self.weights or (data.backbone.file if data.backbone else None)
-        rows = data_key(data, weights)
+        key_of_data = data_key(data, weights)
         return {
             (model, seed): Run(
                 recipes={name: RECIPES[name] for name in lineage(model.recipe)},
@@ -116,14 +118,14 @@ class Grid:
                 seed=seed,
                 device=self.device,
                 dataset=data.name,
-                data_key=rows,
+                data_key=key_of_data,
                 weights=weights,
             )
             for model in settings
             for seed in seeds
         }
 
-    def _take(
+    def _stored_or_new_scores(
         self, runs: Runs, measures: dict[str, Measure], data: ConceptData
     ) -> dict[str, dict[str, Scored]]:
         """Return the scores by the run's key and the measure's, from the cache or the workers."""
@@ -141,7 +143,11 @@ class Grid:
         return scored
 
     def _finish(self, tasks: dict[Run, Task], data: ConceptData) -> list[Any]:
-        """Return each task's value. By default, only as many run at once as memory allows."""
+        """Have the workers do the tasks, and return each one's value.
+
+        Unless the user set `jobs`, a GPU or images get one process, and a recipe with a stage
+        without gradient steps gets as many as `MEMORY_FOR_FITS` allows.
+        """
         x = data["train"].x
         jobs = MAX_DEFAULT_JOBS
         if self.device.type != "cpu" or not isinstance(x, np.ndarray):

@@ -32,6 +32,7 @@ class Measure:
 
 
 def scored_splits(data: ConceptData) -> list[str]:
+    """Return "test", and "shift" too if the data has that split."""
     return [split for split in ("test", "shift") if split in data.splits]
 
 
@@ -59,10 +60,12 @@ def curve(model: ConceptModel, data: ConceptData, split: str, expert: Expert) ->
 
 
 def auc_metric(expert: Expert) -> str:
+    """Return the name of the metric that holds this expert's intervention AUC."""
     return f"{_prefix(expert)}intervention_auc"
 
 
 def point_metric(expert: Expert, concept_groups: int) -> str:
+    """Return the name of the metric that holds the accuracy after that many interventions."""
     return f"{_prefix(expert)}after_{concept_groups}_groups_accuracy"
 
 

@@ -21,7 +21,7 @@ class Results:
     seeds: list[int]
     samples: dict[tuple[str, Variant, str], Sample] = field(default_factory=dict, repr=False)
     descriptions: dict[str, str] = field(default_factory=dict)  # by dataset
-    # Of the samples of `leakage`, which two estimators can measure.
+    # The estimator behind each sample of `leakage`, since two of them can measure it.
     estimators: dict[tuple[str, Variant, str], str] = field(default_factory=dict, repr=False)
 
     def __getitem__(self, key: Key) -> Sample:
@@ -100,9 +100,9 @@ class Results:
             if len(values) == 1 and model.model in TRIVIAL:
                 values *= len(self.seeds)
             run = dataset, model.model, model.setting
-            about = self.descriptions[dataset], self.estimators.get(key, "")
+            estimator = self.estimators.get(key, "")
             for seed, value in zip(self.seeds, values, strict=False):
-                rows.append((*run, seed, metric, value, *about))
+                rows.append((*run, seed, metric, value, self.descriptions[dataset], estimator))
         columns = ["dataset", "model", "setting", "seed", "metric", "value", "data", "estimator"]
         return pd.DataFrame(rows, columns=columns)
 

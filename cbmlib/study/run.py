@@ -130,5 +130,8 @@ class Run:
         return cache.entry_path(kind, f"{label}-{key}")
 
     def _threads(self) -> AbstractContextManager[object]:
-        """Use one thread on features, so that a result does not depend on the number of jobs."""
+        """Return a context with one thread, so that no result depends on the number of jobs.
+
+        A whole backbone that is fine-tuned keeps every thread.
+        """
         return nullcontext() if self.settings.backbone else small_fits()

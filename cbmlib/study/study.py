@@ -126,9 +126,10 @@ class Study:
         _require_list("experts", experts, Expert, "[Expert()]")
         _require_list("measures", measures, Callable, "[my_function]")
         row_measures = [measure for measure in measures if not isinstance(measure, Measure)]
+        has_curve = bool(experts)
         wanted = []
         for split in scored_splits(data):
-            wanted.append(Measure(measuring.scores, split, (bool(experts),)))
+            wanted.append(Measure(measuring.scores, split, (has_curve,)))
             wanted += [Measure(measuring.curve, split, (expert,)) for expert in experts]
             wanted += [Measure(measuring.by_row, split, (function,)) for function in row_measures]
         wanted += [measure for measure in measures if isinstance(measure, Measure)]
@@ -146,16 +147,16 @@ class Study:
         variants = [variant(model) for model in models]
         self._enter(data)
         settings = self._settings(data, variants, self.searches)
-        measured = self.grid.scores(
-            data, settings, self.seeds[: parse_cap("seeds", seeds)], measures
-        )
+        used_seeds = self.seeds[: parse_cap("seeds", seeds)]
+        measured = self.grid.scores(data, settings, used_seeds, measures)
         entries = {}
         for (model, measure), samples in measured.items():
             for metric, sample in samples.items():
                 key = table_name(data, measure.split), model, metric
                 if key in entries:
                     raise CbmlibError(f"Two measures give the metric {metric}. Rename one.")
-                entries[key] = sample, measure.estimator if metric == "leakage" else ""
+                estimator = measure.estimator if metric == "leakage" else ""
+                entries[key] = sample, estimator
         for key, (sample, estimator) in entries.items():
             self.results.add(key, sample, estimator)
         return self.results
@@ -193,7 +194,8 @@ class Study:
         measured = self.grid.scores(data, settings, self.seeds[: search.seeds], [search.measure])
         for model, of_model in trials.items():
             scores = [measured[trial, search.measure]["score"] for trial in of_model]
-            choice = self.choices[data.name, search, model] = Choice(search.candidates, scores)
+            choice = Choice(search.candidates, scores)
+            self.choices[data.name, search, model] = choice
             if search.metric:
                 for trial, score in zip(of_model, scores, strict=True):
                     self.results[data.name, trial, search.metric] = score
@@ -223,7 +225,7 @@ class Study:
         return settings
 
     def _enter(self, data: ConceptData) -> None:
-        """Give the data its names in the results, and enter its trivial baselines there."""
+        """Register the data under its name, and its shift's, and add its baselines to the results."""
         for split in scored_splits(data):
             name = table_name(data, split)
             earlier = self.datasets.get(name)

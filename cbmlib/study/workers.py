@@ -215,7 +215,7 @@ class Handover:
                 call, key = pickle.loads(parcel)
             except Exception:  # the user's module may be missing here, or fail to import
                 return STRANDED
-            if cache.key_of(call) != key:  # or it may be of another time
+            if cache.key_of(call) != key:  # or the worker has imported another version of it
                 return STRANDED
             os.environ.update(self.environment)
             return _outcome_of(call, joblib.load(self.file, mmap_mode="c"))

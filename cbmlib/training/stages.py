@@ -110,7 +110,10 @@ def _rows_for(stage: Stage, splits: dict[str, Rows], data: ConceptData, recipe: 
 
 
 def _leaders(concept_groups: dict[str, list[int]], model: ConceptModel) -> Tensor | None:
-    """Return the first concept of each concept's group (k,), or None if there are no groups."""
+    """Return, for each concept, the first concept of its concept group (k,), or None without any.
+
+    In a random intervention a concept follows its leader's draw, so a whole group is set at once.
+    """
     if not concept_groups:
         return None
     leaders = torch.arange(model.spec.concepts)

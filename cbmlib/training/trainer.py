@@ -70,12 +70,14 @@ def train(
     settings = completed(settings, data)
     check_inputs(data, settings, weights)
 
-    rows_key = data_key(data, weights) if settings.backbone else None  # only fine-tuning resumes
+    # Only fine-tuning keeps checkpoints, so only it needs the data's key.
+    key_of_data = data_key(data, weights) if settings.backbone else None
     network = None
     checkpoints = []
     for name in lineage(recipe):
         its_settings = settings if name == recipe else settings.plain()
-        checkpoint = Checkpoint(rows_key and run_key(name, rows_key, its_settings, seed, target))
+        key = run_key(name, key_of_data, its_settings, seed, target) if key_of_data else None
+        checkpoint = Checkpoint(key)
         checkpoints.append(checkpoint)
         with progress(None, f"{name}, seed {seed}", unit=" steps") as bar:
             network = train_from(

@@ -13,7 +13,11 @@ from cbmlib.training import train
 from .generated import labelled, normal
 from .timing import Row, compared, in_turn
 
-ROWS, FEATURES, CONCEPTS, GROUP, CLASSES = 512, 512, 112, 4, 200
+ROWS = 512
+FEATURES = 512
+CONCEPTS = 112
+GROUP = 4  # concepts in a concept group
+CLASSES = 200
 # The Joint CBM has the cheapest encoder, and so the least to gain.
 CASES = {"intervention-curve": "cem", "intervention-curve-joint-cbm": "joint-cbm"}
 
@@ -43,9 +47,8 @@ def _by_forward_passes(model: ConceptModel, data: ConceptData) -> np.ndarray:
     test = data["test"]
     groups = len(data.concept_groups)
     x, c, y = (torch.tensor(array) for array in (test.features, test.c, test.y))
-    priorities = (
-        np.random.default_rng(0).spawn(2)[0].random((Expert.repeats, ROWS, groups), np.float32)
-    )
+    order_rng, _ = np.random.default_rng(0).spawn(2)
+    priorities = order_rng.random((Expert.repeats, ROWS, groups), np.float32)
     turns = torch.tensor(priorities).argsort(2).argsort(2).repeat_interleave(GROUP, 2)
     right = [
         [model(x, c, turn < count).argmax(1) == y for count in range(groups + 1)] for turn in turns

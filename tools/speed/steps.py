@@ -53,6 +53,7 @@ def fused_cs_qmi() -> Iterator[Row]:
 
 
 def _random_batch(features: int, concepts: int) -> Batch:
+    """Draw one batch of random features, concepts and labels, the same each time."""
     torch.manual_seed(0)
     c = (torch.rand(BATCH, concepts) < 0.2).float()
     return Batch(torch.randn(BATCH, features), c, torch.randint(CLASSES, [BATCH]))
@@ -68,6 +69,7 @@ def _model(recipe: str, batch: Batch) -> ConceptModel:
 
 
 def _parameter_count(model: torch.nn.Module) -> int:
+    """Count the numbers in the model's parameters."""
     return sum(parameter.numel() for parameter in model.parameters())
 
 
