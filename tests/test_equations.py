@@ -10,7 +10,7 @@ import torch
 
 from cbmlib.measures import information
 from cbmlib.measures.estimators import conditional_cs
-from cbmlib.measures.information import cs_qmi, gram
+from cbmlib.measures.information import cs_qmi, gram, in_kernel_units, kernel
 from cbmlib.models import Settings
 from cbmlib.models.base import Spec
 from cbmlib.models.recipes import build
@@ -46,7 +46,8 @@ def untrained(recipe, **changes):
 def test_eq_22(seed, trimmed):
     rng = np.random.default_rng(seed)
     x, y, width = rng.normal(size=(2, N, 3)), rng.normal(size=(N, 4)), rng.uniform(0.2, 2)
-    ours = cs_qmi(gram(torch.tensor(x), width, trimmed), gram(torch.tensor(y), width, trimmed))
+    scaled = [in_kernel_units(torch.tensor(rows), width, trimmed) for rows in (x, y)]
+    ours = cs_qmi(*(kernel(rows, rows) for rows in scaled))
     expected = [
         naive_eq_22(naive_gram(one, width, trimmed), naive_gram(y, width, trimmed)) for one in x
     ]

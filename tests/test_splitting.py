@@ -16,6 +16,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::cbmlib.errors.Note")
 ROLES = {"label": "y", "concepts": "c", "features": "x*"}
 
 
+def cloud(rng):
+    """Draw smooth random colours, which stand in for a photograph."""
+    return pictures.resized(Image.fromarray(rng.integers(256, size=(6, 6, 3), dtype=np.uint8)), 16)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(1000)  # the committed rates use other seeds
@@ -161,7 +166,7 @@ def test_images_of_one_source_stop_it_and_their_view_or_attributes_do_not(rng, t
 # Copies of images
 
 
-@pytest.mark.parametrize("draw", [pictures.cloud, pictures.shape])
+@pytest.mark.parametrize("draw", [cloud, pictures.shape])
 def test_resized_and_recompressed_copies_are_found_and_nothing_else(draw, rng):
     originals = [draw(rng) for _ in range(40)]
     changes = [pictures.encoded, *pictures.CHANGES.values()]
@@ -170,7 +175,7 @@ def test_resized_and_recompressed_copies_are_found_and_nothing_else(draw, rng):
 
 
 def test_a_grey_version_is_a_copy(rng):
-    originals = [pictures.cloud(rng) for _ in range(40)]
+    originals = [cloud(rng) for _ in range(40)]
     images = [*originals, *(image.convert("L") for image in originals[:10])]
     repeats = repeats_of(Images([*map(pictures.encoded, images)]))
     assert list(pd.factorize(repeats)[0]) == [*range(40), *range(10)]
@@ -180,7 +185,7 @@ def test_near_copies_stay_in_one_split_or_leave_the_training_rows(rng, tmp_path)
     source = np.arange(90) // 3
     rows = pd.DataFrame({"y": source % 2, "c": source % 3 == 0})
     rows["image"] = [str(tmp_path / f"{row}.jpg") for row in rows.index]
-    originals = [pictures.cloud(rng) for _ in range(30)]
+    originals = [cloud(rng) for _ in range(30)]
     for row, path in enumerate(rows["image"]):
         pictures.resized(originals[row // 3], 1 - row % 3 / 5).save(path, quality=40 + row % 50)
     data = from_table(rows, "y", "c", image="image")
@@ -204,15 +209,15 @@ def lookalikes(kind, rng):
         colours = 51 * np.stack(np.unravel_index(np.arange(100), (5, 5, 4)), axis=1)
         return np.pad(np.ones((8, 8)), 8)[:, :, None] * colours[:, None, None]
     if kind == "a slow fade":
-        first, last = (np.asarray(pictures.cloud(rng), float) for _ in range(2))
+        first, last = (np.asarray(cloud(rng), float) for _ in range(2))
         return np.linspace(first, last, 100)
     if kind == "a small mark on one background":
-        images = np.tile(np.asarray(pictures.cloud(rng)), (100, 1, 1, 1))
+        images = np.tile(np.asarray(cloud(rng)), (100, 1, 1, 1))
         for row, image in enumerate(images):
             top, left = 9 * (row // 10), 9 * (row % 10)
             image[top : top + 4, left : left + 4] = 0
         return images
-    two_kinds = np.stack([np.asarray(pictures.cloud(rng)) for _ in range(2)]).repeat(20, axis=0)
+    two_kinds = np.stack([np.asarray(cloud(rng)) for _ in range(2)]).repeat(20, axis=0)
     return (two_kinds + rng.normal(0, 10, two_kinds.shape)).clip(0, 255)
 
 
@@ -234,7 +239,7 @@ def test_images_that_merely_look_alike_are_not_joined(kind, rng):
 
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_a_few_images_can_be_compared(count, rng):
-    images = Images([pictures.encoded(pictures.cloud(rng)) for _ in range(count)])
+    images = Images([pictures.encoded(cloud(rng)) for _ in range(count)])
     assert len(set(repeats_of(images))) == count
 
 

@@ -39,18 +39,16 @@ def cs_qmi(k: Tensor, q: Tensor) -> Tensor:
     return joint.log() + marginals.log() - 2 * cross.log()
 
 
-def gram(x: Tensor, width: float, trimmed: bool = True) -> Tensor:
+def gram(x: Tensor, width: float) -> Tensor:
     """Return the Gaussian kernel between each two rows of `x`.
 
     Parameters
     ----------
     x : (..., rows, d)
+        The rows must be in random order.
     width : float
         Sigma, as a share of the root mean squared distance between rows. A fixed sigma would give
         the identity on wide features, and a model could escape its penalty by shrinking.
-    trimmed : bool
-        Averages only the middle half of the distances between neighbouring rows, which must be in
-        random order. Without it, a model learns to widen the kernel with a few huge rows.
 
     Returns
     -------
@@ -61,12 +59,16 @@ def gram(x: Tensor, width: float, trimmed: bool = True) -> Tensor:
     >>> gram(torch.randn(8, 3), width=0.5).shape
     torch.Size([8, 8])
     """
-    scaled = in_kernel_units(x, width, trimmed)
+    scaled = in_kernel_units(x, width)
     return kernel(scaled, scaled)
 
 
 def in_kernel_units(x: Tensor, width: float, trimmed: bool = True) -> Tensor:
-    """Centre the rows of `x`, and divide them by the sigma that `gram` describes."""
+    """Centre the rows of `x`, and divide them by the sigma that `gram` describes.
+
+    `trimmed` averages only the middle half of the distances between neighbouring rows. Without it,
+    a model learns to widen the kernel with a few huge rows.
+    """
     centred = x - x.mean(-2, keepdim=True)
     typical = 2 * centred.square().sum(-1).mean(-1)  # the mean squared distance between two rows
     if trimmed:

@@ -15,7 +15,7 @@ from cbmlib.measures import Sample, benign
 from cbmlib.models import RECIPES, ConceptModel
 from cbmlib.models.anchor import Anchor
 from cbmlib.models.inference import columns
-from cbmlib.report.measurements import is_measurable, telling_concepts
+from cbmlib.report.measurements import is_measurable, telling_localization
 from cbmlib.scorecard import Scorecard
 from cbmlib.scoring import predict_from_concepts, true_concepts
 from cbmlib.study import Measure, Models, Results, Search, Study, Variant, measuring, variant
@@ -137,12 +137,8 @@ def _without_pairs(model: ConceptModel, data: ConceptData, split: str) -> Metric
     report = audit_model(model, data, split=split, by_concept=False)
     rows = data[split][~np.isnan(data[split].c).any(1)]
     truth = benign.Truth(rows.c, rows.y, rows.groups)
-    names = telling_concepts(data, truth)
-    _, aligned, residual = columns(model, rows.x, true_concepts(model, rows))
-    by_name = dict(zip(truth.c.names, aligned.swapaxes(0, 1), strict=True))
-    sides = benign.localization(
-        truth, names, by_name, residual, concepts="true", only_shortfall=True
-    )
+    parts = columns(model, rows.x, true_concepts(model, rows))
+    sides = telling_localization(parts, data, truth, concepts="true")
     agreement = report.what_if_agreement
     numbers = {
         "leakage": report.leakage.estimate,

@@ -1,5 +1,7 @@
 """What the papers' notebooks measure of a model, beyond its accuracies and its curves."""
 
+from typing import Literal
+
 import numpy as np
 from scipy.special import log_softmax
 
@@ -8,7 +10,7 @@ from cbmlib.measures import Sample, benign, conditional_entropy, leakage
 from cbmlib.measures.estimators import surprise_by_row
 from cbmlib.measures.folds import MIN_GROUPS, MIN_ROWS
 from cbmlib.models import RECIPES, ConceptModel, predict
-from cbmlib.models.inference import columns
+from cbmlib.models.inference import Columns, columns
 from cbmlib.scoring import by_group, true_concepts
 from cbmlib.study import Measure, Models, Study
 from cbmlib.study.measuring import Metrics
@@ -104,7 +106,7 @@ def telling_group(data: ConceptData) -> str:
     return max(data.all_concept_groups, key=doubt_without)
 
 
-def telling_concepts(data: ConceptData, truth: benign.Truth) -> list[str]:
+def _telling_concepts(data: ConceptData, truth: benign.Truth) -> list[str]:
     """Return the names that `truth` has for the concepts of the telling group."""
     return [truth.c.names[column] for column in data.all_concept_groups[telling_group(data)]]
 
@@ -125,13 +127,19 @@ def _leakage_and_sufficiency(model: ConceptModel, data: ConceptData, split: str)
 def _localization(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
     """Measure localization's left side, on the predicted concepts of the `telling_group`."""
     rows, truth = _sampled(data, split)
-    _, aligned, residual = columns(model, rows.x)
-    by_name = dict(zip(truth.c.names, aligned.swapaxes(0, 1), strict=True))
-    names = telling_concepts(data, truth)
-    sides = benign.localization(
-        truth, names, by_name, residual, concepts="predicted", only_shortfall=False
-    )
+    sides = telling_localization(columns(model, rows.x), data, truth, concepts="predicted")
     return _for_pooling(localized_information=sides.left)
+
+
+def telling_localization(
+    parts: Columns, data: ConceptData, truth: benign.Truth, concepts: Literal["true", "predicted"]
+) -> benign.Localization:
+    """Return localization for the `telling_group`, from a model's aligned part and residual."""
+    aligned = dict(zip(truth.c.names, parts.aligned.swapaxes(0, 1), strict=True))
+    names = _telling_concepts(data, truth)
+    return benign.localization(
+        truth, names, aligned, parts.residual, concepts=concepts, only_shortfall=concepts == "true"
+    )
 
 
 def _right_sides(data: ConceptData, split: str) -> Metrics:
@@ -139,7 +147,7 @@ def _right_sides(data: ConceptData, split: str) -> Metrics:
     rows, truth = _sampled(data, split)
     return _for_pooling(
         input_information=truth.leakage(rows.features),
-        group_information=benign.localization_right(truth, telling_concepts(data, truth)),
+        group_information=benign.localization_right(truth, _telling_concepts(data, truth)),
     )
 
 

@@ -69,7 +69,7 @@ def _stored_row(trial: Trial, estimator: str) -> dict[str, Any] | None:
 
 
 def _cache_path(trial: Trial, estimator: str) -> Path:
-    """Return the cache entry of one trial and estimator. Its key holds the code that `_run` uses."""
+    """Return the cache entry of one trial and estimator. Its key covers the code of `_run`."""
     return cache.entry_path("trials", cache.key_with_code(trial, estimator, _run, cache.versions()))
 
 

@@ -53,11 +53,10 @@ class Grid:
 
         Models that use a backbone in different ways read different inputs, so they run in turn.
         """
-        metrics = {}
-        for mode in dict.fromkeys(map(mode_of, settings.values())):
-            in_mode = {
-                model: settings[model] for model in settings if mode_of(settings[model]) is mode
-            }
+        modes = {model: mode_of(settings[model]) for model in settings}
+        metrics: dict[tuple[Variant, Measure], Metrics] = {}
+        for mode in dict.fromkeys(modes.values()):
+            in_mode = {model: settings[model] for model in modes if modes[model] is mode}
             inputs = mode.prepared(data, self.local_device)
             metrics |= self._scores_on_prepared(inputs, in_mode, seeds, measures)
         return metrics
@@ -75,9 +74,8 @@ class Grid:
         """
         runs = self._runs(data, settings, seeds)
         keys = _measure_keys(measures, data)
-        scored = self._stored_or_new_scores(
-            runs, {key: measure for measure, key in keys.items()}, data
-        )
+        by_key = {key: measure for measure, key in keys.items()}
+        scored = self._stored_or_new_scores(runs, by_key, data)
         metrics = {}
         for model in settings:
             for measure, key in keys.items():

@@ -200,7 +200,7 @@ class Study:
                 for trial, score in zip(of_model, scores, strict=True):
                     self.results[data.name, trial, search.metric] = score
                 for name, value in choice.best.items():
-                    for_every_seed = np.full((len(self.seeds), 1), value)
+                    for_every_seed = np.tile(value, (len(self.seeds), 1))
                     self.results[data.name, model, name] = Sample(for_every_seed)
         return [self.choices[data.name, search, model] for model in variants]
 
@@ -225,7 +225,7 @@ class Study:
         return settings
 
     def _enter(self, data: ConceptData) -> None:
-        """Register the data under its name, and its shift's, and add its baselines to the results."""
+        """Register the data and any shift by name, and add their baselines to the results."""
         for split in scored_splits(data):
             name = table_name(data, split)
             earlier = self.datasets.get(name)

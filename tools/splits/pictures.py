@@ -31,11 +31,6 @@ CHANGES: dict[str, Callable[[Picture], bytes]] = {
 }
 
 
-def cloud(rng: np.random.Generator) -> Picture:
-    """Draw smooth random colours, which stand in for a photograph."""
-    return resized(Image.fromarray(rng.integers(256, size=(6, 6, 3), dtype=np.uint8)), 16)
-
-
 def shape(rng: np.random.Generator) -> Picture:
     """Draw a disc or a square on white. Many such images differ only in colour."""
     image = Image.new("RGB", (96, 96), "white")
