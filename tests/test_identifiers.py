@@ -65,6 +65,7 @@ IDENTIFIERS = [
     ("tag", cycled([name.lower() for name in USUAL[::4]])),
     ("tag", cycled([", ".join(name.split()[::-1]) for name in USUAL])),
     ("tag", cycled(UNUSUAL)),
+    ("tag", cycled([name.upper().replace(" ", "^") for name in UNUSUAL])),
     ("tag", cycled([f"Dr. {name}" for name in SURNAMES])),
     ("tag", cycled([f"{name}@example.org" for name in SURNAMES])),
     ("Last name", cycled(SURNAMES)),
@@ -157,6 +158,13 @@ def test_a_named_column_of_people_is_still_read_row_by_row(names):
     )
     assert not data.inputs(rows[:1].assign(tag="Someone Else"))[0, 1:].any()
     assert "okoro" not in str(data.layout).lower()
+
+
+def test_a_few_names_that_pass_for_a_category_are_not_kept_either():
+    rows = table(gp=cycled(SURNAMES))
+    data = from_table(rows, "use", "ripe", features="*")
+    assert not [name for name in SURNAMES if name in str([data.layout, data.notes])]
+    assert np.array_equal(data.inputs(rows)[:, 2:], pd.get_dummies(rows["gp"]))
 
 
 @pytest.mark.slow

@@ -89,7 +89,7 @@ class Column:
         """Return the column with digests for its states. It still tells every value apart."""
         salt = hashlib.sha256(ascii(self.states).encode()).hexdigest()[:16]
         digests = [_digest(salt, form) for form in self._positions]
-        return replace(self, states=sorted(digests), salt=salt)
+        return replace(self, states=digests, salt=salt)
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -337,11 +337,10 @@ def feature_column(table: Table, name: str) -> Column:
             return Column(name, [])
     states = ordered(read_states(table, name))
     _require_few(states, name, len(table))
-    if states:
-        table.notes.append(
-            f"The feature {name!r} was read as {len(states)} categories, and not as numbers."
-        )
-    column = Column(name, states)
-    # Nothing shows a feature's states, so no list that may be of people need be kept.
-    may_be_names = len(states) > FEW_STATES or holds_names(table.text(name))
-    return column.hidden() if may_be_names else column
+    if not states:
+        return Column(name, [])
+    table.notes.append(
+        f"The feature {name!r} was read as {len(states)} categories, and not as numbers."
+    )
+    # Nothing shows a feature's states, and any of them may be people, so none is kept readable.
+    return Column(name, states).hidden()

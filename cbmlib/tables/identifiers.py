@@ -158,8 +158,11 @@ def _given_name(text: str) -> str | None:
 
 
 def _is_full_name(text: str) -> bool:
-    """Say whether a text is two to four capitalised words, beside particles such as van."""
-    words = [word for word in re.split(r"[\s,.]+", text) if word and word not in PARTICLES]
+    """Say whether a text is two to four capitalised words, beside particles such as van.
+
+    DICOM parts the words by ^.
+    """
+    words = [word for word in re.split(r"[\s,.^]+", text) if word and word not in PARTICLES]
     are_capitalised = all(word[0].isupper() for word in words)
     return 2 <= len(words) <= 4 and are_capitalised and not re.search(r"[\d|;&+/]", text)
 
