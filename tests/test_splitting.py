@@ -90,10 +90,22 @@ def test_a_few_patients_are_told_from_a_few_sites_by_name(rng):
     from_table(rows.assign(patient_id=rng.permutation(rows.pop("code"))), **ROLES)
 
 
-@pytest.mark.parametrize("name", ["subject", "mouse", "ID"])
-def test_a_few_numbered_individuals_stop_it(name, rng):
+@pytest.mark.parametrize(
+    "name", ["subject", "mouse", "ID", "MRN", "user_id", "case", "PatientName", "slide_id", "video"]
+)
+@pytest.mark.parametrize("features", ["x*", "*"])
+def test_a_few_numbered_individuals_stop_it(name, features, rng):
+    rows = worlds.patients(rng, count=12, each=20).rename(columns={"code": name})
     with pytest.raises(CbmlibError, match=f"--group '{name}'"):
-        from_table(worlds.patients(rng, count=12, each=20).rename(columns={"code": name}), **ROLES)
+        from_table(rows, "y", "c", features=features)
+
+
+def test_patients_in_a_frames_index_stop_it_and_stacked_row_numbers_do_not(rng):
+    rows = worlds.patients(rng, count=60, each=5)
+    with pytest.raises(CbmlibError, match="--group 'row names'"):
+        from_table(rows.set_index("code").rename_axis(None), **ROLES)
+    shuffled = rows.drop(columns="code").sample(frac=1, random_state=0)
+    from_table(shuffled.set_axis(np.arange(300) % 100), **ROLES)
 
 
 def test_a_few_subjects_in_words_are_topics(rng):

@@ -63,7 +63,8 @@ def from_frame(frame: Any) -> Table:
     from cbmlib.tables import typed
 
     if isinstance(frame, pd.DataFrame):
-        if frame.index.names != [None] or frame.index.dtype.kind not in "iu":
+        counts_rows = frame.index.dtype.kind in "iu" and frame.index.is_unique
+        if frame.index.names != [None] or not counts_rows:
             index_names = [name or "" for name in frame.index.names]
             frame = frame.reset_index(names=index_names, allow_duplicates=True)
         return typed.from_columns(FRAME, frame.items(), range(1, len(frame) + 1))

@@ -16,6 +16,7 @@ from cbmlib.data.spellings import BLANKS
 from cbmlib.data.texts import Texts
 from cbmlib.data.thumbnails import Thumbnails, main_components
 from cbmlib.tables import name_hints
+from cbmlib.tables.identifiers import names_individuals
 
 # Larger tables are sampled down to these.
 MAX_ROWS = 200_000
@@ -82,9 +83,9 @@ class GroupSearch:
         `values` numbers the cells of the sampled rows in their order, with -1 for a blank.
         """
         # Ten patients' rows look just like ten sites' rows. Only the column's name tells which.
-        names_individuals = _names_individuals(cells)
+        are_individuals = names_individuals(cells)
         repeated = int((np.bincount(values[values >= 0]) > 1).sum())
-        if repeated < (4 if names_individuals else MANY_VALUES):
+        if repeated < (4 if are_individuals else MANY_VALUES):
             return None
 
         # Inputs may change smoothly with an age or a date. Then rows with neighbouring values are
@@ -92,7 +93,7 @@ class GroupSearch:
         closeness = self._closeness(values)
         if closeness is None or not closeness.is_beyond_chance:
             return None
-        if names_individuals:
+        if are_individuals:
             return closeness
         if not closeness.is_clear or self._follows_from_inputs(values):
             return None
@@ -191,14 +192,6 @@ class GroupSearch:
         others_error = np.mean(self.y[rows] != self.y[nearest])
         chance_error = 1 - np.square(np.bincount(self.y) / len(self.y)).sum()
         return bool(others_error > max(2 * mates_error, chance_error / 4))
-
-
-def _names_individuals(cells: pd.Series) -> bool:
-    """Say whether the column's name is that of someone who may give several rows, as patient is."""
-    header = name_hints.words_of(cells.name)
-    if header in ("subject", "animal"):  # in words, these are topics or species
-        return bool(cells.dropna().astype(str).str.contains(r"\d").mean() > 0.5)
-    return bool(name_hints.INDIVIDUAL.fullmatch(header))
 
 
 def _values_in_order(cells: pd.Series) -> np.ndarray:

@@ -81,9 +81,17 @@ def _is_named_as_id(texts: pd.Series, distinct: pd.Series) -> bool:
         return False  # a category of words, such as a subject at school
     if name_hints.PERSON_ID.fullmatch(header):
         return True
-    if name_hints.ID.fullmatch(header):
+    if name_hints.ID.fullmatch(header) or names_individuals(distinct):
         return len(distinct) >= FEW_CODES
     return bool(name_hints.POSSIBLE_ID.fullmatch(header)) and len(distinct) >= 0.95 * len(texts)
+
+
+def names_individuals(cells: pd.Series) -> bool:
+    """Say whether the column is named for someone who may give several rows, such as a patient."""
+    header = words_of(cells.name)
+    if name_hints.INDIVIDUAL_IF_NUMBERED.fullmatch(header):
+        return bool(cells.dropna().astype(str).str.contains(r"\d").mean() > 0.5)
+    return bool(name_hints.INDIVIDUAL.fullmatch(header))
 
 
 def _counts_rows(column: pd.Series, labels: pd.Series | None) -> bool:

@@ -17,6 +17,11 @@ _RECORDS = (
     "pat|phone|record|row|sample|serial|specimen|study|subj|subject|ticket|transaction"
 )
 _PLACES = "cent(er|re)|city|clinic|country|county|district|hospital|region|school|site|state|ward"
+_INDIVIDUALS = (
+    "client|customer|donor|mouse|participant|patient|person|rat|respondent|speaker|subj|user|"
+    "volunteer"
+)
+_KINDS_TOO = "animal|case|recording|slide|subject|video"  # in words, these are topics or species
 _NUMBER = "id|no|nr|nbr|num|number|nummer|numero|code|key|#"
 
 # Ids, from the surest name to the least sure.
@@ -29,10 +34,11 @@ ID = re.compile(
 POSSIBLE_ID = re.compile(
     rf"id( .*|\d+)|.* id .*|(r|s|pt|u?subj)id|(.* )?({_NUMBER})|{_RECORDS}|{_PEOPLE}|ref|编号|番号"
 )
-# Someone who may have given several rows.
+# Someone or something that may have given several rows.
 INDIVIDUAL = re.compile(
-    rf"(patient|participant|speaker|donor|subj|subject|person|animal|mouse|rat) ?({_NUMBER})?|p?id"
+    rf"({_INDIVIDUALS}) ?({_NUMBER}|name)?|({_KINDS_TOO}) ?({_NUMBER})|p?id|mrn|ssn"
 )
+INDIVIDUAL_IF_NUMBERED = re.compile(_KINDS_TOO)
 
 # People's names, surely and possibly.
 NAME = re.compile(
