@@ -1,6 +1,7 @@
 """Spellings, lists, ticks and words for a blank, beside the ordinary cells that resemble them."""
 
 import json
+from functools import partial
 from itertools import permutations
 
 import numpy as np
@@ -238,6 +239,10 @@ def write_arff(rows, path):
         (pd.DataFrame.to_csv, "rows.csv.xz", "xz"),
         (pd.DataFrame.to_csv, "rows.csv.zip", "zip"),
         (lambda rows, path: rows.to_xml(path, parser="etree"), "rows.xml", "XML"),
+        *(
+            (partial(pd.DataFrame.to_json, orient=orient, indent=indent), "rows.json", "one JSON")
+            for orient, indent in (("columns", 0), ("index", 2), ("split", 0), ("table", 2))
+        ),
     ],
 )
 def test_a_foreign_table_is_converted_by_the_line_that_its_refusal_gives(
@@ -251,3 +256,10 @@ def test_a_foreign_table_is_converted_by_the_line_that_its_refusal_gives(
         from_table(name, **ROLES)
     exec(str(refusal.value).split("in Python: ")[1], {"pandas": pd, "scipy": scipy, "path": name})
     assert in_order(from_table("table.csv", **ROLES))[2] == list(table()["use"])
+
+
+def test_an_arrow_table_keeps_its_names_and_values():
+    data = from_table(pa.Table.from_pandas(table()), **ROLES)
+    _, c, y = in_order(data)
+    assert data.concept_names == ["ripe"]
+    assert list(c[:, 0]) == list(table()["ripe"]) and y == list(table()["use"])

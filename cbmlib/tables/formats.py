@@ -80,6 +80,7 @@ def _from_json(text: str, path: Path) -> Table:
     """Read one object a line, or one list of objects, which then count as its lines."""
     from cbmlib.tables import typed
 
+    _refuse_json_by_columns(text, path)
     lines = [text] if text.lstrip().startswith("[") else re.split(r"\r\n?|\n", text)
     records: dict[int, Any] = {}
     for line, content in enumerate(lines, start=1):
@@ -95,6 +96,28 @@ def _from_json(text: str, path: Path) -> Table:
     require_within(path, len(records), len(names))
     columns = [(name, [record.get(name) for record in records.values()]) for name in names]
     return typed.from_columns(path, columns, list(records))
+
+
+def _refuse_json_by_columns(text: str, path: Path) -> None:
+    """Raise if the text is one JSON object that holds a whole table, as pandas writes one."""
+    try:
+        whole = json.loads(text)
+    except (ValueError, RecursionError):  # JSON Lines fail here, at their second line
+        return
+    if not isinstance(whole, dict) or len(whole) < 2:
+        return
+    if whole.keys() >= {"columns", "data"}:
+        orient = "split"
+    elif whole.keys() >= {"schema", "data"}:
+        orient = "table"
+    elif all(isinstance(value, dict) for value in whole.values()):
+        orient = "index" if next(iter(whole)).isdecimal() else "columns"
+    else:
+        return
+    raise CbmlibError(
+        f"{path} is one JSON object, and not an object for each row. Convert it in Python: "
+        f"pandas.read_json(path, orient={orient!r}).to_csv('table.csv', index=False)"
+    )
 
 
 def _with_lists_spread(table: Table) -> Table:
