@@ -13,8 +13,11 @@ import pytest
 import timm
 from layouts import write_nih
 from safetensors.torch import save_file
+from scipy.stats import binomtest
 
 import cbmlib
+from cbmlib.cli.training_report import as_share
+from cbmlib.measures import Sample
 from cbmlib.tables.splitting import SHARES, dealt
 
 ROLES = ["--label", "use", "--concepts", "ripe,colour"]
@@ -365,3 +368,9 @@ def test_a_rare_class_does_not_push_an_interval_past_100_percent(cli, table, fas
     found = json.loads(Path("run/metrics.json").read_text())
     assert found["balanced_accuracy"] < found["intervals"]["balanced_accuracy"][1] == 1
     assert max(map(float, re.findall(r"([\d.]+)%\]", printed))) == 100
+
+
+@pytest.mark.parametrize(("groups", "units"), [(None, 8), (np.arange(8) // 2, 4)])
+def test_a_perfect_score_on_a_few_rows_is_not_certain(groups, units):
+    share = as_share(Sample(np.ones((2, 8)), groups))
+    assert (share.low, share.high) == pytest.approx(binomtest(units, units).proportion_ci())

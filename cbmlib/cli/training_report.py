@@ -185,8 +185,16 @@ def _count_blank_concepts(data: ConceptData) -> int:
 
 
 def as_share(score: Sample) -> Estimate:
-    """Return a score with its interval cut to 0 and 1, which it can pass if a class is rare."""
-    return Estimate(score.mean, *np.clip(score.interval, 0, 1).tolist())
+    """Return a score with its interval cut to 0 and 1, which it can pass if a class is rare.
+
+    Every resample of a perfect score is perfect too, however few its rows. So it gets Clopper and
+    Pearson's lower bound for that many rows, or groups.
+    """
+    low, high = np.clip(score.interval, 0, 1).tolist()
+    if np.isclose(low, 1):
+        units = score.values.shape[1] if score.groups is None else len(np.unique(score.groups))
+        low = 0.025 ** (1 / units)
+    return Estimate(score.mean, low, high)
 
 
 def _percent(score: Sample | None) -> str:
