@@ -147,9 +147,11 @@ class Comparison:
         return scores
 
     def _curve(self, name: str) -> list[Estimate]:
+        """Return a model's accuracy after interventions on 0, 1, 2 and more concept groups."""
         return [as_share(point) for point in self.results.curve(self.data.name, name).points]
 
     def _per_seed(self, name: str, metric: str) -> np.ndarray:
+        """Return a model's value of the metric for each seed."""
         return self.results[self.data.name, name, metric].per_seed
 
     def _audited_models(self) -> list[str]:
@@ -171,7 +173,7 @@ class Comparison:
             "tried the same settings, and the validation rows chose. Brackets are 95% "
             "intervals over seeds and rows, or groups if there are any.",
             ["", *ACCURACY.values()],
-            self._cells(ACCURACY),
+            self._score_rows(ACCURACY),
             self._accuracy_plot,
         )
         interventions = Section(
@@ -179,13 +181,13 @@ class Comparison:
             "Accuracy as an expert sets one concept after another to its true value, in a "
             "random order. The intervention AUC is the mean along the curve.",
             ["", *INTERVENTIONS.values()],
-            self._cells(INTERVENTIONS),
+            self._score_rows(INTERVENTIONS),
             self._curves_plot,
         )
         leakage = [self._leakage_section()] if self._audited_models() else []
         return [accuracy, interventions, *leakage]
 
-    def _cells(self, metrics: dict[str, str]) -> list[list[str]]:
+    def _score_rows(self, metrics: dict[str, str]) -> list[list[str]]:
         """Return a row of text for each baseline and model: its title, then these metrics."""
         rows = []
         for name in (*BASELINES, *self.settings):
@@ -214,14 +216,17 @@ class Comparison:
         )
 
     def _accuracy_plot(self) -> Any:
+        """Draw each baseline's and model's accuracy with its interval."""
         names = *BASELINES, *self.settings
         accuracies = {_title(name): self._scores(name)["task_accuracy"] for name in names}
         return plots.estimates(accuracies, "accuracy")
 
     def _curves_plot(self) -> Any:
+        """Draw each model's intervention curve, beside the baselines' accuracies."""
         baselines = {name: self._scores(name)["task_accuracy"] for name in BASELINES}
         return plots.curves({_title(name): self._curve(name) for name in self.settings}, baselines)
 
 
 def _title(name: str) -> str:
+    """Return what the page calls a baseline or a model, such as Independent CBM."""
     return BASELINES.get(name) or variant(name).title

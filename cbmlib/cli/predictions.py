@@ -128,7 +128,8 @@ def _reason_columns(model: ConceptModel, why: Reasons) -> dict[str, np.ndarray]:
 def _at_rank(values: np.ndarray, strength: np.ndarray, rank: int) -> np.ndarray:
     """Return each row's value of the strongest variable (rank 1), the second strongest, and so on.
 
-    `values` and `strength` are (rows, variables). Where that strength is 0, the value is a blank.
+    A variable is a yes/no concept or a whole category. `values` and `strength` are (rows,
+    variables). Where that strength is 0, the value is a blank.
     """
     rows = np.arange(len(values))
     chosen = np.argsort(-strength, 1, "stable")[:, rank - 1]
@@ -137,7 +138,10 @@ def _at_rank(values: np.ndarray, strength: np.ndarray, rank: int) -> np.ndarray:
 
 
 def _state_names(model: ConceptModel, concepts: np.ndarray) -> np.ndarray:
-    """Return the name of each variable's likeliest state (rows, variables), by `concepts`."""
+    """Name the likeliest state of each yes/no concept and each category, for each row.
+
+    `concepts` holds the probabilities, with a column for each state of a category.
+    """
     states = []
     for name, columns in model.spec.variables.items():
         chances = concepts[:, columns]

@@ -198,6 +198,7 @@ def as_share(score: Sample) -> Estimate:
 
 
 def _percent(score: Sample | None) -> str:
+    """Return a score and its interval in percent, or an empty cell if there is none."""
     return f"{as_share(score):.1%}" if score else ""
 
 

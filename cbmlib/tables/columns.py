@@ -177,12 +177,16 @@ def concept_columns(table: Table, names: Sequence[str], meanings: Meanings) -> l
 
 
 def _is_ticked(keys: set[str]) -> bool:
-    """Say whether a column with these keys has only blanks and ways to say yes."""
+    """Say whether a column with these distinct values has only blanks and ways to say yes."""
     return "" in keys and {FLAGS.get(key) for key in keys - {""}} == {1}
 
 
 def _require_clear_flags(table: Table, keys: dict[str, set[str]], meanings: Meanings) -> None:
-    """Raise if the columns of yes and no, with their `keys`, leave a blank or a -1 in doubt."""
+    """Raise if the columns of yes and no leave a blank or a -1 in doubt.
+
+    `keys` has each column's distinct values, with "" for a blank. `meanings` has an entry for the
+    blank or the -1 if the user has said how to read it.
+    """
     flags = [name for name in keys if keys[name] <= {*FLAGS, UNCERTAIN, ""}]
     with_blanks = [name for name in flags if keys[name] > {""}]
     ticked = [name for name in with_blanks if _is_ticked(keys[name])]
@@ -286,6 +290,7 @@ def _refuse_strays(cells: pd.Series, keys: set[str], understood: list[str]) -> N
 
 
 def _require_few(states: list[str], name: str, rows: int) -> None:
+    """Raise if the column `name`, of so many `rows`, has too many states for a category."""
     if len(states) > min(MAX_STATES, rows // 2):
         raise CbmlibError(
             f"The column {name!r} has {len(states):,} different values, too many for categories "

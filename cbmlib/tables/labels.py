@@ -42,7 +42,10 @@ def labelled(
 
 
 def _read_labels(table: Table, name: str, meanings: Meanings) -> pd.Series:
-    """Return each row's class, or "" where the user says that it is unknown."""
+    """Return each row's class, or "" where the user says that it is unknown.
+
+    `meanings` gives what a blank and a -1 stand for: 0 is no, 1 is yes, and None is unknown.
+    """
     states = read_states(table, name)
     keys = states.map({state: key_of(state) for state in set(states)})
     is_blank = keys.isin(["", *words_for_unknown(set(keys))])
@@ -63,7 +66,10 @@ def _read_labels(table: Table, name: str, meanings: Meanings) -> pd.Series:
 
 
 def _with_ticked_class(table: Table, names: list[str], label: str, meanings: Meanings) -> Table:
-    """Replace the columns `names` by one, `label`, which names the column that each row ticks."""
+    """Replace the columns `names` by one, `label`, which names the column that each row ticks.
+
+    A row without a tick is an error, unless `meanings` maps the blank to None, for unknown.
+    """
     keys = pd.DataFrame({name: table.text(name).map(key_of).to_numpy() for name in names})
     keys = keys.replace(["-", "\N{EN DASH}", "\N{EM DASH}"], "")
     ticks = {key for key in set(keys.to_numpy().ravel()) if FLAGS.get(key) != 0} - {"", UNCERTAIN}
@@ -117,6 +123,7 @@ def _check_classes(name: str, labels: pd.Series, notes: list[str]) -> None:
 
 
 def _multi_label(cause: str) -> CbmlibError:
+    """Return the error for a label that gives a row several classes."""
     return CbmlibError(
         f"{cause}, and multi-label targets are out of scope. Give one class for each row; the "
         "others can be concepts."

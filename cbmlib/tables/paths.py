@@ -95,10 +95,12 @@ def find_images(cells: pd.Series, root: Path | None) -> list[Path]:
 
 
 def _folder_of(source: Path) -> Path:
+    """Return the folder that holds a table, or the source itself if it is a folder."""
     return source if source.is_dir() else source.parent
 
 
 def _images_by_id(folder: Path) -> defaultdict[str, list[Path]]:
+    """Map each id, a file's name without its extension, to the images below that have it."""
     images = defaultdict(list)
     for file in image_files(folder):
         images[image_id(file.name)].append(file)
