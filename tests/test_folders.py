@@ -134,3 +134,21 @@ def test_compare_resumes_from_the_cache_and_says_why_it_measured_no_leakage(
     code, again = cli("compare", *options, "--models=hard-cbm,cem", "--out=again")
     assert code == 0 and again.out == first.out.replace("in first", "in again")
     assert Path("again/comparison.csv").read_text() == Path("first/comparison.csv").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("listed", "weights"),
+    [("cem,cem+lint", {"cem": 0, "cem+lint": 2}), ("cem", {"cem+lint": 2})],
+)
+def test_compare_gives_a_stated_weight_only_to_models_named_for_l_int(
+    cli, cache, monkeypatch, listed, weights
+):
+    monkeypatch.setenv("CBMLIB_JOBS", "1")
+    settings = ["--setting=epochs=1", "--setting=lint_weight=2"]
+    assert (
+        cli("compare", *ROLES, "--decimal=,", f"--models={listed}", "--seeds=1", *settings)[0] == 0
+    )
+    used = pd.read_csv("comparison/comparison.csv").groupby("model")["settings"].first().dropna()
+    stated = used.str.extract(r"lint_weight=([\d.]+)")[0].astype(float).fillna(0)
+    assert stated.to_dict() == weights

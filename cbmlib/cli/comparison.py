@@ -17,9 +17,11 @@ from cbmlib.errors import CbmlibError
 from cbmlib.interventions import Expert
 from cbmlib.measures import Estimate, Sample
 from cbmlib.models import RECIPES, ConceptModel, Settings, predict
+from cbmlib.models.settings import LINT
 from cbmlib.scoring import trivial_metric
 from cbmlib.study import Measure, Results, Search, Study, variant
 from cbmlib.study.measuring import Metrics, point_metric
+from cbmlib.study.search import lint_search
 from cbmlib.tables.dataset import TableData
 from cbmlib.tables.files import as_csv
 from cbmlib.training.building import prepared
@@ -34,19 +36,30 @@ ACCURACY = {
 }
 INTERVENTIONS = {"intervention_auc": "Intervention AUC", "intervened_accuracy": "After all"}
 CEILING = "Ceiling, H(y | c)"
-FINDINGS = ("found", "none", "inconclusive", "uninformative")  # the cache keeps a finding's place
+# A study stores only numbers, so an audit's finding is stored as its place here.
+FINDINGS = ("found", "none", "inconclusive", "uninformative")
 ENDS = ("estimate", "low", "high")
 
 
 def compared(
     data: TableData, models: list[str], settings: Settings, seeds: list[int], device: str
 ) -> "Comparison":
-    """Give each model the search of `cbmlib train`, and score it. Finished runs are cached."""
+    """Give each model the search of `cbmlib train`, and score it. Finished runs are cached.
+
+    A stated `lint_weight` is that of the "+lint" models. If none is named so, all are.
+    """
+    searches = []
+    if settings.lint_weight:
+        if not any(variant(name).has_lint for name in models):
+            models = [name + LINT for name in models]
+        searches.append(lint_search([settings.lint_weight]))
+        settings = settings.changed(lint_weight=0)
     inputs = prepared(data, settings, device)
     tried = [candidate.as_dict() for candidate in candidates(settings, inputs)]
     for candidate in tried:
         del candidate["lint_weight"]  # which a model's name sets
-    study = Study("compare", settings=settings, search=[Search(tried)], seeds=seeds, device=device)
+    searches.append(Search(tried))
+    study = Study("compare", settings=settings, search=searches, seeds=seeds, device=device)
     results = study.run(inputs, models, experts=[Expert()], measures=[Measure(_audited)])
 
     notes = notes_on(data)
@@ -134,7 +147,8 @@ class Comparison:
         if name in audited:
             estimates["leakage"] = self._leakage(name)
         if name in self.settings:
-            estimates |= {point_metric(Expert(), n): p for n, p in enumerate(self._curve(name))}
+            for count, point in enumerate(self._curve(name)):
+                estimates[point_metric(Expert(), count)] = point
         return estimates
 
     def _scores(self, name: str) -> dict[str, Estimate]:

@@ -70,7 +70,8 @@ def prepared(
     print("Reading the table.", file=sys.stderr)
     from cbmlib.data import from_table
     from cbmlib.device import describe_choice
-    from cbmlib.tuning import parse_settings, recipe_of
+    from cbmlib.models.recipes import recipe_of
+    from cbmlib.tuning import parse_settings
 
     print(describe_choice(device), file=sys.stderr)
     settings = parse_settings(assignments)
