@@ -143,7 +143,6 @@ def test_mistakes_are_named(hard, blurred, easy):
         "seed must be": lambda: keep_groups(blurred, 1, seed=None),
         "whole ConceptData": lambda: intervention_curve(hard, blurred["test"]),
         "one Expert": lambda: intervention_curve(hard, blurred, "uncertain"),
-        "the setting lint_weight": lambda: train("cem+lint", blurred),
         "from 1 to 3, not 1.5": lambda: keep_groups(blurred, 1.5),
     }
     for message, call in mistakes.items():

@@ -210,8 +210,9 @@ def declare(recipe_title: str, options: Mapping[str, Any]) -> dict[str, Option]:
                 f"{recipe_title} cannot have an option {name!r}. Choose another name."
             )
         # The first recipe to declare an option may do so again, as when a cell is run twice.
-        if _DECLARED_BY.setdefault(name, recipe_title) == recipe_title:
+        if name not in _DECLARED or _DECLARED_BY[name] == recipe_title:
             _DECLARED[name] = option
+            _DECLARED_BY[name] = recipe_title
     return declared
 
 

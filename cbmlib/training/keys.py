@@ -16,6 +16,7 @@ from cbmlib.device import small_fits
 from cbmlib.environment import precision
 from cbmlib.models import RECIPES, Recipe, Settings, load, save
 from cbmlib.models.recipes import lineage
+from cbmlib.training.stages import train_from
 
 UNKEYED_FIELDS = ("title", "colour", "marker", "options")  # of a recipe; options count by value
 
@@ -25,10 +26,8 @@ def run_key(recipe: str, data: str, settings: Settings, seed: int, device: torch
 
     It holds the code that the trainer and this recipe can reach, and no other model's.
     """
-    from cbmlib.training import train  # which imports this module
-
     recipes = [RECIPES[name] for name in lineage(recipe)]
-    code = [train, save, load, small_fits, *map(_mathematics_of, recipes)]
+    code = [train_from, save, load, small_fits, *map(_mathematics_of, recipes)]
     values = _deciding_settings(settings, recipes, cache.attributes_read("settings", code))
     software = {name: cache.versions()[name] for name in ("torch", "numpy")}
     if settings.backbone or settings.last_block:
