@@ -21,9 +21,12 @@ from cbmlib.measures import leakage
 from cbmlib.models import RECIPES, Recipe, Settings
 from cbmlib.models.heads import chosen_head
 from cbmlib.models.modes import last_block
-from cbmlib.training import train
+from cbmlib.models.recipes import lineage
+from cbmlib.models.settings import PAPERS
+from cbmlib.training.checkpoints import Checkpoint
 from cbmlib.training.descent import Descent
 from cbmlib.training.keys import run_key
+from cbmlib.training.stages import train_from
 
 PACKAGE = Path(cbmlib.__file__).parent
 MODELS = {"cem", "joint-cbm", "static-cem-bl", "after-cem", "borrower", "any model"}
@@ -148,7 +151,7 @@ EDITS = {
     "the head": (changing(chosen_head), MODELS),
     "a module that is passed around": (changing(last_block.embed), MODELS),
     "the descent": (changing(Descent), MODELS),
-    "the trainer": (changing(train), MODELS),
+    "the trainer": (changing(train_from), MODELS),
     "a measure": (changing(leakage), MEASURES),
     "the audit": (changing(cbmlib.audit), {"lazy"}),
 }
@@ -208,8 +211,15 @@ def definitions_left_out(call, make_key, monkeypatch):
 
 @pytest.mark.parametrize("model", list(RECIPES))
 def test_a_runs_key_holds_all_the_code_that_its_training_runs(model, easy, monkeypatch):
-    def call():
-        train(model, easy, Settings(max_steps=1, lint_weight=1), device="cpu")
+    settings = PAPERS.changed(max_steps=1, lint_weight=1)
+    options = {"seed": 0, "device": torch.device("cpu"), "weights": None}
+    recipes = lineage(model)
+    checkpoint = Checkpoint(None)
+
+    def call():  # as a study does before it caches the model, which has no anchor yet
+        network = None
+        for name in recipes:
+            network = train_from(network, name, easy, settings, checkpoint=checkpoint, **options)
 
     assert not definitions_left_out(call, lambda: key(model), monkeypatch)
 
