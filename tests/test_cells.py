@@ -263,3 +263,12 @@ def test_an_arrow_table_keeps_its_names_and_values():
     _, c, y = in_order(data)
     assert data.concept_names == ["ripe"]
     assert list(c[:, 0]) == list(table()["ripe"]) and y == list(table()["use"])
+
+
+@pytest.mark.parametrize("thousand", ["1,000", "1.000"])
+def test_a_thousand_is_not_merged_with_one(thousand):
+    rows = pd.DataFrame({"x": range(60), "c": [0, 1] * 30, "dose": ["1", "10", thousand] * 20})
+    with pytest.raises(CbmlibError, match="as 1 or as 1000"):
+        from_table(rows, "dose", "c", features="x")
+    rows["dose"] = ["0.000", "2.000", thousand] * 20
+    assert from_table(rows, "dose", "c", features="x").class_names == ["0", "1", "2"]

@@ -77,6 +77,7 @@ def read_states(table: Table, name: str) -> pd.Series:
     states = {}
     merged = []
     for key, counts in counts_by_key.items():
+        _require_no_thousands(cells.name, key, counts)
         is_word = key != "" and number_of(key) is None
         is_flag = key in ("", *YES_NO)
         keeps_case = is_word and not is_flag and _keeps_case(table, cells.name, counts)
@@ -91,6 +92,16 @@ def read_states(table: Table, name: str) -> pd.Series:
         example = "spellings that differ in case or spacing" if may_be_names else merged[0]
         table.notes.append(f"Under {cells.name!r}, {example} were read as one value.")
     return cells.map(states).astype(object)
+
+
+def _require_no_thousands(column: str, key: str, counts: Counter[str]) -> None:
+    """Stop if 1 and 1,000 would become one state, since the second may mean a thousand."""
+    thousands = [cell for cell in counts if re.fullmatch(r"-?[1-9]\d{0,2}[.,]000", cell.strip())]
+    if thousands and key in map(str.strip, counts):
+        raise CbmlibError(
+            f"The column {column!r} has both {key} and {thousands[0]}, which may or may not be "
+            f"one value. Write the second as {key} or as {key}000."
+        )
 
 
 def _keeps_case(table: Table, column: str, counts: Counter[str]) -> bool:
