@@ -25,6 +25,7 @@ METRIC_NAMES = {
     "task_auc": "task AUC",
     "concept_accuracy": "concept accuracy",
     "concept_auc": "concept AUC",
+    "rounded_concept_auc": "rounded concept AUC",
     "intervened_accuracy": "corrected accuracy",
     "intervention_auc": "area under the curve",
     "what_if_accuracy": "what-if accuracy",

@@ -1,5 +1,6 @@
 """An encoder's features in the cache, a chunk of rows at a time."""
 
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,7 +40,9 @@ def _chunk_features(
     path = cache.entry_path("features", cache.key_of(encoder.key, digest))
     if entry := cache.read(path):
         return entry.arrays["features"]
+    start = time.process_time()
     features = encoder.features(chunk, on_rows)
-    record = {"settings": encoder.settings} | provenance(encoder.device)
+    record = {"settings": encoder.settings, "seconds": time.process_time() - start}
+    record |= provenance(encoder.device)
     cache.write(path, {"features": features}, record)
     return features

@@ -117,10 +117,14 @@ class Settings:
     optimiser: Annotated[str, one_of("adamw", "scaled-adamw", "sgd")] = AUTO
     learning_rate: Annotated[float, positive] = AUTO
     weight_decay: Annotated[float, weight] = 4e-5
+    clip_norm: Annotated[float | None, positive] = None  # a longer gradient is shortened to this
     batch_size: Annotated[int, count] = AUTO
     epochs: Annotated[int, count] = AUTO  # at most, per stage
+    head_epochs: Annotated[int | None, count] = None  # at most, for a head that learns alone
+    validate_every: Annotated[int, count] = 1  # epochs
     patience: Annotated[int, count] = AUTO  # epochs without a better validation result
     monitor: Annotated[str, one_of("accuracy", "loss", "last")] = AUTO  # picks the epoch
+    restore_best: Annotated[bool, flag] = True  # False keeps the weights at which training stopped
     max_steps: Annotated[int | None, count] = None  # per stage, for smoke runs
     # The recipes' options that were given a value.
     options: tuple[tuple[str, Any], ...] = field(default=(), hash=False)

@@ -1,6 +1,7 @@
 """One model with one seed: training it, measuring it, and keeping both in the cache."""
 
 import re
+import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -69,6 +70,7 @@ class Run:
         if earlier := dict(list(self.recipes.items())[:-1]):
             start = replace(self, recipes=earlier, settings=self.settings.plain()).model(data)
         checkpoint = Checkpoint(self.key if self.settings.backbone else None)
+        began = time.process_time()
         with self._threads():
             model = train_from(
                 start,
@@ -80,6 +82,7 @@ class Run:
                 weights=self.weights,
                 checkpoint=checkpoint,
             )
+        model.provenance["seconds"] = time.process_time() - began
         weights, header = packed(model)
         arrays = {name: tensor.numpy() for name, tensor in weights.items()}
         cache.write(self._path("models", self.key), arrays, model.provenance, **header)
@@ -102,10 +105,14 @@ class Run:
         model = self.model(data)
         scores = {}
         for measure_key, measure in measures.items():
+            began = time.process_time()
             with self._threads():
-                scores[measure_key] = Scored(
-                    measure(model, data), provenance(model.device, self.seed)
-                )
+                samples = measure(model, data)
+            seconds = {
+                "seconds": time.process_time() - began,
+                "training_seconds": model.provenance["seconds"],
+            }
+            scores[measure_key] = Scored(samples, provenance(model.device, self.seed) | seconds)
             self._store_scores(measure_key, scores[measure_key])
         return scores
 

@@ -65,6 +65,8 @@ class Descent:
             leaders=self.leaders,
         )
         loss.backward()
+        if clip_norm := self.model.spec.settings.clip_norm:
+            nn.utils.clip_grad_norm_(self.learners.parameters(), clip_norm)
         self.optimiser.step()
         self.optimiser.zero_grad()
         return loss.detach()
@@ -89,18 +91,31 @@ class Descent:
             self.schedule.step(torch.stack(losses).sum().item())
 
         progress.epochs += 1
-        score = validate(self.model, self.stage, validation, self.concept_weights)
-        if score < progress.best_score or settings.monitor == "last" or not self.stage.stops_early:
+        has_steps_left = steps_left > batches
+        if has_steps_left and progress.epochs % settings.validate_every:
+            return True
+        self._note_score(validate(self.model, self.stage, validation, self.concept_weights))
+        return has_steps_left and progress.epochs - progress.best_epoch < settings.patience
+
+    def _note_score(self, score: tuple[float, float]) -> None:
+        """Note whether this epoch is the best so far, and keep its weights if they may be used."""
+        settings = self.model.spec.settings
+        progress = self.progress
+        is_best = score < progress.best_score
+        if is_best or settings.monitor == "last" or not self.stage.stops_early:
             progress.best_score = score
             progress.best_epoch = progress.epochs
+        if progress.best_epoch == progress.epochs or not settings.restore_best:
             weights = self.model.state_dict()
             progress.best_weights = {name: tensor.clone() for name, tensor in weights.items()}
-        return steps_left > batches and progress.epochs - progress.best_epoch < settings.patience
 
     def _most_steps(self, batches: int) -> int:
         """Return the steps that the settings and the stage allow, with `batches` in an epoch."""
         settings = self.model.spec.settings
-        steps = batches * min(settings.epochs, self.stage.epochs or settings.epochs)
+        limits = [settings.epochs, self.stage.epochs]
+        if "head" in self.stage.learns and "encoder" not in self.stage.learns:
+            limits.append(settings.head_epochs)
+        steps = batches * min(limit for limit in limits if limit)
         return min(steps, settings.max_steps or steps)
 
     def state_dict(self) -> dict[str, Any]:
