@@ -14,7 +14,7 @@ from cbmlib.errors import CbmlibError, require_known
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 TEMPORARY_PREFIX = ".cbmlib-"  # starts the name of each file and folder that cbmlib means to remove
-SCALE_NAMES = ("quick", "standard", "paper")
+SCALE_NAMES = ("recorded", "quick", "standard", "paper")
 
 
 def checkout() -> Path | None:

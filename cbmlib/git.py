@@ -11,6 +11,11 @@ def has_history(root: Path) -> bool:
     return bool(_git(root, "rev-parse", "--verify", "HEAD"))
 
 
+def head(root: Path) -> str:
+    """Return the short name of the commit that is checked out, or nothing outside a clone."""
+    return _git(root, "rev-parse", "--short", "HEAD").decode().strip()
+
+
 def committed(root: Path, name: str, commit: str = "HEAD") -> bytes:
     """Return the file `name` as it was committed, or no bytes if it was not."""
     return _git(root, "cat-file", "blob", f"{commit}:{name}")

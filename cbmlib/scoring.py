@@ -18,7 +18,6 @@ from cbmlib.models.inputs import Interventions, by_name
 NEIGHBOURS = 15  # whose labels stand in for a lookup of soft concepts
 LOOKUPS_AT_ONCE = 256  # rows, which bounds the memory for their distances
 
-# Some of these names are part of the `claim` texts of claims.csv, which are keys.
 METRIC_NAMES = {
     "task_accuracy": "task accuracy",
     "balanced_accuracy": "balanced accuracy",
@@ -26,8 +25,8 @@ METRIC_NAMES = {
     "concept_accuracy": "concept accuracy",
     "concept_auc": "concept AUC",
     "rounded_concept_auc": "rounded concept AUC",
-    "intervened_accuracy": "corrected accuracy",
-    "intervention_auc": "area under the curve",
+    "intervened_accuracy": "accuracy after interventions",
+    "intervention_auc": "intervention AUC",
     "what_if_accuracy": "what-if accuracy",
     "what_if_effect": "what-if effect",
     "what_if_agreement": "what-if agreement",

@@ -10,6 +10,7 @@ from cbmlib.cache.keys import (
     software_key,
     versions,
 )
+from cbmlib.cache.ledger import ledger, note_cost
 from cbmlib.cache.scratch import scratch_folder
 
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "joined",
     "key_of",
     "key_with_code",
+    "ledger",
+    "note_cost",
     "read",
     "scratch_folder",
     "sizes",

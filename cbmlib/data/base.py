@@ -127,12 +127,8 @@ class ConceptData:
         What is shown beside every result, and what result tables call the "shift" split.
     counts : dict, optional
         How many labels or rows a loader recoded or dropped, by cause.
-    origin : str, optional
-        The built-in dataset that the rows come from, by which a study looks up a paper's settings.
     backbone : Backbone, optional
         What reads its images or texts. `from_table` and `features.extract` set it.
-    withheld : tuple of str, optional
-        The concept groups that `keep_groups` has taken away.
     states_compete : bool
         If False, models and experts treat a category's states as free concepts, as the papers do
         with CUB's.
@@ -155,9 +151,7 @@ class ConceptData:
     description: str = ""
     shift_name: str = ""
     counts: dict[str, int] = field(default_factory=dict)
-    origin: str = ""
     backbone: Backbone | None = None
-    withheld: tuple[str, ...] = ()
     states_compete: bool = True
     incomplete_groups: int | None = None
 
@@ -306,7 +300,6 @@ def keep_groups(data: ConceptData, count: int, seed: int = GROUPS_SEED) -> Conce
             name: [columns.index(column) for column in group] for name, group in kept.items()
         },
         description=description,
-        withheld=(*data.withheld, *(name for name in groups if name not in kept)),
         shift_name="",  # so that its rows do not replace those of the complete data's shift
         incomplete_groups=None,
     )

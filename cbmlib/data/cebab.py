@@ -52,7 +52,6 @@ def read_cebab(path: Path) -> ConceptData:
         concept_groups=GROUPS,
         description="CEBaB",
         counts={"texts dropped for lack of an agreed rating": dropped, "aspects blank": blanks},
-        origin="cebab",
         backbone=Backbone(ENCODER, reads_text=True),
     )
 

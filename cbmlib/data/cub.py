@@ -94,7 +94,6 @@ def read_cub(folder: Path) -> ConceptData:
         concept_groups=GROUPS,
         description=f"CUB, {len(species)} species{cropped}",
         counts=counts,
-        origin="cub",
         states_compete=False,
         incomplete_groups=INCOMPLETE_GROUPS,
     )

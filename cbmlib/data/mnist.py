@@ -86,7 +86,6 @@ def four_digits(train: Digits, test: Digits, per_combination: int, description: 
         class_names=[f"{count} even" for count in range(5)],
         description=description,
         shift_name="mnist-shift",
-        origin="mnist",
     )
 
 

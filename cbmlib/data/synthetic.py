@@ -63,7 +63,7 @@ def generate(name: str, seed: int = 42) -> ConceptData:
         np.vstack([test.c, more.c]),
         np.append(test.y, more.y),
     )
-    return ConceptData(name, splits, concept_names, ["0", "1"], description=title, origin=name)
+    return ConceptData(name, splits, concept_names, ["0", "1"], description=title)
 
 
 def digits() -> ConceptData:
@@ -95,7 +95,6 @@ def birds(species: int = 20) -> ConceptData:
         [f"species {index}" for index in range(species)],
         concept_groups=GROUPS,
         description="stand-in: generated bird features",
-        origin="cub",
         states_compete=False,
         incomplete_groups=INCOMPLETE_GROUPS,
     )
@@ -119,7 +118,6 @@ def xrays() -> ConceptData:
         CLASSES,
         description="stand-in: generated X-ray features",
         shift_name="nih-shift",
-        origin="nih",
     )
 
 
@@ -152,7 +150,6 @@ def reviews() -> ConceptData:
         cebab.CLASSES,
         concept_groups=cebab.GROUPS,
         description="stand-in: generated reviews",
-        origin="cebab",
     )
 
 

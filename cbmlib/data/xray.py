@@ -68,7 +68,6 @@ def read_chexpert(folder: Path) -> ConceptData:
         CLASSES,
         description="CheXpert",
         counts=dict(counts),
-        origin="chexpert",
     )
 
 
@@ -171,7 +170,6 @@ def read_nih(path: Path) -> ConceptData:
         description=f"{len(rows):,} NIH X-rays, a stand-in for CheXpert and MIMIC-CXR",
         shift_name="nih-shift",
         counts=dict(counts),
-        origin="nih",
     )
 
 

@@ -39,10 +39,12 @@ def _chunk_features(
     """Read the features of the inputs whose hash is `digest`, or else compute and store them."""
     path = cache.entry_path("features", cache.key_of(encoder.key, digest))
     if entry := cache.read(path):
+        cache.note_cost(path, entry.record["seconds"])
         return entry.arrays["features"]
-    start = time.process_time()
+    began = time.process_time()
     features = encoder.features(chunk, on_rows)
-    record = {"settings": encoder.settings, "seconds": time.process_time() - start}
-    record |= provenance(encoder.device)
+    seconds = time.process_time() - began
+    record = {"settings": encoder.settings, "seconds": seconds} | provenance(encoder.device)
     cache.write(path, {"features": features}, record)
+    cache.note_cost(path, seconds)
     return features

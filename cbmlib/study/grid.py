@@ -16,7 +16,8 @@ from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, Settings
 from cbmlib.models.modes import mode_of
 from cbmlib.models.recipes import lineage
-from cbmlib.study.measuring import Measure, Metrics
+from cbmlib.study.measuring import Measure
+from cbmlib.study.records import Entry
 from cbmlib.study.run import Run, Scored
 from cbmlib.study.variants import Variant
 from cbmlib.study.workers import MAX_DEFAULT_JOBS, Task, Workers
@@ -28,7 +29,7 @@ Runs = dict[tuple[Variant, int], Run]  # by the model and the seed
 
 
 class Grid:
-    """Hands runs to the workers, and keeps a record of each.
+    """Hands runs to the workers, and collects what they measured.
 
     `weights` is a file that a fine-tuned backbone starts from, in place of its download.
     """
@@ -39,8 +40,6 @@ class Grid:
         self.workers = workers
         self.local_device, self.device = workers.devices(device)
         self.weights = weights
-        # Each run's settings, device and package versions, by its dataset, model and seed.
-        self.records: dict[tuple[str, Variant, int], dict[str, Any]] = {}
 
     def scores(
         self,
@@ -48,18 +47,18 @@ class Grid:
         settings: dict[Variant, Settings],
         seeds: list[int],
         measures: Sequence[Measure],
-    ) -> dict[tuple[Variant, Measure], Metrics]:
+    ) -> dict[tuple[Variant, Measure], Entry]:
         """Return what each measure makes of each model, with a row of values for each seed.
 
         Models that use a backbone in different ways read different inputs, so they run in turn.
         """
         modes = {model: mode_of(settings[model]) for model in settings}
-        metrics: dict[tuple[Variant, Measure], Metrics] = {}
+        entries: dict[tuple[Variant, Measure], Entry] = {}
         for mode in dict.fromkeys(modes.values()):
             in_mode = {model: settings[model] for model in modes if modes[model] is mode}
             inputs = mode.prepared(data, self.local_device)
-            metrics |= self._scores_on_prepared(inputs, in_mode, seeds, measures)
-        return metrics
+            entries |= self._scores_on_prepared(inputs, in_mode, seeds, measures)
+        return entries
 
     def _scores_on_prepared(
         self,
@@ -67,7 +66,7 @@ class Grid:
         settings: dict[Variant, Settings],
         seeds: list[int],
         measures: Sequence[Measure],
-    ) -> dict[tuple[Variant, Measure], Metrics]:
+    ) -> dict[tuple[Variant, Measure], Entry]:
         """Do as `scores` does, on data that holds the inputs which all these models read.
 
         If any run fails, the others are finished and stored, and then the error names it.
@@ -76,14 +75,12 @@ class Grid:
         keys = _measure_keys(measures, data)
         by_key = {key: measure for measure, key in keys.items()}
         scored = self._stored_or_new_scores(runs, by_key, data)
-        metrics = {}
+        entries = {}
         for model in settings:
             for measure, key in keys.items():
                 by_seed = [scored[runs[model, seed].key][key] for seed in seeds]
-                metrics[model, measure] = _stacked([scores.samples for scores in by_seed])
-                for seed, scores in zip(seeds, by_seed, strict=True):
-                    self._record(model, runs[model, seed], scores.provenance)
-        return metrics
+                entries[model, measure] = _entry(by_seed, runs[model, seeds[0]])
+        return entries
 
     def models(
         self, data: ConceptData, model: Variant, settings: Settings, seeds: list[int]
@@ -99,7 +96,6 @@ class Grid:
             network = stored[run] or run.stored_model(self.local_device) or run.model(data)
             if data.backbone and not settings.backbone:  # the cache keeps no path of its weights
                 network.spec = replace(network.spec, backbone=data.backbone)
-            self._record(model, run, network.provenance)
             networks.append(network)
         return networks
 
@@ -154,18 +150,6 @@ class Grid:
             jobs = int(MEMORY_FOR_FITS // x.nbytes)
         return self.workers.finish(list(tasks.values()), f"runs, {data.name}", data, jobs)
 
-    def _record(self, model: Variant, run: Run, provenance: dict[str, Any]) -> None:
-        """Note how a run was made, as a row of the table of runs."""
-        settings = RECIPES[run.recipe].filled(run.settings).as_dict()
-        self.records[run.dataset, model, run.seed] = {
-            "model": model.model,
-            "setting": model.setting,
-            "seed": run.seed,
-            "device": provenance["device"],
-            **provenance["versions"],
-            "settings": json.dumps(settings, separators=(",", ":")),
-        }
-
 
 def _measure_keys(measures: Sequence[Measure], data: ConceptData) -> dict[Measure, str]:
     """Return a hash for each measure of its code, the rows that it scores and the packages."""
@@ -183,9 +167,17 @@ def _task(model: Variant, run: Run, measures: dict[str, Measure]) -> Task:
     return Task(name, partial(run.score, measures))
 
 
-def _stacked(by_seed: list[Metrics]) -> Metrics:
-    """Join the seeds' samples of each metric into one, which has a row for each seed."""
-    return {
-        metric: Sample(np.vstack([samples[metric].values for samples in by_seed]), first.groups)
-        for metric, first in by_seed[0].items()
-    }
+def _entry(by_seed: list[Scored], run: Run) -> Entry:
+    """Join what a measure made of each seed's model. `run` is any one of their runs."""
+    entry = Entry()
+    for metric, first in by_seed[0].samples.items():
+        values = np.vstack([scored.samples[metric].values for scored in by_seed])
+        entry.samples[metric] = Sample(values, first.groups)
+    settings = RECIPES[run.recipe].filled(run.settings).as_dict()
+    entry.facts["runs"] = []
+    for _, made in by_seed:
+        about_run = {"seed": made["seed"], "device": made["device"], **made["versions"]}
+        about_run["settings"] = json.dumps(settings, separators=(",", ":"))
+        entry.facts["runs"].append(about_run)
+        entry.seconds |= made["seconds"]
+    return entry

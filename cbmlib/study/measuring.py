@@ -13,6 +13,7 @@ from cbmlib.interventions import Expert, intervention_curve
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel
 from cbmlib.scoring import METRIC_NAMES, accuracies
+from cbmlib.study.outline import Dataset
 
 Metrics = dict[str, Sample]  # by the metric's name
 RowMeasure = Callable[[ConceptModel, Split], Any]  # a user's: it gives a value for each row
@@ -31,12 +32,12 @@ class Measure:
         return self.function(model, data, self.split, *self.options)
 
 
-def scored_splits(data: ConceptData) -> list[str]:
+def scored_splits(data: Dataset) -> list[str]:
     """Return "test", and "shift" too if the data has that split."""
     return [split for split in ("test", "shift") if split in data.splits]
 
 
-def table_name(data: ConceptData, split: str) -> str:
+def table_name(data: Dataset, split: str) -> str:
     """Return what result tables call this split's dataset. A shift is a dataset of its own."""
     if split == "shift":
         return data.shift_name or f"{data.name}-shift"

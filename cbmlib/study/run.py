@@ -28,7 +28,7 @@ class Scored(NamedTuple):
     """What one measure made of one model."""
 
     samples: Metrics
-    provenance: dict[str, Any]
+    provenance: dict[str, Any]  # with the `seconds` of its training and of this measure
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,8 @@ class Run:
                 weights=self.weights,
                 checkpoint=checkpoint,
             )
-        model.provenance["seconds"] = time.process_time() - began
+        seconds = {self.key: time.process_time() - began}
+        model.provenance["seconds"] = start.provenance["seconds"] | seconds if start else seconds
         weights, header = packed(model)
         arrays = {name: tensor.numpy() for name, tensor in weights.items()}
         cache.write(self._path("models", self.key), arrays, model.provenance, **header)
@@ -108,11 +109,10 @@ class Run:
             began = time.process_time()
             with self._threads():
                 samples = measure(model, data)
-            seconds = {
-                "seconds": time.process_time() - began,
-                "training_seconds": model.provenance["seconds"],
-            }
-            scores[measure_key] = Scored(samples, provenance(model.device, self.seed) | seconds)
+            seconds = {cache.key_of(self.key, measure_key): time.process_time() - began}
+            made = provenance(model.device, self.seed)
+            made["seconds"] = model.provenance["seconds"] | seconds
+            scores[measure_key] = Scored(samples, made)
             self._store_scores(measure_key, scores[measure_key])
         return scores
 

@@ -2,31 +2,38 @@
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from cbmlib import cache, scales
+from cbmlib import cache, git
 from cbmlib.data import ConceptData
-from cbmlib.environment import is_checkout, output_folder, parse_cap, parse_seeds
+from cbmlib.environment import is_checkout, output_folder, parse_cap, parse_seeds, shipped_folder
 from cbmlib.errors import CbmlibError
 from cbmlib.interventions import Expert
 from cbmlib.measures import Sample
 from cbmlib.models import ConceptModel, Settings
-from cbmlib.scoring import trivial_accuracies
+from cbmlib.scales import Scale, scale_of
 from cbmlib.study import measuring
 from cbmlib.study.grid import Grid
 from cbmlib.study.measuring import Measure, RowMeasure, scored_splits, table_name
+from cbmlib.study.outline import Dataset, Outline
+from cbmlib.study.records import record_path, write_record
 from cbmlib.study.results import Results
 from cbmlib.study.search import Choice, Search
+from cbmlib.study.signatures import signature
+from cbmlib.study.sources import Entries, Recorded, Training
 from cbmlib.study.variants import Models, Variant, variant
 from cbmlib.study.workers import Workers
 from cbmlib.training.anchoring import anchor_for
 from cbmlib.training.building import prepared
-from cbmlib.training.defaults import completed
 from cbmlib.training.keys import rows_key
+
+SettingsOf = Callable[[Dataset, str], Settings]  # from a dataset and a name in `RECIPES`
 
 
 class Study:
@@ -36,13 +43,14 @@ class Study:
     ----------
     name : str
         Its name in the result tables. What comes before a "_" starts the names of its files.
-    settings : Settings, optional
-        For every dataset and model. Without them, a built-in dataset gets its paper's at this
-        scale, and your own data gets the defaults for its kind.
+    settings : Settings or callable, optional
+        For every dataset and model, or a function `settings(data, recipe)` that gives each its own.
+        What they leave open is filled as `train` fills it.
     search : list of Search
         Settings that the validation rows choose for each model, one search after another.
-    scale : {"quick", "standard", "paper"} or Scale, optional
-        The budget of the built-in datasets. The default is `CBMLIB_SCALE`, or else quick.
+    scale : {"quick", "standard", "paper", "recorded"} or Scale, optional
+        The default is `CBMLIB_SCALE`, or else quick. At the recorded scale nothing is trained, and
+        every answer comes from the record that cbmlib ships under this name.
     seeds : int or list of int, optional
         A count, or the seeds themselves. The default is the scale's.
     device : str
@@ -64,38 +72,68 @@ class Study:
         self,
         name: str,
         *,
-        settings: Settings | None = None,
+        settings: Settings | SettingsOf | None = None,
         search: Sequence[Search] = (),
-        scale: str | scales.Scale | None = None,
+        scale: str | Scale | None = None,
         seeds: int | str | Sequence[int] | None = None,
         device: str = "auto",
         out: str | Path | None = None,
         jobs: int | str | None = None,
         scheduler: str | None = None,
     ) -> None:
-        if not isinstance(settings, Settings | None):
+        if not (isinstance(settings, Settings | None) or callable(settings)):
             raise CbmlibError(f"settings must be like Settings(epochs=50), not {settings!r}.")
         _require_list("search", search, Search, "[Search([{'dropout': 0}, {'dropout': 0.2}])]")
         self.name = name
-        self.shared_settings = settings
+        self.starting_settings = settings or Settings()
         self.searches = list(search)
-        self.scale = scale if isinstance(scale, scales.Scale) else scales.scale_of(scale)
+        self.scale = scale if isinstance(scale, Scale) else scale_of(scale)
         self.seeds = parse_seeds(self.scale.seeds if seeds is None else seeds)
         self.out = Path(str(out)).expanduser().resolve() if out else output_folder(self.scale.name)
         if is_checkout(self.out):
             raise CbmlibError("That would overwrite the committed results. Choose another `out`.")
         self.grid = Grid(Workers.chosen(jobs, scheduler), device, self.scale.weights)
         self.device = self.grid.local_device
+        self.source: Any = Recorded(name) if self.scale.is_recorded else Training(self.grid)
         self.results = Results(self.seeds)
-        self.datasets: dict[str, ConceptData] = {}  # by their names in the results
+        # Each run's settings, device and package versions, by its dataset, model and seed.
+        self.runs: dict[tuple[str, Variant, int], dict[str, Any]] = {}
+        self.datasets: dict[str, Dataset] = {}  # by their names in the results
         self.choices: dict[tuple[str, Search, Variant], Choice] = {}  # by the dataset's name first
 
     def __repr__(self) -> str:
-        return f"{self.scale.label} scale, seeds {self.seeds}, on {self.grid.device.type}"
+        return f"{self.scale.name} scale, seeds {self.seeds}, on {self.trained_on}"
+
+    @property
+    def trained_on(self) -> str:
+        """The kind of device that trains the models, or that trained the recorded ones."""
+        return self.source.record.about["device"]
+
+    def data(self, make: Callable[..., ConceptData], *arguments: Any) -> Dataset:
+        """Return the dataset `make(*arguments)`, or at the recorded scale only its `Outline`.
+
+        A notebook gets each dataset in this way, so that it can be shown without the data.
+        """
+        key = signature("data", make, arguments)
+        return self.source.data(key, partial(make, *arguments), _name_of(make))
+
+    def table(self, make: Callable[..., pd.DataFrame], *arguments: Any) -> pd.DataFrame:
+        """Return the small table `make(*arguments)`, or at the recorded scale what it was.
+
+        A notebook does in such a function whatever needs a trained model or a dataset's rows.
+        """
+        key = signature("table", make, arguments, self.seeds)
+        return self.source.table(key, partial(make, *arguments), _name_of(make))
+
+    def save_record(self) -> None:
+        """Write all that this study has measured to results/records/ in its output folder."""
+        record = self.source.record
+        record.about |= {"commit": git.head(shipped_folder()), "seeds": self.seeds}
+        write_record(record, record_path(self.name, self.out))
 
     def run(
         self,
-        data: ConceptData,
+        data: Dataset,
         models: Models,
         *,
         experts: Sequence[Expert] = (),
@@ -137,7 +175,7 @@ class Study:
 
     def measure(
         self,
-        data: ConceptData,
+        data: Dataset,
         models: Models,
         measures: Sequence[Measure],
         seeds: int | None = None,
@@ -148,10 +186,10 @@ class Study:
         self._enter(data)
         settings = self._settings(data, variants, self.searches)
         used_seeds = self.seeds[: parse_cap("seeds", seeds)]
-        measured = self.grid.scores(data, settings, used_seeds, measures)
+        measured = self._scores(data, settings, used_seeds, measures)
         entries = {}
-        for (model, measure), samples in measured.items():
-            for metric, sample in samples.items():
+        for (model, measure), entry in measured.items():
+            for metric, sample in entry.samples.items():
                 key = table_name(data, measure.split), model, metric
                 if key in entries:
                     raise CbmlibError(f"Two measures give the metric {metric}. Rename one.")
@@ -162,9 +200,12 @@ class Study:
         return self.results
 
     def models(
-        self, data: ConceptData, model: str | Variant, seeds: int | Sequence[int] | None = None
+        self, data: Dataset, model: str | Variant, seeds: int | Sequence[int] | None = None
     ) -> list[ConceptModel]:
         """Return the trained model, with its anchor, for each seed of the study or of `seeds`."""
+        if self.scale.is_recorded:
+            self.source.refuse("A trained model")
+        assert isinstance(data, ConceptData)
         self._enter(data)
         settings = self.settings(data, model)
         seeds = self.seeds if seeds is None else parse_seeds(seeds)
@@ -175,11 +216,11 @@ class Study:
             network.anchor = anchor_for(network, inputs, seed)
         return networks
 
-    def settings(self, data: ConceptData, model: str | Variant) -> Settings:
+    def settings(self, data: Dataset, model: str | Variant) -> Settings:
         """Return what a model is trained with on this data, after running any open search."""
         return self._settings(data, [variant(model)], self.searches)[variant(model)]
 
-    def choose(self, search: Search, data: ConceptData, models: Models) -> list[Choice]:
+    def choose(self, search: Search, data: Dataset, models: Models) -> list[Choice]:
         """Return each model's choice in a search, and run the search for those that lack one."""
         self._enter(data)
         variants = [variant(model) for model in models]
@@ -191,9 +232,9 @@ class Study:
         all_trials = [trial for of_model in trials.values() for trial in of_model]
         earlier = list(takewhile(lambda other: other is not search, self.searches))
         settings = self._settings(data, all_trials, earlier)
-        measured = self.grid.scores(data, settings, self.seeds[: search.seeds], [search.measure])
+        measured = self._scores(data, settings, self.seeds[: search.seeds], [search.measure])
         for model, of_model in trials.items():
-            scores = [measured[trial, search.measure]["score"] for trial in of_model]
+            scores = [measured[trial, search.measure].samples["score"] for trial in of_model]
             choice = Choice(search.candidates, scores)
             self.choices[data.name, search, model] = choice
             if search.metric:
@@ -204,8 +245,23 @@ class Study:
                     self.results[data.name, model, name] = Sample(for_every_seed)
         return [self.choices[data.name, search, model] for model in variants]
 
+    def _scores(
+        self,
+        data: Dataset,
+        settings: dict[Variant, Settings],
+        seeds: list[int],
+        measures: Sequence[Measure],
+    ) -> Entries:
+        """Return what each measure makes of each model, and list their runs in `runs`."""
+        entries = self.source.scores(data, settings, seeds, measures)
+        for (model, _), entry in entries.items():
+            for run in entry.facts["runs"]:
+                row = {"model": model.model, "setting": model.setting, **run}
+                self.runs[data.name, model, run["seed"]] = row
+        return entries
+
     def _settings(
-        self, data: ConceptData, models: list[Variant], searches: list[Search]
+        self, data: Dataset, models: list[Variant], searches: list[Search]
     ) -> dict[Variant, Settings]:
         """Return each model's settings: the study's, then the searches' choices, then its own."""
         chosen: dict[Variant, dict[str, Any]] = {model: {} for model in models}
@@ -219,12 +275,14 @@ class Study:
         cap = {"max_steps": self.scale.max_steps} if self.scale.max_steps else {}
         settings = {}
         for model in models:
-            start = self.shared_settings or scales.settings_for(self.scale, data, model.recipe)
-            start = completed(start.for_model(model.model), data)
+            start = self.starting_settings
+            if not isinstance(start, Settings):
+                start = start(data, model.recipe)
+            start = self.source.completed(start.for_model(model.model), data)
             settings[model] = start.changed(**cap | chosen[model] | dict(model.changes))
         return settings
 
-    def _enter(self, data: ConceptData) -> None:
+    def _enter(self, data: Dataset) -> None:
         """Register the data and any shift by name, and add their baselines to the results."""
         for split in scored_splits(data):
             name = table_name(data, split)
@@ -235,7 +293,7 @@ class Study:
                 self._make_room(name)
             self.datasets[name] = data
             self.results.descriptions[name] = data.title
-            for baseline, samples in trivial_accuracies(data["train"], data[split]).items():
+            for baseline, samples in self.source.baselines(data, split).items():
                 for metric, sample in samples.items():
                     self.results[name, baseline, metric] = sample
 
@@ -245,7 +303,7 @@ class Study:
         free = next(candidate for candidate in numbered if candidate not in self.datasets)
         self.datasets[free] = self.datasets[name]
         self.results.descriptions[free] = self.results.descriptions[name]
-        tables: Any = self.results.samples, self.results.estimators, self.choices, self.grid.records
+        tables: Any = self.results.samples, self.results.estimators, self.choices, self.runs
         for table in tables:  # each has keys that start with the dataset's name
             for key in [key for key in table if key[0] == name]:
                 table[free, *key[1:]] = table.pop(key)
@@ -256,9 +314,16 @@ class Study:
         )
 
 
-def _contents(data: ConceptData) -> str:
+def _name_of(function: Callable[..., Any]) -> str:
+    """Return what a message calls the function."""
+    return f"`{getattr(function, '__name__', 'the function')}`"
+
+
+def _contents(data: Dataset) -> str:
     """Return a hash of the rows and their names, which tells two datasets of one name apart."""
-    names = list(data.concept_names), list(data.class_names), data.concept_groups, data.origin
+    if isinstance(data, Outline):
+        return cache.key_of(data)
+    names = list(data.concept_names), list(data.class_names), data.concept_groups
     return cache.key_of(names, {name: rows_key([rows]) for name, rows in data.splits.items()})
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cbmlib.data import ConceptData
 from cbmlib.errors import require_known
 from cbmlib.models import RECIPES, Settings
 from cbmlib.models.settings import LINT
+from cbmlib.study.outline import Dataset
 
 # The baselines that need no training stand in the results as models do.
 TRIVIAL = {
@@ -103,7 +103,7 @@ class Factor:
 
     name: str
     settings: Mapping[str, Any] | Callable[[Variant], Variant] = field(default_factory=dict)
-    data: Callable[[], ConceptData] | None = None
+    data: Callable[[], Dataset] | None = None
     only: Collection[str | Variant] | None = None
     seeds: int | None = None
 

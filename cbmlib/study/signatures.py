@@ -1,0 +1,89 @@
+"""The names under which a record keeps its entries.
+
+A cache's key changes with the library's code and with the machine. A signature holds only what a
+notebook asks for, so it is the same in every clone, and changes when a reader edits the experiment.
+"""
+
+import dataclasses
+import dis
+import hashlib
+import inspect
+from collections.abc import Iterator
+from functools import partial
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from cbmlib.data import ConceptData
+from cbmlib.interventions import Expert
+from cbmlib.models import Settings
+from cbmlib.study.measuring import Measure
+from cbmlib.study.outline import Outline
+from cbmlib.study.variants import Variant
+
+
+def signature(*values: object) -> str:
+    """Return a hash of settings, datasets' names, plain values and functions."""
+    return hashlib.sha256(repr(_plain(values, ())).encode()).hexdigest()[:20]
+
+
+def _plain(value: Any, callers: tuple[FunctionType, ...]) -> Any:
+    """Return the value as nested lists of texts and numbers, or None if it is of another kind.
+
+    `callers` are the functions through which it was reached.
+    """
+    match value:
+        case np.generic():
+            return value.item()
+        case str() | int() | float():
+            return value
+        case tuple() | list() | range():
+            return [_plain(part, callers) for part in value]
+        case dict():
+            return _plain(list(value.items()), callers)
+        case ConceptData() | Outline():
+            return value.name
+        case Settings():
+            return sorted(value.departures().items())
+        case Expert() | Measure() | Variant():
+            return _plain(_stated_fields(value), callers)
+        case partial():
+            return _plain([value.func, value.args, value.keywords], callers)
+        case MethodType():
+            return _plain(value.__func__, callers)
+        case FunctionType() if value.__module__.startswith("cbmlib.") or value in callers:
+            return value.__qualname__
+        case FunctionType():
+            return _plain(_function_parts(value), (*callers, value))
+    return None
+
+
+def _stated_fields(instance: Any) -> dict[str, Any]:
+    """Return a dataclass's fields that are not at their defaults."""
+    values = {field: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+    return {field.name: value for field, value in values.items() if value != field.default}
+
+
+def _function_parts(function: FunctionType) -> list[Any]:
+    """Return a notebook's function as its text without spaces, and the values that it reads."""
+    try:
+        text = "".join(inspect.getsource(function).split())
+    except OSError:  # it was typed at a prompt
+        text = function.__qualname__
+    global_names = sorted(set(_globals_read(function.__code__)))
+    return [
+        text,
+        function.__defaults__,
+        [function.__globals__.get(name) for name in global_names],
+        inspect.getclosurevars(function).nonlocals,
+    ]
+
+
+def _globals_read(code: CodeType) -> Iterator[str]:
+    """Yield the names of the global variables that the code, or a function within it, reads."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _globals_read(instruction.argval)

@@ -1,0 +1,183 @@
+"""Where a study's measurements come from: from training, or from the record of an earlier run."""
+
+import io
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+import pandas as pd
+
+from cbmlib import cache
+from cbmlib.data import ConceptData
+from cbmlib.data.catalog import SOURCES
+from cbmlib.errors import CbmlibError
+from cbmlib.measures import Sample
+from cbmlib.models import Settings
+from cbmlib.models.settings import PAPERS
+from cbmlib.scoring import trivial_accuracies
+from cbmlib.study.grid import Grid
+from cbmlib.study.measuring import Measure, Metrics
+from cbmlib.study.outline import Outline
+from cbmlib.study.records import Entry, Record, read_record, record_path
+from cbmlib.study.signatures import signature
+from cbmlib.study.variants import Variant
+from cbmlib.study.workers import RunsFailed
+from cbmlib.training.defaults import completed
+
+Entries = dict[tuple[Variant, Measure], Entry]
+
+
+class Training:
+    """Trains and measures through the cache, and notes every answer in its `record`."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        self.record = Record(about={"device": grid.device.type})
+
+    def completed(self, settings: Settings, data: ConceptData) -> Settings:
+        """Return the settings with nothing left open."""
+        return completed(settings, data)
+
+    def data(self, key: str, make: Callable[[], ConceptData], what: str) -> ConceptData:
+        """Make a dataset, and note its outline."""
+        data, entry = self._timed(key, make)
+        if not isinstance(data, ConceptData):
+            raise CbmlibError(f"{what} must return a ConceptData, not {type(data).__name__}.")
+        entry.facts = {"outline": asdict(Outline.of(data))}
+        return data
+
+    def table(self, key: str, make: Callable[[], pd.DataFrame], what: str) -> pd.DataFrame:
+        """Make a table, and return it as the record will."""
+        table, entry = self._timed(key, make)
+        if not isinstance(table, pd.DataFrame):
+            raise CbmlibError(f"{what} must return a DataFrame, not {type(table).__name__}.")
+        entry.table = pd.read_parquet(io.BytesIO(table.to_parquet()))
+        return entry.table.copy()
+
+    def baselines(self, data: ConceptData, split: str) -> dict[str, Metrics]:
+        """Score the baselines that need no model."""
+        by_baseline = trivial_accuracies(data["train"], data[split])
+        samples = {
+            f"{baseline}/{metric}": sample
+            for baseline, metrics in by_baseline.items()
+            for metric, sample in metrics.items()
+        }
+        self.record.entries[signature("baselines", data, split)] = Entry(samples)
+        return by_baseline
+
+    def scores(
+        self,
+        data: ConceptData,
+        settings: dict[Variant, Settings],
+        seeds: list[int],
+        measures: Sequence[Measure],
+    ) -> Entries:
+        """Train each model with each seed, and take each measure. A failure is noted too."""
+        try:
+            entries = self.grid.scores(data, settings, seeds, measures)
+        except RunsFailed as error:
+            failure = Entry(facts={"message": str(error)})
+            self.record.entries[_failure_key(data, settings, seeds)] = failure
+            raise
+        for (model, measure), entry in entries.items():
+            key = signature(data, model.recipe, settings[model], measure)
+            earlier = self.record.entries.get(key)
+            if not earlier or len(earlier.facts["runs"]) < len(seeds):
+                self.record.entries[key] = entry
+        return entries
+
+    def _timed(self, key: str, make: Callable[[], Any]) -> tuple[Any, Entry]:
+        """Call `make`, and add an entry with its time, or with that of the cached work it used."""
+        began = time.process_time()
+        with cache.ledger() as cached_work:
+            value = make()
+        entry = Entry(seconds=cached_work or {key: time.process_time() - began})
+        self.record.entries[key] = entry
+        return value, entry
+
+
+class Recorded:
+    """Answers as `Training` did, from the record of the study `name`. It never trains."""
+
+    def __init__(self, name: str) -> None:
+        if not record_path(name).is_file():
+            raise CbmlibError(
+                f"No run of {name} is recorded. Choose a scale that trains: 'quick' needs no data, "
+                "and 'standard' needs the real data."
+            )
+        self.record = read_record(record_path(name))
+
+    def completed(self, settings: Settings, data: Outline) -> Settings:
+        """Fill what is open as training does for settings that state their epochs."""
+        return settings.filled_from(PAPERS)
+
+    def data(self, key: str, make: Callable[[], ConceptData], what: str) -> Outline:
+        return Outline(**self._entry(key, f"The dataset from {what}").facts["outline"])
+
+    def table(self, key: str, make: Callable[[], pd.DataFrame], what: str) -> pd.DataFrame:
+        return pd.DataFrame(self._entry(key, f"The table from {what}").table, copy=True)
+
+    def baselines(self, data: Outline, split: str) -> dict[str, Metrics]:
+        entry = self._entry(signature("baselines", data, split), f"The dataset {data.name}")
+        by_baseline: dict[str, Metrics] = {}
+        for name, sample in entry.samples.items():
+            baseline, metric = name.split("/")
+            by_baseline.setdefault(baseline, {})[metric] = sample
+        return by_baseline
+
+    def scores(
+        self,
+        data: Outline,
+        settings: dict[Variant, Settings],
+        seeds: list[int],
+        measures: Sequence[Measure],
+    ) -> Entries:
+        if failure := self.record.entries.get(_failure_key(data, settings, seeds)):
+            raise RunsFailed(failure.facts["message"])
+        entries = {}
+        for model in settings:
+            what = f"{model.title} on {data.name}, with these settings, seeds and measures,"
+            for measure in measures:
+                entry = self._entry(signature(data, model.recipe, settings[model], measure), what)
+                entries[model, measure] = self._with_seeds(entry, seeds, what)
+        return entries
+
+    def refuse(self, what: str) -> NoReturn:
+        """Say that something is not recorded, and how to train it."""
+        outlines = [entry.facts.get("outline") for entry in self.record.entries.values()]
+        origins = {outline["name"].split("-")[0] for outline in outlines if outline}
+        needs = "".join(
+            f" It needs the dataset {name}. {source.how_to_get}"
+            for name, source in SOURCES.items()
+            if name in origins
+        )
+        raise CbmlibError(
+            f"{what} is not recorded, and the recorded scale never trains. Set scale = 'standard' "
+            f"to train it.{needs or ' It needs no download.'} For a brief run without any "
+            "download, set scale = 'quick'."
+        )
+
+    def _entry(self, key: str, what: str) -> Entry:
+        """Return the entry with this signature, or stop and say that `what` is not recorded."""
+        return self.record.entries.get(key) or self.refuse(what)
+
+    def _with_seeds(self, entry: Entry, seeds: list[int], what: str) -> Entry:
+        """Return the part of a model's scores that these seeds gave."""
+        runs = entry.facts["runs"]
+        recorded_seeds = [run["seed"] for run in runs]
+        if not set(seeds) <= set(recorded_seeds):
+            self.refuse(what)
+        places = [recorded_seeds.index(seed) for seed in seeds]
+        samples = {
+            metric: Sample(sample.values[places], sample.groups)
+            for metric, sample in entry.samples.items()
+        }
+        return Entry(samples, facts={"runs": [runs[place] for place in places]})
+
+
+def _failure_key(
+    data: ConceptData | Outline, settings: dict[Variant, Settings], seeds: list[int]
+) -> str:
+    """Return the signature under which a record says that one of these runs failed."""
+    return signature("failure", data, settings, seeds)
