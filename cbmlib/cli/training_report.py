@@ -31,7 +31,6 @@ from cbmlib.tables.dataset import TableData
 from cbmlib.tables.files import as_csv
 
 FORMAT_VERSION = 1
-NAMES = METRIC_NAMES | {"intervened_accuracy": "accuracy after interventions"}
 BASELINES = {"majority": "Majority answer", "concepts-only": "From true concepts"}
 Scores = dict[str, Sample]  # by metric
 
@@ -117,9 +116,9 @@ class TrainingReport:
         """Return two tables: the model's scores beside the baselines', and each concept's."""
         rows = []
         for metric, score in self.scores.items():
-            if metric in NAMES:
+            if metric in METRIC_NAMES:
                 trivial = [scores.get(trivial_metric(metric)) for scores in self.baselines.values()]
-                rows.append([NAMES[metric], *map(_percent, [score, *trivial])])
+                rows.append([METRIC_NAMES[metric], *map(_percent, [score, *trivial])])
         overall = Section(
             "Scores",
             f"On the test rows, from one training run with seed {self.seed} ({sizes_of(self.data)} "

@@ -82,8 +82,10 @@ class Choice(NamedTuple):
         return self.candidates[means.index(max(means))]
 
 
-def lint_search(weights: Sequence[float]) -> Search:
+def lint_search(weights: Sequence[float], seeds: int | None = None) -> Search:
     """Return the search in which each "+lint" model takes the weight with the best curve.
+
+    `seeds` is as in a `Search`.
 
     Examples
     --------
@@ -93,6 +95,7 @@ def lint_search(weights: Sequence[float]) -> Search:
     return Search(
         [{"lint_weight": weight} for weight in weights],
         score=validation_auc,
+        seeds=seeds,
         searched_as=lambda model: model if model.has_lint else None,
         metric=VALIDATION_AUC,
     )

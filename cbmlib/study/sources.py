@@ -28,6 +28,10 @@ from cbmlib.training.defaults import completed
 Entries = dict[tuple[Variant, Measure], Entry]
 
 
+class NotRecorded(CbmlibError):
+    """The recorded scale was asked for something that its record does not hold."""
+
+
 class Training:
     """Trains and measures through the cache, and notes every answer in its `record`."""
 
@@ -152,7 +156,7 @@ class Recorded:
             for name, source in SOURCES.items()
             if name in origins
         )
-        raise CbmlibError(
+        raise NotRecorded(
             f"{what} is not recorded, and the recorded scale never trains. Set scale = 'standard' "
             f"to train it.{needs or ' It needs no download.'} For a brief run without any "
             "download, set scale = 'quick'."
