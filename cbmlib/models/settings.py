@@ -116,6 +116,7 @@ class Settings:
     # The optimiser. `training.optimisers` describes the three.
     optimiser: Annotated[str, one_of("adamw", "scaled-adamw", "sgd")] = AUTO
     learning_rate: Annotated[float, positive] = AUTO
+    last_batch_plateau: Annotated[bool, flag] = False  # `Descent._lower_the_rate` describes it
     weight_decay: Annotated[float, weight] = 4e-5
     clip_norm: Annotated[float | None, positive] = None  # a longer gradient is shortened to this
     batch_size: Annotated[int, count] = AUTO

@@ -17,7 +17,7 @@ from cbmlib.training.batches import Rows
 from cbmlib.training.losses import rarity_weights, task_logits, total_loss
 from cbmlib.training.optimisers import new_optimiser
 
-PLATEAU = 10  # epochs without a lower training loss, after which SGD's rate falls to a tenth
+PLATEAU = 10  # epochs without a lower training loss, after which the rate falls to a tenth
 
 
 @dataclass
@@ -87,8 +87,7 @@ class Descent:
         for batch in self.rows.for_training(torch.randperm(row_count), batches, steps_left):
             losses.append(self.step(batch))
             on_step()
-        if settings.optimiser == "sgd":
-            self.schedule.step(torch.stack(losses).sum().item())
+        self._lower_the_rate(losses)
 
         progress.epochs += 1
         has_steps_left = steps_left > batches
@@ -96,6 +95,18 @@ class Descent:
             return True
         self._note_score(validate(self.model, self.stage, validation, self.concept_weights))
         return has_steps_left and progress.epochs - progress.best_epoch < settings.patience
+
+    def _lower_the_rate(self, losses: list[Tensor]) -> None:
+        """Lower the learning rate on a plateau of the training loss, given an epoch's `losses`.
+
+        By default only SGD's rate falls, and the whole epoch counts. With `last_batch_plateau`
+        any optimiser's does, and the last batch alone counts, as in the second paper's code.
+        """
+        settings = self.model.spec.settings
+        if settings.last_batch_plateau:
+            self.schedule.step(losses[-1].item())
+        elif settings.optimiser == "sgd":
+            self.schedule.step(torch.stack(losses).sum().item())
 
     def _note_score(self, score: tuple[float, float]) -> None:
         """Note whether this epoch is the best so far, and keep its weights if they may be used."""
