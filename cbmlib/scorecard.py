@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from cbmlib import scales
 from cbmlib.data import ConceptData
 from cbmlib.interventions import Expert
 from cbmlib.models import ConceptModel, Settings, predict
 from cbmlib.models.recipes import lineage
 from cbmlib.models.residual import has_residual
+from cbmlib.scales import Scale, scale_of
 from cbmlib.scoring import by_group, residual_use, true_concepts
 from cbmlib.study import Measure, Models, Results, Search, Study, Variant, measuring
 from cbmlib.study.measuring import Metrics
 from cbmlib.study.search import Score
+from cbmlib.study.study import SettingsOf
 from cbmlib.tuning import validation_score
 
 
@@ -27,10 +28,12 @@ class Scorecard(Study):
     Parameters
     ----------
     name : str
-    settings : Settings, optional
-        What all models start from, in place of each dataset's own.
+    settings : Settings or callable, optional
+        What the models start from, as in a `Study`.
     scale : str or Scale, optional
-        It lists the rates and the weights. The quick scale tries only one of each.
+    learning_rates, lint_weights : list of float, optional
+        What the search tries. The standard scale's are three rates and two weights, and the quick
+        scale has only one of each.
     score : callable
         What the search maximises, as in a `Search`.
     **options
@@ -48,16 +51,21 @@ class Scorecard(Study):
     def __init__(
         self,
         name: str,
-        settings: Settings | None = None,
+        settings: Settings | SettingsOf | None = None,
         *,
-        scale: str | scales.Scale | None = None,
+        scale: str | Scale | None = None,
+        learning_rates: Sequence[float] | None = None,
+        lint_weights: Sequence[float] | None = None,
         score: Score = validation_score,
         **options: Any,
     ) -> None:
-        if not isinstance(scale, scales.Scale):
-            scale = scales.scale_of(scale, paper="both")
-        rates = [{"learning_rate": rate} for rate in scale.tried_rates]
-        weights = [{"lint_weight": weight} for weight in scale.tried_weights]
+        scale = scale if isinstance(scale, Scale) else scale_of(scale)
+        learning_rates = learning_rates or scale.choose(
+            quick=[0.03], standard=[0.001, 0.003, 0.01], paper=[0.0003, 0.001, 0.003, 0.01]
+        )
+        lint_weights = lint_weights or scale.choose(quick=[1], standard=[1, 10], paper=[1, 5, 10])
+        rates = [{"learning_rate": rate} for rate in learning_rates]
+        weights = [{"lint_weight": weight} for weight in lint_weights]
         search = [
             Search(rates, score, seeds=1, searched_as=_source_of_rate),
             Search(weights, score, seeds=1, searched_as=_source_of_weight),
