@@ -11,7 +11,7 @@ from cbmlib.measures.estimators import surprise_by_row
 from cbmlib.measures.folds import MIN_GROUPS, MIN_ROWS
 from cbmlib.models import RECIPES, ConceptModel, predict
 from cbmlib.models.inference import Columns, columns
-from cbmlib.scoring import by_group, true_concepts
+from cbmlib.scoring import auc_by_row, by_group, true_concepts
 from cbmlib.study import Measure, Models, Study
 from cbmlib.study.measuring import Metrics
 
@@ -64,8 +64,20 @@ def _sufficiency(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
     return by_group(by_row, rows)
 
 
+def _rounded_concept_auc(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
+    """Measure the ROC AUC of the 0/1 concept predictions, the second paper's "concept AUC".
+
+    It equals the concepts' mean balanced accuracy, so any constant answer scores 50%.
+    """
+    rows = data[split]
+    truth = np.floor(rows.c + 0.5)  # a soft score counts as its nearer state, and a blank stays NaN
+    by_row = auc_by_row(truth, predict(model, rows.x).concepts)
+    return by_group({"rounded_concept_auc": by_row}, rows)
+
+
 PUBLISHED_LEAKAGE = Measure(_published_leakage, estimator="predictor")
 SUFFICIENCY = Measure(_sufficiency)
+ROUNDED_CONCEPT_AUC = Measure(_rounded_concept_auc)
 
 
 # Definition 5.1, by the nested estimator
