@@ -52,8 +52,8 @@ def _plain(value: Any, callers: tuple[FunctionType, ...]) -> Any:
             return _plain([value.func, value.args, value.keywords], callers)
         case MethodType():
             return _plain(value.__func__, callers)
-        case FunctionType() if value.__module__.startswith("cbmlib.") or value in callers:
-            return value.__qualname__
+        case FunctionType() if value.__module__ != "__main__" or value in callers:
+            return value.__qualname__  # a library's text differs from one installation to the next
         case FunctionType():
             return _plain(_function_parts(value), (*callers, value))
     return None
