@@ -11,20 +11,22 @@ from cbmlib.interventions import Expert, intervention_curve, what_if
 from cbmlib.measures import clm, leakage
 from cbmlib.models import Settings, predict
 from cbmlib.models.settings import PAPERS
-from cbmlib.report import paper1, paper2
 from cbmlib.report.claims import Claim, above, judge, result, withheld
-from cbmlib.report.measurements import PUBLISHED_LEAKAGE, measure_information
+from cbmlib.report.measurements import PUBLISHED_LEAKAGE
 from cbmlib.report.setup import lint_weights, settings_table
 from cbmlib.report.verdicts import conclude
 from cbmlib.scales import scale_of
 from cbmlib.study import Search, Study, grid, variant
 from cbmlib.study.search import lint_search
+from cbmlib.training.defaults import completed
 
 
 @pytest.mark.slow
 def test_results_match_scoring_each_model_by_hand(tmp_path):
     scale = scale_of(max_steps=20, max_rows=600)
-    study = Study("test", scale=scale, seeds=[4, 2], out=tmp_path, jobs=1)
+    study = Study(
+        "test", settings=Settings(epochs=9), scale=scale, seeds=[4, 2], out=tmp_path, jobs=1
+    )
     data, models = scale.read("dot"), ["hard-cbm", variant("cem", embedding_size=2)]
     results, rows = study.run(data, models, measures=[PUBLISHED_LEAKAGE]), data["test"]
     table = results.table().set_index(["model", "setting", "seed", "metric"])["value"]
@@ -48,36 +50,27 @@ def test_results_match_scoring_each_model_by_hand(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "claim", "reason"),
+    ("options", "seeds", "reason"),
     [
-        ({}, paper1.theorem_1("dot")[0], ""),
-        ({}, paper1.table_2("mnist")[0], "smoke run"),
-        ({}, paper1.table_2("chexpert")[0], "smoke run"),
-        ({}, paper1.section_2_2("dot", (0, 1))[0], "smoke run"),
-        ({"paper": 2}, paper1.theorem_1("dot")[0], "smoke run"),
-        ({"paper": 2}, paper2.figure_5()[0], "smoke run"),
-        ({"paper": 2, "name": "paper", "image_size": 64}, paper2.figure_5()[0], "capped"),
-        ({"paper": 2, "name": "standard"}, paper2.figure_5()[0], ""),
-        ({"name": "standard"}, paper1.table_2("mnist")[0], ""),
-        ({"name": "paper", "max_steps": 5}, paper1.table_2("mnist")[0], "capped"),
+        ({"name": "quick"}, 3, "only a smoke run at the quick scale"),
+        ({"name": "quick", "quick_is_whole": True}, 3, ""),
+        ({"name": "quick", "quick_is_whole": True, "max_rows": 99}, 3, "the run was capped"),
+        ({"name": "standard"}, 3, ""),
+        ({"name": "standard"}, 2, "fewer than 3 seeds"),
+        ({"name": "paper", "image_size": 64}, 3, "the run was capped"),
+        ({"name": "paper", "max_steps": 5}, 3, "the run was capped"),
     ],
 )
-def test_only_a_full_run_earns_a_verdict(options, claim, reason, easy):
-    study, name = Study("test", scale=scale_of(**options), seeds=3), claim.quantity.dataset
-    study.run(replace(easy, name=name, origin=name.split("-")[0]), [])
-    why = withheld(study, claim)
-    assert reason in why if reason else not why
-
-
-def test_two_seeds_earn_no_verdict():
-    assert withheld(Study("test", seeds=2), paper1.theorem_1("dot")[0]) == "fewer than 3 seeds"
+def test_only_a_full_run_earns_a_verdict(options, seeds, reason):
+    assert withheld(Study("test", scale=scale_of(**options), seeds=seeds)) == reason
 
 
 @pytest.mark.slow
 def test_the_weight_of_l_int_is_chosen_on_validation_rows_alone():
-    scale, search = scale_of(paper=2), lint_search([0, 1, 5, 10])
-    study, blind = (Study("test", scale=scale, search=[search], seeds=2, jobs=1) for _ in range(2))
-    data = keep_groups(scale.read("cub"), 2)
+    search = lint_search([0, 1, 5, 10])
+    options = {"settings": Settings(epochs=12, learning_rate=0.02), "seeds": 2, "jobs": 1}
+    study, blind = (Study("test", search=[search], **options) for _ in range(2))
+    data = keep_groups(study.scale.read("cub"), 2)
     areas = {
         weight: np.mean(
             [
@@ -100,12 +93,6 @@ def test_the_weight_of_l_int_is_chosen_on_validation_rows_alone():
     assert np.allclose(np.transpose(stored), curves, atol=0.005)
     table = results.table().query("metric == 'intervention_auc'")
     assert set(zip(table["model"], table["setting"], strict=True)) == {("logit-cbm+lint", "")}
-
-
-@pytest.mark.parametrize("paper", [2, "both"])
-def test_a_users_data_gets_the_same_settings_under_either_paper(paper, easy):
-    first, other = (Study("test", scale=scale_of(paper=which)) for which in (1, paper))
-    assert other.settings(easy, "cem") == first.settings(easy, "cem")
 
 
 def test_without_a_search_l_int_has_the_weight_that_train_gives_it(easy):
@@ -158,20 +145,23 @@ def test_mistakes_are_named_before_training(easy, monkeypatch):
             call()
 
 
-@pytest.mark.parametrize("paper", [1, 2, "both"])
-def test_settings_follow_the_data_and_never_its_name(paper, easy):
-    quick, standard = (Study("test", scale=scale_of(s, paper)) for s in ("quick", "standard"))
-    own = quick.settings(easy, "cem")
-    assert own.epochs >= 100 and own == standard.settings(easy, "cem")
-    for name in ("trig", "mnist", "cub-of-my-own"):
-        assert quick.settings(replace(easy, name=name), "cem") == own
-    trig = load("trig")
-    for part in (keep_groups(trig, 2), replace(trig, name="mine"), trig.subsample(50)):
-        assert quick.settings(part, "cem") == quick.settings(trig, "cem")
-        assert quick.settings(part, "cem").hidden == (128, 128)
+def test_settings_follow_the_data_and_never_its_name_or_the_scale(easy):
+    quick, standard = (Study("test", scale=name) for name in ("quick", "standard"))
+    of_easy = quick.settings(easy, "cem")
+    assert of_easy == completed(None, easy) == standard.settings(easy, "cem")
+    for name in ("trig", "mnist", "cub"):
+        assert quick.settings(replace(easy, name=name), "cem") == of_easy
 
 
-def test_a_studys_own_settings_replace_the_datasets(easy):
+def test_a_function_gives_each_dataset_and_recipe_its_settings(easy):
+    epochs = {("easy", "cem"): 3, ("easy", "hard-cbm"): 4, ("xor", "cem"): 5}
+    study = Study("test", settings=lambda data, recipe: Settings(epochs=epochs[data.name, recipe]))
+    assert study.settings(easy, "cem+lint").epochs == 3
+    assert study.settings(easy, "hard-cbm").epochs == 4
+    assert study.settings(load("xor"), "cem").epochs == 5
+
+
+def test_a_variants_settings_replace_the_studys(easy):
     mine, trig = Settings(epochs=7, max_steps=3, temperature=2), load("trig")
     study = Study("test", settings=mine)
     complete = mine.filled_from(PAPERS)
@@ -225,7 +215,7 @@ def test_leakage_keeps_patients_whole_and_names_its_estimator():
     table = results.table().query("metric == 'leakage'").set_index("estimator")["value"]
     assert table.to_dict() == {"predictor": ours.mean}
     with pytest.raises(CbmlibError, match="has leakage by the predictor estimator"):
-        measure_information(study, data, ["cem"])
+        results.add(("ward", "cem", "leakage"), ours, "nested")
 
 
 @pytest.mark.slow

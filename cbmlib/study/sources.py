@@ -123,6 +123,8 @@ class Recorded:
         return pd.DataFrame(self._entry(key, f"The table from {what}").table, copy=True)
 
     def baselines(self, data: Outline, split: str) -> dict[str, Metrics]:
+        if not isinstance(data, Outline):  # other rows may bear a recorded dataset's name
+            self.refuse(f"The dataset {data.name}, which `study.data` did not make,")
         entry = self._entry(signature("baselines", data, split), f"The dataset {data.name}")
         by_baseline: dict[str, Metrics] = {}
         for name, sample in entry.samples.items():

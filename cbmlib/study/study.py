@@ -289,11 +289,12 @@ class Study:
             earlier = self.datasets.get(name)
             if earlier is data:
                 continue
+            baselines = self.source.baselines(data, split)
             if earlier and _contents(earlier) != _contents(data):
                 self._make_room(name)
             self.datasets[name] = data
             self.results.descriptions[name] = data.title
-            for baseline, samples in self.source.baselines(data, split).items():
+            for baseline, samples in baselines.items():
                 for metric, sample in samples.items():
                     self.results[name, baseline, metric] = sample
 
