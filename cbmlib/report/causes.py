@@ -11,13 +11,13 @@ import pandas as pd
 
 from cbmlib.measures import Estimate
 from cbmlib.report.claims import NOT_RUN, Claim, Quantity, Rule, estimate, judge, withheld
-from cbmlib.report.outputs import WholeTable
-from cbmlib.scales.settings import tuned_2
+from cbmlib.report.summary import marked
 from cbmlib.study import Factor, Results, Study, Variant, variant
+from cbmlib.study.sources import NotRecorded
 from cbmlib.study.variants import TRIVIAL
 from cbmlib.study.workers import RunsFailed
 
-TUNED = "tuned settings"  # the factor of `recheck`
+NOT_RECORDED = "not recorded"  # the verdict of a trial that the recorded run did not make
 UNKNOWN = "unknown"
 Runner = Callable[..., object]  # like `Study.run`: it takes the data, the models and `seeds`
 
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     low: float = nan
     high: float = nan
     verdict: str = NOT_RUN
-    moves: bool = False  # the claim had failed, and the whole interval is over halfway to the bound
+    moves: bool = False  # the whole interval is over halfway to the bound
     shortfall: float = nan  # of the value, from the rule
     seeds: int = 0
 
@@ -44,66 +44,61 @@ def explain(
     """Measure each claim that was not reproduced again, with one factor changed at a time.
 
     A model keeps the weight of L_int that it had. An experiment whose training fails, as by
-    diverging, gets a warning and the verdict "not run". `run` takes the place of `study.run`, where
-    the claims need more than accuracies.
+    diverging, gets the verdict "not run". One that a record lacks gets "not recorded". `run` takes
+    the place of `study.run`, where the claims need more than accuracies.
     """
     failed = {
         claim: claim.deciding_rule(study.results)
         for claim in claims
-        if judge(claim, study.results, withheld(study, claim))["verdict"] == "not reproduced"
+        if judge(claim, study.results, withheld(study))["verdict"] == "not reproduced"
     }
-    trials = [trial for factor in factors for trial in _try_factor(study, failed, factor, run)]
+    judged_models = set(models_in(rule for claim in claims for rule in claim.rules))
+    trials = []
+    for factor in factors:
+        covered = {claim: rule for claim, rule in failed.items() if covers(factor, rule)}
+        try:
+            rules = _rules_under(study, factor, covered)
+        except NotRecorded:  # the factor's dataset
+            trials += [_unmeasured(study, claim, factor, NOT_RECORDED) for claim in covered]
+            continue
+        # A model on which a verdict rests must keep all of its seeds.
+        seeds = factor.seeds if judged_models.isdisjoint(models_in(rules.values())) else None
+        measure = partial(_measure, study, run=run, seeds=seeds)
+        trials += [_try(study, claim, factor, rule, measure) for claim, rule in rules.items()]
     return trials_of(claims, trials)
 
 
-def _try_factor(
-    study: Study, failed: dict[Claim, Rule], factor: Factor, run: Runner | None
-) -> Iterator[Trial]:
-    """Yield a trial for each failed claim whose deciding rule this factor changes.
-
-    `failed` maps each claim that was not reproduced to the rule that decided its verdict.
-    """
-    covered = {claim: rule for claim, rule in failed.items() if covers(factor, rule)}
+def _rules_under(study: Study, factor: Factor, rules: dict[Claim, Rule]) -> dict[Claim, Rule]:
+    """Return each claim's rule as the factor changes it, without those that it leaves alone."""
     dataset = None
-    if covered and factor.data:
+    if rules and factor.data:
         other_data = factor.data()
         study.run(other_data, [])  # enters it, with its baselines
         dataset = other_data.name
     model_of = partial(_model_under, study, factor)
-    rules = {claim: changed(rule, model_of, dataset) for claim, rule in covered.items()}
-    rules = {claim: rule for claim, rule in rules.items() if rule != failed[claim]}
-    # A model that the factor leaves alone must keep the seeds behind its verdict.
-    shares_a_model = not set(models_in(failed.values())).isdisjoint(models_in(rules.values()))
-    for claim, rule in rules.items():
-        try:
-            _measure(study, [rule], run, seeds=None if shares_a_model else factor.seeds)
-        except RunsFailed as error:
-            warnings.warn(f"With {factor.name}: {error}", stacklevel=2)
-            before, _, _ = estimate(failed[claim].quantity, study.results)
-            yield Trial(claim.where, claim.text, factor.name, before)
-        else:
-            yield trial_of(claim, factor.name, rule, study.results)
+    new_rules = {claim: changed(rule, model_of, dataset) for claim, rule in rules.items()}
+    return {claim: rule for claim, rule in new_rules.items() if rule != rules[claim]}
 
 
-def recheck(study: Study, claims: Sequence[Claim], run: Runner | None = None) -> list[Trial]:
-    """Judge the second paper's claims again, with our tuned settings in place of its recipe.
+def _try(
+    study: Study, claim: Claim, factor: Factor, rule: Rule, measure: Callable[[Rule], None]
+) -> Trial:
+    """Measure the claim's rule as the factor has changed it, and return the trial."""
+    try:
+        measure(rule)
+    except NotRecorded:
+        return _unmeasured(study, claim, factor, NOT_RECORDED)
+    except RunsFailed as error:
+        if not study.scale.is_recorded:
+            warnings.warn(f"With {factor.name}: {error}", stacklevel=3)
+        return _unmeasured(study, claim, factor, NOT_RUN)
+    return trial_of(claim, factor.name, rule, study.results)
 
-    `run` is as for `explain`, and here too a model keeps its weight of L_int.
-    """
-    if study.scale.fine_tunes:  # the settings were tuned on frozen features
-        return []
-    tuned = Factor(TUNED, lambda model: variant(model, **tuned_2(model.recipe)))
-    model_of = partial(_model_under, study, tuned)
-    tuned_claims = {
-        claim: replace(claim, rules=tuple(changed(rule, model_of) for rule in claim.rules))
-        for claim in claims
-        if not withheld(study, claim)
-    }
-    _measure(study, [rule for claim in tuned_claims.values() for rule in claim.rules], run)
-    return [
-        trial_of(claim, TUNED, tuned_claim.deciding_rule(study.results), study.results)
-        for claim, tuned_claim in tuned_claims.items()
-    ]
+
+def _unmeasured(study: Study, claim: Claim, factor: Factor, verdict: str) -> Trial:
+    """Return the trial of an experiment that gave no value."""
+    before, _, _ = estimate(claim.deciding_rule(study.results).quantity, study.results)
+    return Trial(claim.where, claim.text, factor.name, before, verdict=verdict)
 
 
 def _model_under(study: Study, factor: Factor, term: Quantity) -> Variant:
@@ -120,11 +115,9 @@ def _model_under(study: Study, factor: Factor, term: Quantity) -> Variant:
     return term.model if is_unchanged else factor.applied(model)
 
 
-def _measure(
-    study: Study, rules: Iterable[Rule], run: Runner | None, seeds: int | None = None
-) -> None:
-    """Run every model that the rules compare, one dataset at a time, by `run` or `study.run`."""
-    compared = models_in(rules)
+def _measure(study: Study, rule: Rule, run: Runner | None, seeds: int | None) -> None:
+    """Run every model that the rule compares, one dataset at a time, by `run` or `study.run`."""
+    compared = models_in([rule])
     for name in dict.fromkeys(dataset for dataset, _ in compared):
         models = [model for dataset, model in compared if dataset == name]
         (run or study.run)(study.datasets[name], models, seeds=seeds)
@@ -164,9 +157,9 @@ def changed(
 
 
 def trial_of(claim: Claim, factor: str, rule: Rule, results: Results) -> Trial:
-    """Compare the claim's own rule with `rule`, which is that rule as the factor has changed it."""
+    """Compare a failed claim's rule with `rule`, which is that rule as the factor changed it."""
     original = claim.deciding_rule(results)
-    before, *interval_before = estimate(original.quantity, results)
+    before, _, _ = estimate(original.quantity, results)
     value, low, high = estimate(rule.quantity, results)
     # The rule, with its bounds relaxed halfway to the value that the claim had before.
     halfway = replace(
@@ -174,7 +167,6 @@ def trial_of(claim: Claim, factor: str, rule: Rule, results: Results) -> Trial:
         low=min(rule.low, (rule.low + before) / 2),
         high=max(rule.high, (rule.high + before) / 2),
     )
-    had_failed = original.verdict(*interval_before) == "not reproduced"
     return Trial(
         claim.where,
         claim.text,
@@ -184,7 +176,7 @@ def trial_of(claim: Claim, factor: str, rule: Rule, results: Results) -> Trial:
         low=low,
         high=high,
         verdict=rule.verdict(low, high),
-        moves=had_failed and halfway.verdict(low, high) == "reproduced",
+        moves=halfway.verdict(low, high) == "reproduced",
         shortfall=max(rule.low - value, value - rule.high, 0),
         seeds=len(rule.quantity.measure(results).values),
     )
@@ -200,31 +192,23 @@ def trials_of(claims: Sequence[Claim], trials: Sequence[Trial]) -> list[Trial]:
     ]
 
 
-def findings(trials: Sequence[Trial], verdict: str) -> dict[str, str]:
-    """Return one claim's `tuned_verdict` and `cause`, where it has them.
-
-    The cause is the factor that leaves the least shortfall, among those that move the claim. The
-    tuned settings change several things at once, so they are never a cause.
-    """
-    by_factor = {trial.factor: trial for trial in trials}
-    columns = {}
-    if tuned := by_factor.pop(TUNED, None):
-        columns["tuned_verdict"] = tuned.verdict
-    if verdict == "not reproduced":
-        moving = [trial for trial in by_factor.values() if trial.moves]
-        columns["cause"] = (
-            min(moving, key=lambda trial: trial.shortfall).factor if moving else UNKNOWN
-        )
-    return columns
+def cause_among(trials: Sequence[Trial]) -> str:
+    """Return the factor that leaves the least shortfall, among those that move one claim."""
+    moving = [trial for trial in trials if trial.moves]
+    return min(moving, key=lambda trial: trial.shortfall).factor if moving else UNKNOWN
 
 
 def readable(trials: Sequence[Trial]) -> pd.DataFrame:
-    """Return the trials as a table of text."""
+    """Return the trials as a table of text, for `show_table`."""
     rows = []
     for trial in trials:
-        now = f"{Estimate(trial.value, trial.low, trial.high):z.2f}" if trial.seeds else "failed"
-        before = f"{trial.before:z.2f}"
-        moves = "yes" if trial.moves else ""
-        rows.append((trial.where, trial.claim, trial.factor, before, now, trial.verdict, moves))
-    names = ["Where", "Claim", "With", "Tested before", "Now [95%]", "Verdict now", "Moves it"]
-    return WholeTable(pd.DataFrame(rows, columns=names).set_index(names[:3]))
+        if trial.seeds:
+            now = f"{Estimate(trial.value, trial.low, trial.high):z.2f}"
+            outcome = [now, str(trial.seeds), marked(trial.verdict), "yes" if trial.moves else "no"]
+        else:
+            why = NOT_RECORDED if trial.verdict == NOT_RECORDED else "training failed"
+            outcome = ["", "", why, ""]
+        rows.append([trial.where, trial.claim, trial.factor, f"{trial.before:z.2f}", *outcome])
+    keys = ["Where", "Claim", "With"]
+    names = [*keys, "Tested before", "Now [95%]", "Seeds", "Verdict now", "Moves it"]
+    return pd.DataFrame(rows, columns=names).set_index(keys)

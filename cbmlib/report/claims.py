@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cbmlib.measures import Sample
-from cbmlib.scales.settings import is_smoke_run
 from cbmlib.scoring import METRIC_NAMES, trivial_metric
 from cbmlib.study import Results, Study, Variant, variant
 from cbmlib.study.results import is_fraction, shown_scale
@@ -32,6 +31,13 @@ def unit(metric: str) -> str:
         if metric in metrics:
             return name
     return "%" if is_fraction(metric) else ""
+
+
+def baseline_metric(metric: str) -> str:
+    """Return the metric of a trivial baseline against which a model's `metric` is read."""
+    if metric == "rounded_concept_auc":  # a constant answer scores 50%, rounded or not
+        return "concept_auc"
+    return trivial_metric(metric)
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,7 @@ class Quantity:
             return results[self.dataset, "concepts-only", "label_entropy"].mean
         if unit(self.metric) in ("nats", "divergence", "squared distance"):
             return 0.0
-        metric = trivial_metric(self.metric)
+        metric = baseline_metric(self.metric)
         sample = results.get(self.dataset, "majority", metric)
         return shown_scale(metric) * sample.mean if sample else math.nan
 
@@ -101,13 +107,16 @@ class Rule:
 
 
 def above(quantity: Quantity, bound: float, tested: str = "") -> Rule:
-    """Return the rule that the quantity exceeds `bound`. `tested` names it in the wording."""
+    """Return the rule that the quantity exceeds `bound`.
+
+    `tested` names the quantity, as the subject of the sentence "... must be above 0".
+    """
     return Rule(quantity, f"{tested} above {bound:g}".strip(), low=bound)
 
 
-def below(quantity: Quantity, bound: float) -> Rule:
+def below(quantity: Quantity, bound: float, tested: str = "") -> Rule:
     """Return the rule that the quantity is less than `bound`."""
-    return Rule(quantity, f"below {bound:g}", high=bound)
+    return Rule(quantity, f"{tested} below {bound:g}".strip(), high=bound)
 
 
 def within(quantity: Quantity, margin: float, centre: float, tested: str = "") -> Rule:
@@ -135,14 +144,10 @@ class Claim:
         return pick(self.rules, key=lambda rule: rule.standing(*estimate(rule.quantity, results)))
 
 
-def withheld(study: Study, claim: Claim) -> str:
-    """Return the reason why this study gives the claim no verdict, or nothing if it gives one."""
-    data = study.datasets.get(claim.quantity.dataset)
-    if data and is_smoke_run(study.scale, data, claim.quantity.model.recipe):
-        return f"only a smoke run at the {study.scale.name} scale"
-    if study.scale.is_capped:
-        return "the run was capped"
-    return f"fewer than {MIN_SEEDS} seeds" if len(study.seeds) < MIN_SEEDS else ""
+def withheld(study: Study) -> str:
+    """Return the reason why this study gives no verdicts, or nothing if it gives them."""
+    too_few_seeds = f"fewer than {MIN_SEEDS} seeds" if len(study.seeds) < MIN_SEEDS else ""
+    return study.scale.why_no_verdicts or too_few_seeds
 
 
 def judge(claim: Claim, results: Results, why_withheld: str = "") -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """The shared plot style. Small dots are seeds; a marker is their mean, with its 95% interval."""
 
 import colorsys
+import textwrap
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
@@ -15,12 +18,14 @@ from cbmlib.environment import atomic_path
 from cbmlib.measures import Sample
 from cbmlib.models import RECIPES
 from cbmlib.plotting import GREY, legend
-from cbmlib.report.claims import unit
-from cbmlib.scoring import METRIC_NAMES, trivial_metric
+from cbmlib.report import tidy
+from cbmlib.report.claims import baseline_metric, unit
+from cbmlib.scoring import METRIC_NAMES
 from cbmlib.study import Models, Results, Variant, variant
 from cbmlib.study.results import is_fraction, shown_scale
 
 COLOURS = {name: recipe.colour for name, recipe in RECIPES.items() if recipe.colour}
+FOOTER_CHARACTERS = 16  # that fit in an inch
 
 
 def colour_of(model: Variant) -> str:
@@ -29,6 +34,11 @@ def colour_of(model: Variant) -> str:
         return GREY
     hue = zlib.crc32(model.recipe.encode()) % 360 / 360
     return RECIPES[model.recipe].colour or to_hex(colorsys.hsv_to_rgb(hue, 0.8, 0.7))
+
+
+def palette(models: Models) -> dict[str, str]:
+    """Return each model's colour by its title, for seaborn to draw a table from `tidy`."""
+    return {model.title: colour_of(model) for model in map(variant, models)}
 
 
 def marker_of(model: Variant) -> str:
@@ -48,9 +58,7 @@ def marker_style(model: Variant) -> dict[str, Any]:
 
 def compare(ax: Axes, results: Results, dataset: str, models: Models, metric: str) -> None:
     """Draw a metric in one row for each model, against the trivial baselines."""
-    for row, model in enumerate(map(variant, models)):
-        if sample := results.get(dataset, model, metric):
-            _mark(ax, row, sample, metric, colour=colour_of(model))
+    _marks(ax, results, dataset, models, metric)
     _name_rows(ax, models)
     ax.set_xlabel(_axis_label(metric))
     _trivial_lines(ax, results, dataset, metric)
@@ -66,13 +74,12 @@ def pairs(
 ) -> None:
     """Draw two metrics, given by their legend labels, for each model: one hollow, one filled."""
     offsets = (-0.16, 0.16)
-    faces = ("white", None)
-    for (label, metric), offset, face in zip(metrics.items(), offsets, faces, strict=True):
-        for row, model in enumerate(map(variant, models)):
-            if sample := results.get(dataset, model, metric):
-                colour = colour_of(model)
-                _mark(ax, row + offset, sample, metric, colour=colour, marker=marker, face=face)
-        ax.plot([], [], marker, color=GREY, markerfacecolor=face, label=label)
+    for (label, metric), offset in zip(metrics.items(), offsets, strict=True):
+        hollow = offset < 0
+        _marks(ax, results, dataset, models, metric, offset=offset, marker=marker, hollow=hollow)
+        ax.plot(
+            [], [], marker, color=GREY, markerfacecolor="white" if hollow else GREY, label=label
+        )
     _name_rows(ax, models)
     first, _ = metrics.values()
     is_information = unit(first) in ("nats", "divergence")
@@ -90,11 +97,10 @@ def sweep(
     ax: Axes, results: Results, dataset: str, variants: Mapping[float, Variant], metric: str
 ) -> None:
     """Draw a metric against a setting, whose values are spaced evenly."""
-    samples = [results[dataset, model, metric] for model in variants.values()]
-    colour = colour_of(next(iter(variants.values())))
-    ax.plot([shown_scale(metric) * sample.mean for sample in samples], color=colour, linewidth=1)
-    for position, sample in enumerate(samples):
-        _mark(ax, position, sample, metric, colour=colour, upright=True)
+    models = list(variants.values())
+    means = [shown_scale(metric) * results[dataset, model, metric].mean for model in models]
+    ax.plot(means, color=colour_of(models[0]), linewidth=1)
+    _marks(ax, results, dataset, models, metric, upright=True)
     ax.set_xticks(range(len(variants)), [f"{value:g}" for value in variants])
     ax.set_ylabel(_axis_label(metric))
     _trivial_lines(ax, results, dataset, metric, upright=True)
@@ -117,6 +123,7 @@ def cross(ax: Axes, x: Sample, y: Sample, **style: Any) -> None:
 
 def save(figure: Figure, stem: Path, footer: str) -> None:
     """Add the footer and the legend, and write a PNG and a PDF."""
+    footer = textwrap.fill(footer, int(FOOTER_CHARACTERS * figure.get_figwidth()))
     figure.supxlabel(footer, fontsize=8, color=GREY)
     legend(figure)
     for suffix, metadata in ((".png", {}), (".pdf", {"CreationDate": None})):
@@ -125,28 +132,38 @@ def save(figure: Figure, stem: Path, footer: str) -> None:
         figure.set_layout_engine(None)  # laying it out again would take longer than drawing it
 
 
-def _mark(
+def _marks(
     ax: Axes,
-    position: float,
-    sample: Sample,
+    results: Results,
+    dataset: str,
+    models: Models,
     metric: str,
     *,
-    colour: str,
+    offset: float = 0,
     marker: str = "d",
-    face: str | None = None,
+    hollow: bool = False,
     upright: bool = False,
 ) -> None:
-    """Draw the seeds, interval and mean in a row at `position`, or if `upright` a column."""
+    """Draw each model's seeds, interval and mean in its own row, or if `upright` its column."""
+    means = tidy.estimates(results, [dataset], models, [metric])
+    if means.empty:
+        return
+    seeds = tidy.seeds(results, [dataset], models, [metric])
+    places = {variant(model).title: place + offset for place, model in enumerate(models)}
+    means = means.assign(place=means["model"].map(places), value=means["estimate"])
+    seeds = seeds.assign(place=seeds["model"].map(places) + 0.12)
+    colours = palette(models)
+    labels = ax.get_xlabel(), ax.get_ylabel()
 
-    def plot(values: Any, shift: float, *style: str, **options: Any) -> None:
-        along = shown_scale(metric) * np.atleast_1d(values)
-        across = np.full(len(along), position + shift)
-        x, y = (across, along) if upright else (along, across)
-        ax.plot(x, y, *style, color=colour, **options)
-
-    plot(sample.per_seed, 0.12, ".", markersize=4, alpha=0.5, markeredgewidth=0)
-    plot(sample.interval, 0, "-", linewidth=1.5)
-    plot(sample.mean, 0, marker, markerfacecolor=face)
+    draw_intervals = ax.vlines if upright else ax.hlines
+    draw_intervals(means["place"], means["low"], means["high"], list(means["model"].map(colours)))
+    x, y = ("place", "value") if upright else ("value", "place")
+    points = partial(sns.scatterplot, x=x, y=y, linewidth=0, legend=False, zorder=3, ax=ax)
+    points(seeds, hue="model", palette=colours, s=7, alpha=0.5)
+    points(means, hue="model", palette=colours, s=48, marker=marker)
+    if hollow:
+        points(means, color="white", s=22, marker=marker)
+    ax.set(xlabel=labels[0], ylabel=labels[1])  # in place of the columns' names
 
 
 def _trivial_lines(
@@ -156,7 +173,7 @@ def _trivial_lines(
     draw_line = ax.axhline if upright else ax.axvline
     if not is_fraction(metric):
         draw_line(0, color=GREY, linewidth=0.6, zorder=0)
-    metric = trivial_metric(metric)
+    metric = baseline_metric(metric)
     if metric == "top5_overlap":
         references = {"five concepts drawn by chance": ("chance", metric, "-.")}
     elif metric in ("leakage", "clm_predictor", "sufficiency_shortfall", "corrected_loss"):
@@ -166,8 +183,8 @@ def _trivial_lines(
             "majority answer": ("majority", metric, "--"),
             "looked up from true concepts": ("concepts-only", metric, ":"),
         }
-    for label, (baseline, baseline_metric, style) in references.items():
-        if sample := results.get(dataset, baseline, baseline_metric):
+    for label, (baseline, its_metric, style) in references.items():
+        if sample := results.get(dataset, baseline, its_metric):
             value = shown_scale(metric) * sample.mean
             draw_line(value, color=GREY, linestyle=style, linewidth=1.2, label=label, zorder=0)
     ax.autoscale_view()  # so that a line near the edge gets a margin too

@@ -4,22 +4,60 @@ import inspect
 import io
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pandas as pd
 from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
-from cbmlib.data import ConceptData
-from cbmlib.report import figures, tables
-from cbmlib.study import Study
+from cbmlib.report import figures, markup, tables
+from cbmlib.report.claims import withheld
+from cbmlib.study import Dataset, Study
+from cbmlib.study.records import record_path
+
+BLUE = "#0072B2"  # of the notice on a recorded run
+ORANGE = "#E69F00"  # of the notice on a new run
 
 
-def show(study: Study, figure: Figure, name: str, *data: ConceptData, caption: str = "") -> None:
+def announce(study: Study) -> None:
+    """Say whether the outputs below are a recorded run's or a new one's, and what follows."""
+    device = "a CPU" if study.trained_on == "cpu" else "a GPU"
+    how = f"with {_seed_count(study)}, on {device}"
+    if study.scale.is_recorded:
+        text = (
+            f"They come from a standard run {how}. Nothing is trained now: the intervals, verdicts "
+            "and figures are computed from what that run measured. To train again, set "
+            '`scale = "standard"` in the first code cell, or `scale = "quick"` for a brief run '
+            "that needs no data, and choose Run All."
+        )
+        display(markup.notice("These are recorded results.", text, BLUE))
+    else:
+        title = f"\N{WARNING SIGN} This is a new run at the {study.scale.name} scale, {how}."
+        display(markup.notice(title, " ".join(_caveats(study)), ORANGE))
+
+
+def _caveats(study: Study) -> Iterator[str]:
+    """Yield a sentence for each thing that the reader of a new run's outputs must know."""
+    scale = study.scale
+    if scale.stand_ins and not scale.quick_is_whole:
+        yield "Training is brief, and generated stand-ins take the place of any real data."
+    caps = {name: getattr(scale, name) for name in ("max_steps", "max_rows", "image_size")}
+    if stated := [f"`{name} = {cap}`" for name, cap in caps.items() if cap]:
+        yield f"It is capped by {' and '.join(stated)}."
+    if reason := withheld(study):
+        yield f"No claim gets a verdict ({reason})."
+    if record_path(study.name).is_file():
+        yield "The text of this notebook describes the recorded run, and not these outputs."
+        yield "Saving the notebook, as autosave does, replaces the results that it showed."
+        yield 'To bring them back, set `scale = "recorded"` and choose Run All.'
+
+
+def show(study: Study, figure: Figure, name: str, *data: Dataset, caption: str = "") -> None:
     """Label the figure with its data and scale, save it as PNG and PDF, and display it."""
     caption = caption or f"{_seed_count(study)} (small dots), their mean and its 95% interval"
-    footer = f"{study.scale.label.capitalize()} scale; {caption}."
+    run = "Recorded standard run" if study.scale.is_recorded else f"{study.scale.label} scale"
+    footer = f"{run.capitalize()}; {caption}."
     if data:
         footer = f"{'; '.join(dataset.title for dataset in data)}. {footer}"
     figures.save(figure, study.out / "figures" / _numbered(study, name), footer)
@@ -38,6 +76,25 @@ def preview(figure: Figure) -> None:
     display(Image(png.getvalue()))
 
 
+def show_table(frame: pd.DataFrame, digits: int | None = None) -> None:
+    """Display a whole table, with its metrics' names in words and its missing values blank.
+
+    Parameters
+    ----------
+    frame : DataFrame
+        Its index is shown, unless it only numbers the rows. The name of its columns is the caption.
+    digits : int, optional
+        The decimals of every float. By default a column gets those that it needs, up to four.
+
+    Examples
+    --------
+    >>> show_table(pd.DataFrame({"model": ["CEM"], "task_accuracy": [71.26]}), digits=1)
+    model | task accuracy
+    CEM | 71.3
+    """
+    display(markup.table(frame, digits))
+
+
 def save_table(study: Study, table: pd.DataFrame, name: str) -> None:
     """Write rows that are no model's metrics to results/, under the notebook's number."""
     table = table.assign(scale=study.scale.label, format_version=tables.FORMAT_VERSION)
@@ -52,17 +109,6 @@ def _numbered(study: Study, name: str) -> str:
 def _seed_count(study: Study) -> str:
     """Return the study's number of seeds in words, such as "3 seeds"."""
     return "1 seed" if len(study.seeds) == 1 else f"{len(study.seeds)} seeds"
-
-
-class WholeTable(pd.DataFrame):
-    """A table that a notebook shows whole, where pandas would cut its long cells short."""
-
-    def __repr__(self) -> str:
-        return self.to_string()
-
-    def _repr_html_(self) -> str:
-        """Return the whole table as HTML. Jupyter calls this to display it."""
-        return self.to_html()
 
 
 def show_source(*functions: Callable[..., Any]) -> None:

@@ -2,28 +2,24 @@
 
 import pandas as pd
 
-from cbmlib.data import ConceptData
-from cbmlib.study import Models, Search, Study, variant
+from cbmlib.study import Dataset, Models, Outline, Search, Study, variant
 from cbmlib.study.results import as_text
 from cbmlib.study.search import VALIDATION_AUC
 
 
-def overview(data: ConceptData) -> pd.DataFrame:
+def overview(data: Dataset) -> pd.DataFrame:
     """Print what the data is and what its loader recoded, and return the splits' sizes."""
+    data = Outline.of(data)
     concepts = f"{len(data.concept_names)} concepts"
     if len(data.concept_groups) < len(data.concept_names):
         concepts += f" in {len(data.concept_groups)} groups"
     print(f"{data.title}: {concepts}, {len(data.class_names)} classes")
     for what, count in data.counts.items():
         print(f"  {count:,} {what}")
-    sizes = {name: {"rows": len(split)} for name, split in data.splits.items()}
-    for name, split in data.splits.items():
-        if split.groups is not None:
-            sizes[name]["patients"] = len(set(split.groups))
-    return pd.DataFrame(sizes)
+    return pd.DataFrame(data.splits, index=["rows"])
 
 
-def settings_table(study: Study, data: ConceptData, models: Models) -> pd.DataFrame:
+def settings_table(study: Study, data: Dataset, models: Models) -> pd.DataFrame:
     """Return each model's settings, but for those that all of them leave at the default."""
     by_model = {variant(model).title: study.settings(data, model) for model in models}
     changed = [name for settings in by_model.values() for name in settings.departures()]
@@ -31,7 +27,7 @@ def settings_table(study: Study, data: ConceptData, models: Models) -> pd.DataFr
     return table[table.index.isin(changed)].map(str).T
 
 
-def lint_weights(study: Study, search: Search, data: ConceptData, models: Models) -> pd.DataFrame:
+def lint_weights(study: Study, search: Search, data: Dataset, models: Models) -> pd.DataFrame:
     """Return each model's validation AUC at each weight of L_int, and the weight that won."""
     choices = study.choose(search, data, [f"{model}+lint" for model in models])
     rows = {}
@@ -41,7 +37,7 @@ def lint_weights(study: Study, search: Search, data: ConceptData, models: Models
             for candidate, score in zip(choice.candidates, choice.scores, strict=True)
         }
         rows[variant(model).title] = row | {"chosen": f"{choice.best['lint_weight']:g}"}
-    return pd.DataFrame(rows).T.rename_axis(columns=f"{data.title}: validation area")
+    return pd.DataFrame(rows).T.rename_axis(columns=f"{data.title}: validation intervention AUC")
 
 
 def tried_settings(study: Study) -> pd.DataFrame:

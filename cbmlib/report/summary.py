@@ -1,5 +1,6 @@
 """The result tables for reading: a notebook's verdicts, and the lines that end a run."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,9 +8,8 @@ import pandas as pd
 from tabulate import tabulate
 
 from cbmlib.measures import Estimate
-from cbmlib.report.claims import NOT_RUN, VERDICTS
+from cbmlib.report.claims import NOT_RUN, VERDICTS, baseline_metric
 from cbmlib.report.tables import read_table
-from cbmlib.scoring import trivial_metric
 from cbmlib.study.results import is_fraction
 from cbmlib.study.variants import TRIVIAL
 
@@ -19,33 +19,78 @@ MAX_METRICS = 4  # the columns of that table
 USUAL_METRICS = ("task_accuracy", "concept_accuracy", "intervened_accuracy", "leakage")
 DETAIL_METRICS = "_groups_|lint_weight|validation_"  # a curve's points, and a search's trials
 RUN_COLUMNS = ["notebook", "dataset", "model", "setting"]
+# Each mark has a shape and a colour of its own, which it keeps wherever a page loses its styles.
+MARKS = {
+    "reproduced": "\N{WHITE HEAVY CHECK MARK}",
+    "inconclusive": "\N{LARGE ORANGE DIAMOND}",
+    "not reproduced": "\N{CROSS MARK}",
+    NOT_RUN: "\N{MEDIUM WHITE CIRCLE}",
+}
+RULE_WORDING = re.compile(r"(?P<subject>.*?) ?(?P<bound>(above|below|within \S+ of) \S+)")
+
+
+def marked(verdict: str) -> str:
+    """Return a verdict after its mark."""
+    return f"{MARKS[verdict]} {'no verdict' if verdict == NOT_RUN else verdict}"
+
+
+def marked_counts(verdicts: pd.Series) -> str:
+    """Count each verdict that occurs, after its mark and the best first."""
+    counts = []
+    for verdict, mark in MARKS.items():
+        if count := (verdicts == verdict).sum():
+            counts.append(f"{mark} {count} {'with no verdict' if verdict == NOT_RUN else verdict}")
+    return ", ".join(counts)
+
+
+def at_a_glance(claims: pd.DataFrame) -> str:
+    """Return a Markdown table that counts one notebook's verdicts for each place in the paper."""
+    rows = []
+    for where, at_place in claims.groupby("where", sort=False):
+        is_headline = at_place["headline"].astype(bool)
+        verdicts = at_place["verdict"]
+        rows.append(
+            [where, marked_counts(verdicts[is_headline]), marked_counts(verdicts[~is_headline])]
+        )
+    table = pd.DataFrame(rows, columns=["In the paper", "Headline claims", "Other claims"])
+    table = table.loc[:, (table != "").any()]
+    lines = [table.columns, [":--"] * table.shape[1], *table.to_numpy()]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def readable(claims: pd.DataFrame) -> pd.DataFrame:
     """Return rows of claims.csv as a table of text."""
-    columns = ["Where", "Claim", "Published", "Ours [95%]", "Trivial", "Rule", "Verdict"]
+    columns = ["Where", "Claim", "Verdict", "Published", "Ours [95%]", "Trivial", "Rule"]
     table = pd.DataFrame([_readable_row(row) for _, row in claims.iterrows()], columns=columns)
-    for name, title in (("tuned_verdict", "When tuned"), ("cause", "Cause")):
-        if name in claims and claims[name].notna().any():
-            table[title] = claims[name].fillna("").to_numpy()
+    if "cause" in claims and claims["cause"].notna().any():
+        table["Changes with"] = claims["cause"].fillna("").to_numpy()
     return table
 
 
 def _readable_row(row: pd.Series) -> list[str]:
-    """Write one claim as text. Its rule is followed by the tested value, if that is not ours."""
+    """Write one claim as text. Its rule gives the tested value, if that is not ours."""
     digits, published_digits = {"%": (1, 2), "of 5": (2, 2)}.get(row["unit"], (3, 4))
     published = "" if pd.isna(row["published"]) else f"{row['published']:.{published_digits}f}"
     if pd.isna(row["ours"]):
-        numbers = ["not measured", "", row["rule"]]
+        numbers = ["not measured", "", _rule_sentence(row["rule"], row["unit"])]
     else:
         ours = f"{Estimate(row['ours'], row['low'], row['high']):z.{digits}f}"
         tested = (
             f"{Estimate(row['tested_value'], row['tested_low'], row['tested_high']):z.{digits}f}"
         )
         trivial = round(row["trivial"], 3 if row["unit"] == "nats" else 1)
-        rule = row["rule"] if tested == ours else f"{row['rule']}: {tested}"
+        rule = _rule_sentence(row["rule"], row["unit"], "" if tested == ours else tested)
         numbers = [ours, "" if pd.isna(trivial) else f"{trivial:g}", rule]
-    return [row["where"], row["claim"], published, *numbers, row["verdict"]]
+    return [row["where"], row["claim"], row["verdict"], published, *numbers]
+
+
+def _rule_sentence(wording: str, unit: str, tested: str = "") -> str:
+    """Turn a wording like "the gain above 0" into "The gain must be above 0. It is 7.4."."""
+    if parts := RULE_WORDING.fullmatch(wording):
+        subject = parts["subject"] or ("the tested value" if tested else "ours")
+        wording = f"{subject} must be {parts['bound']}{' nats' if unit == 'nats' else ''}"
+    sentence = f"{wording[:1].upper()}{wording[1:]}."
+    return f"{sentence} It is {tested}." if tested else sentence
 
 
 def closing_lines(
@@ -128,7 +173,7 @@ def _measurement_lines(measured: pd.DataFrame, committed: pd.DataFrame) -> list[
     rows = []
     for (_, dataset, model, setting), run in shown.iterrows():
         cells = [
-            _cell(metric, run[metric], majority.get((dataset, trivial_metric(metric))))
+            _cell(metric, run[metric], majority.get((dataset, baseline_metric(metric))))
             for metric in metrics
         ]
         rows.append([dataset, f"{model} {setting}".strip(), *cells])
