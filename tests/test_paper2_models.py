@@ -7,7 +7,7 @@ import pytest
 import torch
 from batches import loss_on
 from scipy.special import expit, log_softmax
-from sklearn.svm import LinearSVC
+from sklearn.svm import SVC
 
 from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Split
@@ -75,7 +75,7 @@ def test_l_int_teaches_a_black_box_to_use_a_concept_that_it_cannot_see():
     assert with_it > 0.9
 
 
-@pytest.mark.parametrize("name", [n for n in RECIPES if "logit" in n or "pcbm" in n])
+@pytest.mark.parametrize("name", [n for n in RECIPES if "logit" in n or n.endswith("pcbm")])
 def test_unbounded_scores_are_set_to_percentiles_or_to_five(name, easy):
     def written(settings):
         model, x = train(name, easy, settings, device="cpu"), easy["train"].x
@@ -107,14 +107,66 @@ def test_a_pcbm_reads_the_plain_black_box_of_its_seed(name, easy):
     assert np.allclose(seen.representation[:, 3:], hidden if "residual" in name else hidden[:, :0])
 
 
-def test_a_pcbm_pays_for_its_weights_in_training_and_not_in_validation(easy):
-    model = train("pcbm", easy, BRIEF, device="cpu")
+def test_with_linear_units_the_black_box_has_one_layer_of_leaky_relus(easy):
+    black_box = train("pcbm-black-box", easy, BRIEF.changed(linear_units=7, standardise=False))
+    weights = {name: tensor.cpu().numpy() for name, tensor in black_box.state_dict().items()}
+    x = easy["test"].x
+
+    layer = x @ weights["bottleneck.project.weight"].T + weights["bottleneck.project.bias"]
+    activated = np.maximum(layer, 0.01 * layer)
+    logits = activated @ weights["head.linear.weight"].T + weights["head.linear.bias"]
+
+    assert layer.shape == (len(x), 7)
+    assert np.allclose(predict(black_box, x).logits, logits, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["pcbm", "residual-pcbm"])
+def test_the_authors_pcbm_scores_distances_in_the_layer_before_its_activation(name, easy):
+    settings = BRIEF.changed(linear_units=7, distance_scores=True, standardise=False)
+    black_box = train("pcbm-black-box", easy, settings, device="cpu")
+    rows = easy["train"]
+    layer = black_box.bottleneck.project(torch.tensor(rows.x)).detach().numpy()
+
+    read_by_head = predict(train(name, easy, settings, device="cpu"), rows.x).representation
+
+    for index, truth in enumerate(rows.c.T):
+        svm = SVC(kernel="linear", C=1, tol=1e-6).fit(layer, truth)
+        distances = svm.decision_function(layer) / np.linalg.norm(svm.coef_)
+        assert np.allclose(read_by_head[:, index], distances, atol=0.02)
+    assert np.allclose(read_by_head[:, 3:], layer if name == "residual-pcbm" else layer[:, :0])
+
+
+def test_a_concept_that_never_varies_gets_a_modest_distance(easy):
+    always_on = replace(easy["train"], c=np.ones_like(easy["train"].c))
+    data = replace(easy, splits={**easy.splits, "train": always_on})
+    settings = BRIEF.changed(linear_units=7, distance_scores=True, max_steps=1)
+    scores = predict(train("pcbm", data, settings), easy["test"].x).representation
+    assert (scores > 0).all()
+    assert (scores < 100).all()
+
+
+def test_probcbm_measures_its_distances_in_a_space_of_class_size(easy):
+    model = train("probcbm", easy, BRIEF.changed(class_size=6, max_steps=1), device="cpu")
+    seen = predict(model, easy["test"].x)
+    head = model.head.requires_grad_(False)
+
+    projected = head.project(torch.tensor(seen.representation)).numpy()
+    differences = projected[:, None] - head.class_vectors.numpy()  # (rows, classes, 6)
+    distances = np.sqrt((differences**2).mean(2))
+
+    assert differences.shape[2] == 6
+    assert np.allclose(seen.logits, -head.sharpness.item() * distances, atol=1e-3)
+
+
+@pytest.mark.parametrize(("sparse_head", "strength"), [(True, 1e-3), (False, 0)])
+def test_a_sparse_head_pays_in_training_and_not_in_validation(sparse_head, strength, easy):
+    model = train("pcbm", easy, BRIEF.changed(sparse_head=sparse_head), device="cpu")
     (stage,) = RECIPES["pcbm"].gradient_stages
     weight = model.head.linear.weight.detach().numpy()
     elastic_net = 0.99 * np.abs(weight).sum() + 0.01 * np.linalg.norm(weight)
     validation_loss = loss_on(model.eval(), stage, easy["test"]).item()
     training_loss = loss_on(model.train(), stage, easy["test"]).item()
-    assert training_loss - validation_loss == pytest.approx(1e-3 * elastic_net / 12, abs=1e-6)
+    assert training_loss - validation_loss == pytest.approx(strength * elastic_net / 12, abs=1e-6)
 
 
 def test_beyond_cbm_trains_its_black_box_without_l_int_or_randint(easy):
@@ -132,7 +184,7 @@ def test_the_svms_match_scikit_learns():
     weight, bias = linear_svms(torch.tensor(x), torch.tensor(np.column_stack([c, np.ones(300)])))
     ours = x @ weight.numpy().T + bias.numpy()
     for index, truth in enumerate(c.T):
-        svm = LinearSVC(dual=False, tol=1e-10, intercept_scaling=100).fit(x, truth)
+        svm = SVC(kernel="linear", C=1, tol=1e-6).fit(x, truth)
         assert np.allclose(ours[:, index], svm.decision_function(x), atol=0.02)
     assert (ours[:, 3] > 0).all()  # a concept that never varies
 

@@ -73,6 +73,86 @@ def test_sgd_lowers_its_rate_on_a_plateau_and_adamw_does_not(easy, monkeypatch):
         assert rates == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("last_batch_plateau", "rate"), [(False, 1e-3), (True, 1e-4)])
+def test_the_last_batch_alone_can_make_a_plateau(last_batch_plateau, rate, easy, monkeypatch):
+    settings = BRIEF.changed(optimiser="sgd", last_batch_plateau=last_batch_plateau)
+    stage, rows = descent_in_two_batches(easy, settings)
+    falling_then_flat = iter([loss for first in range(12, 0, -1) for loss in (first, 1)])
+    monkeypatch.setattr(stage, "step", lambda batch: torch.tensor(next(falling_then_flat)))
+    for _ in range(12):
+        stage.epoch(rows)
+    assert stage.optimiser.param_groups[0]["lr"] == pytest.approx(rate)
+
+
+def test_last_batch_plateau_lowers_the_rate_of_adamw_too(easy, monkeypatch):
+    stage, rows = descent_in_two_batches(easy, BRIEF.changed(last_batch_plateau=True))
+    monkeypatch.setattr(stage, "step", lambda batch: torch.ones(()))
+    for _ in range(12):
+        stage.epoch(rows)
+    assert stage.optimiser.param_groups[0]["lr"] == pytest.approx(1e-4)
+
+
+def descent_in_two_batches(data, settings):
+    """Return a Joint CBM's stage, which may take 100 epochs of two batches, and its rows."""
+    model = train("joint-cbm", data, settings, device="cpu")
+    rows = rows_of(data["val"], None, "cpu")
+    longer = model.spec.settings.changed(epochs=100, batch_size=len(rows.y) - 1)
+    model.spec = replace(model.spec, settings=longer)
+    return descent.Descent(model, Stage(), rows), rows
+
+
+@pytest.mark.parametrize(("epochs", "expected"), [(100, [5, 10, 15, 20]), (12, [5, 10, 12])])
+def test_patience_counts_epochs_between_sparse_validations(epochs, expected, easy, monkeypatch):
+    steps = []
+    validated_after = []
+
+    def never_better(*_):
+        validated_after.append(len(steps))
+        return 1.0, 1.0
+
+    monkeypatch.setattr(descent.Descent, "step", lambda *_: steps.append(1))
+    monkeypatch.setattr(descent, "validate", never_better)
+    one_step_an_epoch = Settings(epochs=epochs, batch_size=400)
+    train("joint-cbm", easy, one_step_an_epoch.changed(validate_every=5, patience=15))
+    assert validated_after == expected
+
+
+@pytest.mark.parametrize(("restore_best", "kept_epoch"), [(True, 1), (False, 4)])
+def test_restore_best_chooses_the_weights_that_stay(restore_best, kept_epoch, easy, monkeypatch):
+    expected = train("joint-cbm", easy, Settings(epochs=kept_epoch, monitor="last"), device="cpu")
+    monkeypatch.setattr(descent, "validate", lambda *_: (1.0, 1.0))  # so the first is the best
+    settings = Settings(epochs=100, patience=3, restore_best=restore_best)
+    stopped = train("joint-cbm", easy, settings, device="cpu")
+    assert torch.equal(stopped.head.weight, expected.head.weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("independent-cbm", 5 + 2), ("sequential-cbm", 5 + 2), ("joint-cbm", 5)]
+)
+def test_head_epochs_cap_only_a_head_that_learns_alone(name, expected, easy, monkeypatch):
+    steps = []
+    monkeypatch.setattr(descent.Descent, "step", lambda *_: steps.append(1))
+    train(name, easy, Settings(epochs=5, head_epochs=2, batch_size=400))
+    assert len(steps) == expected
+
+
+def test_clip_norm_shortens_only_a_longer_gradient(easy):
+    def weights_after_one_step(**changes):
+        settings = Settings(epochs=1, max_steps=1, optimiser="sgd", weight_decay=0, **changes)
+        model = train("joint-cbm", easy, settings, device="cpu")
+        return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+    start = weights_after_one_step(learning_rate=1e-30)
+    gradient = start - weights_after_one_step(learning_rate=1)
+    length = gradient.norm().item()
+    halved = start - weights_after_one_step(learning_rate=1, clip_norm=length / 2)
+    untouched = start - weights_after_one_step(learning_rate=1, clip_norm=length * 2)
+
+    assert length > 0.01
+    assert torch.allclose(halved, gradient / 2, atol=1e-5)
+    assert torch.allclose(untouched, gradient, atol=1e-5)
+
+
 def test_divergence_is_an_error_and_not_a_result(easy):
     with pytest.raises(CbmlibError, match="diverged"):
         train("static-cem-bl", easy, BRIEF.changed(learning_rate=1e30))

@@ -10,8 +10,10 @@ from cbmlib.models.recipes import CONCEPTS_FIRST, RECIPES, Recipe, head_alone
 from cbmlib.models.settings import Option, Settings, count
 
 KL_WEIGHT = 5e-5
-CLASS_SIZE = 128  # of a class's embedding
-OPTIONS = {"samples": Option(50, count)}  # draws for each row, in training
+OPTIONS = {
+    "samples": Option(50, count),  # draws for each row, in training
+    "class_size": Option(128, count),  # of a class's embedding
+}
 
 
 class ProbabilisticBottleneck(Bottleneck):
@@ -55,12 +57,13 @@ class ClassEmbeddingHead(nn.Module):
 
     def __init__(self, width: int, spec: Spec) -> None:
         super().__init__()
-        self.project = nn.Linear(width, CLASS_SIZE)
-        self.class_vectors = nn.Parameter(torch.randn(spec.classes, CLASS_SIZE))
+        self.size = spec.settings.class_size
+        self.project = nn.Linear(width, self.size)
+        self.class_vectors = nn.Parameter(torch.randn(spec.classes, self.size))
         self.sharpness = nn.Parameter(torch.tensor(5.0))
 
     def forward(self, x: Tensor) -> Tensor:
-        squared = squared_distances(self.project(x), self.class_vectors) / CLASS_SIZE
+        squared = squared_distances(self.project(x), self.class_vectors) / self.size
         return -self.sharpness * squared.clamp(min=1e-10).sqrt()
 
     def ranking(self) -> tuple[Tensor, Tensor]:
