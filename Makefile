@@ -5,7 +5,7 @@ BIN ?= .venv/bin
 INSTALLED := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal --doctest-modules cbmlib tests
 
-.PHONY: reproduce check test lint lab tune benchmark gpu-check
+.PHONY: reproduce check test lint lab publish tune benchmark gpu-check
 
 reproduce: $(INSTALLED)
 	$(BIN)/cbmlib reproduce --scale $(SCALE) $(ARGS)
@@ -21,8 +21,13 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# tools/lab turns autosave off, so that only saving a notebook replaces its committed outputs.
 lab: $(INSTALLED)
-	$(BIN)/jupyter-lab --notebook-dir . --FileContentsManager.preferred_dir notebooks $(ARGS)
+	$(BIN)/jupyter-lab --notebook-dir . --FileContentsManager.preferred_dir notebooks \
+		--LabApp.app_settings_dir tools/lab $(ARGS)
+
+publish: $(INSTALLED)
+	$(BIN)/python -m tools.publish $(ARGS)
 
 tune: $(INSTALLED)
 	$(BIN)/python -m tools.tune

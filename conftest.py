@@ -11,9 +11,8 @@ def pytest_configure(config):
     config.add_cleanup(scratch.cleanup)
     for name in ("DATA", "CACHE", "OUT"):
         os.environ[f"CBMLIB_{name}"] = f"{scratch.name}/{name.lower()}"
-    for name in ("JOBS", "SCHEDULER", "PRECISION"):
+    for name in ("JOBS", "SCALE", "SCHEDULER", "PRECISION"):
         os.environ.pop(f"CBMLIB_{name}", None)
-    os.environ["CBMLIB_SCALE"] = "quick"
     os.environ["HF_HUB_OFFLINE"] = "1"
     if hasattr(config, "workerinput"):  # pytest-xdist fills the cores already
         os.environ["LOKY_MAX_CPU_COUNT"] = os.environ["OMP_NUM_THREADS"] = "1"

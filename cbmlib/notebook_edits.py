@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from cbmlib import git
-from cbmlib.environment import shipped_folder
+from cbmlib.environment import atomic_path, shipped_folder
 from cbmlib.errors import CbmlibError
 
 STAMP = "cbmlib_written"  # in a run's notebook's metadata: a hash of its cells as they were written
@@ -15,9 +16,19 @@ Notebook = dict[str, Any]  # as its JSON has it
 Cell = dict[str, Any]
 
 
-def stamp(notebook: Notebook) -> None:
-    """Note the cells in the metadata, so that a later run can tell whether they were edited."""
-    notebook["metadata"][STAMP] = _hash(notebook["cells"])
+def save_run(executed: Notebook, target: Path, source: Path) -> Path:
+    """Write the run of `source` to `target`, or beside it if that was edited, and return where.
+
+    Its metadata gets a hash of its cells, so that a later run can tell whether they were edited.
+    """
+    import nbformat  # slow to import
+
+    if not is_replaceable(target, source):
+        target = target.with_stem(f"{target.stem}-{uuid.uuid4().hex[:8]}")
+    executed["metadata"][STAMP] = _hash(executed["cells"])
+    with atomic_path(target) as scratch:
+        nbformat.write(executed, scratch)
+    return target
 
 
 def require_replaceable(sources: Sequence[Path], folder: Path) -> None:

@@ -1,35 +1,30 @@
-"""Running the notebooks headlessly, with this interpreter's kernel."""
+"""Running the notebooks through papermill, with this interpreter's kernel."""
 
 import math
 import os
 import re
 import signal
 import sys
-import threading
+import tempfile
 import time
-import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import nbformat
+import papermill
 from joblib import cpu_count
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
-from nbclient import NotebookClient
-from nbclient.exceptions import CellExecutionError, DeadKernelError
+from nbclient.exceptions import DeadKernelError
 from nbclient.util import run_sync
-from papermill import inspect_notebook
-from papermill.iorw import load_notebook_node
-from papermill.parameterize import parameterize_notebook
-from tqdm import tqdm
 
 from cbmlib import notebook_edits
 from cbmlib.data.catalog import SOURCES
 from cbmlib.device import describe_choice
-from cbmlib.environment import atomic_path, data_folder, require_writable_cache
+from cbmlib.environment import data_folder, require_writable_cache
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.report import tables
 from cbmlib.scales import Scale, scale_of
@@ -38,14 +33,14 @@ from cbmlib.study.cluster import connected
 from cbmlib.study.workers import MAX_DEFAULT_JOBS, Workers
 
 NAMED_STUDY = r"""(?P<kind>Study|Scorecard)\(\s*["'](?P<name>[^"']+)"""
-PROGRESS_BAR = r"(?P<title>.*?):? +\d+%\|.*\| *(?P<count>\d+/\d+) .*"  # as tqdm draws one
 DEFAULT_QUICK_SECONDS = 15  # for a notebook whose metadata does not say how long it takes
 SCALE_PARAMETERS = ("max_steps", "max_rows", "image_size", "weights")
-STUDY_PARAMETERS = ("seeds", "device", "out")
+EXPECTED_ERRORS = ("CbmlibError", "NotRecorded", "RunsFailed")  # their messages say it all
+Notebooks = dict[Path, nbformat.NotebookNode]
 
 
 def run_notebooks(
-    notebooks: Sequence[Path],
+    paths: Sequence[Path],
     parameters: dict[str, Any],
     out: Path,
     *,
@@ -57,196 +52,178 @@ def run_notebooks(
     The others run regardless. Each gets the parameters that it declares, and one that none
     declares is an error.
     """
-    sources = {path: _read(path) for path in notebooks}
-    declared = {path: inspect_notebook(path) for path in notebooks}
-    known = dict.fromkeys(name for names in declared.values() for name in names)
-    for name in parameters:  # papermill itself would only warn
-        require_known("parameter", name, known)
+    notebooks = {path: read_notebook(path) for path in paths}
     workers = Workers.chosen(jobs, scheduler)
-    study = _study_with(parameters, workers)
-    _check_ahead(sources, study, parameters.get("source"), workers)
-    notebook_edits.require_replaceable(notebooks, out / "notebooks")
-    if not workers.scheduler:  # a cluster's workers choose for themselves
-        print(describe_choice(parameters["device"]), file=sys.stderr)
+    scale, device = _check_ahead(notebooks, parameters, out, workers)
+    if not (workers.scheduler or scale.is_recorded):  # a cluster's workers choose for themselves
+        _say(describe_choice(parameters["device"]))
+
     # A quick grid is over before a pool of workers has started, so the notebooks share the cores.
-    side_by_side = study.scale.stand_ins and study.device.type == "cpu" and not workers.scheduler
-    at_once, environments = _plan(sources, workers, side_by_side)
-
-    progress = _Progress(list(sources.values()))
-    runs = {}
-    for path in environments:
-        values = {name: value for name, value in parameters.items() if name in declared[path]}
-        notebook = parameterize_notebook(sources[path], values) if values else sources[path]
-        runs[path] = _Run(notebook, path, out / "notebooks" / path.name, progress)
-    with progress.bar, ThreadPoolExecutor(at_once) as pool:
-        try:
-            futures = {path: pool.submit(runs[path].finish, environments[path]) for path in runs}
-            failures = {path: futures[path].result() for path in notebooks}
-        except BaseException:  # such as Ctrl-C, which does not reach the kernels
-            progress.stopped = True
-            for run in runs.values():
-                run.interrupt()
-            raise
-    return {path: failure for path, failure in failures.items() if failure}
-
-
-def _plan(
-    notebooks: dict[Path, nbformat.NotebookNode], workers: Workers, side_by_side: bool
-) -> tuple[int, dict[Path, dict[str, str]]]:
-    """Return how many notebooks run at once, and their environment variables in starting order.
-
-    Side by side, the longest starts first, and each gets cores in proportion to its time.
-    """
-    shared = {"CBMLIB_JOBS": str(workers.jobs or ""), "CBMLIB_SCHEDULER": workers.scheduler or ""}
-    if not side_by_side:
-        return 1, dict.fromkeys(notebooks, shared)
+    is_brief = scale.name in ("recorded", "quick") and device == "cpu" and not workers.scheduler
+    side_by_side = is_brief and len(paths) > 1
     cores = workers.jobs or min(cpu_count(), MAX_DEFAULT_JOBS)
+    variables = _sharing(notebooks, cores) if side_by_side else _in_turn(notebooks, workers)
+    runs = [
+        NotebookRun(path, out, parameters, os.environ | variables[path], quiet=side_by_side)
+        for path in variables
+    ]
+
+    with ThreadPoolExecutor(cores if side_by_side else 1) as pool:
+        try:
+            failures = dict(zip(variables, pool.map(_run_and_report, runs), strict=True))
+        except BaseException:  # such as Ctrl-C, which does not reach the kernels
+            for run in runs:
+                run.stop()
+            raise
+    return {path: failures[path] for path in paths if failures[path]}
+
+
+def _run_and_report(run: "NotebookRun") -> str:
+    """Print a line as the run starts and as it ends, and return what went wrong, if anything."""
+    if run.is_stopped:
+        return ""
+    start = time.monotonic()
+    _say(f"{run.path.stem} started")
+    failure = run.execute()
+    outcome = "FAILED after" if failure else "done in"
+    if not run.is_stopped:
+        _say(f"{run.path.stem} {outcome} {time.monotonic() - start:.0f} s")
+    return failure
+
+
+class NotebookRun:
+    """One call of papermill, in a kernel that has these environment variables.
+
+    The notebook gets those of `parameters` that it declares, and is saved in `out`/notebooks.
+    Its progress bars and warnings go to standard error, unless the run is `quiet`.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        out: Path,
+        parameters: dict[str, Any],
+        environment: Mapping[str, str],
+        quiet: bool = False,
+    ) -> None:
+        self.path = path
+        self.target = out / "notebooks" / path.name
+        declared = _parameters_of(path)
+        self.parameters = {name: parameters[name] for name in parameters if name in declared}
+        self.environment = environment
+        self.quiet = quiet
+        self.is_stopped = False
+        self._kernel: AsyncKernelManager | None = None
+
+    def execute(self) -> str:
+        """Run and save the notebook, and return what went wrong, if anything."""
+        failure = ""
+        with tempfile.TemporaryDirectory() as folder:
+            executed = Path(folder, self.path.name)
+            try:
+                papermill.execute_notebook(
+                    _for_papermill(self.path),
+                    _for_papermill(executed),
+                    self.parameters,
+                    kernel_name="python3",
+                    kernel_manager_class=self._own_kernel(),
+                    extra_arguments=["--log-level=CRITICAL"],
+                    on_cell_execute=self._require_not_stopped,
+                    request_save_on_cell_execute=False,
+                    progress_bar=False,
+                    stderr_file=None if self.quiet else sys.stderr,
+                )
+            except papermill.PapermillExecutionError as error:
+                cause = "" if error.ename in EXPECTED_ERRORS else f"{error.ename}: "
+                where = f"(The traceback is in {self.target}.)"
+                failure = f"{self.path.stem} failed. {cause}{error.evalue}\n{where}"
+            except DeadKernelError:
+                return (
+                    f"The kernel died in {self.path.stem}, perhaps out of memory. Run the command "
+                    "again: finished runs are cached."
+                )
+            saved = notebook_edits.save_run(read_notebook(executed), self.target, self.path)
+        if saved != self.target:
+            failure += f"\n{self.target} was edited meanwhile, so the run's notebook is {saved}."
+        return failure.strip()
+
+    def stop(self) -> None:
+        """Send Ctrl-C to the kernel, and run no further cell."""
+        self.is_stopped = True
+        if self._kernel:
+            with suppress(RuntimeError):  # it is still starting, or has ended
+                run_sync(self._kernel.signal_kernel)(signal.SIGINT)
+
+    def _own_kernel(self) -> type[AsyncKernelManager]:
+        """Return a manager that starts this interpreter's kernel, with the run's variables."""
+        run = self
+
+        class OwnKernel(AsyncKernelManager):
+            async def start_kernel(self, **options: Any) -> None:
+                # An installed python3 may be another environment's. With none, Jupyter takes ours.
+                self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
+                run._kernel = self
+                await super().start_kernel(env=dict(run.environment), **options)
+
+        return OwnKernel
+
+    def _require_not_stopped(self, **_: Any) -> None:
+        """Stop before the next cell. Between two cells, a kernel ignores Ctrl-C."""
+        if self.is_stopped:
+            raise CbmlibError("Stopped.")
+
+
+def _in_turn(notebooks: Notebooks, workers: Workers) -> dict[Path, dict[str, str]]:
+    """Return environment variables that give each notebook all of the workers."""
+    jobs = str(workers.jobs or "")
+    variables = {"CBMLIB_JOBS": jobs, "CBMLIB_SCHEDULER": workers.scheduler or ""}
+    return dict.fromkeys(notebooks, variables)
+
+
+def _sharing(notebooks: Notebooks, cores: int) -> dict[Path, dict[str, str]]:
+    """Return variables that give each notebook cores in proportion to its time, longest first."""
     seconds = {
         path: notebook.metadata.get("cbmlib", {}).get("quick_seconds", DEFAULT_QUICK_SECONDS)
         for path, notebook in notebooks.items()
     }
-    environments = {}
+    variables = {}
     for path in sorted(seconds, key=lambda path: -seconds[path]):
         jobs = str(math.ceil(cores * seconds[path] / sum(seconds.values())))
-        environments[path] = shared | {"CBMLIB_JOBS": jobs, "OMP_NUM_THREADS": jobs}
-    return cores, environments
-
-
-class _Progress:
-    """A line as each notebook starts and ends. A terminal also gets one bar for all of them."""
-
-    def __init__(self, notebooks: Sequence[nbformat.NotebookNode]) -> None:
-        cells = sum(cell.cell_type == "code" for notebook in notebooks for cell in notebook.cells)
-        form = "{percentage:3.0f}%|{bar:12}| {elapsed}{postfix}"
-        self.bar = tqdm(total=cells, bar_format=form, disable=None, leave=False, dynamic_ncols=True)
-        self.stopped = False  # what comes after Ctrl-C is the noise of shutting down
-        self._activities: dict[str, str] = {}  # by running notebook
-        self._ended = 0
-        self._total = len(notebooks)
-        self._lock = threading.Lock()
-
-    def say(self, line: str) -> None:
-        """Print a line on standard error, above the bar."""
-        if not self.stopped:
-            tqdm.write(line, sys.stderr)
-
-    def now(self, name: str, activity: str = "") -> None:
-        """Show beside the bar what a notebook is doing. Without a bar, say once that it started."""
-        with self._lock:
-            if name not in self._activities and self.bar.disable:
-                self.say(f"        {name} started")
-            self._activities[name] = f"{name.split('_')[0]} {activity}".strip()
-            self.bar.set_postfix_str("; ".join(self._activities.values()))
-
-    def end(self, name: str, outcome: str) -> None:
-        """Say how a notebook ended, and how many have."""
-        with self._lock:
-            del self._activities[name]
-            self._ended += 1
-            count = f"[{self._ended}/{self._total}]"
-            self.say(f"{count:7} {name} {outcome}")
-
-
-class _Run(NotebookClient):
-    """One notebook's run. It reports each cell, its grids' progress and its warnings."""
-
-    def __init__(
-        self, notebook: nbformat.NotebookNode, source: Path, target: Path, progress: _Progress
-    ) -> None:
-        # An installed python3 kernel may be another environment's. With none, Jupyter takes ours.
-        self._kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-        super().__init__(notebook, self._kernel, extra_arguments=["--log-level=CRITICAL"])
-        self._source = source
-        self._target = target
-        self._name = target.stem
-        self._progress = progress
-        self.on_cell_execute = self._before_cell
-
-    def finish(self, environment: dict[str, str]) -> str:
-        """Run and save the notebook, and return what went wrong, if anything."""
-        if self._progress.stopped:
-            return ""
-        start = time.monotonic()
-        self._progress.now(self._name)
-        failure = ""
-        try:
-            self.execute(env=os.environ | environment, cleanup_kc=True)
-        except CellExecutionError as error:
-            cause = "" if error.ename == "CbmlibError" else f"{error.ename}: "
-            where = f"(The traceback is in {self._target}.)"
-            failure = f"{self._name} failed. {cause}{error.evalue}\n{where}"
-        except DeadKernelError:
-            failure = (
-                f"The kernel died in {self._name}, perhaps out of memory. Run the command again: "
-                "finished runs are cached."
-            )
-        saved = self._save()
-        if saved != self._target:
-            notice = f"{self._target} was edited during the run, so the run's notebook is {saved}."
-            failure = f"{failure}\n{notice}".strip()
-        outcome = "FAILED after" if failure else "done in"
-        self._progress.end(self._name, f"{outcome} {time.monotonic() - start:.0f} s")
-        return failure
-
-    def _save(self) -> Path:
-        """Write the notebook to its target, or beside it if that was edited, and return where."""
-        path = self._target
-        if not notebook_edits.is_replaceable(path, self._source):
-            path = path.with_stem(f"{path.stem}-{uuid.uuid4().hex[:8]}")
-        notebook_edits.stamp(self.nb)
-        with atomic_path(path) as scratch:
-            nbformat.write(self.nb, scratch)
-        return path
-
-    def interrupt(self) -> None:
-        """Send Ctrl-C to the kernel."""
-        with suppress(RuntimeError):  # it has not started, or has ended
-            run_sync(self._kernel.signal_kernel)(signal.SIGINT)
-
-    def output(self, outs: list[Any], msg: dict[str, Any], *more: Any) -> Any:
-        """Pass on what a cell writes to standard error. nbclient calls this for each output."""
-        if msg["content"].get("name") == "stderr":
-            for line in filter(str.strip, msg["content"]["text"].splitlines()):
-                if bar := re.fullmatch(PROGRESS_BAR, line):
-                    self._progress.now(self._name, f"{bar['title']} {bar['count']}")
-                else:
-                    self._progress.say(line)
-        return super().output(outs, msg, *more)
-
-    def _before_cell(self, cell: nbformat.NotebookNode, **_: Any) -> None:
-        """Stop if Ctrl-C was pressed, and otherwise move the bar on by one cell."""
-        if self._progress.stopped:  # between two cells, a kernel ignores an interrupt
-            raise CbmlibError("Stopped.")
-        self._progress.now(self._name)
-        if "injected-parameters" not in cell.metadata.get("tags", []):
-            self._progress.bar.update()
-
-
-def _study_with(parameters: dict[str, Any], workers: Workers) -> Study:
-    """Return a study such as the notebooks will make. A bad parameter fails here, and not there."""
-    caps = {name: parameters[name] for name in SCALE_PARAMETERS if name in parameters}
-    options = {name: parameters[name] for name in STUDY_PARAMETERS if name in parameters}
-    scale = scale_of(parameters.get("scale"), **caps)
-    scale_of(scale.name, weights=parameters.get("resnet18_weights"))  # checks that file too
-    return Study("", scale=scale, jobs=workers.jobs, scheduler=workers.scheduler, **options)
+        variables[path] = {"CBMLIB_JOBS": jobs, "OMP_NUM_THREADS": jobs, "CBMLIB_SCHEDULER": ""}
+    return variables
 
 
 def _check_ahead(
-    notebooks: dict[Path, nbformat.NotebookNode],
-    study: Study,
-    xray_source: str | None,
-    workers: Workers,
-) -> None:
-    """Fail now on what would stop a later notebook, hours into the run."""
+    notebooks: Notebooks, parameters: dict[str, Any], out: Path, workers: Workers
+) -> tuple[Scale, str]:
+    """Fail now on what would stop a later notebook. Return the scale and the kind of device."""
+    declared = dict.fromkeys(name for path in notebooks for name in _parameters_of(path))
+    for name in parameters:  # papermill itself would only warn
+        require_known("parameter", name, declared)
+    caps = {name: parameters[name] for name in SCALE_PARAMETERS if name in parameters}
+    scale = scale_of(parameters["scale"], **caps)
+    scale_of(scale.name, weights=parameters.get("resnet18_weights"))  # checks that file too
+    # Any study checks the device and the output folder.
+    study = Study(
+        "",
+        scale="quick",
+        device=parameters["device"],
+        out=out,
+        jobs=workers.jobs,
+        scheduler=workers.scheduler,
+    )
+
     for name in tables.COLUMNS:
-        tables.read_table(study.out, name)  # refuses a file that could not be updated
+        tables.read_table(out, name)  # refuses a file that could not be updated
     for path, notebook in notebooks.items():
         _require_named_as_its_file(path, notebook)
-    _require_data(notebooks, study.scale, xray_source)
+    _require_data(notebooks, scale, parameters)
     require_writable_cache()
     if workers.scheduler:
         with connected(workers.scheduler):
             pass
+    notebook_edits.require_replaceable(list(notebooks), out / "notebooks")
+    return scale, study.device.type
 
 
 def _require_named_as_its_file(path: Path, notebook: nbformat.NotebookNode) -> None:
@@ -260,15 +237,12 @@ def _require_named_as_its_file(path: Path, notebook: nbformat.NotebookNode) -> N
         )
 
 
-def _require_data(
-    notebooks: dict[Path, nbformat.NotebookNode], scale: Scale, xray_source: str | None
-) -> None:
+def _require_data(notebooks: Notebooks, scale: Scale, parameters: dict[str, Any]) -> None:
     """Stop if the scale needs the files of a dataset that a notebook lists in its metadata."""
     missing: dict[str, str] = {}  # how to get each
     ready = []
     for path, notebook in notebooks.items():
-        listed = notebook.metadata.get("cbmlib", {}).get("data", [])
-        datasets = [scale.xrays(xray_source) if name == "xray" else name for name in listed]
+        datasets = _datasets_of(notebook, scale, parameters)
         absent = [source for name in datasets for source in scale.absent(name)]
         missing |= {source: SOURCES[source].how_to_get for source in absent}
         if not absent:
@@ -282,9 +256,39 @@ def _require_data(
         )
 
 
-def _read(path: Path) -> nbformat.NotebookNode:
-    """Open a notebook as papermill needs it, or say that the file is damaged."""
+def _datasets_of(
+    notebook: nbformat.NotebookNode, scale: Scale, parameters: dict[str, Any]
+) -> list[str]:
+    """Return the datasets that the notebook's metadata lists for this run.
+
+    `cbmlib.data` is one list, or a list for each scale. A key such as "source=nih" holds the list
+    for a run with that parameter, and comes before the scale's.
+    """
+    listed = notebook.metadata.get("cbmlib", {}).get("data", [])
+    if isinstance(listed, list):
+        return listed
+    keys = [*(f"{name}={value}" for name, value in parameters.items()), scale.name]
+    return next((listed[key] for key in keys if key in listed), [])
+
+
+def read_notebook(path: Path) -> nbformat.NotebookNode:
+    """Open a notebook, or say that the file is damaged."""
     try:
-        return load_notebook_node(str(path))
+        return nbformat.read(path, as_version=4)
     except (ValueError, nbformat.ValidationError) as error:
         raise CbmlibError(f"{path} is not a valid notebook. Restore it from git.") from error
+
+
+def _parameters_of(path: Path) -> list[str]:
+    """Return the names that the notebook's cell tagged `parameters` sets."""
+    return list(papermill.inspect_notebook(_for_papermill(path)))
+
+
+def _for_papermill(path: Path) -> str:
+    """Return the path with its braces doubled, since papermill takes it for a format string."""
+    return str(path).replace("{", "{{").replace("}", "}}")
+
+
+def _say(line: str) -> None:
+    """Write a line to standard error in one piece, so that no other thread's cuts into it."""
+    sys.stderr.write(f"{line}\n")

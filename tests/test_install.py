@@ -2,14 +2,15 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import venv
 from pathlib import Path
 
-import pandas as pd
 import pytest
+from clones import commit_all, run
+
+from cbmlib.report.tables import read_table
 
 pytestmark = pytest.mark.slow
 
@@ -17,13 +18,10 @@ ROOT = Path(__file__).parent.parent
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--quiet")
 
 
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def copy_of_the_project(folder):
+@pytest.fixture
+def project(tmp_path):
+    """A copy of what an installation is built from."""
+    folder = tmp_path / "project"
     for name in ("cbmlib", "notebooks", "results"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
@@ -31,40 +29,14 @@ def copy_of_the_project(folder):
     return folder
 
 
-def wheel(project):
-    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", project / "dist", project)
-    return next((project / "dist").glob("*.whl"))
-
-
-def commit_all(folder):
-    options = ["user.name=test", "user.email=test@example.org", "commit.gpgsign=false"]
-    author = [word for option in options for word in ("-c", option)]
-    for command in (
-        ["init"],
-        ["add", "."],
-        [*author, "commit", "--allow-empty", "--message", "Test"],
-    ):
-        run("git", *command, cwd=folder)
-
-
-def git_url(project):
-    commit_all(project)
-    return f"git+{project.as_uri()}"
-
-
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_cbmlib_reproduces_and_hands_out_its_notebooks(source, tmp_path):
-    project, home, work = (
-        copy_of_the_project(tmp_path / "project"),
-        tmp_path / "env",
-        tmp_path / "work",
-    )
+def install(source, project):
+    """Install into a new environment, and return a function that runs its programs elsewhere."""
+    home, work = project.parent / "env", project.parent / "work"
     venv.create(home, symlinks=True)
     # It borrows the dependencies. The checkout's own link is not followed through such a file.
     (next(home.rglob("site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    run(
-        home / "bin/python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", source(project)
-    )
+    options = [*OFFLINE, "--ignore-installed", "--no-compile"]
+    run(home / "bin/python", "-m", "pip", "install", *options, source)
     shutil.rmtree(project)
     work.mkdir()
     environment = {k: v for k, v in os.environ.items() if k not in ("CBMLIB_OUT", "PYTHONPATH")}
@@ -73,26 +45,32 @@ def test_an_installed_cbmlib_reproduces_and_hands_out_its_notebooks(source, tmp_
         return run(home / "bin" / program, *arguments, cwd=work, env=environment)
 
     assert str(home) in installed("python", "-c", "import cbmlib; print(cbmlib.__file__)")
+    return installed
+
+
+def test_a_wheel_shows_the_committed_verdicts_from_its_record(project, tmp_path):
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", project / "dist", project)
+    installed = install(next((project / "dist").glob("*.whl")), project)
+    printed = installed("cbmlib", "reproduce", "03", "--scale", "recorded")
+
+    committed = read_table(ROOT, "claims").query("notebook == '03_static_cem_cub'")
+    shown = read_table(tmp_path / "work" / "outputs" / "recorded", "claims")
+    assert list(shown["verdict"]) == list(committed["verdict"]) != []
+    assert list(shown["ours"]) == pytest.approx(list(committed["ours"]), abs=1e-3)
+    assert f"{(committed['verdict'] == 'reproduced').sum()} reproduced" in printed
+
+
+def test_an_install_from_git_has_the_records_and_hands_out_its_notebooks(project, tmp_path):
+    commit_all(project)
+    installed = install(f"git+{project.as_uri()}", project)
+    shipped = {path.name for path in (tmp_path / "env").rglob("cbmlib/results/records/*.zip")}
+    assert shipped == {path.name for path in (ROOT / "results" / "records").iterdir()}
+
     installed("cbmlib", "notebooks", "mine")
+    mine = tmp_path / "work" / "mine"
     for notebook in (ROOT / "notebooks").glob("*.ipynb"):
-        assert (work / "mine" / notebook.name).read_bytes() == notebook.read_bytes()
-    edited = work / "mine" / "01_synthetic_leakage.ipynb"
+        assert (mine / notebook.name).read_bytes() == notebook.read_bytes()
+    edited = mine / "01_synthetic_leakage.ipynb"
     edited.write_text("my edits")
     assert edited.name in installed("cbmlib", "notebooks", "mine").split("left alone:")[1]
     assert edited.read_text() == "my edits"
-
-    if source is wheel:  # these are the only runs of notebooks 02 and 03, so they have no caps
-        printed = installed("cbmlib", "reproduce", "03", "--seeds", "1")
-        table, first = "Table 2", ["cub", "black-box"]
-    else:
-        edited = work / "mine" / "02_static_cem_mnist.ipynb"
-        models = '\\"static-cem\\", \\"static-cem-bl\\"'
-        edited.write_text(edited.read_text().replace(models, f'{models}, \\"mixcem\\"'))
-        printed = installed("cbmlib", "reproduce", edited, "--seeds", "1")
-        table, first = "Table 3", ["mnist", "mixcem"]
-    claims = pd.read_csv(work / "outputs/quick/results/claims.csv")
-    assert table in set(claims["where"]) and claims["ours"].notna().all()
-    committed = pd.read_csv(ROOT / "results" / "claims.csv").merge(claims[["where", "claim"]])
-    assert f"standard run has {(committed['verdict'] == 'reproduced').sum()} reproduced" in printed
-    below_header = printed.split("task_accuracy")[1].splitlines()[1]
-    assert below_header.split()[:2] == first

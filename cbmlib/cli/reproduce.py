@@ -28,7 +28,9 @@ def reproduce(
     notebooks: Annotated[
         list[str] | None, typer.Argument(help="Numbers or names, such as 01. Default: all.")
     ] = None,
-    scale: Annotated[str | None, typer.Option(help="quick (default), standard or paper.")] = None,
+    scale: Annotated[
+        str | None, typer.Option(help="quick (default), recorded, standard or paper.")
+    ] = None,
     seeds: Annotated[str | None, typer.Option(help="A count, or a list such as 0,1,2.")] = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
     out: Annotated[Path | None, typer.Option(help="Default: outputs/SCALE.")] = None,
@@ -48,7 +50,7 @@ def reproduce(
 ) -> None:
     """Run notebooks, and sum up their verdicts.
 
-    In a clone, a standard run without --seeds, --out or --parameter also rewrites its
+    In a clone, a standard run without --seeds, --out or --parameter also rewrites its records,
     notebooks, figures and result tables, and the tables in its README and docs. It stops if
     that would replace uncommitted work.
     """
@@ -68,6 +70,8 @@ def reproduce(
     parse_jobs(jobs)  # these two fail before the slow imports
     precision()
     paths = find_notebooks(notebooks or [])
+    if scale == "recorded":
+        paths = _with_records(paths, were_named=bool(notebooks))
     edited = [path for path in paths if differs_from_shipped(path)]
     is_plain_standard_run = scale == "standard" and not (seeds or out or parameter)
     clone = _clone_holding(paths) if is_plain_standard_run else None
@@ -77,7 +81,7 @@ def reproduce(
 
     publisher = _publishing_tool(clone) if clone else None
     if publisher:
-        publisher.require_publishable(paths, folder, clone)
+        publisher.require_publishable(paths, clone)
     try:
         failures = run_notebooks(paths, parameters, folder, jobs=jobs, scheduler=scheduler)
     except KeyboardInterrupt:
@@ -85,8 +89,8 @@ def reproduce(
         raise
 
     ending = [f"Figures: {folder / 'figures'}, beside notebooks/ and results/"]
-    if publisher and not failures and publisher.publish(paths, folder, clone):
-        ending.append(f"Updated the committed notebooks, figures, results and tables in {clone}")
+    if publisher and not failures and publisher.publish_standard_run(paths, folder, clone):
+        ending.append(f"Updated the committed records, notebooks, figures and tables in {clone}")
     ending.append(f"Next: {_next_command(scale, bool(edited))}")
     if finished := [path.stem for path in paths if path not in failures]:
         # Of many notebooks, only the edited ones show their measurements.
@@ -130,6 +134,19 @@ def find_notebooks(names: Sequence[str]) -> list[Path]:
         require_known("notebook", stem, known)
         chosen[stem] = known[stem]
     return list(chosen.values())
+
+
+def _with_records(notebooks: Sequence[Path], were_named: bool) -> list[Path]:
+    """Return the notebooks that have a record, and name the others. A named one must have one."""
+    from cbmlib.study.records import record_path
+
+    recorded = [path for path in notebooks if record_path(path.stem).is_file()]
+    others = ", ".join(path.stem for path in notebooks if path not in recorded)
+    if others and (were_named or not recorded):
+        raise CbmlibError(f"No run of {others} is recorded. Choose --scale quick or standard.")
+    if others:
+        print(f"Passing over the notebooks that have no record: {others}.", file=sys.stderr)
+    return recorded
 
 
 def _clone_holding(notebooks: Sequence[Path]) -> Path | None:
