@@ -113,7 +113,7 @@ def test_the_gpu_check_passes_its_rehearsal_and_resumes(weights, bare, tmp_path)
 def test_a_failed_step_or_run_of_the_gpu_check_stops_no_other(
     weights, tmp_path, monkeypatch, cache
 ):
-    def scores(experiment, model, lint_weight, seed):
+    def scores(experiment, model, seed):
         if model == "hybrid-cbm":
             raise cbmlib.CbmlibError("It diverged.")
         return {"task_accuracy": np.ones((1, 4)), "head": np.eye(6)}

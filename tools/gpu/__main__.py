@@ -21,7 +21,6 @@ from cbmlib.data import load
 from cbmlib.device import choose_device, provenance
 from cbmlib.environment import atomic_path, output_folder
 from cbmlib.errors import CbmlibError
-from cbmlib.training.keys import data_key
 from tools.gpu import fine_tuned
 from tools.gpu.rates import rates
 
@@ -46,8 +45,7 @@ def main() -> None:
     if options.rehearse:
         data = data.subsample(REHEARSAL_ROWS)
     caps = REHEARSAL if options.rehearse else {}
-    key = data_key(data, options.weights)
-    experiment = fine_tuned.Experiment(data, key, options.weights, device, caps=caps)
+    experiment = fine_tuned.Experiment(data, options.weights, device, caps)
     about = {
         "device": provenance(device)["device"],
         "torch": torch.__version__,
@@ -57,7 +55,7 @@ def main() -> None:
     }
 
     steps = {
-        "CUDA tests": partial(_run_module, "CUDA tests", "pytest", CUDA_TESTS),
+        "CUDA tests": partial(_run_module, "CUDA tests", ["pytest", *CUDA_TESTS], needs="pytest"),
         "rates": partial(_time_fine_tuning, experiment),
         "notebook 01": partial(_run_notebook, device, out),
     }
@@ -69,15 +67,15 @@ def main() -> None:
     runs: dict[str, dict[int, fine_tuned.Scores]] = defaultdict(dict)
     jobs = options.jobs or (1 if options.rehearse else 4)
     pool = Parallel(jobs, return_as="generator", batch_size=1)
-    outcomes = pool(delayed(_attempt)(experiment.scores, *run) for run in fine_tuned.RUNS)
-    for (model, _, seed), outcome in zip(fine_tuned.RUNS, outcomes, strict=True):
+    outcomes = pool(delayed(_attempt)(experiment.scores, *run) for run in experiment.runs)
+    for (model, seed), outcome in zip(experiment.runs, outcomes, strict=True):
         case = f"{model}, seed {seed}"
         if isinstance(outcome, str):
             checks.append(_failure(case, outcome))
         else:
             runs[model][seed] = outcome
             print(f"{case}: accuracy {outcome['task_accuracy'].mean():.1%}", flush=True)
-        _write_table(table_path, [*checks, *fine_tuned.summary(data, runs)], about)
+        _write_table(table_path, [*checks, *fine_tuned.summary(experiment, runs)], about)
     print(f"Wrote {table_path}")
     if failed := [row["case"] for row in checks if row["estimate"] == 0]:
         raise CbmlibError(f"These failed: {'; '.join(failed)}. Their output is above.")
@@ -136,7 +134,7 @@ def _failure(case: str, error_name: str) -> dict[str, Any]:
 
 def _time_fine_tuning(experiment: fine_tuned.Experiment) -> Rows:
     """Return rows that compare our images a second with those of other ways to feed the card."""
-    settings = experiment.settings("hybrid-cbm")
+    settings = experiment.settings["hybrid-cbm"]
     rounds = 1 if experiment.caps else 7
     rows = rates(experiment.data, settings, experiment.weights, experiment.device, rounds)
     return [row | {"metric": "rate_ratio", "estimate": row["ratio"]} for row in rows]
@@ -144,18 +142,17 @@ def _time_fine_tuning(experiment: fine_tuned.Experiment) -> Rows:
 
 def _run_notebook(device: torch.device, out: Path) -> Rows:
     """Run notebook 01 briefly on the device, and return a row that says whether it passed."""
-    arguments: list[Any] = [ROOT / "notebooks" / "01_synthetic_leakage.ipynb", out / "01.ipynb"]
-    for name, value in {"device": device, "seeds": 1, "max_steps": 20, "out": out}.items():
-        arguments += ["-p", name, value]
-    return _run_module("notebook 01", "papermill", arguments)
+    options = ["--scale", "quick", "--seeds", 1, "-p", "max_steps=20", "--device", device]
+    command = ["cbmlib", "reproduce", "01", *options, "--out", out]
+    return _run_module("notebook 01", command, needs="papermill")
 
 
-def _run_module(case: str, module: str, arguments: list[Any]) -> Rows:
-    """Run `python -m module`, if it is installed, and return a row that says whether it passed."""
+def _run_module(case: str, command: list[Any], needs: str) -> Rows:
+    """Run `python -m command` if the package it needs is here, and return a row on the outcome."""
     row = {"case": case, "metric": "passed"}
-    if not find_spec(module):
-        return [row | {"estimate": None, "note": f"not run: {module} is not installed"}]
-    process = subprocess.run([sys.executable, "-m", module, *map(str, arguments)], cwd=ROOT)
+    if not find_spec(needs):
+        return [row | {"estimate": None, "note": f"not run: {needs} is not installed"}]
+    process = subprocess.run([sys.executable, "-m", *map(str, command)], cwd=ROOT)
     return [row | {"estimate": int(process.returncode == 0)}]
 
 
