@@ -7,12 +7,10 @@ import pytest
 from cbmlib.data import keep_groups
 from cbmlib.measures import Sample
 from cbmlib.models import Settings
-from cbmlib.report import causes, paper2
+from cbmlib.report import causes
 from cbmlib.report.claims import Claim, Quantity, above, below
 from cbmlib.report.verdicts import conclude
-from cbmlib.scales import scale_of
-from cbmlib.scales.settings import settings_for, tuned_2
-from cbmlib.study import Factor, Results, Study, variant
+from cbmlib.study import Factor, Results, Study, records, variant
 
 
 def claim_that(dataset, model, bound, kind=above):
@@ -28,7 +26,6 @@ def claim_that(dataset, model, bound, kind=above):
         (above, 0.4, {"a": 0.75, "b": 0.65}, "a"),
         (above, 0.4, {"a": 0.1}, "unknown"),
         (above, 0.4, {"a": [0.3, 0.7, 1]}, "unknown"),  # its mean is past halfway, by luck
-        (above, 0.4, {causes.TUNED: 0.9}, "unknown"),
         (below, 1.0, {"a": 0.95, "b": 0.85}, "b"),
     ],
 )
@@ -38,7 +35,7 @@ def test_a_cause_closes_over_half_of_the_gap(kind, before, after, cause):
         results[dataset, "cem", "task_accuracy"] = Sample(np.ones((3, 10)) * np.c_[by_seed])
     rules = {name: causes.changed(claim.rules[0], lambda q: q.model, name) for name in after}
     trials = [causes.trial_of(claim, name, rule, results) for name, rule in rules.items()]
-    assert causes.findings(trials, "not reproduced")["cause"] == cause
+    assert causes.cause_among(trials) == cause
 
 
 def test_a_factor_changes_every_trained_term_and_no_baseline():
@@ -58,24 +55,28 @@ def test_a_factor_changes_every_trained_term_and_no_baseline():
 def test_a_study_names_the_planted_cause(easy, tmp_path):
     """Without the first concept, an Independent CBM cannot be right more than half the time."""
     settings = Settings(epochs=60, patience=60, learning_rate=0.05)
-    study = Study("90_causes", seeds=3, jobs=1, out=tmp_path, settings=settings)
+    study = Study("90_causes", scale="standard", seeds=3, jobs=1, out=tmp_path, settings=settings)
     fewer = keep_groups(easy, 1, seed=0)
     study.run(fewer, ["independent-cbm"])
     failed, held = (claim_that(fewer.name, "independent-cbm", bound) for bound in (90, 5))
     factors = [Factor("dropout", {"dropout": 0.1}), Factor("every concept", data=lambda: easy)]
     explained = causes.explain(study, [failed, held], factors)
-    assert causes.readable(explained)["Moves it"].tolist() == ["", "yes"]
-    conclude(study, [failed, held], explained)
+    assert causes.readable(explained)["Moves it"].tolist() == ["no", "yes"]
+    conclude(study, [failed, held], explained, recipe="planted")
 
     claims, trials = (pd.read_csv(tmp_path / f"results/{n}.csv") for n in ("claims", "90_factors"))
     assert claims["cause"].fillna("").tolist() == ["every concept", ""]
-    assert claims["recipe"].tolist() == ["not a paper's"] * 2
+    assert claims["recipe"].tolist() == ["planted"] * 2
     assert trials["verdict"].tolist() == ["not reproduced", "reproduced"]
+
+
+def brief_study(scale, out):
+    return Study("90_causes", scale=scale, seeds=3, jobs=1, out=out, settings=Settings(epochs=1))
 
 
 @pytest.fixture
 def short_study(tmp_path):
-    return Study("90_causes", seeds=3, jobs=1, out=tmp_path, settings=Settings(epochs=1))
+    return brief_study("standard", tmp_path)
 
 
 @pytest.mark.slow
@@ -102,33 +103,31 @@ def test_a_factor_that_diverges_costs_no_verdict_and_no_other_experiment(
     wild = Factor("a wild rate", {"optimiser": "sgd", "learning_rate": 1e30})
     with pytest.warns(UserWarning, match="(?s)With a wild rate.*diverged"):
         trials = causes.explain(short_study, [claim], [wild, Factor("dropout", {"dropout": 0.1})])
-    shown = causes.readable(trials)
-    assert shown["Verdict now"].tolist() == ["not run", "not reproduced"]
-    assert shown["Now [95%]"].iloc[0] == "failed"
+    assert [trial.verdict for trial in trials] == ["not run", "not reproduced"]
+    assert causes.readable(trials)["Verdict now"].iloc[0] == "training failed"
     conclude(short_study, [claim], trials)
     (row,) = pd.read_csv(tmp_path / "results/claims.csv").itertuples()
     assert (row.verdict, row.cause) == ("not reproduced", "unknown")
 
 
 @pytest.mark.slow
-def test_a_recheck_trains_with_the_tuned_settings(short_study, easy, tmp_path):
-    claim = claim_that(easy.name, "joint-cbm", 45)
-    short_study.run(easy, ["joint-cbm"])
-    trials = causes.recheck(short_study, [claim])
-    conclude(short_study, [claim], trials)
-    (row,) = pd.read_csv(tmp_path / "results/claims.csv").itertuples()
-    assert (row.verdict, row.tuned_verdict) == ("not reproduced", "reproduced")
+def test_a_record_repeats_its_trials_and_names_those_that_it_lacks(easy, tmp_path, monkeypatch):
+    def explained(scale, bounds):
+        study = brief_study(scale, tmp_path)
+        data = study.data(keep_groups, easy, 2)
+        study.run(data, list(bounds))
+        claims = [claim_that(data.name, model, bound) for model, bound in bounds.items()]
+        factors = [
+            Factor("dropout", {"dropout": 0.1}, seeds=2),
+            Factor("one group", data=lambda: study.data(keep_groups, easy, 1), only=["hard-cbm"]),
+        ]
+        trials = causes.explain(study, claims, factors)
+        conclude(study, claims, trials)
+        return trials
 
-
-@pytest.mark.parametrize("scale", ["standard", "paper"])
-def test_the_second_papers_models_get_its_authors_recipe(scale):
-    birds = scale_of("quick").read("cub")
-    for model in paper2.ALL_MODELS:
-        fewer, complete = (
-            settings_for(scale_of(scale, paper=2), data, model)
-            for data in (keep_groups(birds, 7), birds)
-        )
-        assert (fewer.optimiser, fewer.learning_rate, fewer.batch_size) == ("sgd", 0.01, 64)
-        assert (fewer.monitor, fewer.patience, fewer.dropout) == ("loss", 15, 0)
-        assert (fewer.concept_weight, complete.concept_weight) == (1, 5)
-        assert complete.changed(**tuned_2(model)).optimiser == "adamw"
+    (trained,) = explained("standard", {"cem": 200, "hard-cbm": -1})
+    monkeypatch.setattr(records, "shipped_folder", lambda: tmp_path)
+    repeated, *lacking = explained("recorded", {"cem": 200, "hard-cbm": 200})
+    assert repeated == trained and trained.seeds == 2
+    assert [trial.factor for trial in lacking] == ["dropout", "one group"]
+    assert causes.readable(lacking)["Verdict now"].tolist() == ["not recorded"] * 2

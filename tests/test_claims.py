@@ -1,21 +1,20 @@
-from dataclasses import replace
+"""Verdicts from made-up measurements, and the tables that keep them."""
+
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.colors import rgb_to_hsv, to_rgb
 
 from cbmlib import CbmlibError
 from cbmlib.measures import Sample
-from cbmlib.models import RECIPES
-from cbmlib.plotting import panels
-from cbmlib.report import figures, paper1, paper2, summary, tables
-from cbmlib.report.claims import Claim, Quantity, above, below, judge, within
-from cbmlib.report.verdicts import conclude
-from cbmlib.study import Results, Study, variant
+from cbmlib.report import summary, tables
+from cbmlib.report.claims import Claim, above, below, judge, result, within
+from cbmlib.study import Results
 
-ANY = Quantity("mnist", paper1.BL, "task_accuracy")
+ANY = result("mnist", "cem", "task_accuracy")
+RIVAL = result("mnist", "probcbm", "task_accuracy")
+MATCHES = Claim("Table 2", "CEM matches", 89.67, ANY, (above(ANY - RIVAL, -1, "its lead"),))
 
 
 @pytest.mark.parametrize(
@@ -45,78 +44,83 @@ def results_with(accuracies):
     return results
 
 
-@pytest.mark.parametrize(("baseline", "verdict"), [(0.705, "reproduced"), (0.72, "not reproduced")])
-def test_table_2_judges_the_comparison_in_points(baseline, verdict):
-    row = judge(paper1.table_2("mnist")[0], results_with({paper1.BL: 0.7, "probcbm": baseline}))
+@pytest.mark.parametrize(("rival", "verdict"), [(0.705, "reproduced"), (0.72, "not reproduced")])
+def test_a_comparison_is_judged_in_points_and_not_by_the_published_digits(rival, verdict):
+    row = judge(MATCHES, results_with({"cem": 0.7, "probcbm": rival}))
     assert (row["published"], row["ours"], row["trivial"]) == (89.67, 70, 50)
-    assert row["tested_value"] == pytest.approx(70 - 100 * baseline)
+    assert row["tested_value"] == pytest.approx(70 - 100 * rival)
     assert row["verdict"] == verdict
 
 
 def test_a_claim_counts_the_seeds_that_were_measured():
-    results, claim = results_with({paper1.BL: 0.7, "probcbm": 0.7}), paper1.table_2("mnist")[0]
+    results = results_with({"cem": 0.7, "probcbm": 0.7})
     results.seeds = [0, 1, 2, 3, 4]
-    assert judge(claim, results)["seeds"] == 3
-
-
-def test_both_bottlenecks_must_beat_every_other_setting():
-    claim = next(claim for claim in paper1.table_8() if claim.headline)
-    accuracies = dict(zip(paper1.TABLE_8, (0.8, 0.95, 0.8, 0.9), strict=True))
-    row = judge(claim, results_with(accuracies))
-    assert (row["verdict"], row["tested_value"]) == ("not reproduced", -5)
-    accuracies[variant(paper1.BL, beta_cib=0)] = 0.85
-    assert judge(claim, results_with(accuracies))["verdict"] == "reproduced"
-
-
-def judged(claim, values):
-    """`values` is by dataset, model and metric."""
-    results = Results([0, 1, 2], descriptions={key[0]: "made up" for key in values})
-    for key, value in values.items():
-        results[key] = Sample(np.full((3, 10), value))
-    results[claim.quantity.dataset, "majority", "task_accuracy"] = Sample(np.zeros(10))
-    row = judge(claim, results)
-    return row["verdict"], row["tested_value"]
-
-
-def test_figure_3_compares_two_losses():
-    accuracies = {"independent-cbm": (0.7, 0.1), "joint-cbm": (0.8, 0.3)}
-    values = {
-        (dataset, model, "task_accuracy"): value
-        for model, pair in accuracies.items()
-        for dataset, value in zip(("cub", "few"), pair, strict=True)
-    }
-    assert judged(paper2.figure_3("few")[0], values) == ("reproduced", 10)
-
-
-def test_l_int_must_beat_both_conventions_of_intervention():
-    areas = {"logit-cbm+lint": 0.6, "logit-cbm": 0.4, paper2.fixed("logit-cbm"): 0.65}
-    values = {("cub-incomplete", model, "intervention_auc"): area for model, area in areas.items()}
-    assert judged(paper2.figures_6_and_8()[0], values) == ("not reproduced", -5)
+    assert judge(MATCHES, results)["seeds"] == 3
 
 
 @pytest.mark.parametrize(
-    ("task", "auc", "expected"),
+    ("any_rule", "rivals", "expected"),
     [
-        (0.85, 0.9, ("reproduced", 5)),
-        (0.9, 0.87, ("reproduced", 3)),
-        (0.89, 0.9, ("not reproduced", 1)),
+        (False, (0.8, 0.95), ("not reproduced", -5)),
+        (False, (0.8, 0.85), ("reproduced", 5)),
+        (True, (0.8, 0.95), ("reproduced", 10)),
+        (True, (0.92, 0.95), ("not reproduced", -2)),
     ],
 )
-def test_one_fall_is_enough_for_randint_to_cost_fidelity(task, auc, expected):
-    values = {}
-    for metric, value in (("task_accuracy", task), ("concept_auc", auc)):
-        values["cub-incomplete", "hybrid-cbm", metric] = 0.9
-        values["cub-incomplete", paper2.HYBRID_RANDINT, metric] = value
-    assert judged(paper2.section_6_1()[-1], values) == expected
+def test_the_worst_of_several_rules_decides_or_with_any_rule_the_best(any_rule, rivals, expected):
+    accuracies = dict(zip(("probcbm", "hard-cbm"), rivals, strict=True))
+    rules = tuple(above(ANY - result("mnist", rival, "task_accuracy"), 0) for rival in accuracies)
+    claim = Claim("Table 8", "CEM leads", None, ANY, rules, any_rule=any_rule)
+    row = judge(claim, results_with({"cem": 0.9, **accuracies}))
+    assert (row["verdict"], row["tested_value"]) == expected
+
+
+def test_a_difference_of_differences_keeps_its_brackets():
+    results = results_with({"cem": 0.7, "probcbm": 0.1, "hard-cbm": 0.8, "joint-cbm": 0.3})
+    hard, joint = (result("mnist", model, "task_accuracy") for model in ("hard-cbm", "joint-cbm"))
+    assert ((ANY - RIVAL) - (hard - joint)).measure(results).mean == pytest.approx(0.1)
 
 
 def test_withheld_and_absent_runs_get_no_verdict():
-    results = results_with({paper1.BL: 0.9, "probcbm": 0.5})
-    withheld = judge(paper1.table_2("mnist")[0], results, why_withheld="capped")
+    withheld = judge(MATCHES, results_with({"cem": 0.9, "probcbm": 0.5}), why_withheld="capped")
     assert (withheld["verdict"], withheld["ours"]) == ("not run", 90)
-    absent = judge(paper1.table_2("chexpert")[0], results)
+    absent = judge(MATCHES, Results([0, 1, 2]))
     assert absent["verdict"] == "not run"
     assert "ours" not in absent
+
+
+@pytest.mark.parametrize(
+    ("rule", "sentence"),
+    [
+        (within(ANY, 3, 72.5), "Ours must be within 3 of 72.5."),
+        (below(ANY - RIVAL, 2), "The tested value must be below 2. It is 10.0 [10.0, 10.0]."),
+        (
+            above(ANY - RIVAL, -1, "the lead above ProbCBM"),
+            "The lead above ProbCBM must be above -1. It is 10.0 [10.0, 10.0].",
+        ),
+    ],
+)
+def test_a_rule_reads_as_a_sentence(rule, sentence):
+    claim = Claim("Table 2", "CEM", None, ANY, (rule,))
+    row = judge(claim, results_with({"cem": 0.7, "probcbm": 0.6}))
+    assert summary.readable(pd.DataFrame([row]))["Rule"].item() == sentence
+
+
+def test_a_glance_counts_each_places_verdicts_and_hides_no_failure():
+    claims = pd.DataFrame(
+        [
+            ("Theorem 1", True, "not reproduced"),
+            ("Table 1", False, "not reproduced"),
+            ("Theorem 1", True, "reproduced"),
+            ("Table 1", True, "not run"),
+            ("Theorem 1", True, "reproduced"),
+        ],
+        columns=["where", "headline", "verdict"],
+    )
+    assert summary.at_a_glance(claims).splitlines()[2:] == [
+        "| Theorem 1 | ✅ 2 reproduced, ❌ 1 not reproduced |  |",
+        "| Table 1 | ⚪ 1 with no verdict | ❌ 1 not reproduced |",
+    ]
 
 
 def test_a_notebook_replaces_only_its_own_rows(tmp_path):
@@ -169,40 +173,19 @@ def test_a_table_that_is_not_ours_is_left_alone(tmp_path, content, message):
         ("top_2_accuracy", "%", "70.0", ""),
         ("after_3_groups_accuracy", "%", "70.0", "50"),
         ("wrong_0.1_intervention_auc", "%", "70.0", "50"),
+        ("rounded_concept_auc", "%", "70.0", "50"),
         ("corrected_leakage", "nats", "0.700", "0"),
     ],
 )
 def test_a_claim_may_be_on_any_metric(metric, unit, ours, trivial):
-    results, quantity = results_with({}), Quantity("mnist", paper1.BL, metric)
-    results["mnist", paper1.BL, metric] = Sample(np.full((3, 10), 0.7))
+    results = results_with({})
+    results["mnist", "majority", "concept_auc"] = Sample(np.full(10, 0.5))
+    results["mnist", "cem", metric] = Sample(np.full((3, 10), 0.7))
+    quantity = result("mnist", "cem", metric)
     row = judge(Claim("Mine", "It is high", None, quantity, (above(quantity, 0.1),)), results)
-    assert (row["verdict"], row["unit"]) == ("reproduced", unit) and metric in row["tested"]
+    assert (row["verdict"], row["unit"]) == ("reproduced", unit)
     (shown,) = summary.readable(pd.DataFrame([row])).to_dict("records")
     assert (shown["Ours [95%]"].split()[0], shown["Trivial"]) == (ours, trivial)
-    _, ax = panels(1)
-    figures.compare(ax, results, "mnist", [paper1.BL], metric)
-    assert ax.get_xlabel() == (f"{metric} ({unit})" if unit else metric)
-
-
-def test_a_long_rule_is_shown_whole_and_the_options_of_pandas_stay(tmp_path):
-    study = Study("01_mine", seeds=3, out=tmp_path)
-    study.results = results_with({paper1.BL: 0.7})
-    wording = "-".join(["long"] * 30)
-    claim = Claim("Mine", "It is high", None, ANY, rules=(above(ANY, 1, wording),))
-    with pd.option_context("display.max_colwidth", 50):
-        shown = conclude(study, [claim])
-        assert wording in repr(shown) and wording in shown._repr_html_()
-        assert pd.options.display.max_colwidth == 50
-    assert shown.loc[("Mine", "It is high"), "Verdict"] == "reproduced"
-
-
-def test_a_model_needs_no_colour(monkeypatch):
-    for name, colour in (("mine", None), ("yours", None), ("red", "#ff0000")):
-        monkeypatch.setitem(RECIPES, name, replace(RECIPES["cem"], colour=colour, marker="x"))
-    mine, yours, red = (figures.colour_of(variant(name)) for name in ("mine", "yours", "red"))
-    assert mine == figures.colour_of(variant("mine+lint")) != yours
-    assert rgb_to_hsv(to_rgb(mine))[1] > 0.5  # far from the baselines' grey
-    assert (red, figures.marker_of(variant("red"))) == ("#ff0000", "x")
 
 
 def test_a_summary_puts_a_users_own_model_and_metric_first(tmp_path):

@@ -61,10 +61,10 @@ def explain(
         except NotRecorded:  # the factor's dataset
             trials += [_unmeasured(study, claim, factor, NOT_RECORDED) for claim in covered]
             continue
-        # A model on which a verdict rests must keep all of its seeds.
-        seeds = factor.seeds if judged_models.isdisjoint(models_in(rules.values())) else None
-        measure = partial(_measure, study, run=run, seeds=seeds)
-        trials += [_try(study, claim, factor, rule, measure) for claim, rule in rules.items()]
+        for claim, rule in rules.items():
+            # A model on which a verdict rests must keep all of its seeds.
+            seeds = factor.seeds if judged_models.isdisjoint(models_in([rule])) else None
+            trials.append(_try(study, claim, factor, rule, run or study.run, seeds))
     return trials_of(claims, trials)
 
 
@@ -81,11 +81,14 @@ def _rules_under(study: Study, factor: Factor, rules: dict[Claim, Rule]) -> dict
 
 
 def _try(
-    study: Study, claim: Claim, factor: Factor, rule: Rule, measure: Callable[[Rule], None]
+    study: Study, claim: Claim, factor: Factor, rule: Rule, run: Runner, seeds: int | None
 ) -> Trial:
-    """Measure the claim's rule as the factor has changed it, and return the trial."""
+    """Run the models of `rule`, which is the claim's as the factor changed it, and judge it."""
+    compared = models_in([rule])
     try:
-        measure(rule)
+        for name in dict.fromkeys(dataset for dataset, _ in compared):
+            models = [model for dataset, model in compared if dataset == name]
+            run(study.datasets[name], models, seeds=seeds)
     except NotRecorded:
         return _unmeasured(study, claim, factor, NOT_RECORDED)
     except RunsFailed as error:
@@ -113,14 +116,6 @@ def _model_under(study: Study, factor: Factor, term: Quantity) -> Variant:
         model = variant(model, lint_weight=weight)
     is_unchanged = factor.applied(model) == model and not factor.data
     return term.model if is_unchanged else factor.applied(model)
-
-
-def _measure(study: Study, rule: Rule, run: Runner | None, seeds: int | None) -> None:
-    """Run every model that the rule compares, one dataset at a time, by `run` or `study.run`."""
-    compared = models_in([rule])
-    for name in dict.fromkeys(dataset for dataset, _ in compared):
-        models = [model for dataset, model in compared if dataset == name]
-        (run or study.run)(study.datasets[name], models, seeds=seeds)
 
 
 def covers(factor: Factor, rule: Rule) -> bool:

@@ -12,6 +12,7 @@ from cbmlib.study.variants import TRIVIAL
 
 VERDICTS = ("not reproduced", "inconclusive", "reproduced")  # worst first
 NOT_RUN = "not run"
+BY_COMPARISON = "judged by a comparison, not by its digits"  # a claim's note
 MIN_SEEDS = 3  # for a verdict
 UNITS = {
     "nats": (
@@ -170,7 +171,7 @@ def judge(claim: Claim, results: Results, why_withheld: str = "") -> dict[str, A
     rule = claim.deciding_rule(results)
     ours, low, high = estimate(quantity, results)
     tested_value, tested_low, tested_high = estimate(rule.quantity, results)
-    note = "" if rule.quantity == quantity else "judged by a comparison, not by its digits"
+    note = "" if rule.quantity == quantity else BY_COMPARISON
     seeds = len(quantity.measure(results).values)  # a costly measure may use only the first few
     if seeds == 1 and quantity.model.model in TRIVIAL:  # a baseline holds for every seed
         seeds = len(results.seeds)

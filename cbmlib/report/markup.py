@@ -48,7 +48,8 @@ def notice(title: str, text: str, colour: str) -> Shown:
 
 def folded(title: str, content: Shown) -> Shown:
     """Return content that a browser hides until the reader clicks on its title."""
-    html = f"<details><summary>{escape(title)}</summary>\n{content.html}\n</details>"
+    summary = f"<summary>{escape(title)}</summary>"
+    html = f'<details style="margin-bottom: 1em">{summary}\n{content.html}\n</details>'
     return Shown(html, f"{title}\n{content.text}")
 
 
@@ -66,7 +67,9 @@ def table(frame: pd.DataFrame, digits: int | None = None) -> Shown:
     styles = [side + _wrapping_of(column) for side, column in zip(sides, columns, strict=True)]
     html = ['<table class="tex2jax_ignore mathjax_ignore">']  # so that "$" starts no formula
     if caption:
-        html.append(f'<caption style="text-align: left">{escape(caption)}</caption>')
+        html.append(
+            f'<caption style="text-align: left; font-style: italic">{escape(caption)}</caption>'
+        )
     html.append(f"<thead>{_html_row('th', header, sides)}</thead>")
     html += ["<tbody>", *(_html_row("td", row, styles) for row in rows), "</tbody>", "</table>"]
     lines = [caption, *(" | ".join(row).rstrip() for row in [header, *rows])]

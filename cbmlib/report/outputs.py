@@ -46,7 +46,7 @@ def _caveats(study: Study) -> Iterator[str]:
     if stated := [f"`{name} = {cap}`" for name, cap in caps.items() if cap]:
         yield f"It is capped by {' and '.join(stated)}."
     if reason := withheld(study):
-        yield f"No claim gets a verdict ({reason})."
+        yield f"It gives no verdict on a paper's claims ({reason})."
     if record_path(study.name).is_file():
         yield "The text of this notebook describes the recorded run, and not these outputs."
         yield "Saving the notebook, as autosave does, replaces the results that it showed."

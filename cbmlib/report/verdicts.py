@@ -1,6 +1,6 @@
 """A notebook's last step: it judges the claims, writes results/, and shows the verdicts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -9,7 +9,7 @@ from IPython.display import display
 from cbmlib.errors import CbmlibError
 from cbmlib.report import causes, markup, summary, tables
 from cbmlib.report.causes import Trial
-from cbmlib.report.claims import NOT_RUN, Claim, judge, withheld
+from cbmlib.report.claims import BY_COMPARISON, NOT_RUN, Claim, judge, withheld
 from cbmlib.report.outputs import save_table
 from cbmlib.study import Study
 
@@ -17,11 +17,15 @@ NO_RECIPE = "not a paper's"
 HOW_TO_READ = (
     "A claim is reproduced if its whole 95% interval, in brackets, meets the rule, and not "
     "reproduced if none of it does. Accuracies and AUCs are in %, and their differences in points. "
-    "Trivial is the value without learning, or without any effect."
+    "Trivial is what a constant answer scores, or the value of no effect."
+)
+ON_DIGITS = (
+    "Where a rule compares models, its verdict does not say that our number equals the published "
+    "one."
 )
 ON_CAUSES = (
-    "Changes with names the one change to the experiment that brings a failed claim over halfway "
-    "to its rule. It is unknown if none that we tried does."
+    '"Changes with" names the change to the experiment that takes a failed claim over halfway to '
+    "its rule, and is unknown if none that we tried does."
 )
 
 
@@ -85,8 +89,17 @@ def _shown(judged: pd.DataFrame) -> markup.Shown:
         others = judged[~is_headline]
         title = f"Other claims (click to show): {summary.marked_counts(others['verdict'])}."
         shown += markup.folded(title, _table(others))
-    legend = f"{HOW_TO_READ} {ON_CAUSES}" if judged["cause"].notna().any() else HOW_TO_READ
-    return shown + markup.paragraph(f"{legend} `results/claims.csv` has every claim.")
+    return shown + markup.paragraph(" ".join(_legend(judged)))
+
+
+def _legend(judged: pd.DataFrame) -> Iterator[str]:
+    """Yield the sentences that explain the table of these claims."""
+    yield HOW_TO_READ
+    if (judged["published"].notna() & (judged["note"] == BY_COMPARISON)).any():
+        yield ON_DIGITS
+    if judged["cause"].notna().any():
+        yield ON_CAUSES
+    yield "`results/claims.csv` has every claim."
 
 
 def _counted(title: str, judged: pd.DataFrame) -> markup.Shown:
