@@ -16,7 +16,7 @@ INCOMPLETE = SimpleNamespace(name="cub-incomplete")
 
 
 def rules_in(number):
-    """Run the notebook's cells that state its models, measures and rules, and return what they define."""
+    """Return what the notebook defines as its models, measures and rules, without training."""
     names = vars(settings_in(number, scale="standard"))
     (path,) = NOTEBOOKS.glob(f"{number}_*.ipynb")
     for cell in json.loads(path.read_bytes())["cells"]:
