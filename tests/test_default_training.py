@@ -28,7 +28,7 @@ SEED = 7
 READ_SCORES = {"independent-logit-cbm", "sequential-logit-cbm", "logit-cbm"}
 # These learn the label from the inputs or from embeddings, so 50 rare rows teach them less.
 LOOSELY_BOUND = {"black-box", "filtered-black-box", "beyond-cbm", "probcbm"}
-LOOSELY_BOUND |= {"hybrid-cbm", "small-hybrid-cbm", "pcbm", "residual-pcbm"}
+LOOSELY_BOUND |= {"hybrid-cbm", "small-hybrid-cbm", "pcbm-black-box", "pcbm", "residual-pcbm"}
 
 
 @cache

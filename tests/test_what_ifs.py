@@ -300,7 +300,7 @@ WITHOUT_RESIDUAL = {"static-cem", "pcbm", "probcbm", "hard-cbm", "joint-cbm", "l
 }
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", sorted(set(RECIPES) - {"pcbm-black-box"}))  # it has no older file
 def test_an_older_file_stops_unless_it_has_no_residual(name):
     path = min((Path(__file__).parent / "stored").glob(f"version-[1-4]/{name}.safetensors"))
     model = load(path, "cpu")
