@@ -6,6 +6,7 @@ import torch
 from scipy import integrate, stats
 from scipy.special import expit
 
+from cbmlib import cache
 from cbmlib.data.known_leakage import known_case
 from cbmlib.measures import leakage
 from cbmlib.measures.estimators import _best_temperature, split_rows
@@ -163,15 +164,20 @@ def test_a_converged_temperature_undoes_overconfidence():
     assert _best_temperature((4 * logits).log_softmax(1), y) == pytest.approx(4, rel=0.05)
 
 
-def test_trials_are_judged_by_their_truth_and_resume_from_the_cache(tmp_path, monkeypatch):
+def test_trials_meet_their_truth_and_resume_from_the_cache_with_their_times(tmp_path, monkeypatch):
     monkeypatch.setenv("CBMLIB_CACHE", str(tmp_path))
-    cases = [Trial("centres", 0.2, rows=1500, columns=8), Trial("posterior", rows=300)]
     monkeypatch.setenv("CBMLIB_JOBS", "1")
-    table = run_trials(cases, ["nested"])
-    assert list(table["found"]) == [True, False] and table["covered"].all()
-    stored = sorted((tmp_path / "trials").iterdir())
-    stored[0].write_text("{")
-    written = stored[1].stat().st_mtime_ns
-    with pytest.warns(UserWarning, match="damaged"):
+    cases = [Trial("centres", 0.2, rows=1500, columns=8), Trial("posterior", rows=300)]
+    with cache.ledger() as first_times:
+        table = run_trials(cases, ["nested"])
+    assert list(table["low"] > 0) == [True, False]
+    assert table["truth"].between(table["low"], table["high"]).all()
+
+    damaged, intact = sorted((tmp_path / "trials").iterdir())
+    damaged.write_text("{")
+    written = intact.stat().st_mtime_ns
+    with pytest.warns(UserWarning, match="damaged"), cache.ledger() as second_times:
         assert run_trials(cases, ["nested"]).equals(table)
-    assert stored[1].stat().st_mtime_ns == written
+    assert intact.stat().st_mtime_ns == written
+    assert second_times[intact.stem] == first_times[intact.stem] > 0
+    assert second_times[damaged.stem] > 0

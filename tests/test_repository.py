@@ -9,11 +9,12 @@ from pathlib import Path
 import nbformat
 import pandas as pd
 import pytest
+from cbmlib.scales.settings import CHOSEN_FILE, CHOSEN_FILE_2
 
 from cbmlib.models import RECIPES
-from cbmlib.report import estimators, paper1, paper2, summary, tables
+from cbmlib.report import paper1, paper2, summary, tables
 from cbmlib.report.measurements import PUBLISHED_LEAKAGE
-from cbmlib.scales.settings import CHOSEN_FILE, CHOSEN_FILE_2
+from cbmlib.report.trials import share
 from cbmlib.study import Study
 from cbmlib.study.results import shown_scale
 from tools.publish import UNPUBLISHED, pages
@@ -239,7 +240,7 @@ def test_the_docs_repeat_the_estimators_trials():
         ("experiment == 'sweeps' and family == 'spread'", "close"),
     ):
         shown = trials.query(f"{rows} and estimator in ('nested', 'predictor')")
-        shares = shown.groupby("estimator")[column].agg(estimators.share)
+        shares = shown.groupby("estimator")[column].agg(share)
         assert len(shares) and f"| {' | '.join(shares)} |" in page
 
 
@@ -257,9 +258,9 @@ def test_the_docs_repeat_the_audits_rates():
         ("leakage == 0.15 and concepts == 25", "found"),
         ("leakage == 0.15 and concepts == 50", "found"),
     ):
-        assert f"| {estimators.share(trials.query(rows)['finding'] == finding)} |" in page
+        assert f"| {share(trials.query(rows)['finding'] == finding)} |" in page
     without = trials.query("case == 'no leak'")
-    assert f"`inconclusive` | {estimators.share(without['low'] > 0)} |" in page
+    assert f"`inconclusive` | {share(without['low'] > 0)} |" in page
     assert set(without.query("low > 0")["finding"]) == {"inconclusive"}
 
 

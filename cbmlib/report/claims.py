@@ -17,7 +17,7 @@ MIN_SEEDS = 3  # for a verdict
 UNITS = {
     "nats": (
         *("leakage", "error_leakage", "corrected_leakage", "clm_predictor", "label_entropy"),
-        *("sufficiency_shortfall", "corrected_loss"),
+        "sufficiency_shortfall",
         *("input_information", "group_information", "localized_information"),
     ),
     "divergence": ("leakage_matrix", "leakage_matrix_permuted", "clm_matrix", "cs_qmi"),

@@ -176,7 +176,7 @@ def _trivial_lines(
     metric = baseline_metric(metric)
     if metric == "top5_overlap":
         references = {"five concepts drawn by chance": ("chance", metric, "-.")}
-    elif metric in ("leakage", "clm_predictor", "sufficiency_shortfall", "corrected_loss"):
+    elif metric in ("leakage", "clm_predictor", "sufficiency_shortfall"):
         references = {"ceiling, H(y | c)": ("concepts-only", "label_entropy", "-.")}
     else:
         references = {

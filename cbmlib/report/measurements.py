@@ -3,7 +3,6 @@
 from typing import Literal
 
 import numpy as np
-from scipy.special import log_softmax
 
 from cbmlib.data import ConceptData, Split
 from cbmlib.measures import Sample, benign, conditional_entropy, leakage
@@ -47,23 +46,6 @@ def _published_leakage(model: ConceptModel, data: ConceptData, split: str) -> Me
     }
 
 
-def _sufficiency(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
-    """Measure Theorem A.1's terms, for the bottleneck Z with every concept intervened on.
-
-    The shortfall is from H(y | c), which is I(y; x | c) where the input fixes the label.
-    """
-    rows = data[split]
-    intervened = predict(model, rows.x, true_concepts(model, rows))
-    truth = benign.Truth(rows.c, rows.y, rows.groups)
-    intervened_leakage = truth.leakage(intervened.representation).values[0]
-    by_row = {
-        "corrected_leakage": intervened_leakage,  # I(y; Z | c)
-        "sufficiency_shortfall": surprise_by_row(rows.y, truth.c.codes) - intervened_leakage,
-        "corrected_loss": -log_softmax(intervened.logits, 1)[np.arange(len(rows)), rows.y],  # L_int
-    }
-    return by_group(by_row, rows)
-
-
 def _rounded_concept_auc(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
     """Measure the ROC AUC of the 0/1 concept predictions, the second paper's "concept AUC".
 
@@ -76,7 +58,6 @@ def _rounded_concept_auc(model: ConceptModel, data: ConceptData, split: str) -> 
 
 
 PUBLISHED_LEAKAGE = Measure(_published_leakage, estimator="predictor")
-SUFFICIENCY = Measure(_sufficiency)
 ROUNDED_CONCEPT_AUC = Measure(_rounded_concept_auc)
 
 

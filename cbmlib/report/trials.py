@@ -1,15 +1,16 @@
-"""Estimators on cases with known leakage: one row of a table for each case and estimator."""
+"""Running leakage estimators on generated cases with known truth, in parallel and cached."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 import torch
+from scipy import stats
 
 from cbmlib import cache
 from cbmlib.auditing import audit
@@ -18,11 +19,10 @@ from cbmlib.device import provenance
 from cbmlib.measures import Estimate, leakage
 from cbmlib.study.workers import Task, Workers
 
-ESTIMATORS = ("nested", "predictor", "predictor-converged", "matrix")
+Outcome = dict[str, Any]  # of one estimator on one trial: its `row`, and the `seconds` it took
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     """The arguments of `known_case`."""
 
     family: str
@@ -34,38 +34,34 @@ class Trial:
     seed: int = 0
 
 
-def run_trials(trials: Sequence[Trial], estimators: Sequence[str] = ESTIMATORS) -> pd.DataFrame:
-    """Return a row for each trial and estimator, with the estimate and how it meets the truth.
+def run_trials(trials: Sequence[Trial], estimators: Sequence[str]) -> pd.DataFrame:
+    """Return a row for each trial and estimator: the `truth`, and the `estimate` with its interval.
 
     The matrix estimate is given less its value on permuted rows, so that 0 means no leak. The
     name "audit" stands for the default audit, with its checks, and adds its `finding`.
     """
-    rows = {(trial, name): _stored_row(trial, name) for trial in trials for name in estimators}
+    paths = {(trial, name): _cache_path(trial, name) for trial in trials for name in estimators}
+    outcomes: dict[tuple[Trial, str], Outcome] = {}
     missing = defaultdict(list)
-    for (trial, name), row in rows.items():
-        if row is None:
+    for (trial, name), path in paths.items():
+        if entry := cache.read(path):
+            outcomes[trial, name] = entry.record
+        else:
             missing[trial].append(name)
+
     tasks = [Task(repr(trial), partial(_run, trial, names)) for trial, names in missing.items()]
-    for trial, new_rows in zip(missing, Workers.chosen().finish(tasks, "trials"), strict=True):
-        rows |= {(trial, row["estimator"]): row for row in new_rows}
+    for trial, by_name in zip(missing, Workers.chosen().finish(tasks, "trials"), strict=True):
+        outcomes |= {(trial, name): outcome for name, outcome in by_name.items()}
 
-    table = pd.DataFrame([rows[trial, name] for trial in trials for name in estimators])
-    truth = table["truth"]
-    error = table["estimate"] - truth
-    tolerance = np.maximum(0.02, 0.15 * truth)
-    return table.assign(
-        error=error,
-        found=table["low"] > 0,
-        covered=(table["low"] <= truth) & (truth <= table["high"]),
-        close=error.abs() <= tolerance,
-        oracle_close=(table["oracle"] - truth).abs() <= tolerance,
-    )
+    for key, path in paths.items():
+        cache.note_cost(path, outcomes[key]["seconds"])
+    return pd.DataFrame([outcomes[key]["row"] for key in paths])
 
 
-def _stored_row(trial: Trial, estimator: str) -> dict[str, Any] | None:
-    """Return the estimator's row for this trial from the cache, or None if it has not been run."""
-    entry = cache.read(_cache_path(trial, estimator))
-    return entry.record["row"] if entry else None
+def share(flags: pd.Series) -> str:
+    """Write the share of trials whose flag is true, with its exact 95% interval."""
+    low, high = stats.binomtest(int(flags.sum()), len(flags)).proportion_ci()
+    return f"{Estimate(flags.mean(), low, high):.0%} of {len(flags)}"
 
 
 def _cache_path(trial: Trial, estimator: str) -> Path:
@@ -73,17 +69,19 @@ def _cache_path(trial: Trial, estimator: str) -> Path:
     return cache.entry_path("trials", cache.key_with_code(trial, estimator, _run, cache.versions()))
 
 
-def _run(trial: Trial, estimators: Sequence[str]) -> list[dict[str, Any]]:
-    """Draw the trial's case, and return each estimator's row. Each row is cached at once."""
-    case = known_case(**asdict(trial))
+def _run(trial: Trial, estimators: Sequence[str]) -> dict[str, Outcome]:
+    """Draw the trial's case, and return each estimator's outcome. Each is cached at once."""
+    began = time.process_time()  # so the first estimator's time includes the draw
+    case = known_case(**trial._asdict())
     truth = {"truth": case.leakage, "oracle": case.leakage_in_rows}
-    rows = []
+    outcomes = {}
     for estimator in estimators:
-        row = asdict(trial) | truth | {"estimator": estimator} | _estimate(case, estimator)
-        record = {"row": row} | provenance(torch.device("cpu"), trial.seed)
+        row = trial._asdict() | truth | {"estimator": estimator} | _estimate(case, estimator)
+        outcomes[estimator] = {"row": row, "seconds": time.process_time() - began}
+        record = outcomes[estimator] | provenance(torch.device("cpu"), trial.seed)
         cache.write(_cache_path(trial, estimator), {}, record)
-        rows.append(row)
-    return rows
+        began = time.process_time()
+    return outcomes
 
 
 def _estimate(case: KnownCase, estimator: str) -> dict[str, Any]:
