@@ -1,6 +1,8 @@
-"""Notebook 11's machinery: the noise, the search, the information measures and the targets."""
+"""The scorecard's search and table, and the measures and rules of notebooks 11 and 12."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,13 +12,11 @@ from cbmlib.data.synthetic import noisy
 from cbmlib.interventions import intervention_curve
 from cbmlib.measures import Sample
 from cbmlib.models import Settings, predict
-from cbmlib.report import scorecard, targets
-from cbmlib.report.claims import Claim, Quantity, above
-from cbmlib.report.measurements import measure_information
-from cbmlib.report.setup import lint_weights, tried_settings
+from cbmlib.report.scorecard import card
+from cbmlib.report.setup import tried_settings
 from cbmlib.scales import scale_of
 from cbmlib.scorecard import Scorecard
-from cbmlib.study import Results, variant
+from cbmlib.study import Measure, Results, variant
 
 
 def test_noise_sets_a_tenth_of_the_values_to_black_or_white():
@@ -32,10 +32,11 @@ def test_noise_sets_a_tenth_of_the_values_to_black_or_white():
 
 @pytest.fixture
 def small_study(tmp_path):
-    def make(seeds, epochs=4, **changes):
-        scale = replace(scale_of("standard", "both"), information_seeds=2, **changes)
+    def make(seeds, epochs=4, **options):
         settings = Settings(epochs=epochs) if epochs else None
-        return Scorecard("test", settings, scale=scale, seeds=seeds, out=tmp_path, jobs=1)
+        return Scorecard(
+            "test", settings, scale="standard", seeds=seeds, out=tmp_path, jobs=1, **options
+        )
 
     return make
 
@@ -53,94 +54,78 @@ def test_every_model_gets_the_same_search_on_validation_rows(easy, small_study):
         (model,) = study.models(data, variant("joint-cbm", learning_rate=rate), seeds=1)
         return intervention_curve(model, data, split="val").area.mean
 
-    areas = {rate: area(rate) for rate in study.scale.tried_rates}
+    areas = {rate: area(rate) for rate in (0.001, 0.003, 0.01)}
     assert trials.get_group("joint-cbm")["validation"].tolist() == pytest.approx([*areas.values()])
     assert study.settings(data, "joint-cbm").learning_rate == max(areas, key=areas.get)
     with_lint = study.settings(data, "cem+lint")
     assert with_lint.lint_weight and with_lint.changed(lint_weight=0) == study.settings(data, "cem")
-    (shown,) = lint_weights(study, study.searches[1], data, ["cem"]).to_dict("records")
-    assert list(shown) == ["weight 1", "weight 10", "chosen"]
-    assert float(shown["chosen"]) == with_lint.lint_weight
-    for weight, area in zip((1, 10), trials.get_group("cem+lint")["validation"], strict=True):
-        assert shown[f"weight {weight}"].startswith(f"{area:.1%}")
+    assert with_lint.lint_weight == (1, 10)[trials.get_group("cem+lint")["validation"].argmax()]
     assert study.settings(data, "filtered-black-box") == study.settings(data, "black-box")
 
 
 @pytest.mark.slow
 def test_a_users_table_is_standardised_and_trained_to_the_end(easy, small_study):
     scaled = {name: replace(split, x=15 * split.x + 100) for name, split in easy.splits.items()}
-    study = small_study(1, epochs=None, tried_rates=[0.01])
+    study = small_study(1, epochs=None, learning_rates=[0.01])
     results = study.compare(replace(easy, splits=scaled), ["independent-cbm"])
     assert results["easy", "independent-cbm", "task_accuracy"].mean > 0.95
 
 
-def test_an_unseen_class_is_scored_apart(easy, small_study):
+def test_a_shift_and_its_unseen_class_are_scored_apart(easy, small_study):
+    rows = easy["test"]
     splits = {name: split[split.y < 3] for name, split in easy.splits.items()}
-    data, study = (
-        replace(easy, splits=splits | {"shift": easy["test"]}),
-        small_study(1),
-    )
-    results, rows = study.compare(data, ["benign-cem"]), easy["test"]
-    right = predict(study.models(data, "benign-cem")[0], rows.x).labels == rows.y
-    assert results["easy-shift", "benign-cem", "unseen_class_accuracy"].mean == 0
-    assert (
-        results["easy-shift", "benign-cem", "seen_class_accuracy"].mean == right[rows.y < 3].mean()
-    )
+    data = replace(easy, splits=splits | {"shift": rows})
+    study = small_study(1, learning_rates=[0.05])
+    results = study.compare(data, ["joint-cbm"])
+    is_right = predict(study.models(data, "joint-cbm")[0], rows.x).labels == rows.y
+    assert results["easy-shift", "joint-cbm", "unseen_class_accuracy"].mean == 0
+    seen = results["easy-shift", "joint-cbm", "seen_class_accuracy"]
+    assert seen.mean == is_right[rows.y < 3].mean()
+    shown = card(results, data, ["joint-cbm"]).loc["Joint CBM"]
+    assert shown["accuracy"].startswith(f"{is_right[rows.y < 3].mean():.1%}")
+    assert shown["shifted"].startswith(f"{is_right.mean():.1%}")
+
+
+def defined_in(number, **names):
+    """Run the notebook's cells tagged `definitions` among `names`, and return what is defined."""
+    (path,) = (Path(__file__).parent.parent / "notebooks").glob(f"{number}_*.ipynb")
+    names["__name__"] = "__main__"
+    for cell in json.loads(path.read_bytes())["cells"]:
+        if "definitions" in cell["metadata"].get("tags", []):
+            exec("".join(cell["source"]), names)
+    return names
 
 
 @pytest.mark.slow
-def test_information_where_the_truth_is_known(small_study):
+def test_notebook_11_measures_information_where_the_truth_is_known(small_study):
     """The label is two fair bits: a is a concept, b is only in the input, and c is idle."""
     rng = np.random.default_rng(0)
     bits = rng.random((1800, 3)) < 0.5
-    rows = Split(
-        2 * bits - 1 + rng.normal(0, 0.1, bits.shape), bits[:, [2, 0]], bits[:, :2] @ [2, 1]
-    )
+    x = 2 * bits - 1 + rng.normal(0, 0.1, bits.shape)
+    rows = Split(x, bits[:, [2, 0]], bits[:, :2] @ [2, 1])
     splits = {"train": rows[:1000], "val": rows[1000:1200], "test": rows[1200:]}
-    data, study = (
-        ConceptData("bits", splits, [*"ca"], [*"0123"]),
-        small_study(3, 15, tried_rates=[0.05]),
-    )
-    measure_information(study, data, ["hard-cbm", "small-hybrid-cbm"])
-    results, bit = study.results, np.log(2)
-    for model, metric, truth in (
-        ("concepts-only", "input_information", bit),
-        ("concepts-only", "group_information", bit),
-        ("hard-cbm", "leakage", 0),
-        ("hard-cbm", "corrected_leakage", 0),
-        ("hard-cbm", "localized_information", bit),
-        ("small-hybrid-cbm", "leakage", bit),
-        ("small-hybrid-cbm", "corrected_leakage", bit),
-        ("small-hybrid-cbm", "localized_information", 0),  # its side units know a as well
-    ):
-        assert results["bits", model, metric].mean == pytest.approx(truth, abs=0.05), (
-            model,
-            metric,
-        )
-    assert set(results.table().query("model == 'hard-cbm'")["seed"]) == {0, 1}  # none is made up
+    data = ConceptData("bits", splits, [*"ca"], [*"0123"])
+    page = defined_in("11", scale=scale_of("standard"))
+    bit = np.log(2)
+    assert page["right_sides"](data).mean().tolist() == pytest.approx([bit, bit], abs=0.05)
+
+    truths = {
+        ("hard-cbm", "corrected_leakage"): 0,
+        ("hard-cbm", "localized_information"): bit,
+        ("small-hybrid-cbm", "corrected_leakage"): bit,
+        ("small-hybrid-cbm", "localized_information"): 0,  # its side units know a as well
+    }
+    study = small_study(1, 15, learning_rates=[0.05])
+    measures = [Measure(page["sufficiency"]), Measure(page["localization"])]
+    results = study.measure(data, ["hard-cbm", "small-hybrid-cbm"], measures)
+    estimates = {key: results["bits", *key].mean for key in truths}
+    assert estimates == pytest.approx(truths, abs=0.05)
 
 
-def results_with(percentages):
-    """Each model is right on its share of 1,000 rows; a negative share counts from the end."""
-    results = Results([0], descriptions={"d": ""})
-    for model, percent in percentages.items():
-        is_right = np.arange(1000) < 10 * abs(percent)
-        results["d", model, "intervention_auc"] = Sample(is_right[:: int(np.sign(percent))])
-    return results
-
-
-def test_a_target_goes_by_its_mean_and_says_whether_chance_could_undo_it():
-    rivals = {"black-box": -60.5, "cem": 60, "filtered-black-box": 90}
-    results = results_with({"chain-cbm": 60, **rivals})
-    ours, *theirs = (Quantity("d", variant(m), "intervention_auc") for m in ("chain-cbm", *rivals))
-    claims = [Claim("Target 1", "", None, ours, (above(ours - rival, -1),)) for rival in theirs]
-    verdicts = targets.verdicts(claims, results)
-    assert verdicts["verdict"].tolist() == ["met", "met", "missed"]
-    assert verdicts["by_interval"].tolist() == ["undecided", "met", "missed"]
-    assert set(targets.verdicts(claims, results, "capped")["verdict"]) == {"not run"}
-
-
-def test_the_best_rival_is_no_control_and_no_point_of_a_sweep():
-    swept = variant("cem", lint_weight=100)
-    results = results_with({"cem": 60, "cem+lint": 61, "filtered-black-box": 90, swept: 99})
-    assert scorecard.best_rival(results, "d") == variant("cem+lint")
+def test_in_notebook_12_a_model_follows_if_it_is_nearer_to_the_independent_cbm():
+    results = Results([0])
+    shares = {"black-box": 30, "independent-cbm": 50, "cem": 35, "mixcem": 40, "chain-cbm": 45}
+    for model, percent in shares.items():
+        results["cebab", model, "what_if_accuracy"] = Sample(np.arange(1000) < 10 * percent)
+    follows = defined_in("12", results=results)["follows"]
+    assert [follows(model) for model in ("cem", "mixcem", "chain-cbm")] == ["no", "unknown", "yes"]

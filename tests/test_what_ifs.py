@@ -13,12 +13,9 @@ from cbmlib import CbmlibError, ConceptClassifier
 from cbmlib.data import ConceptData, Images, Split, Texts
 from cbmlib.data.synthetic import reviews
 from cbmlib.interventions import fit_anchor, pairs_of, what_if, what_if_scores
-from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, Settings, load, predict, save, without_residual
 from cbmlib.models.anchor import moved
 from cbmlib.models.residual import reads_a_residual
-from cbmlib.report import what_ifs
-from cbmlib.study import Results
 from cbmlib.training import train
 from cbmlib.training.anchoring import fit_rule
 from cbmlib.widgets import Corrector
@@ -362,12 +359,3 @@ def test_bad_questions_name_their_fix(counts, trained, easy):
     ):
         with pytest.raises(CbmlibError, match=words):
             call()
-
-
-def test_a_model_follows_if_it_is_nearer_to_the_independent_cbm_than_to_the_black_box():
-    results = Results([0])
-    shares = {"black-box": 30, "independent-cbm": 50, "cem": 35, "mixcem": 40, "chain-cbm": 45}
-    for model, percent in shares.items():
-        results["cebab", model, "what_if_accuracy"] = Sample(np.arange(1000) < 10 * percent)
-    said = [what_ifs.follows(results, model) for model in ("cem", "mixcem", "chain-cbm")]
-    assert said == ["no", "unknown", "yes"]
