@@ -87,7 +87,9 @@ def test_the_generated_tables_match_the_results():
     for page, text in pages(ROOT).items():
         assert page.read_text("utf-8") == text
     headline = pd.read_csv(ROOT / "results" / "11_headline.csv", dtype=str)
-    assert headline["BenignCEM: area"][0] in (ROOT / "docs" / "results.md").read_text("utf-8")
+    assert headline["ChainCBM: intervention AUC"][0] in (ROOT / "docs" / "results.md").read_text(
+        "utf-8"
+    )
 
 
 @pytest.mark.slow
