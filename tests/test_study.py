@@ -13,7 +13,7 @@ from cbmlib.models import Settings, predict
 from cbmlib.models.settings import PAPERS
 from cbmlib.report.claims import Claim, above, judge, result, withheld
 from cbmlib.report.measurements import PUBLISHED_LEAKAGE
-from cbmlib.report.setup import lint_weights, settings_table
+from cbmlib.report.setup import lint_weights
 from cbmlib.report.verdicts import conclude
 from cbmlib.scales import scale_of
 from cbmlib.study import Search, Study, grid, variant
@@ -167,7 +167,6 @@ def test_a_variants_settings_replace_the_studys(easy):
     complete = mine.filled_from(PAPERS)
     assert study.settings(trig, "static-cem") == study.settings(easy, "cem") == complete
     assert study.settings(trig, variant("cem", epochs=2)) == complete.changed(epochs=2)
-    assert set(settings_table(study, trig, ["cem"])) == {"epochs", "max_steps", "temperature"}
 
 
 def test_two_datasets_of_one_name_both_keep_their_results(easy, tmp_path):

@@ -3,19 +3,16 @@
 import colorsys
 import textwrap
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from cbmlib.environment import atomic_path
-from cbmlib.measures import Sample
 from cbmlib.models import RECIPES
 from cbmlib.plotting import GREY, legend
 from cbmlib.report import tidy
@@ -44,16 +41,6 @@ def palette(models: Models) -> dict[str, str]:
 def marker_of(model: Variant) -> str:
     """Return its recipe's marker. A trivial baseline gets a circle."""
     return RECIPES[model.recipe].marker if model.recipe in RECIPES else "o"
-
-
-def marker_style(model: Variant) -> dict[str, Any]:
-    """Return the options of `plot` for a model's lone marker, which is filled with L_int."""
-    return {
-        "color": colour_of(model),
-        "linestyle": "none",
-        "marker": marker_of(model),
-        "markerfacecolor": None if model.has_lint else "none",
-    }
 
 
 def compare(ax: Axes, results: Results, dataset: str, models: Models, metric: str) -> None:
@@ -104,21 +91,6 @@ def sweep(
     ax.set_xticks(range(len(variants)), [f"{value:g}" for value in variants])
     ax.set_ylabel(_axis_label(metric))
     _trivial_lines(ax, results, dataset, metric, upright=True)
-
-
-def band(
-    ax: Axes, x: Sequence[int], samples: Sequence[Sample], scale: int = 100, **style: Any
-) -> None:
-    """Draw a line through the means, times `scale`, in a band of their 95% intervals."""
-    low, high = scale * np.transpose([sample.interval for sample in samples])
-    ax.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
-    ax.plot(x, [scale * sample.mean for sample in samples], **style)
-
-
-def cross(ax: Axes, x: Sample, y: Sample, **style: Any) -> None:
-    """Draw the 95% intervals of two accuracies, in percent, as lines that cross at their means."""
-    ax.plot(100 * np.array(x.interval), [100 * y.mean] * 2, **style)
-    ax.plot([100 * x.mean] * 2, 100 * np.array(y.interval), **style)
 
 
 def save(figure: Figure, stem: Path, footer: str) -> None:

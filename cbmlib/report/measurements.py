@@ -3,10 +3,10 @@
 import numpy as np
 
 from cbmlib.data import ConceptData
-from cbmlib.measures import Sample, benign, leakage
+from cbmlib.measures import Sample, leakage
 from cbmlib.measures.estimators import surprise_by_row
 from cbmlib.models import RECIPES, ConceptModel, predict
-from cbmlib.scoring import auc_by_row, by_group, true_concepts
+from cbmlib.scoring import auc_by_row, by_group
 from cbmlib.study import Measure
 from cbmlib.study.measuring import Metrics
 

@@ -1,4 +1,4 @@
-"""Tables of what an experiment starts from: its data, its settings and its searches."""
+"""Tables of what an experiment starts from: its data and its searches."""
 
 import pandas as pd
 
@@ -17,14 +17,6 @@ def overview(data: Dataset) -> pd.DataFrame:
     for what, count in data.counts.items():
         print(f"  {count:,} {what}")
     return pd.DataFrame(data.splits, index=["rows"])
-
-
-def settings_table(study: Study, data: Dataset, models: Models) -> pd.DataFrame:
-    """Return each model's settings, but for those that all of them leave at the default."""
-    by_model = {variant(model).title: study.settings(data, model) for model in models}
-    changed = [name for settings in by_model.values() for name in settings.departures()]
-    table = pd.DataFrame({title: settings.as_dict() for title, settings in by_model.items()})
-    return table[table.index.isin(changed)].map(str).T
 
 
 def lint_weights(study: Study, search: Search, data: Dataset, models: Models) -> pd.DataFrame:
