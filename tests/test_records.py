@@ -20,6 +20,7 @@ from cbmlib.study.search import lint_search
 from cbmlib.study.signatures import signature
 from cbmlib.study.sources import NotRecorded
 from cbmlib.study.workers import RunsFailed
+from tools.notebook_cells import settings_in
 
 BRIEF = Settings(epochs=2, learning_rate=0.05)
 
@@ -191,3 +192,26 @@ def test_a_signature_follows_what_a_notebooks_function_computes(tmp_path):
         assert signed(alike) == signed(text)
     for old, new in (("LIMIT = 1", "LIMIT = 2"), ("'ab'", "'abc'"), (" > ", " < ")):
         assert signed(text.replace(old, new)) != signed(text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dataset", ["dot", "trig"])
+def test_training_today_gives_what_notebook_01_recorded(dataset, tmp_path):
+    """Another processor changes a run as another seed would, so they need only be as close."""
+    page = settings_in("01", scale="standard")
+    options = {"settings": page.settings_of, "out": tmp_path, "jobs": 1}
+    recorded = Study("01_synthetic_leakage", scale="recorded", **options)
+    today = Study("01_synthetic_leakage", scale="standard", seeds=[5], **options)
+    models = ["hard-cbm", "cem", "static-cem"]
+    cut_short = variant("cem", max_steps=3)  # the control, which must not pass for the record
+    recorded.run(recorded.data(page.scale.read, dataset), models)
+    today.run(today.data(page.scale.read, dataset), [*models, cut_short])
+
+    def is_within_spread(model, metric):
+        by_seed = recorded.results[dataset, variant(model).recipe, metric].per_seed
+        distance = abs(today.results[dataset, model, metric].mean - by_seed.mean())
+        return distance <= 4 * by_seed.std(ddof=1) + 0.005
+
+    for metric in ("task_accuracy", "concept_accuracy", "intervened_accuracy"):
+        assert all(is_within_spread(model, metric) for model in models), metric
+        assert not is_within_spread(cut_short, metric)

@@ -8,15 +8,14 @@ from sklearn.metrics import roc_auc_score
 from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Split, keep_groups, load
 from cbmlib.interventions import Expert, intervention_curve, what_if
-from cbmlib.measures import clm, leakage
+from cbmlib.measures import leakage
 from cbmlib.models import Settings, predict
 from cbmlib.models.settings import PAPERS
 from cbmlib.report.claims import Claim, above, judge, result, withheld
-from cbmlib.report.measurements import PUBLISHED_LEAKAGE
 from cbmlib.report.setup import lint_weights
 from cbmlib.report.verdicts import conclude
 from cbmlib.scales import scale_of
-from cbmlib.study import Search, Study, grid, variant
+from cbmlib.study import Measure, Search, Study, grid, variant
 from cbmlib.study.search import lint_search
 from cbmlib.training.defaults import completed
 
@@ -28,7 +27,7 @@ def test_results_match_scoring_each_model_by_hand(tmp_path):
         "test", settings=Settings(epochs=9), scale=scale, seeds=[4, 2], out=tmp_path, jobs=1
     )
     data, models = scale.read("dot"), ["hard-cbm", variant("cem", embedding_size=2)]
-    results, rows = study.run(data, models, measures=[PUBLISHED_LEAKAGE]), data["test"]
+    results, rows = study.run(data, models), data["test"]
     table = results.table().set_index(["model", "setting", "seed", "metric"])["value"]
     truth = dict(zip(data.concept_names, rows.c.T, strict=True))
     for model, key in zip(models, [("hard-cbm", ""), ("cem", "embedding_size=2")], strict=True):
@@ -39,9 +38,6 @@ def test_results_match_scoring_each_model_by_hand(tmp_path):
                 "concept_accuracy": np.mean(seen.concepts == rows.c),
                 "concept_auc": roc_auc_score(rows.c, seen.concept_probabilities),
                 "intervened_accuracy": np.mean(predict(network, rows.x, truth).labels == rows.y),
-                "clm_predictor": clm(
-                    rows.c, rows.y, seen.representation, seen.concepts, estimator="predictor"
-                ).mean,
             }
             for metric, value in expected.items():
                 assert table[*key, seed, metric] == pytest.approx(value, abs=0.005)
@@ -191,6 +187,12 @@ def test_two_datasets_of_one_name_both_keep_their_results(easy, tmp_path):
         }
 
 
+def leakage_by_predictor(model, data, split):
+    rows = data[split]
+    read = predict(model, rows.x).representation
+    return {"leakage": leakage(rows.c, rows.y, read, estimator="predictor", groups=rows.groups)}
+
+
 @pytest.mark.slow
 def test_leakage_keeps_patients_whole_and_names_its_estimator():
     """Each patient has one random label and eight equal rows, so the input leaks nothing."""
@@ -202,14 +204,15 @@ def test_leakage_keeps_patients_whole_and_names_its_estimator():
 
     for _ in ("computed", "read from the cache"):
         study = Study("test", settings=Settings(epochs=1), seeds=1, jobs=1)
-        results = study.run(data, ["cem"], measures=[PUBLISHED_LEAKAGE])
+        measure = Measure(leakage_by_predictor, estimator="predictor")
+        results = study.run(data, ["cem"], measures=[measure])
         read = predict(study.models(data, "cem")[0], test.x).representation
         ungrouped = leakage(test.c, test.y, read, estimator="predictor")
         assert ungrouped.mean > 0.3  # a classifier recognises the patients
         ours = results["ward", "cem", "leakage"]
         expected = leakage(test.c, test.y, read, estimator="predictor", groups=test.groups)
         assert ours.mean < 0.05 and ours.interval == pytest.approx(expected.interval)
-        assert len(set(results["ward", "cem", "error_leakage"].groups)) == 150
+        assert len(set(results["ward", "cem", "task_accuracy"].groups)) == 150
 
     table = results.table().query("metric == 'leakage'").set_index("estimator")["value"]
     assert table.to_dict() == {"predictor": ours.mean}
