@@ -156,7 +156,8 @@ class Corrector(ipywidgets.VBox):
         lines = []
         for index in sorted({*likeliest, label}):
             name = escape(self.model.spec.class_names[index])
-            name += " (true)" if index == label else ""
+            if index == label:  # which need not be the true answer to a what-if
+                name += " (this row's label)"
             style = f"background:#0072b2;height:1em;width:{20 * after[index]:.1f}em"
             bar = f'<div style="{style}"></div>'
             lines.append(
