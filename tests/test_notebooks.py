@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import matplotlib
 import nbformat
@@ -29,6 +30,7 @@ from cbmlib.study.records import record_path
 
 pytestmark = pytest.mark.slow
 
+ROOT = Path(__file__).parent.parent
 NOTEBOOKS = {path.name[:2]: path for path in find_notebooks([])}
 RECORDED = [number for number, path in NOTEBOOKS.items() if record_path(path.stem).is_file()]
 AT_PAPER_SCALE = ("04", "08")  # one for each paper, on generated files in the datasets' layouts
@@ -104,10 +106,14 @@ def measured(out, number):
 
 
 @pytest.mark.parametrize("number", RECORDED)
-def test_a_recorded_notebook_shows_its_committed_outputs(number, nbval, cache):
+def test_a_recorded_notebook_shows_its_committed_outputs(number, nbval, cache, tmp_path):
     failed, report = nbval(NOTEBOOKS[number])
     assert not failed, report
     assert not list(cache.rglob("*.safetensors"))  # nothing was trained
+    shown = read_table(tmp_path / "outputs" / "recorded", "claims")
+    committed = read_table(ROOT, "claims").query(f"notebook == '{NOTEBOOKS[number].stem}'")
+    assert list(shown["verdict"]) == list(committed["verdict"])
+    assert list(shown["ours"]) == pytest.approx(list(committed["ours"]), abs=1e-3, nan_ok=True)
 
 
 def test_nbval_notices_another_number_or_verdict(nbval, tmp_path):
