@@ -19,7 +19,7 @@ import torch
 from grids import entries, wait_until
 
 from cbmlib import CbmlibError
-from cbmlib.cache import read, write
+from cbmlib.cache import read, scratch_folder, write
 from cbmlib.models import Settings, load, save
 from cbmlib.report.verdicts import conclude
 from cbmlib.study import Study, variant
@@ -52,15 +52,19 @@ def start(jobs, **options):
 def test_a_stopped_grid_continues(how, jobs, cache, serial_table, trainings):
     # A shell's background job ignores Ctrl-C, and its children would inherit that.
     listen = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
-    process = start(jobs, start_new_session=True, preexec_fn=listen)
+    process = start(jobs, preexec_fn=listen)
     wait_until(lambda: len(entries(cache)) >= 2)
-    os.killpg(process.pid, how)
-    process.communicate()
+    process.send_signal(how)
+    process.communicate(timeout=60)  # the pipes stay open while any of its workers lives
     finished = len(entries(cache))
     assert process.returncode != 0 and finished < grids.TRAININGS
 
     assert grids.table(jobs=1) == serial_table
     assert len(trainings) == grids.TRAININGS - finished
+
+    assert bool(list(cache.glob("scratch/*/data"))) == (how == signal.SIGKILL)
+    with scratch_folder():  # as the next grid with workers would make one
+        assert not list(cache.glob("scratch/*/data"))
 
 
 def test_two_processes_share_a_cache(cache, serial_table):
