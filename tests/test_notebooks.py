@@ -123,7 +123,7 @@ def test_nbval_notices_another_number_or_verdict(nbval, tmp_path):
     (verdicts,) = (cell for cell in code_cells if "conclude(study" in cell.source)
     for name, pattern, replacement in (
         ("number", r"(\.\d) \[", r"\g<1>1 ["),
-        ("verdict", "not reproduced|inconclusive", "reproduced"),
+        ("verdict", r"(\d+) (not reproduced|inconclusive|reproduced)", r"\1 refuted"),
     ):
         changed = copy.deepcopy(verdicts)
         changed.id = name
@@ -133,7 +133,7 @@ def test_nbval_notices_another_number_or_verdict(nbval, tmp_path):
     nbformat.write(notebook, tmp_path / "changed.ipynb")
     failed, report = nbval(tmp_path / "changed.ipynb")
     assert failed == [len(code_cells), len(code_cells) + 1], report
-    assert report.count("Cell outputs differ") == 2
+    assert "Cell outputs differ" in report and "caused an exception" not in report
 
 
 @pytest.mark.parametrize("number", sorted({*NOTEBOOKS} - {*RECORDED}))
@@ -183,7 +183,7 @@ def random_weights(name, folder):
 def test_the_first_papers_scale_trains_on_chexpert(device, data_folder, tmp_path):
     write_chexpert(data_folder)
     write_mimic(data_folder)
-    parameters = CAPPED | {"scale": "paper", "max_rows": 8, "device": device, "out": tmp_path}
+    parameters = CAPPED | {"scale": "paper", "max_rows": 32, "device": device, "out": tmp_path}
     run_here("04", **parameters, weights=random_weights("resnet50", data_folder))
     metrics = measured(tmp_path, "04")
     assert {"chexpert", "mimic"} <= set(metrics["dataset"])
@@ -193,7 +193,7 @@ def test_the_first_papers_scale_trains_on_chexpert(device, data_folder, tmp_path
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_the_second_papers_scale_fine_tunes(device, data_folder, cache, tmp_path):
     write_cub(data_folder)
-    parameters = CAPPED | {"scale": "paper", "max_rows": 16, "device": device, "out": tmp_path}
+    parameters = CAPPED | {"scale": "paper", "max_rows": 32, "device": device, "out": tmp_path}
     weights = random_weights("resnet18", data_folder)
     run_here("08", **parameters, image_size=32, resnet18_weights=weights)
     metrics = measured(tmp_path, "08")
