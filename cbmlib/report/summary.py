@@ -198,7 +198,7 @@ def _metrics_to_show(measured: pd.DataFrame, committed: pd.DataFrame) -> list[st
     added = measured.loc[~measured["metric"].isin(committed["metric"]), "metric"]
     usual = [metric for metric in USUAL_METRICS if metric in set(measured["metric"])]
     by_priority = [*usual, *added] if committed.empty else [*usual[:1], *added, *usual]
-    return list(dict.fromkeys(by_priority))[:MAX_METRICS]
+    return list(dict.fromkeys(by_priority or measured["metric"]))[:MAX_METRICS]
 
 
 def _cell(metric: str, mean: float, majority: float | None) -> str:
