@@ -17,7 +17,7 @@ from cbmlib.errors import CbmlibError
 
 ARCHIVE = "CEBaB-v1.1.zip"
 FILES = {"train": "train_inclusive", "val": "dev", "test": "test"}
-# It beat all-MiniLM-L6-v2 on the validation rows. It was fine-tuned on the sentiment of film reviews.
+# It was fine-tuned on the sentiment of film reviews, and beat all-MiniLM-L6-v2 on validation rows.
 ENCODER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ASPECTS = ["food", "service", "ambiance", "noise"]
 STATES = {"Negative": "bad", "unknown": "not mentioned", "Positive": "good"}
