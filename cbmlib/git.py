@@ -12,8 +12,8 @@ def has_history(root: Path) -> bool:
 
 
 def head(root: Path) -> str:
-    """Return the short name of the commit that is checked out, or nothing outside a clone."""
-    return _git(root, "rev-parse", "--short", "HEAD").decode().strip()
+    """Name the commit that is checked out, with "-dirty" if files differ from it, or nothing."""
+    return _git(root, "describe", "--always", "--dirty", "--exclude=*").decode().strip()
 
 
 def committed(root: Path, name: str, commit: str = "HEAD") -> bytes:

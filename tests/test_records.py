@@ -3,6 +3,7 @@
 import json
 import zipfile
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ from cbmlib.study.workers import RunsFailed
 from tools.notebook_cells import settings_in
 
 BRIEF = Settings(epochs=2, learning_rate=0.05)
+STUDIES = []  # the last one stands for a notebook's global `study`
 
 
 def round_trip(tmp_path, **samples):
@@ -50,7 +52,7 @@ def test_other_values_keep_their_mean_and_a_tight_paired_interval(seed, tmp_path
     first = Sample(rng.standard_t(5, (5, 2000)))
     second = Sample(first.values + rng.normal(0.01, 0.2, (5, 2000)))
     stored = round_trip(tmp_path, first=first, second=second)
-    assert stored["first"].mean == pytest.approx(first.mean, abs=1e-12)
+    assert stored["first"].per_seed == pytest.approx(first.per_seed, abs=1e-12)
     low, high = (second - first).interval
     interval = (stored["second"] - stored["first"]).interval
     assert interval == pytest.approx((low, high), abs=0.1 * (high - low))
@@ -76,6 +78,11 @@ def confidence(model, rows):
     return predict(model, rows.x).probabilities.max(1)
 
 
+def biases(data):
+    network = STUDIES[-1].models(data, "joint-cbm")[0]
+    return pd.DataFrame({"bias": network.head.linear.bias.tolist()}, index=data.class_names)
+
+
 def experiment(scale, out, seeds=2):
     """What a notebook does: datasets, a search, curves, a measure, a table and a failed run."""
     search = [lint_search([1, 10], seeds=1)]
@@ -84,11 +91,7 @@ def experiment(scale, out, seeds=2):
     study.run(data, ["joint-cbm", "joint-cbm+lint"], experts=[Expert()], measures=[confidence])
     with pytest.raises(RunsFailed, match="diverged"):
         study.run(data, [variant("cem", learning_rate=1e30)])
-
-    def biases(data):
-        network = study.models(data, "joint-cbm")[0]
-        return pd.DataFrame({"bias": network.head.linear.bias.tolist()}, index=data.class_names)
-
+    STUDIES.append(study)
     return study, data, study.table(biases, data)
 
 
@@ -114,7 +117,7 @@ def replayed(trained, monkeypatch, tmp_path):
 def test_the_recorded_scale_gives_the_standard_runs_results(trained, replayed):
     (standard, table), (recorded, data, recorded_table) = trained, replayed
     pd.testing.assert_frame_equal(recorded_table, table)
-    pd.testing.assert_frame_equal(recorded.results.table(), standard.results.table(), atol=1e-3)
+    pd.testing.assert_frame_equal(recorded.results.table(), standard.results.table(), atol=1e-9)
     assert recorded.runs == standard.runs
     for model in ("joint-cbm", "majority"):
         gains = [
@@ -156,13 +159,24 @@ def test_whatever_was_not_recorded_is_refused_with_the_scale_that_trains_it(repl
         scale_of("recorded", max_steps=2)
 
 
-def test_a_readers_own_rows_never_get_the_records_results(replayed):
+def test_a_readers_edit_never_gets_the_old_results(replayed, easy, recipes, tmp_path):
     study, data, _ = replayed
-    from cbmlib.data import load
+    for other_data in (replace(easy, name=data.name), replace(data, concept_groups={})):
+        with pytest.raises(NotRecorded, match="did not make"):
+            study.run(other_data, ["joint-cbm"], experts=[Expert()])
 
-    own_rows = replace(load("xor"), name=data.name)
-    with pytest.raises(NotRecorded, match="scale = 'standard'"):
-        study.run(own_rows, ["joint-cbm"], experts=[Expert()])
+    assert len(study.table(biases, data))
+    for name, value in {"starting_settings": BRIEF.changed(epochs=3), "searches": []}.items():
+        with patch.object(study, name, value), pytest.raises(NotRecorded, match="`biases`"):
+            study.table(biases, data)
+    with patch.object(study, "starting_settings", Settings()), pytest.raises(NotRecorded):
+        study.settings(data, "joint-cbm")
+    with pytest.raises(CbmlibError, match="cannot tell one DataFrame from another"):
+        study.table(biases, [pd.DataFrame()])
+
+    recipes["joint-cbm"] = replace(recipes["cem"], title="My own")
+    with pytest.raises(NotRecorded, match="My own, as this notebook defines it"):
+        study.run(data, ["joint-cbm"], experts=[Expert()])
 
 
 def test_a_record_keeps_the_time_of_cached_work(trained, tmp_path, monkeypatch):
@@ -188,9 +202,14 @@ def test_a_signature_follows_what_a_notebooks_function_computes(tmp_path):
         "def bound(): return [LIMIT for _ in 'ab']\n"
         "def measure(rows): return rows.size > bound()\n"
     )
-    for alike in (text, "size = 3\n\n" + text, text.replace(" > ", ">")):
+    for alike in (text, "size = 3\n\n" + text, text.replace("\n", "  \n")):
         assert signed(alike) == signed(text)
-    for old, new in (("LIMIT = 1", "LIMIT = 2"), ("'ab'", "'abc'"), (" > ", " < ")):
+    for old, new in (
+        ("LIMIT = 1", "LIMIT = 2"),
+        ("'ab'", "'abc'"),
+        (" > ", " < "),
+        ("= 1", "= {1}"),
+    ):
         assert signed(text.replace(old, new)) != signed(text)
 
 

@@ -99,7 +99,7 @@ def publish_standard_run(notebooks: Sequence[Path], out: Path, root: Path) -> li
 
 
 def publish_notebook(path: Path, root: Path) -> None:
-    """Run the notebook from its record, or else at its own scale, and put the run into the clone.
+    """Run the notebook from its record, or else at the quick scale, and put the run into the clone.
 
     Only a recorded run gives result tables, and only that or a lesson gives figures.
     """
@@ -139,9 +139,8 @@ def publish_pages(root: Path) -> None:
 
 def _executed(path: Path, out: Path, is_recorded: bool) -> NotebookNode:
     """Run the notebook into the folder `out`, and return it as it will be committed."""
-    parameters = {"out": str(out)} | ({"scale": "recorded"} if is_recorded else {})
-    environment = {name: value for name, value in os.environ.items() if name != "CBMLIB_SCALE"}
-    run = NotebookRun(path, out, parameters, environment)
+    parameters = {"out": str(out), "scale": "recorded" if is_recorded else "quick", "seeds": None}
+    run = NotebookRun(path, out, parameters, os.environ)
     if failure := run.execute():
         raise CbmlibError(failure)
     executed = cleaned(read_notebook(run.target))

@@ -59,7 +59,9 @@ def compared(
     for candidate in tried:
         del candidate["lint_weight"]  # which a model's name sets
     searches.append(Search(tried))
-    study = Study("compare", settings=settings, search=searches, seeds=seeds, device=device)
+    study = Study(
+        "compare", settings=settings, search=searches, scale="quick", seeds=seeds, device=device
+    )  # any scale that trains would do, and CBMLIB_SCALE might name the recorded one
     results = study.run(inputs, models, experts=[Expert()], measures=[Measure(_audited)])
 
     notes = notes_on(data)

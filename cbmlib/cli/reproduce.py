@@ -57,10 +57,11 @@ def reproduce(
     scale = parse_scale(scale)
     folder = out.expanduser().resolve() if out else output_folder(scale)
     parameters: dict[str, Any] = {"scale": scale, "device": device, "out": str(folder)}
-    parameters["seeds"] = None if seeds is None else parse_seeds(seeds)
+    if seeds is not None:  # otherwise each notebook keeps its own
+        parameters["seeds"] = parse_seeds(seeds)
     for assignment in parameter or []:
         name, _, value = assignment.partition("=")
-        if name in parameters or not value:
+        if name in (*parameters, "seeds") or not value:
             raise CbmlibError(
                 f"Cannot set {assignment!r}. Give NAME=VALUE, such as -p source=chexpert; "
                 "scale, seeds, device and out have options of their own."

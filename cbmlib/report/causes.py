@@ -190,7 +190,9 @@ def trials_of(claims: Sequence[Claim], trials: Sequence[Trial]) -> list[Trial]:
 def cause_among(trials: Sequence[Trial]) -> str:
     """Return the factor that leaves the least shortfall, among those that move one claim."""
     moving = [trial for trial in trials if trial.moves]
-    return min(moving, key=lambda trial: trial.shortfall).factor if moving else UNKNOWN
+    if moving:
+        return min(moving, key=lambda trial: trial.shortfall).factor
+    return NOT_RECORDED if any(trial.verdict == NOT_RECORDED for trial in trials) else UNKNOWN
 
 
 def readable(trials: Sequence[Trial]) -> pd.DataFrame:

@@ -27,7 +27,8 @@ def announce(study: Study) -> None:
     if study.scale.is_recorded:
         text = (
             f"They come from a standard run {how}. Nothing is trained now: the intervals, verdicts "
-            "and figures are computed from what that run measured. To train again, set "
+            "and figures are computed from what that run measured, so they follow an edit to a "
+            "rule or a plot, and not one to the library's models. To train again, set "
             '`scale = "standard"` in the first code cell, or `scale = "quick"` for a brief run '
             "that needs no data, and choose Run All."
         )

@@ -2,7 +2,8 @@
 
 The file is a zip archive. `index.json` holds the entries, by their signatures. A table is a Parquet
 file. The samples' values are in `codes.npy`, a byte for each seed and row, which points into that
-sample's stretch of `levels.npy`. Nothing in it is ever run as code.
+sample's stretch of `levels.npy`. Each seed's values are then moved by its `shift`, which restores
+their mean. Nothing in the file is ever run as code.
 """
 
 import io
@@ -72,6 +73,7 @@ def write_record(record: Record, path: Path) -> None:
             layouts[metric] = {
                 "shape": sample_codes.shape,
                 "levels": len(sample_levels),
+                "shifts": (sample.values - sample_levels[sample_codes]).mean(1).tolist(),
                 "groups": _add_groups(sample, files),
             }
         if entry.table is not None:
@@ -113,7 +115,7 @@ def _entries(index: dict[str, Any], files: dict[str, bytes]) -> Iterator[tuple[s
             sample_levels, levels = np.split(levels, [layout["levels"]])
             groups = np.load(io.BytesIO(files[layout["groups"]])) if layout["groups"] else None
             values = sample_levels[sample_codes].reshape(layout["shape"])
-            entry.samples[metric] = Sample(values, groups)
+            entry.samples[metric] = Sample(values + np.c_[layout["shifts"]], groups)
         if parquet := files.get(f"{key}.parquet"):
             entry.table = pd.read_parquet(io.BytesIO(parquet))
         yield key, entry
@@ -123,7 +125,7 @@ def _coded(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return at most 256 levels, and for each value the place of its level, as a byte.
 
     That is exact for few distinct values, such as an accuracy's. Others fall into bins of equal
-    width, and a bin's level is the mean of its values, so that the mean of them all is kept.
+    width, and a bin's level is the mean of its values.
     """
     levels, places = np.unique(values, return_inverse=True)
     if len(levels) > LEVELS:

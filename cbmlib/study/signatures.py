@@ -8,6 +8,7 @@ import dataclasses
 import dis
 import hashlib
 import inspect
+import textwrap
 from collections.abc import Iterator
 from functools import partial
 from types import CodeType, FunctionType, MethodType
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from cbmlib.data import ConceptData
+from cbmlib.errors import CbmlibError
 from cbmlib.interventions import Expert
 from cbmlib.models import Settings
 from cbmlib.study.measuring import Measure
@@ -28,10 +30,25 @@ def signature(*values: object) -> str:
     return hashlib.sha256(repr(_plain(values, ())).encode()).hexdigest()[:20]
 
 
+def require_signable(arguments: tuple[Any, ...]) -> None:
+    """Refuse arguments that a signature would pass over, so that no two calls share an entry."""
+    for argument in arguments:
+        if isinstance(argument, tuple | list):
+            require_signable(tuple(argument))
+        elif isinstance(argument, dict):
+            require_signable(tuple(argument.items()))
+        elif argument is not None and _plain(argument, ()) is None:
+            raise CbmlibError(
+                f"A record cannot tell one {type(argument).__name__} from another. Give the "
+                "function datasets, models, settings, numbers, texts or arrays."
+            )
+
+
 def _plain(value: Any, callers: tuple[FunctionType, ...]) -> Any:
     """Return the value as nested lists of texts and numbers, or None if it is of another kind.
 
-    `callers` are the functions through which it was reached.
+    `callers` are the functions through which it was reached. What is passed over includes the
+    study and its scale, which differ between a standard run and the reading of its record.
     """
     match value:
         case np.generic():
@@ -40,6 +57,10 @@ def _plain(value: Any, callers: tuple[FunctionType, ...]) -> Any:
             return value
         case tuple() | list() | range():
             return [_plain(part, callers) for part in value]
+        case set() | frozenset():
+            return sorted(repr(_plain(part, callers)) for part in value)
+        case np.ndarray():
+            return _plain(value.tolist(), callers)
         case dict():
             return _plain(list(value.items()), callers)
         case ConceptData() | Outline():
@@ -66,15 +87,16 @@ def _stated_fields(instance: Any) -> dict[str, Any]:
 
 
 def _function_parts(function: FunctionType) -> list[Any]:
-    """Return a notebook's function as its text without spaces, and the values that it reads."""
+    """Return a notebook's function as its lines of text, and the values that it reads."""
     try:
-        text = "".join(inspect.getsource(function).split())
+        text = textwrap.dedent(inspect.getsource(function))
     except OSError:  # it was typed at a prompt
         text = function.__qualname__
     global_names = sorted(set(_globals_read(function.__code__)))
     return [
-        text,
+        [line.rstrip() for line in text.splitlines() if line.strip()],
         function.__defaults__,
+        function.__kwdefaults__,
         [function.__globals__.get(name) for name in global_names],
         inspect.getclosurevars(function).nonlocals,
     ]

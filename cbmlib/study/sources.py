@@ -8,13 +8,15 @@ from typing import Any, NoReturn
 
 import pandas as pd
 
-from cbmlib import cache
+from cbmlib import cache, git
 from cbmlib.data import ConceptData
 from cbmlib.data.catalog import SOURCES
+from cbmlib.environment import shipped_folder
 from cbmlib.errors import CbmlibError
 from cbmlib.measures import Sample
-from cbmlib.models import Settings
-from cbmlib.models.settings import PAPERS
+from cbmlib.models import RECIPES, Settings
+from cbmlib.models.recipes import lineage
+from cbmlib.models.settings import AUTO, PAPERS
 from cbmlib.scoring import trivial_accuracies
 from cbmlib.study.grid import Grid
 from cbmlib.study.measuring import Measure, Metrics
@@ -26,6 +28,7 @@ from cbmlib.study.workers import RunsFailed
 from cbmlib.training.defaults import completed
 
 Entries = dict[tuple[Variant, Measure], Entry]
+SHIPPED_RECIPES = dict(RECIPES)  # before a notebook adds or replaces any
 
 
 class NotRecorded(CbmlibError):
@@ -37,7 +40,8 @@ class Training:
 
     def __init__(self, grid: Grid) -> None:
         self.grid = grid
-        self.record = Record(about={"device": grid.device.type})
+        commit = git.head(shipped_folder())
+        self.record = Record(about={"device": grid.device.type, "commit": commit})
 
     def completed(self, settings: Settings, data: ConceptData) -> Settings:
         """Return the settings with nothing left open."""
@@ -114,6 +118,8 @@ class Recorded:
 
     def completed(self, settings: Settings, data: Outline) -> Settings:
         """Fill what is open as training does for settings that state their epochs."""
+        if settings.epochs == AUTO:  # training would fill them from the data's rows
+            self.refuse("A run whose settings leave the epochs open")
         return settings.filled_from(PAPERS)
 
     def data(self, key: str, make: Callable[[], ConceptData], what: str) -> Outline:
@@ -123,7 +129,7 @@ class Recorded:
         return pd.DataFrame(self._entry(key, f"The table from {what}").table, copy=True)
 
     def baselines(self, data: Outline, split: str) -> dict[str, Metrics]:
-        if not isinstance(data, Outline):  # other rows may bear a recorded dataset's name
+        if data not in self._outlines():  # other data may bear a recorded dataset's name
             self.refuse(f"The dataset {data.name}, which `study.data` did not make,")
         entry = self._entry(signature("baselines", data, split), f"The dataset {data.name}")
         by_baseline: dict[str, Metrics] = {}
@@ -144,6 +150,10 @@ class Recorded:
         entries = {}
         for model in settings:
             what = f"{model.title} on {data.name}, with these settings, seeds and measures,"
+            if any(
+                RECIPES[name] is not SHIPPED_RECIPES.get(name) for name in lineage(model.recipe)
+            ):
+                self.refuse(f"{model.title}, as this notebook defines it,")
             for measure in measures:
                 entry = self._entry(signature(data, model.recipe, settings[model], measure), what)
                 entries[model, measure] = self._with_seeds(entry, seeds, what)
@@ -151,8 +161,7 @@ class Recorded:
 
     def refuse(self, what: str) -> NoReturn:
         """Say that something is not recorded, and how to train it."""
-        outlines = [entry.facts.get("outline") for entry in self.record.entries.values()]
-        origins = {outline["name"].split("-")[0] for outline in outlines if outline}
+        origins = {outline.name.split("-")[0] for outline in self._outlines()}
         needs = "".join(
             f" It needs the dataset {name}. {source.how_to_get}"
             for name, source in SOURCES.items()
@@ -163,6 +172,11 @@ class Recorded:
             f"to train it.{needs or ' It needs no download.'} For a brief run without any "
             "download, set scale = 'quick'."
         )
+
+    def _outlines(self) -> list[Outline]:
+        """List the datasets that the recorded run made."""
+        all_facts = [entry.facts for entry in self.record.entries.values()]
+        return [Outline(**facts["outline"]) for facts in all_facts if "outline" in facts]
 
     def _entry(self, key: str, what: str) -> Entry:
         """Return the entry with this signature, or stop and say that `what` is not recorded."""

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cbmlib import cache, git
+from cbmlib import cache
 from cbmlib.data import ConceptData
-from cbmlib.environment import is_checkout, output_folder, parse_cap, parse_seeds, shipped_folder
+from cbmlib.environment import is_checkout, output_folder, parse_cap, parse_seeds
 from cbmlib.errors import CbmlibError
 from cbmlib.interventions import Expert
 from cbmlib.measures import Sample
@@ -25,7 +25,7 @@ from cbmlib.study.outline import Dataset, Outline
 from cbmlib.study.records import record_path, write_record
 from cbmlib.study.results import Results
 from cbmlib.study.search import Choice, Search
-from cbmlib.study.signatures import signature
+from cbmlib.study.signatures import require_signable, signature
 from cbmlib.study.sources import Entries, Recorded, Training
 from cbmlib.study.variants import Models, Variant, variant
 from cbmlib.study.workers import Workers
@@ -114,6 +114,7 @@ class Study:
 
         A notebook gets each dataset in this way, so that it can be shown without the data.
         """
+        require_signable(arguments)
         key = signature("data", make, arguments)
         return self.source.data(key, partial(make, *arguments), _name_of(make))
 
@@ -122,13 +123,15 @@ class Study:
 
         A notebook does in such a function whatever needs a trained model or a dataset's rows.
         """
-        key = signature("table", make, arguments, self.seeds)
+        require_signable(arguments)
+        searches = [(search.candidates, search.score, search.seeds) for search in self.searches]
+        key = signature("table", make, arguments, self.seeds, self.starting_settings, searches)
         return self.source.table(key, partial(make, *arguments), _name_of(make))
 
     def save_record(self) -> None:
         """Write all that this study has measured to results/records/ in its output folder."""
         record = self.source.record
-        record.about |= {"commit": git.head(shipped_folder()), "seeds": self.seeds}
+        record.about["seeds"] = self.seeds
         write_record(record, record_path(self.name, self.out))
 
     def run(
