@@ -213,12 +213,16 @@ def balanced_accuracy_by_row(labels: np.ndarray, predicted: np.ndarray) -> np.nd
 
 
 def _yes_or_no(concepts: np.ndarray) -> np.ndarray:
-    """Return 1 for a score of 0.5 or more, and 0 for a lower one. A blank stays NaN."""
+    """Return 1 for a concept's value of 0.5 or more, and 0 for a lower one. NaN stays NaN."""
     return np.floor(concepts + 0.5)
 
 
 def _known_mean_by_row(cells: np.ndarray) -> np.ndarray:
-    """Return the mean of the cells (rows, k) that are not NaN, plus each row's influence on it."""
+    """Return the mean of the cells (rows, k) that are not NaN, plus each row's influence on it.
+
+    The result is (rows,). A row's influence is the sum of its known cells' differences from the
+    mean, over the average number of known cells in a row. With no known cell, all rows get NaN.
+    """
     is_known = ~np.isnan(cells)
     if is_known.all() or not is_known.any():
         return cells.mean(1)
@@ -231,6 +235,8 @@ def _binary_auc_by_row(is_positive: np.ndarray, score: np.ndarray) -> np.ndarray
 
     The AUC is the share of the pairs of a positive and a negative row in which the positive scores
     higher. A tie counts as half.
+
+    Both arguments and the result are (rows,). If any score is NaN, so is every value.
     """
     order = np.argsort(score)
     positives = order[is_positive[order]]  # row numbers, by rising score
@@ -240,6 +246,7 @@ def _binary_auc_by_row(is_positive: np.ndarray, score: np.ndarray) -> np.ndarray
         below = score[rivals].searchsorted(score[rows])
         below_or_tied = score[rivals].searchsorted(score[rows], "right")
         share_beaten = (below + below_or_tied) / 2 / len(rivals)
+        # A positive row should beat its rivals, and a negative one should not: hence the sign.
         row_aucs = 0.5 + sign * (share_beaten - 0.5)  # over each row's own pairs
         values[rows] = row_aucs.mean() + (row_aucs - row_aucs.mean()) * len(score) / len(rows)
     return np.where(np.isnan(score).any(), np.nan, values)

@@ -1,4 +1,19 @@
-"""An audit's measurements, which share one set of rows and folds, and one model of y from c."""
+"""An audit's measurements, which share one set of rows and folds, and one model of y from c.
+
+An audit asks what a model's representation says about the label y beyond the true concepts c. Its
+own *nested* estimator fits a first model of y from c, and a second that also reads the
+representation. Both are scored on rows that they were not fitted on.
+
+- `case` holds all that the user gave, and `rows` numbers those of its rows that are audited.
+- `truth` holds those rows' concepts `c`, their classes `y` from 0, their `folds` for
+  cross-validation, and the first model, `given_c`. `truth.leakage(columns)` runs the estimator.
+- A `Gain` is its answer in nats. `values` (1, rows) is the second model's gain on each row, and
+  `entropy` (rows,) is the first one's loss, whose mean is the *ceiling* H(y | c) on any leak. The
+  columns are read as principal `axes`, and `reads_all` is False if some had to be dropped.
+- `folds.margin(values)` is half the width of the 95% interval of a mean over rows.
+- The *aligned* part of a representation is what an intervention overwrites, and the *residual* is
+  the rest. A *soft* concept has scores between 0 and 1 in place of states.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -86,7 +101,13 @@ def run_audit(case: Case, parts: Parts, subject: Subject, *, estimator: str, see
 
 
 def _with_published_amount(result: Audit, truth: Truth, representation: np.ndarray) -> Audit:
-    """Replace the result's amount of leakage by that of the published estimator which it names."""
+    """Replace the result's amount of leakage by that of the published estimator which it names.
+
+    That is "predictor", which compares two classifiers' log losses, or "matrix", a kernel measure
+    of dependence. The latter is not 0 without a leak, so the result also gets its excess over rows
+    that are shuffled to remove any leak. The finding stays that of the nested estimator.
+    """
+    # The indicators are the concepts as columns of numbers, 0/1 unless a concept is soft.
     arrays = truth.c.indicators(), truth.y, representation
     measure = partial(leakage, *arrays, groups=truth.folds.groups, seed=result.seed)
     amount = measure(estimator=result.estimator)
@@ -98,6 +119,11 @@ def _with_published_amount(result: Audit, truth: Truth, representation: np.ndarr
 
 def _sufficiency(truth: Truth, left: Gain, x: np.ndarray, has_groups: bool) -> Sides:
     """Compare the residual's leakage, `left`, with that of the input `x`.
+
+    The residual is *sufficient* if it keeps what the input says about the label beyond the
+    concepts. The result holds both sides and their difference, left minus right, which is a
+    *shortfall* if it is below 0. `has_groups` says whether the user told which rows belong
+    together, as one patient's do.
 
     The input's estimate can err either way, so the difference's interval is widened at both ends.
     """
@@ -118,21 +144,27 @@ def _what_if_agreement(
 ) -> Estimate | None:
     """Return the model's change when a row gets another's concepts, over the change called for.
 
-    Both are measured along the change in our own fit of p(y | c). The change called for is read
-    off the true labels, so that this fit's errors cancel in the ratio. If the concepts call for
-    no clear change, return None.
+    The ratio is 0 for a model that ignores its concepts, and 1 for one that follows them. `what_if`
+    maps row numbers and sets of concepts (sets, rows, k) to the model's class probabilities (sets,
+    rows, classes). A *donor* is the row whose concepts another is given.
+
+    Both changes are measured along the change in our own fit of p(y | c). The change called for is
+    read off the true labels, so that this fit's errors cancel in the ratio. If the concepts call
+    for no clear change, return None.
     """
     rng = np.random.default_rng(truth.folds.seed)
     donors = np.array([rng.permutation(len(rows)) for _ in range(SWAPS)])
     c = case.concepts.to_numpy(np.float32)[rows]
     answers = what_if(rows, np.concatenate([c[None], c[donors]]))
     answers = answers[..., np.unique(case.labels[rows])]  # the classes that these rows have
-    changes = answers[1:] - answers[0]
+    changes = answers[1:] - answers[0]  # the first set is each row's own concepts
 
-    expected = truth.given_c.log_p.unseen.exp().numpy()
+    expected = truth.given_c.log_p.unseen.exp().numpy()  # our fit of p(y | c), (rows, classes)
     products = (changes * (expected[donors] - expected)).sum(2)  # (swaps, rows)
     made = products.mean(0)
     one_hot = np.eye(truth.folds.classes)[truth.y]
+    # With the labels in place of the model's answers, the mean product over all pairs of a row and
+    # a donor is twice the covariance of the labels with the fit.
     called_for = 2 * ((one_hot - one_hot.mean(0)) * (expected - expected.mean(0))).sum(1)
     if called_for.mean() <= 2 * truth.folds.margin(called_for):
         return None
@@ -147,7 +179,12 @@ def _what_if_agreement(
 def _examples(
     gain: Gain, case: Case, rows: np.ndarray, class_names: Sequence[str]
 ) -> list[Example]:
-    """Return the `rows` whose label the concepts miss and the leak gives, the clearest first."""
+    """Return the `rows` whose label the concepts miss and the leak gives, the clearest first.
+
+    `case.labels` are the labels as the user gave them. If there are `class_names`, they index
+    those.
+    """
+    # The classes are numbered anew among these rows, as they are in the `gain`'s answers.
     _, one_of_each_class, y = np.unique(case.y[rows], return_index=True, return_inverse=True)
     labels = case.labels[rows[one_of_each_class]]
     names = [class_names[label] if class_names else str(label) for label in labels]

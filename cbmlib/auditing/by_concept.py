@@ -1,4 +1,18 @@
-"""An audit's slow measures, which are made once for each concept or concept group."""
+"""An audit's slow measures, which are made once for each concept or concept group.
+
+`truth` holds the audited rows' true concepts `c`, their classes `y`, and their `folds` for
+cross-validation. `parts` cuts the model's representation of those rows into `Blocks`, which are
+dicts from a concept's name to its columns (rows, any):
+
+- `parts.columns` has all of a concept's columns, such as its whole embedding.
+- `parts.aligned` has only its *aligned* part, which an intervention overwrites.
+- `parts.residual` is one array of all that interventions leave alone, or None if that is unknown.
+- `parts.concept_groups` names the lists of concepts that are measured as one. A concept that
+  belongs to no list is a group by itself.
+
+A *blank* is a concept's missing value in a row. A *soft* concept has scores between 0 and 1 in
+place of states. Information is in nats, and an `Estimate` is a value with its 95% interval.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -55,7 +69,11 @@ def _by_concept_group(blocks: Blocks, parts: Parts) -> Blocks:
 def _for_each(
     names: Sequence[str], measure: Callable[[str], Any], title: str, truth: Truth
 ) -> dict[str, Any]:
-    """Return `measure(name)` by name, on all cores if the names or the rows of `truth` are many."""
+    """Return `measure(name)` by name, on all cores if the names or the rows of `truth` are many.
+
+    The variable CBMLIB_JOBS, if it is set, replaces the number of cores. A progress bar with the
+    `title` shows if the work takes long.
+    """
     cores = parse_jobs(os.environ.get("CBMLIB_JOBS") or None) or cpu_count()
     is_large = len(names) * (FIXED_COST + len(truth.y)) >= LARGE_WORK
     workers = Parallel(min(cores, len(names)) if is_large else 1, return_as="generator")
@@ -71,15 +89,21 @@ def _leakage(truth: Truth, columns: Blocks, name: str) -> Estimate:
 def _between_concepts(
     truth: Truth, columns: Blocks, parts: Parts
 ) -> dict[str, dict[str, Estimate]]:
-    """Return I(c_j; i's columns | c_i) as [i][j], for each concept group i that has `columns`."""
+    """Return I(c_j; i's columns | c_i) as [i][j], for each concept group i that has `columns`.
+
+    That is what group i's columns say about group j's true state, beyond i's own true state. The
+    estimator counts states, so the result is empty if any concept is soft.
+    """
     names = list(parts.concept_groups)
     if len(names) < 2 or truth.c.soft:
         return {}
+    # A group's state is a number for each distinct combination of its members' values.
     states = [pattern_ids(truth.c.indicators(members)) for members in parts.concept_groups.values()]
     codes = np.column_stack(states)
     folds = truth.folds
 
     def leaks_of(source: str) -> dict[str, Estimate]:
+        # `gains` is (rows, groups), and the margin is half the width of a mean's 95% interval.
         gains = leaks_from(names.index(source), columns[source], codes, folds)
         return {
             target: Estimate.around(by_row.mean(), folds.margin(by_row))
@@ -91,9 +115,23 @@ def _between_concepts(
 
 
 def _field_scores(truth: Truth, parts: Parts, notes: list[str]) -> dict[str, float]:
-    """Return CTL, ICL, OIS and NIS. They are for 0/1 concepts, so skip others, and blank rows."""
+    """Return four leakage scores from other papers in this field of research, by their initials.
+
+    - CTL, concepts-task leakage: what a predicted concept says of the label, above what the true
+      concept does.
+    - ICL, interconcept leakage: the same excess, for what two concepts say of each other.
+    - OIS, the oracle impurity score: how differently a concept's columns and its true value predict
+      each concept.
+    - NIS, the niche impurity score: how well a concept is predicted from the columns of the
+      concepts whose predictions do not correlate with it.
+
+    They are defined for 0/1 concepts, so other concepts and rows with a blank are left out. If
+    anything is left out, a sentence is appended to `notes`. If too little remains, the result is
+    empty.
+    """
     states = truth.c
     seed = truth.folds.seed
+    # `codes` (rows, k) numbers each concept's states from 0, and `blank` masks the missing cells.
     has_two_states = np.where(states.blank, 0, states.codes).max(0) == 1
     binary = [
         i
@@ -102,6 +140,7 @@ def _field_scores(truth: Truth, parts: Parts, notes: list[str]) -> dict[str, flo
     ]
     rows = np.flatnonzero(~states.blank[:, binary].any(1))
     rows = np.random.default_rng(seed).permutation(rows)[:SCORED_ROWS]
+    # OIS and NIS fit networks. They are scored on the first fold's rows, and fitted on the rest.
     test = ~truth.folds.train[0].numpy()[rows]
     c = states.codes[rows]
     y = truth.y[rows]
@@ -120,6 +159,8 @@ def _field_scores(truth: Truth, parts: Parts, notes: list[str]) -> dict[str, flo
         )
 
     names = [states.names[i] for i in varying]
+    # The networks read all of a concept's columns. The `scores` are one number a row for each
+    # predicted concept, and are read off its aligned part where it has one.
     blocks = [parts.columns[name][rows] for name in names]
     aligned = [parts.aligned.get(name, parts.columns[name])[rows] for name in names]
     scores = field_scores.scalar_scores(aligned, c)
@@ -132,10 +173,21 @@ def _field_scores(truth: Truth, parts: Parts, notes: list[str]) -> dict[str, flo
 
 
 def _with_localization(result: Audit, truth: Truth, parts: Parts, notes: list[str]) -> Audit:
-    """Add localization's sides for each concept group with an aligned part, and their verdict."""
+    """Add localization's sides for each concept group with an aligned part, and their verdict.
+
+    A group is *localized* if what it alone says about the label is found only in its aligned part.
+    The left side is what that part says beyond all the rest of the representation. The right side
+    is what the group's true value says beyond the other true concepts. Only a left side that falls
+    short counts against the model.
+
+    The verdict is "no" if any group fails. It is "yes" if all pass, some group matters, and every
+    concept has an aligned part. A caveat may be appended to `notes`.
+    """
     residual = parts.residual
     assert residual is not None
     aligned = _by_concept_group(parts.aligned, parts)
+    # `is_derived` is a model's own word that it computes the aligned part from the residual, and
+    # `takes_truth` says that an intervention puts the true concepts in that part.
     if parts.is_derived or _is_linear_in(residual, np.hstack(list(aligned.values()))):
         note = (
             "The aligned part is computed from the residual. As predicted, localization's left "
@@ -160,7 +212,8 @@ def _with_localization(result: Audit, truth: Truth, parts: Parts, notes: list[st
 
     tests = _for_each(list(aligned), sides_and_verdict, "localization", truth)
     all_sides, verdicts = zip(*tests.values(), strict=True)
-    # Where each concept is implied by the others, the condition would hold of any model.
+    # Where each concept is implied by the others, the condition would hold of any model. So
+    # some right side must exceed the margin within which two sides count as equal.
     some_concept_matters = any(sides.right.estimate > benign.MARGIN for sides in all_sides)
     localized = "unknown"
     if "no" in verdicts:
@@ -174,8 +227,13 @@ def _with_localization(result: Audit, truth: Truth, parts: Parts, notes: list[st
 
 
 def _is_linear_in(residual: np.ndarray, aligned: np.ndarray) -> bool:
-    """Return whether `aligned` is a linear function of a `residual` too narrow to fit anything."""
+    """Return whether `aligned` is a linear function of a `residual` too narrow to fit anything.
+
+    With as many columns as rows, a residual would fit any `aligned` exactly. So the answer is False
+    unless it has over two rows a column.
+    """
     if not 0 < residual.shape[1] < len(residual) / 2:
         return False
+    # `varies` marks the columns of which a least-squares fit leaves more than rounding error.
     _, varies = remainders(aligned, basis_of(residual))
     return not varies.any()

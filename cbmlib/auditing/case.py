@@ -90,7 +90,13 @@ class Case:
 def _complete_rows(
     states: arrays.ConceptStates, y: np.ndarray, units: np.ndarray, notes: list[str]
 ) -> np.ndarray:
-    """Return the rows that have all their concepts, or all rows if those are too few to audit."""
+    """Return the rows that have all their concepts, or all rows if those are too few to audit.
+
+    The result is row numbers, and what the reader should know of it is appended to `notes`.
+    `states.blank` (rows, k) masks the missing concepts, and `y` holds the classes. `units` (rows,)
+    gives one number to rows that belong together, as one patient's do. An audit needs two classes,
+    three rows a class, `MIN_ROWS` rows and `MIN_GROUPS` units.
+    """
     if not states.blank.any():
         return np.arange(len(y))
     mostly_blank = [states.names[i] for i in np.flatnonzero(states.blank.mean(0) > 0.5)]
@@ -113,7 +119,11 @@ def _complete_rows(
 
 
 def _within_memory(rows: np.ndarray, y: np.ndarray, seed: int, notes: list[str]) -> np.ndarray:
-    """Return the `rows`, or a random sample of them if rows times classes would be too many."""
+    """Return the `rows`, or a random sample of them if rows times classes would be too many.
+
+    `rows` are row numbers into the classes `y`. A sample keeps the three rows a class, on average,
+    that an audit needs, and is mentioned in `notes`. Too many classes raise an error.
+    """
     classes = len(set(y[rows]))
     if classes > MAX_CLASSES:
         raise CbmlibError(

@@ -131,7 +131,10 @@ class Findings:
 
 
 def _nan_as_none(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Build a dict in which None stands for NaN, the one value that does not equal itself."""
+    """Build a dict in which None stands for NaN, the one value that does not equal itself.
+
+    `asdict` calls this with each dataclass's names and values, since JSON cannot hold NaN.
+    """
     return {key: None if value != value else value for key, value in items}
 
 

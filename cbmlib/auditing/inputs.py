@@ -1,4 +1,15 @@
-"""The two ways into an audit: from arrays, and from a model with its data."""
+"""The two ways into an audit: from arrays, and from a model with its data.
+
+The *representation* is what a model's head, its final classifier, reads. Both ways cut it into
+`Parts`:
+
+- `columns` maps each concept's name to all the columns that belong to it.
+- `aligned` maps it to its *aligned* part, which an intervention overwrites.
+- `residual` holds all that interventions leave alone, or is None if that is unknown.
+- `concept_groups` names the lists of concepts that are measured as one.
+- `takes_truth` says that an intervention puts the true concepts in the aligned part.
+- `is_derived` says that the model computes its aligned part from its residual.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -201,7 +212,12 @@ def audit_model(
 
 
 def _subject_of_our_model(model: ConceptModel) -> Subject:
-    """Return what a report says of a cbmlib model: its title, the audited layer and any L_int."""
+    """Return what a report says of a cbmlib model: its title, the audited layer and any L_int.
+
+    A *recipe* is a kind of model, such as "cem". *Side units* are inputs of the head that belong to
+    no concept. L_int is the task loss with every concept set to its true value, and `lint_weight`
+    is its weight in training.
+    """
     layer = "the head's input, which is each concept's representation"
     return Subject(
         name=RECIPES[model.spec.recipe].title,
@@ -214,9 +230,14 @@ def _parts_of_our_model(
     model: ConceptModel, rows: Split, concept_groups: dict[str, list[str]]
 ) -> Parts:
     """Ask a cbmlib model for each concept's columns, its aligned part and its residual."""
+    # The first two are (rows, k, any), and the residual is (rows, any). The true concepts matter
+    # only to a model that centres its residual on them.
     by_concept, aligned, residual = inference.columns(model, rows.x, true_concepts(model, rows))
     has_columns = by_concept.size > 0  # BeyondCBM has none that an intervention overwrites
     names = model.spec.concept_names
+    # A `code` is the bottleneck's output, and one row shows its form. If it names an `aligned` part
+    # beside a residual, the model computes the first from the second, as a concept embedding model
+    # computes a concept's probability from its two embeddings.
     _, code = next(encoded(model, rows[:1].x))
     return Parts(
         columns={name: by_concept[:, i] for i, name in enumerate(names) if has_columns},
@@ -236,7 +257,12 @@ def _declared_parts(
     aligned: Members | None,
     concept_groups: Members | None,
 ) -> Parts:
-    """Cut the representation into the parts that a user has declared, by names or by positions."""
+    """Cut the representation into the parts that a user has declared, by names or by positions.
+
+    `case.representation` is already checked and flattened to (rows, columns). The `representation`
+    as it was given supplies only its shape and column names, which are r0, r1 and so on unless it
+    is a data frame. A concept that is only in `aligned` has those columns as all its columns.
+    """
     names = case.states.names
     values = case.representation
     column_names = arrays.column_names(representation, "r", values.shape[1])
@@ -262,7 +288,10 @@ def _declared_parts(
 
 
 def _all_concept_groups(declared: Members | None, names: list[str]) -> dict[str, list[str]]:
-    """Return the `declared` concept groups, then a group for each concept that is in none."""
+    """Return the `declared` concept groups, then a group for each concept that is in none.
+
+    `names` are all the concepts' names, and each group becomes a list of some of them.
+    """
     concept_groups = {
         str(group): [names[i] for i in members]
         for group, members in _positions("concept_groups", declared, "concept", names).items()
@@ -283,6 +312,9 @@ def _positions(
     """Turn each value of a user's dict into positions among the `names` of some `kind` of thing.
 
     A value is a name or a position, a list or array of those, or a slice.
+
+    `argument` is the name under which the user passed the dict, and `kind` is "column" or
+    "concept". Both only word the errors. None counts as an empty dict.
     """
     if not isinstance(declared, Mapping | None):
         raise CbmlibError(f"{argument} must be a dict, such as {{'red': [0, 1], 'round': [2, 3]}}.")
@@ -303,10 +335,13 @@ def _positions(
 
 
 def _position(kind: str, item: Any, names: list[str]) -> int:
-    """Return the position of `item`, which is one of the `names` or is a position already."""
+    """Return the position of `item`, which is one of the `names` or is a position already.
+
+    Anything else raises an error, which calls the item a `kind`, such as "column" or "concept".
+    """
     if isinstance(item, Integral) and not isinstance(item, bool):
         if not 0 <= int(item) < len(names):
             raise CbmlibError(f"There is no {kind} {item}. Count from 0 to {len(names) - 1}.")
         return int(item)
-    require_known(kind, item, names)
+    require_known(kind, item, names)  # raises for any other item, and suggests the nearest name
     return names.index(item)

@@ -1,4 +1,9 @@
-"""An audit as its reader sees it: titled tables, as text and as one HTML page."""
+"""An audit as its reader sees it: titled tables, as text and as one HTML page.
+
+y is the label, c the true concepts and x the model's input. The *ceiling* H(y | c) is the most that
+a representation could leak. Its *aligned* part is what an intervention overwrites, and its
+*residual* R is the rest. An `Estimate` prints as a value with its 95% interval.
+"""
 
 from __future__ import annotations
 
@@ -117,7 +122,10 @@ class Audit(Findings):
 
 
 def _excerpt_or_thumbnail(x: Raw, row: int) -> dict[str, str]:
-    """Return the start of a row's text as {"text": ...}, or its picture as {"image": data URL}."""
+    """Return the start of a row's text as {"text": ...}, or its picture as {"image": data URL}.
+
+    `x` holds a dataset's raw texts or images, and `x.open` gives one image in Pillow's form.
+    """
     if isinstance(x, Texts):
         text = x.items[row]
         return {"text": text if len(text) <= EXCERPT else f"{text[:EXCERPT]}…"}
@@ -175,7 +183,12 @@ def render_page(
 
 
 def _shares(audit: Audit) -> dict[str, float]:
-    """Split H(y) into the nats that the concepts give, those of a found leak, and the rest."""
+    """Split H(y) into the nats that the concepts give, those of a found leak, and the rest.
+
+    The page draws them as one bar. They are clipped, so that none is negative and they add up to
+    the label's entropy H(y). The leak is always by the audit's own, "nested", estimator: where
+    another one gave `leakage`, `held_out` has the nested estimate on unseen rows.
+    """
     ceiling = float(np.clip(audit.ceiling.estimate, 0, audit.label_entropy))
     nats = audit.leakage.estimate if audit.estimator == "nested" else audit.held_out
     leak = float(np.clip(nats or 0, 0, ceiling)) if audit.found else 0.0
@@ -187,7 +200,8 @@ def _as_svg_url(plot: Callable[[], Figure]) -> str:
     import matplotlib
 
     buffer = io.BytesIO()
-    # The browser sets the text, in its own fonts: Matplotlib's lacks most scripts.
+    # The browser sets the text, in its own fonts: Matplotlib's lacks most scripts, and its warnings
+    # of that are moot. A fixed salt for the SVG's ids, and no date, keep the bytes the same.
     with (
         matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "", "text.usetex": False}),
         warnings.catch_warnings(),
@@ -198,7 +212,11 @@ def _as_svg_url(plot: Callable[[], Figure]) -> str:
 
 
 def _scope(audit: Audit) -> str:
-    """Return the sentences that say which model, layer, rows and estimator were audited."""
+    """Return the sentences that say which model, layer, rows and estimator were audited.
+
+    `groups` counts the sets of rows that belong together, as one patient's do. L_int is the task
+    loss with every concept set to its true value. An audit of plain arrays names no model.
+    """
     grouped = f" in {audit.groups:,} groups" if audit.groups else ""
     weight = "" if audit.lint_weight is None else f", with an L_int weight of {audit.lint_weight:g}"
     subject = f"{audit.model}{weight}. The layer scored is {audit.layer}. " if audit.model else ""
@@ -210,7 +228,11 @@ def _scope(audit: Audit) -> str:
 
 
 def _sections(audit: Audit) -> Iterator[Section]:
-    """Yield a section for each thing that the audit measured."""
+    """Yield a section for each thing that the audit measured.
+
+    A field of the audit that was not measured is None or empty. Each section's second text says
+    what its numbers mean.
+    """
     if audit.by_concept:
         yield Section(
             "Which concepts leak",
@@ -221,6 +243,8 @@ def _sections(audit: Audit) -> Iterator[Section]:
             plot=partial(plots.estimates, audit.by_concept),
         )
 
+    # Only the matrix estimator sets this: its value, less that on rows shuffled to remove any leak.
+    # It is not in nats, so the ceiling is not drawn beside it.
     if audit.above_permuted:
         quantity = "Leakage, I(y; representation | c), as a divergence"
         drawn = {"above permuted rows": audit.above_permuted}
@@ -308,5 +332,9 @@ def _sections(audit: Audit) -> Iterator[Section]:
 
 
 def _cells(sides: Sides) -> list[str]:
-    """Return a condition's two sides and their difference, as the cells of a table's row."""
+    """Return a condition's two sides and their difference, as the cells of a table's row.
+
+    The condition is sufficiency or localization. Its left side is what a part of the model says
+    about the label, and its right side is what that part should say.
+    """
     return [f"{sides.left}", f"{sides.right}", f"{sides.difference}"]

@@ -75,17 +75,25 @@ def curves(models: Mapping[str, Sequence[Estimate]], baselines: Mapping[str, Est
 
 
 def _frame_with_rows(names: list[str], unit: str, row_height: float) -> tuple[Figure, Axes]:
-    """Return an empty plot with a labelled row for each name, from the top, and a line at 0."""
+    """Return an empty plot with a labelled row for each name, from the top, and a line at 0.
+
+    `unit` labels the x axis, and `row_height` is in inches. Row i lies at y = i.
+    """
     figure, ax = panels(1, size=(5.4, 0.4 + row_height * len(names)))
     ax.axvline(0, color=GREY, linewidth=0.8)
     ax.plot([0, 0.05], [0, 0], alpha=0)  # so that noise near 0 is not blown up to fill the axis
+    # The names are a user's, so a $ in one must not start a formula.
     ax.set_yticks(range(len(names)), _shortened(names), parse_math=False)
     ax.set(xlabel=unit, ylim=(len(names) - 0.5, -0.5))
     return figure, ax
 
 
 def _draw_in_rows(ax: Axes, points: Sequence[Estimate], shift: float = 0, **style: Any) -> None:
-    """Draw a marker and an interval for each of the `points`, `shift` below its row's middle."""
+    """Draw a marker and an interval for each of the `points`, `shift` below its row's middle.
+
+    Point i goes in the row at y = i, so `shift` is in rows. `style` is passed to Matplotlib's
+    `plot`, and must hold a `color`.
+    """
     rows = np.arange(len(points)) + shift
     value, low, high = np.array([astuple(point) for point in points]).T
     ax.hlines(rows, low, high, style["color"])
@@ -93,5 +101,8 @@ def _draw_in_rows(ax: Axes, points: Sequence[Estimate], shift: float = 0, **styl
 
 
 def _shortened(names: Iterable[str]) -> list[str]:
-    """Cut the middle out of long names, which the tables give in full."""
+    """Cut the middle out of long names, which the tables give in full.
+
+    Line breaks and control codes become spaces too.
+    """
     return [printable(name if len(name) <= 26 else f"{name[:12]}…{name[-13:]}") for name in names]

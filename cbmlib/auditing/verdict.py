@@ -1,4 +1,25 @@
-"""From an audit's numbers to its answers: the finding, Definition 5.1's verdicts, and advice."""
+"""From an audit's numbers to its answers: the finding, Definition 5.1's verdicts, and advice.
+
+The *finding* says whether there is a leak. A first model, `truth.given_c`, predicts the label from
+the true concepts, and the `gain` is how many nats a second one adds by reading the representation
+too. `truth.leakage(columns)` estimates such a gain, with its 95% `interval`.
+
+- `first.basis` (rows, terms) spans the concepts and a few functions of them. `gain.axes` are the
+  principal components of what a linear fit to it leaves of the representation, and `gain.reads_all`
+  is False if some had to be dropped.
+- The mean of `gain.entropy` is the *ceiling* H(y | c), the most that could leak.
+- A *unit* is a set of rows that belong together, as one patient's do, or else one row.
+  `folds.margin` is half the width of the 95% interval of a mean over rows.
+
+The *verdicts* are each "yes", "no" or "unknown". Definition 5.1 of "In Defense of Information
+Leakage" calls a leak *benign* if the first two hold, and here a "no" to the third rules that out
+too. The *aligned* part of the representation is what an intervention overwrites, and the *residual*
+is the rest.
+
+- *Sufficient*: the residual keeps what the input says about the label beyond the concepts.
+- *Localized*: what a concept alone says about the label is found only in its aligned part.
+- *Follows its concepts*: the model's own answer changes as it should when they are changed.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -87,8 +108,14 @@ def _is_beyond_concepts(truth: Truth, gain: Gain, columns: np.ndarray) -> bool:
 
     That is so if the columns tell labels apart among rows with the very same concepts, or if
     columns that depend on the concepts only linearly show a gain.
+
+    A column is *curved* if it goes with the square or cube of its linear fit to the concepts and
+    the label. It is *bent* if, beyond that fit, it is alike in rows of like concepts. It is
+    *straight* if it is neither.
     """
     first = truth.given_c
+    # For each row, this is how much likelier its label is with its own columns than with those of
+    # another row that has the same concepts.
     if gain.among_twins.mean() > truth.folds.margin(gain.among_twins):
         return True
     if truth.folds.unit_count <= UNITS_PER_TERM * (first.basis.shape[1] + truth.folds.classes):
@@ -96,6 +123,7 @@ def _is_beyond_concepts(truth: Truth, gain: Gain, columns: np.ndarray) -> bool:
     if not bends.is_curved(first, columns) and not bends.is_bent(first, gain.axes):
         return True
     is_straight = bends.straight_columns(first, columns)
+    # If no column can be dropped, the check that has just failed would only be repeated.
     if is_straight.all() or not is_straight.any():
         return False
     straight = columns[:, is_straight]
@@ -105,8 +133,16 @@ def _is_beyond_concepts(truth: Truth, gain: Gain, columns: np.ndarray) -> bool:
 
 
 def _finding_without_gain(truth: Truth, gain: Gain) -> Finding:
-    """Answer `none` if a leak of a size that matters would have shown, and else `inconclusive`."""
+    """Answer `none` if a leak of a size that matters would have shown, and else `inconclusive`.
+
+    `power.smallest_leak` plants artificial linear leaks of several sizes in nats, and returns the
+    smallest that is found. `power.hints_at_more` is a more sensitive test, for any dependence of
+    the first model's errors on the axes. `power.would_hint` says whether that test would notice a
+    leak of the given size 19 times in 20.
+    """
     first = truth.given_c
+    # With no axes, the linear fit has left nothing. That counts only with over two rows a term,
+    # since a fit with too many terms would leave nothing of any representation.
     if not gain.axes.numel() and len(truth.y) > 2 * first.basis.shape[1]:
         reason = "The representation is a linear function of the concepts."
         return Finding("none", reason, smallest_leak=0.0)
@@ -162,7 +198,14 @@ def with_verdicts(result: Audit, finding: Finding, parts: Parts) -> Audit:
 
 
 def _advice(result: Audit, remedy: str, parts: Parts) -> Iterator[str]:
-    """Yield what to try next: the finding's `remedy`, then a sentence for each bad answer."""
+    """Yield what to try next: the finding's `remedy`, then a sentence for each bad answer.
+
+    An *anchored* what-if takes the effect of a change from a fit of the label to the true concepts.
+    L_int, whose weight in training is `lint_weight`, is the task loss with every concept set to its
+    true value. The concept weight is that of the concept loss. A result is `informative` unless the
+    concepts all but fix the label.
+    """
+    # A residual of None means that no aligned part is known, so all may be residual.
     has_residual = parts.residual is None or parts.residual.size > 0
     if remedy:
         yield remedy

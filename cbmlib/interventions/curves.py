@@ -1,4 +1,14 @@
-"""Intervention curves: accuracy as an expert intervenes on one concept group after another."""
+"""Intervention curves: accuracy as an expert intervenes on one concept group after another.
+
+A model encodes a batch once, into a `code`, which represents each of k concepts by m numbers.
+`code.predicted` (draws, rows, k, m) holds them, with one draw unless the model is random, and
+`code.intervened(concepts)` is the same with the concepts set. `model.decode(code, concepts, mask)`
+sets the concepts under the mask, and returns the class logits (rows, classes) of the model's
+*head*, its final classifier. The *unaided* prediction has no concept set.
+
+A *repeat* is one draw of the expert's order and errors. A *category* is several 0/1 concepts, its
+*states*, of which one is on. A *blank* is a concept whose true value is NaN, and is never set.
+"""
 
 from dataclasses import dataclass
 from numbers import Real
@@ -145,7 +155,8 @@ class _ConceptGroups:
     """A dataset's concept groups as tensors. Groups may overlap.
 
     A block is a set of concepts that lie in just the same groups, and so are always set together.
-    Where no groups overlap, the blocks are the groups.
+    Where no groups overlap, the blocks are the groups. `block_of` numbers each concept's block, and
+    `count` is the number of groups. A concept that the data put in no group is a group by itself.
     """
 
     def __init__(self, data: ConceptData, device: torch.device) -> None:
@@ -178,10 +189,13 @@ def _with_errors(
 ) -> np.ndarray:
     """Return copies of the concepts `c` that are wrong wherever `is_wrong` (repeats, rows, k) is.
 
-    A category goes by its first column, and takes another of its states. A blank stays blank.
+    `c` is (rows, k), and a wrong concept is 1 - c. `categories` lists each category's columns. A
+    category is wrong where `is_wrong` marks its first column, and then takes another of its states
+    at random. A blank stays blank.
     """
     values = np.where(is_wrong, 1 - c, c)
     for states in categories.values():
+        # Rotating the states by 1 to len(states) - 1 places picks another, and by 0 keeps it.
         shift = is_wrong[..., states[:1]] * rng.integers(1, len(states), (len(is_wrong), len(c), 1))
         rotated = (np.arange(len(states)) + shift) % len(states)
         values[..., states] = np.take_along_axis(c[None][..., states], rotated, 2)
@@ -194,7 +208,7 @@ def _labels_by_decoding(
     """Return the predicted labels (repeats, rows) with 1, 2, ... and all but one of the groups set.
 
     The expert sets the concepts to `values` (repeats or 1, rows, k), each in its block's turn.
-    `turns` is (repeats, rows, blocks).
+    `turns` (repeats, rows, blocks) counts from 0, so `turn < count` masks what `count` groups set.
     """
     repeats = list(zip(values.expand(len(turns), -1, -1), turns[..., groups.block_of], strict=True))
     points = []
@@ -213,6 +227,10 @@ def _labels_by_sums(
 
     Setting a block moves those scores by an amount of its own. So the scores at any point are the
     unaided ones, plus the moves of the blocks whose turn has come.
+
+    `head.ranking()` gives W (classes, width) and b. The head's input x is the k * m numbers of the
+    concepts, followed by any that no intervention changes. The code must have only one draw, which
+    each `[0]` below takes.
     """
     head: Any = model.head
     weight, bias = head.ranking()

@@ -1,4 +1,15 @@
-"""What-ifs: a model's answer had a concept been different, with all else as it is."""
+"""What-ifs: a model's answer had a concept been different, with all else as it is.
+
+For its *own* answer, a model usually only sets the concepts. But its *head*, the final classifier,
+may also read a *residual* that still tells of their old values, and so ignore the change. The
+*anchored* answer takes the change's effect from a *rule*, which is a logistic regression of the
+label on the true concepts and on some products of them. An *anchor* is a rule joined to one model's
+logits.
+
+A `code` is what a model's bottleneck makes of a batch of rows. A table of concepts is (rows, k),
+with NaN for a *blank*, where no value is given. A *category* is several 0/1 concepts, its *states*,
+of which one is on.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -134,7 +145,11 @@ def what_if(
 
 
 def _as_dict(concepts: Any) -> Interventions:
-    """Return a dict or a data frame of concepts as a dict."""
+    """Return a dict or a data frame of concepts as a dict.
+
+    A data frame of Polars or PyArrow is first `unwrapped` into one of pandas. Anything without
+    names, such as an array, raises an error.
+    """
     concepts = unwrapped(concepts)
     if not isinstance(concepts, Mapping | pd.DataFrame):
         raise CbmlibError(
@@ -149,13 +164,19 @@ def _completed_from_known(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return both tables (rows, k) with whole categories, for a model that shows no concepts.
 
-    `known` must then hold each concept that changes, and each that the rule multiplies with one.
+    That is a user's own model, of which only the class logits can be seen. `known` holds the rows'
+    present concepts, and `changes` their new values. Where a category is partly set, `completed`
+    gives what is left of 1 to the blank state with the highest score, and 0 to the other blank
+    ones.
+
+    No prediction can stand in for a blank here. So `known` must hold each concept that changes, and
+    each that the rule multiplies with one, or an error is raised.
     """
-    scores = torch.tensor(known).nan_to_num(0.5)
+    scores = torch.tensor(known).nan_to_num(0.5)  # so a blank ranks between on and off
     before = completed(spec, torch.tensor(known), scores)
     after = completed(spec, torch.tensor(changes), scores)
     is_changed = ~after.isnan()
-    products = rule.products.float()
+    products = rule.products.float()  # (products, k), with 1 for the concepts that each multiplies
     interacts = is_changed.float() @ products.T @ products > 0  # with a changed concept
     is_missing = (before.isnan() & (is_changed | interacts)).any(0)
     if is_missing.any():
@@ -262,9 +283,15 @@ def answers(
 
 
 def _predicted_concepts(model: ConceptModel, code: Code, anchor: Anchor | None) -> Tensor:
-    """Return the concepts' probabilities (rows, k): by the anchor's reader, or else the model's."""
+    """Return the concepts' probabilities (rows, k): by the anchor's reader, or else the model's.
+
+    A model that is not trained to predict concepts, such as a black box, has none to give. Its
+    anchor then has a *reader*: a logistic regression of the concepts on the input of the model's
+    head. An anchor's tensors stay on the CPU.
+    """
     if anchor is None or anchor.reader is None:
         return concept_chances(model.spec, code)
+    # The head's input is (draws, rows, width), with several draws only if the model is random.
     return anchor.read_concepts(model.head_input(code).mean(0).cpu()).to(model.device)
 
 

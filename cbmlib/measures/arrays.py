@@ -1,4 +1,8 @@
-"""What users pass to a measure (arrays, tensors, data frames or lists), checked and coded."""
+"""What users pass to a measure (arrays, tensors, data frames or lists), checked and coded.
+
+A concept's *states* are its distinct values, and its *cells* are its values row by row. A *blank*
+is a cell that was not given. A *soft* concept has scores between 0 and 1 in place of states.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -78,7 +82,10 @@ def group_indices(groups: Any, rows: int) -> np.ndarray | None:
 
 
 def _one_column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
-    """Return `values` as an array (rows,) of numbers or text, and refuse a blank among them."""
+    """Return `values` as an array (rows,) of numbers or text, and refuse a blank among them.
+
+    `name` is what an error calls the values. With `rows`, there must be that many.
+    """
     array = as_array(name, values, rows)
     if array.shape[1:] == (1,):
         array = array[:, 0]
@@ -86,6 +93,7 @@ def _one_column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
         raise CbmlibError(f"{name} must have the shape (rows,), not {array.shape}.")
     if pd.isna(array).any() or (array.dtype.kind == "f" and np.isinf(array).any()):
         raise CbmlibError(f"{name} hold NaN or infinite values. Drop those rows.")
+    # Python objects, bytes and strings are all read as text.
     if array.dtype.kind in "OSU":
         array = array.astype(str)
         if np.isin(np.char.strip(array), MISSING).any():
@@ -165,8 +173,12 @@ class ConceptStates:
 
 
 def _tidied(column: np.ndarray) -> pd.Series:
-    """Return a concept's cells. Text loses its outer spaces and its slips of letter case."""
+    """Return a concept's cells. Text loses its outer spaces and its slips of letter case.
+
+    Text that stands for a missing value becomes a blank. Numbers are left as they are.
+    """
     cells = pd.Series(column.astype(str) if column.dtype.kind == "S" else column).infer_objects()
+    # NumPy's kinds are "S" for bytes, "U" for strings and "O" for Python objects.
     if cells.dtype.kind not in "OU":
         return cells
     cells = cells.astype("string").str.strip()
@@ -175,6 +187,10 @@ def _tidied(column: np.ndarray) -> pd.Series:
 
 def _without_slips(cells: pd.Series) -> pd.Series:
     """Fold letter case, but for words such as AA and aa that are common in several spellings.
+
+    A slip is a rare spelling, such as one Red among many red. A spelling is common if it occurs
+    more than twice, and more often than the square root of its word's count or a fifth of that
+    count. The words in `YES_NO` (yes, no, true and false) are always folded.
 
     To merge two states would hide part of the concept, and that part would read as a leak.
     """
@@ -191,7 +207,11 @@ def _without_slips(cells: pd.Series) -> pd.Series:
 
 
 def _soft_scores(name: str, cells: pd.Series) -> np.ndarray | None:
-    """Return a concept's scores from 0 to 1, with NaN for a blank, or None if it is not soft."""
+    """Return a concept's scores from 0 to 1, with NaN for a blank, or None if it is not soft.
+
+    It is soft if some cell holds a fraction. An error is raised if it then also holds text, or a
+    number outside 0 to 1.
+    """
     values = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
     known = values[~np.isnan(values)]
     if np.isfinite(known).all() and (known == known.round()).all():
@@ -205,7 +225,10 @@ def _soft_scores(name: str, cells: pd.Series) -> np.ndarray | None:
 
 
 def _state_codes(name: str, cells: pd.Series) -> np.ndarray:
-    """Number a concept's states from 0, in their sorted order. A blank gets -1."""
+    """Number a concept's states from 0, in their sorted order, or refuse if they are too many.
+
+    It returns each row's number, which is -1 for a blank.
+    """
     codes, states = pd.factorize(cells, sort=True)
     if len(states) > MAX_STATES:
         raise CbmlibError(

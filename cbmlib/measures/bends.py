@@ -7,6 +7,19 @@ rows to learn. Its gain is then no leak. Such a function shows long before it ca
 - A column is *curved* if it goes with the square or the cube of its own linear fit.
 
 The linear fit is to the concepts and the label together, so a plain leak is neither.
+
+`first` is the *first model*, which predicts the label from the true concepts alone. A
+representation's *gain* is how much it improves on that prediction. These parts of it are used:
+
+- `first.basis` (rows, terms) is an orthonormal basis of the concepts and of a few functions of
+  them. `remainders` gives what a linear fit to a basis leaves of each column, scaled to the
+  variance 1, and a mask of the columns that have anything left.
+- `first.patterns` has a number for each row, which rows with equal concepts share.
+- `first.similarities(rows)` is the cosine between the centred concepts of each two rows.
+- `first.folds.blocks(independent=True)` gives a few random sets of row numbers, with at most one
+  row of any group, such as a patient's.
+
+A *standard score* is a statistic divided by its standard deviation under chance.
 """
 
 import numpy as np
@@ -57,10 +70,15 @@ def _basis_with_labels(first: FirstModel, rows: Tensor) -> Tensor:
 
 
 def _curvatures(first: FirstModel, columns: np.ndarray) -> np.ndarray:
-    """Return a standard score for how each column goes with its linear fit's square, or cube."""
+    """Return a standard score for how each column goes with its linear fit's square, or cube.
+
+    The score is the larger of the two in size, and 0 for a column that its fit explains wholly.
+    Both the column and the power lose their own linear fit first, so only a curve can join them.
+    """
     rows = torch.cat(first.folds.blocks(independent=True))
     basis = _basis_with_labels(first, rows)
     remainder, varies = remainders(columns[rows], basis)
+    # A fit to a constant takes out only the mean. A constant column comes out as NaN.
     standardised, _ = remainders(columns[rows], constant_basis(len(rows)))
     fit = linear_fit(standardised.nan_to_num(), basis)
     scores = []
@@ -84,6 +102,7 @@ def _bends(first: FirstModel, columns: Tensor) -> Tensor:
         x = columns[rows].float()
         x = functional.normalize(x - linear_fit(x, basis), dim=0) * len(rows) ** 0.5
         squares = x.square()
+        # A row is never paired with itself, so every kernel gets a diagonal of 0.
         alike = first.similarities(rows).fill_diagonal_(0)
         same = (first.patterns[rows, None] == first.patterns[rows]).float().fill_diagonal_(0)
         for index, kernel in enumerate([alike.square(), alike.square().mul_(alike), same]):

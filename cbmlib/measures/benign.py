@@ -196,8 +196,13 @@ def localization_right(truth: Truth, names: Sequence[str]) -> Gain:
 def _guess_hard_choices(rest: np.ndarray, aligned: np.ndarray, folds: Folds) -> np.ndarray:
     """Return cross-fitted guesses, from the columns `rest`, at the two-valued ones of `aligned`.
 
-    A hard choice is often a threshold on the rest. A first model learns that poorly from labels,
-    and without these guesses the choice would seem to say something new.
+    Both are (rows, columns). `aligned` is the part that an intervention overwrites, and a column of
+    it that takes two values is a *hard choice*. Each row's 0/1 guess comes from a logistic
+    regression that was fitted on the other folds. There are no guesses if `rest` is all 0/1 itself.
+
+    A hard choice is often a threshold on the rest. The model that predicts the label from the rest
+    learns that poorly from labels, and without these guesses the choice would seem to say something
+    new.
     """
     from sklearn.exceptions import ConvergenceWarning  # slow to import
     from sklearn.linear_model import LogisticRegression
@@ -210,10 +215,11 @@ def _guess_hard_choices(rest: np.ndarray, aligned: np.ndarray, folds: Folds) -> 
     choices = np.unique(choices, axis=1)
     x = principal_axes(rest).numpy()
     guesses = np.zeros(choices.shape)
-    for train in folds.train.numpy():
+    for train in folds.train.numpy():  # a mask of the rows outside one fold
         for column, choice in enumerate(choices.T):
             if x.size and 0 < choice[train].mean() < 1:
                 with warnings.catch_warnings(category=ConvergenceWarning, action="ignore"):
+                    # A large C is a weak penalty, which lets the threshold be sharp.
                     probe = LogisticRegression(C=100).fit(x[train], choice[train])
                 guesses[~train, column] = probe.predict(x[~train])
     return guesses

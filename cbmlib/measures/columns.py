@@ -90,9 +90,15 @@ def _kurtosis(standardised: Tensor) -> Tensor:
 
 
 def _standardised_remainders(columns: np.ndarray, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """Return what `basis` leaves of each column, and a mask of those above rounding error."""
+    """Return what `basis` leaves of each column, and a mask of those above rounding error.
+
+    Each remainder is scaled to the variance 1. Outside the mask, that gives magnified noise or NaN.
+    A remainder must stand out from the column's size, by a share that depends on the column's
+    precision, and also from the column's spread before the fit.
+    """
     x = torch.tensor(columns)
     was_float32 = (x.float() == x).all(0)
+    # float64 has about twice the digits of float32, so its share is the square.
     rounding = torch.where(was_float32, ROUNDING, ROUNDING**2)
     x /= x.abs().amax(0).clamp(min=1e-300)  # so that no square overflows
     size = x.square().mean(0).sqrt()
@@ -104,13 +110,18 @@ def _standardised_remainders(columns: np.ndarray, basis: Tensor) -> tuple[Tensor
 
 
 def _with_logits(columns: np.ndarray) -> np.ndarray:
-    """Turn the columns of saturated probabilities into logits, which part 0.001 from 0.002."""
+    """Turn the columns of saturated probabilities into logits, which part 0.001 from 0.002.
+
+    A column counts as saturated if it lies from 0 to 1, and over a quarter of its values are within
+    0.1 of an end without being on it. Other columns are copied as they are.
+    """
     columns = np.array(columns, dtype=float)
     to_edge = np.minimum(columns, 1 - columns)
     is_probability = (to_edge >= 0).all(0)
     is_near_edge = (to_edge > 0) & (to_edge < 0.1)
     saturated = is_probability & (is_near_edge.mean(0) > 0.25)
     p = columns[:, saturated]
+    # An exact 0 or 1 has no finite logit, so it takes the column's nearest other value.
     p = p.clip(p.min(0, where=p > 0, initial=1), p.max(0, where=p < 1, initial=0))
     columns[:, saturated] = np.log(p / (1 - p))
     return columns

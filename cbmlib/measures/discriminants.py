@@ -2,6 +2,10 @@
 
 Each is fitted on the rows of the mask `train`, and scores a row by its log likelihood in each
 class. The scores hold no prior, so they can be added to another model's logits.
+
+`folds.y` holds each row's class. A `Scorer` is a fitted classifier: a function from row numbers to
+scores (rows, classes). A `basis` (rows, terms) spans the columns that are already known, such as
+the true concepts.
 """
 
 import torch
@@ -112,8 +116,12 @@ class Gaussians:
 def _denoised(effects: Tensor) -> Tensor:
     """Return the expected signal in a matrix of signal plus noise of the variance 1.
 
+    `effects` (class contrasts, columns) holds the estimated differences between the classes. The
+    *bulk* is the singular values that noise could explain. For p rows and q columns of noise alone,
+    the largest is near sqrt(p) + sqrt(q), which is the bulk's *edge*.
+
     Singular values that stand out from the bulk are shrunk as by Gavish and Donoho (2017), and the
-    rest by James and Stein's common factor.
+    rest by James and Stein's common factor, which is the signal's share of their variance.
     """
     if not effects.numel():
         return effects
@@ -123,9 +131,11 @@ def _denoised(effects: Tensor) -> Tensor:
     outliers = 0
     for _ in values:  # each outlier that leaves the bulk lowers its edge, and may expose another
         bulk_variance = float(squares[outliers:].sum()) / ((p - outliers) * (q - outliers))
+        # Noise alone gives 1. The floor is a little higher, so the bulk's factor stays above 0.
         bulk_variance = max(1.02, bulk_variance)
+        # The edge is squared, as the values are, and has a tenth to spare for chance.
         edge = 1.1 * bulk_variance * (p**0.5 + q**0.5) ** 2
-        beyond_edge = int((squares[:-1] > edge).sum())
+        beyond_edge = int((squares[:-1] > edge).sum())  # the smallest always stays in the bulk
         if beyond_edge <= outliers:
             break
         outliers = beyond_edge
@@ -136,5 +146,8 @@ def _denoised(effects: Tensor) -> Tensor:
 
 
 def _below_best(scores: Tensor) -> Tensor:
-    """Shift each row's scores so that the best class has 0, and none is below `-MAX_GAP`."""
+    """Shift each row's scores so that the best class has 0, and none is below `-MAX_GAP`.
+
+    `scores` (rows, classes) are log likelihoods, so the shift changes no probability.
+    """
     return (scores - scores.amax(1, keepdim=True)).clamp(min=-MAX_GAP)

@@ -210,7 +210,11 @@ def dependence_by_block(
 
 
 def _random_blocks(groups: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    """Deal the `groups`, which count from 0, into blocks. Return each block's row numbers."""
+    """Deal the rows into a random block for every `BLOCK` of them. Return each block's rows.
+
+    `groups` (rows,) numbers each row's group from 0, and a group is never split. The blocks get
+    equally many groups, as near as can be.
+    """
     shuffled_groups = rng.permutation(groups.max() + 1)
     rows = shuffled_groups.argsort()[groups].argsort(kind="stable")  # in their groups' new order
     count = np.clip(len(groups) // BLOCK, 1, len(shuffled_groups))
@@ -260,7 +264,11 @@ def split_rows(labels: np.ndarray, groups: np.ndarray | None, seed: int) -> list
 
 
 def _best_temperature(log_p: torch.Tensor, y: torch.Tensor) -> float:
-    """Return the temperature with the least log loss, within bounds that keep it away from 0."""
+    """Return the temperature with the least log loss, within bounds that keep it away from 0.
+
+    `log_p` (rows, classes) holds a classifier's log probabilities, which the temperature divides,
+    and `y` the true classes. The bounds are on its log, and so allow about 0.37 to 55.
+    """
 
     def loss(log_temperature: float) -> float:
         return functional.cross_entropy(log_p / np.exp(log_temperature), y).item()
@@ -271,6 +279,9 @@ def _best_temperature(log_p: torch.Tensor, y: torch.Tensor) -> float:
 @torch.enable_grad()
 def _published_temperature(log_p: torch.Tensor, y: torch.Tensor) -> float:
     """Fit the temperature by Makonnen et al.'s short, slow schedule, which often stops early.
+
+    The predictor estimator is theirs. The temperature divides a classifier's log probabilities
+    `log_p` (rows, classes), and is moved from 1 towards the least log loss on the classes `y`.
 
     Run to convergence, the temperature would fall to 0 on separable rows, and one scoring error
     would then swamp the estimate.

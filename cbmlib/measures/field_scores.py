@@ -1,4 +1,4 @@
-"""The field's other scores: CTL, ICL, OIS and NIS.
+"""Leakage scores from other papers in this field: CTL, ICL, OIS and NIS, each spelt out below.
 
 `c` (rows, k) holds 0/1 concepts, `blocks` each one's columns, and `scores` (rows, k) one number
 for each concept. The mask `test` marks the rows that are scored, and the others fit the networks.
@@ -99,9 +99,13 @@ def nis(
 
 
 def _information(a: np.ndarray, b: np.ndarray, seed: int) -> float:
-    """Estimate I(a; b) by counting if both are discrete, and else from three nearest neighbours."""
+    """Estimate I(a; b) by counting if both are discrete, and else from three nearest neighbours.
+
+    Both are (rows,), and the result is in nats. The neighbour estimates are scikit-learn's.
+    """
     a = _coded_if_discrete(a)
     b = _coded_if_discrete(b)
+    # The kind "i", for integers, now marks a discrete variable. If only one is, it must be `b`.
     if a.dtype.kind == b.dtype.kind == "i":
         return mutual_info_score(a, b)
     if a.dtype.kind == "i":
@@ -117,7 +121,10 @@ def _coded_if_discrete(values: np.ndarray) -> np.ndarray:
 
 
 def _fit_network(hidden: tuple[int, ...], x: np.ndarray, c: np.ndarray, seed: int) -> MLPClassifier:
-    """Train a perceptron to predict all concepts from `x`, for 50 epochs, converged or not."""
+    """Train a perceptron to predict all concepts from `x`, for 50 epochs, converged or not.
+
+    `hidden` holds the layers' widths. An epoch has about eight batches.
+    """
     network = MLPClassifier(
         hidden, batch_size=len(x) // 8 + 1, learning_rate_init=0.01, max_iter=50, random_state=seed
     )
@@ -126,7 +133,10 @@ def _fit_network(hidden: tuple[int, ...], x: np.ndarray, c: np.ndarray, seed: in
 
 
 def _aucs(c: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """Return each column's ROC AUC, from the ranks of its positive rows (Mann and Whitney)."""
+    """Return each column's ROC AUC, from the ranks of its positive rows (Mann and Whitney).
+
+    `c` holds the 0/1 truth, in the shape of `probabilities`: (rows, k), or (rows,) for one concept.
+    """
     positives = c.sum(0)
     rank_sums = (rankdata(probabilities, axis=0) * c).sum(0)
     return (rank_sums - positives * (positives + 1) / 2) / (positives * (len(c) - positives))

@@ -9,7 +9,16 @@ a leak. So it is built in four steps, each of which mends the errors of the last
 4. It adds the counted labels of a row's twins.
 
 A *pattern* is one distinct row of the given columns. A row's *twins* are the training rows of its
-fold that have its pattern.
+fold that have its pattern. The *parity* of some 0/1 columns is their sum modulo 2, or XOR.
+
+The given columns are usually the true concepts. The second model adds a representation to them,
+and what it gains over this one is the estimate of leakage.
+
+Every fit is made once for each of five `folds` of the rows. `folds.train` (folds, rows) masks the
+rows that each is fitted on, `folds.test` numbers those that it leaves out, and `folds.y` holds the
+labels. `folds.gather` joins one result for each fold's test rows, in the rows' own order. `Scores`
+are two tables (rows, classes): `unseen` from the fit that left each row out, and `seen` from one
+that did not. `folds.losses` gives each row's log loss.
 """
 
 from itertools import combinations
@@ -99,21 +108,29 @@ class FirstModel:
 
 
 def _blend_discriminants(given: np.ndarray, is_binary: bool, folds: Folds) -> Scores:
-    """Return log p(y | given) by a linear discriminant, blended with naive Bayes if `is_binary`."""
+    """Return log p(y | given) by a linear discriminant, blended with naive Bayes if `is_binary`.
+
+    `is_binary` says that all the columns are 0/1. The models' log likelihoods are added to the log
+    of the class sizes, with the weights that predict unseen rows best.
+    """
     log_sizes = []
     for train, test in zip(folds.train, folds.test, strict=True):
+        # Half a row is added, so that a class without training rows has a finite log.
         class_sizes = folds.y[train].bincount(minlength=folds.classes) + 0.5
         log_sizes.append(class_sizes.log().expand(len(test), -1))
     prior = folds.gather(log_sizes)
     constant = constant_basis(len(given))
+    # These are the principal components of the standardised columns, if any column varies.
     axes = principal_axes(given, constant)
     if not axes.numel():
         return Scores(prior.log_softmax(1), prior.log_softmax(1))
 
+    # One Gaussian cluster a class, with a shared covariance, is a linear discriminant.
     linear = [Gaussians(axes, constant, folds, train).one_cluster() for train in folds.train]
     models = [folds.scores(linear)]
     if is_binary:
         x = torch.tensor(given).float()
+        # Naive Bayes smooths each class's rates by `strength` rows of the overall rates.
         candidates = (
             folds.scores([naive_bayes(x, folds, train, strength) for train in folds.train])
             for strength in (0.1, 1, 2, 4, 8, 32)
@@ -127,13 +144,17 @@ def _blend_discriminants(given: np.ndarray, is_binary: bool, folds: Folds) -> Sc
 def _missed_parities(x: np.ndarray, errors: Tensor, folds: Folds) -> np.ndarray:
     """Return, as new columns, the parities of the 0/1 columns `x` that go with a model's `errors`.
 
-    Each subset of columns gets a chi-square test, at a level of 1% for all of them together.
+    `errors` (rows, classes) are the one-hot labels less the model's probabilities. Each subset of
+    columns gets a chi-square test, at a level of 1% for all of them together.
     """
     members = _small_subsets(x.shape[1])
     if not len(members):
         return x[:, :0]
+    # The test needs independent rows, so it takes only one of any group, such as a patient's.
     rows = folds.shuffled(independent=True)[:SCREENED_ROWS]
     errors = errors[rows] - errors[rows].mean(0)
+    # So scaled, a class's errors sum with random signs to about a standard normal. The added 1
+    # keeps a class with hardly any error from looking significant.
     errors = errors / (errors.square().sum(0) + 1).sqrt()
 
     # Equal rows have equal parities, so their errors are summed first.
@@ -143,8 +164,9 @@ def _missed_parities(x: np.ndarray, errors: Tensor, folds: Folds) -> np.ndarray:
     totals.index_add_(0, torch.tensor(pattern_of_row.ravel()), errors)
 
     # The errors add up to 0, so their sum with a parity's signs is twice that over its odd rows.
+    # `z` is (subsets, classes), and is computed 512 subsets at a time to bound the memory.
     z = torch.cat([2 * (subsets @ patterns.T).fmod_(2) @ totals for subsets in members.split(512)])
-    freedom = folds.classes - 1
+    freedom = folds.classes - 1  # since a row's errors add up to 0 over the classes too
     chi_squares = z.square().mean(1) * freedom
     best = chi_squares.argsort(descending=True)[:MAX_PARITIES_KEPT]
     significant = best[chi_squares[best] > scipy.stats.chi2.isf(0.01 / len(members), freedom)]
@@ -166,7 +188,10 @@ def _small_subsets(k: int) -> Tensor:
 
 
 def _count_labels_of_twins(patterns: Tensor, folds: Folds) -> Tensor:
-    """Count (rows, classes) the labels of the training rows that share each row's pattern."""
+    """Count (rows, classes) the labels of the training rows that share each row's pattern.
+
+    `patterns` (rows,) numbers each row's pattern from 0. A row's own label is never counted.
+    """
     by_fold = []
     for train, test in zip(folds.train, folds.test, strict=True):
         table = torch.zeros(int(patterns.max()) + 1, folds.classes)
@@ -176,7 +201,11 @@ def _count_labels_of_twins(patterns: Tensor, folds: Folds) -> Tensor:
 
 
 def _with_counts(log_p: Scores, label_counts: Tensor, folds: Folds) -> Scores:
-    """Update `log_p` by the counts, as a Dirichlet prior of the strength that predicts best."""
+    """Update `log_p` by the counted labels of each row's twins (rows, classes).
+
+    Its probabilities are a Dirichlet prior, whose strength is the number of twins that it is worth.
+    Of the strengths from 1/64 to 16,384, the one that predicts unseen rows best is taken.
+    """
 
     def posterior(prior: Tensor, strength: float) -> Tensor:
         return (label_counts + strength * prior.exp() + 1e-12).log().log_softmax(1)

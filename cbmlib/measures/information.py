@@ -101,10 +101,10 @@ def fused_cs_qmi(x: Tensor, q: Tensor, width: float) -> Tensor:
 
 
 class _FusedCsQmi(torch.autograd.Function):
-    """Eq. 22 and its gradient in one pass, for `x` in kernel units.
+    """`cs_qmi` and its gradient in one pass, for `x` (count, rows, d) already divided by sigma.
 
     With K the Gram matrix of x, each of Eq. 22's three sums is S_t = sum_ij W_tij K_ij for some
-    weights W_t that depend on Q alone. So
+    weights W_t that depend only on Q, the other variable's Gram matrix `q`. So
 
         I = log S_joint + log S_marginal - 2 log S_cross + log mean(Q)
         G_ij = dI / d(log K_ij) = K_ij sum_t power_t W_tij / S_t, with the powers 1, 1 and -2

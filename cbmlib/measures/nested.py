@@ -13,6 +13,12 @@ three amendments:
    their gain is set aside.
 3. A fitted model loses about as much on unseen rows as it flatters on seen ones. So where there is
    a leak, the estimate moves midway between the two. The interval's lower end never does.
+
+The first model predicts the label y from the `given` columns, usually the true concepts. The second
+also reads the `extra` ones, as their principal *axes*. Both are fitted once for each of five folds,
+and a row is *unseen* by the fit that left its fold out. `first.log_p.unseen` (rows, classes) holds
+the first model's log probabilities from those fits. `folds.margin` gives half the width of the 95%
+interval of a mean over rows.
 """
 
 from dataclasses import dataclass
@@ -108,9 +114,12 @@ def gain(first: FirstModel, extra: np.ndarray) -> Gain:
 def _upper_bound(first: FirstModel, gains: np.ndarray, adjustment: float, axes: int) -> float:
     """Return the interval's upper end: the mean gain, all its `adjustment`, and two errors.
 
-    One error is the sampling of rows. The other comes from fitting a centre for each class and
-    axis, and no single row shows it. With m such parameters that the first model leaves open, its
-    standard deviation is sqrt(m / 2) / training rows.
+    `gains` (rows,) are the gains on unseen rows, `adjustment` is what the third amendment could add
+    to their mean, and `axes` is the number of axes. A negative mean counts as 0.
+
+    One error is the sampling of rows. The other comes from the second model's fitting a centre for
+    each class and axis, and no single row shows it. With m such parameters that the first model
+    leaves open, its standard deviation is sqrt(m / 2) / training rows.
     """
     margin = first.folds.margin(gains)
     # The variance grows with the mean, so the adjustment widens the margin.
@@ -118,6 +127,8 @@ def _upper_bound(first: FirstModel, gains: np.ndarray, adjustment: float, axes: 
 
     p = first.log_p.unseen.exp()
     class_sizes = p.sum(0) + 1e-6
+    # This is the one-hot label's covariance under the first model, scaled by the class sizes. Its
+    # squares add up to classes - 1 if that model knows nothing, and to 0 if it is always sure.
     doubt = (p.sum(0).diag() - p.T @ p) / (class_sizes[:, None] * class_sizes).sqrt()
     open_parameters = axes * doubt.square().sum()
     fitting_error = Z * float((open_parameters / 2).sqrt() / first.folds.train[0].sum())
@@ -132,6 +143,10 @@ def _gains_without_lone_rows(
     A lone row has no twin that could expose a gain which only reflects the given columns. A real
     leak would take about the same share of the first model's loss in rows with few twins. If those
     get clearly less than half that share, return the reweighted gains, and otherwise None.
+
+    The arrays are (rows,): each row's gain, the first model's log loss on it, and its number of
+    twins among the training rows. In the result, the lone rows have 0, and those with few twins are
+    scaled up to cover the lone rows' loss as well as their own.
     """
     lone = twins == 0
     rare = ~lone & (twins <= FEW_TWINS)
@@ -141,6 +156,7 @@ def _gains_without_lone_rows(
         return None
     lone_share = gains[lone].sum() / first_losses[lone].sum()
     shortfall = lone_share * first_losses[rare] / 2 - gains[rare]
+    # "Clearly" is by three standard errors, plus three nats in all for gains too rare to show.
     if shortfall.mean() <= 3 * scipy.stats.sem(shortfall) + 3 / rare.sum():
         return None
     weights = np.where(lone, 0.0, 1.0)

@@ -76,7 +76,11 @@ class Networks:
                 break
 
     def _draw(self, masks: Tensor, count: int) -> Tensor:
-        """Return `count` of each mask's rows in a random order, repeated if it has fewer."""
+        """Return `count` of each mask's rows in a random order, repeated if it has fewer.
+
+        `masks` (folds, rows) marks the rows that each fold may use. The result is row numbers
+        (folds, count).
+        """
         drawn = []
         for mask in masks:
             rows = mask.nonzero()[:, 0]

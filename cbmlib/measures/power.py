@@ -104,7 +104,11 @@ def would_hint(first: FirstModel, axes: Tensor, size: float) -> bool:
 
 
 def _sum_by_unit(values: Tensor, units: np.ndarray) -> Tensor:
-    """Add up the rows of `values` that share a number in `units`. If none do, return `values`."""
+    """Add up the rows of `values` that share a number in `units`. If none do, return `values`.
+
+    `units` (rows,) says which rows were sampled together, as one patient's are. The result has a
+    row for each unit.
+    """
     distinct, unit_of_row = np.unique(units, return_inverse=True)
     if len(distinct) == len(units):
         return values

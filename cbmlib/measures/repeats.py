@@ -71,10 +71,15 @@ def has_near_repeats(folds: Folds, errors: Tensor, axes: Tensor) -> bool:
 
 
 def _nearest(x: Tensor, rows: Tensor, units: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return the distances and numbers of the `count` nearest rows in other units, for `rows`."""
+    """Return the distances and numbers of the `count` nearest rows in other units, for `rows`.
+
+    `x` (all rows, d) holds the points, and `rows` numbers those to search from. `units` (all rows,)
+    gives one number to rows that are known to belong together, as one patient's do. Both results
+    are (len(rows), count), with the nearest first.
+    """
     distances = []
     neighbours = []
-    for batch in rows.split(100):
+    for batch in rows.split(100):  # which bounds the memory for the distances
         to_all = torch.cdist(x[batch], x).masked_fill(units[batch, None] == units, torch.inf)
         nearest = to_all.topk(count, largest=False)
         distances.append(nearest.values)

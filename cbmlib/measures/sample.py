@@ -88,7 +88,12 @@ class Sample:
 
 @lru_cache(maxsize=8)  # drawing is the slow part, and many samples have one shape
 def _resamples(groups: int, seeds: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return how often each resample takes each group, and which seeds it takes."""
+    """Return how often each resample takes each group, and which seeds it takes.
+
+    A bootstrap resample draws as many groups of rows, and as many seeds, as there are, with
+    replacement. The results are (RESAMPLES, groups) and (RESAMPLES, seeds). The draws are fixed, so
+    a sample always gets the same interval.
+    """
     rng = np.random.default_rng(0)
     group_counts = np.empty((RESAMPLES, groups), np.uint8)
     drawn_seeds = np.empty((RESAMPLES, seeds), int)
