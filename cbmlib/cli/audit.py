@@ -107,7 +107,11 @@ def _read_table(
 ) -> tuple[dict[str, Any], list[str], Any]:
     """Return the arrays for `cbmlib.audit`, notes on how they were read, and the rows' places.
 
-    `roles` has the user's pattern of column names for the label, the concepts and so on.
+    `roles` has the user's pattern of column names for the label, the concepts and so on. `reading`
+    has the other options for a table, such as --sheet. Its "blank" and "uncertain", which say what
+    a blank and a -1 mean, are removed from it here. Rows whose class is unknown are left out. The
+    places are a data frame with each remaining row's line in the file, by which the report names
+    its examples.
     """
     import pandas as pd
 
@@ -140,9 +144,12 @@ def _read_table(
 def _columns_by_concept(
     option: str, assignments: list[str], concept_names: list[str], column_names: list[str]
 ) -> dict[int, list[int]] | None:
-    """Return the positions of the columns that the `assignments` give to each concept's position.
+    """Map each concept's position to those of its columns in the representation, or return None.
 
-    An assignment is CONCEPT=PATTERN, or a pattern in which {} stands for each concept in turn.
+    The `assignments` are the values of the `option`, --columns or --aligned, and without any the
+    result is None. Each is CONCEPT=PATTERN, or a pattern in which {} stands for each concept in
+    turn. A pattern is names or wildcards with commas between them. It is an error if one matches no
+    column, or if two concepts get the same column.
     """
     from cbmlib.tables.column_names import Header, items_of
 

@@ -1,4 +1,18 @@
-"""Several models on one table, tuned alike: their accuracy, interventions and leakage."""
+"""Several models on one table, tuned alike: their accuracy, interventions and leakage.
+
+- An audit measures a model's leakage: what its representation, which is all that its head reads,
+  says about the label y beyond the true concepts c, in nats. The ceiling H(y | c) is the most that
+  could leak. The finding is the audit's answer in one word, from `FINDINGS`.
+- An intervention sets a group of concepts to their true values. The intervention AUC is the mean
+  accuracy along the curve from no group to all.
+- The `BASELINES` need no model. "majority" always gives the commonest class, and "concepts-only"
+  predicts it from the true concepts.
+- A `Sample` holds a metric's values by seed and row, and `Results` holds one for each dataset,
+  model and metric. An `Estimate` is a value with its 95% interval, in the order of `ENDS`.
+  `as_share` makes one from a `Sample`, and keeps its interval between 0 and 1.
+- A `Section` is a table on the page. It takes a title, a text on how to read it, the header, the
+  rows and a function that draws its plot.
+"""
 
 import textwrap
 from dataclasses import astuple, dataclass
@@ -77,7 +91,10 @@ def compared(
 
 
 def _audit_of(model: ConceptModel, data: ConceptData) -> Audit:
-    """Audit what the model's head reads on the test rows."""
+    """Audit what the model's head reads on the test rows.
+
+    Test rows that share an entry in `groups`, such as a patient's, are not taken as independent.
+    """
     test = data["test"]
     return audit(test.c, test.y, predict(model, test.x).representation, groups=test.groups)
 
@@ -85,7 +102,9 @@ def _audit_of(model: ConceptModel, data: ConceptData) -> Audit:
 def _audited(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
     """Measure an audit's finding, and its leakage and ceiling with their intervals.
 
-    All are NaN if the audit refuses the test rows, as it does when they are too few.
+    A study calls this for each model and seed, and passes the `split`, which is always "test" here.
+    Each metric is one number, so an interval's ends are metrics of their own. All are NaN if the
+    audit refuses the test rows, as it does when they are too few.
     """
     names = ["audit_finding", *(f"{name}_{end}" for name in ("leakage", "ceiling") for end in ENDS)]
     try:
@@ -97,7 +116,11 @@ def _audited(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
 
 
 def _why_not_audited(model: ConceptModel, data: ConceptData) -> list[str]:
-    """Repeat an audit that was refused, and return its reason as a note."""
+    """Repeat an audit that was refused, and return its reason as a note.
+
+    The study kept only NaN, and not the error. `model` is that of one seed, so if its audit passes,
+    another seed's was refused.
+    """
     try:
         _audit_of(model, data)
     except CbmlibError as error:
@@ -139,7 +162,11 @@ class Comparison:
         return "\n\n".join([textwrap.fill(sections[0].reading, 100), *map(str, sections), *notes])
 
     def _estimates(self, name: str) -> dict[str, Estimate]:
-        """Return all that the table has on a model or a baseline, by metric."""
+        """Return all that the table has on a model or a baseline, by metric.
+
+        That is its scores, a model's leakage and each point of its intervention curve, and for
+        "concepts-only" the ceiling.
+        """
         estimates = self._scores(name)
         audited = self._audited_models()
         if name == "concepts-only" and audited:
@@ -154,7 +181,11 @@ class Comparison:
         return estimates
 
     def _scores(self, name: str) -> dict[str, Estimate]:
-        """Return the accuracies and AUCs of a model or a baseline, by metric."""
+        """Return the accuracies and AUCs of a model or a baseline, by metric.
+
+        A metric that was not measured is left out. A baseline takes no interventions, so
+        `trivial_metric` gives its plain accuracy for the metrics of interventions.
+        """
         scores = {}
         for metric in ACCURACY | INTERVENTIONS:
             measured = trivial_metric(metric) if name in BASELINES else metric
@@ -171,7 +202,10 @@ class Comparison:
         return self.results[self.data.name, name, metric].per_seed
 
     def _audited_models(self) -> list[str]:
-        """List the models that were audited with every seed."""
+        """List the models that were audited with every seed.
+
+        A refused audit has NaN as its finding.
+        """
         findings = {name: self._per_seed(name, "audit_finding") for name in self.settings}
         return [name for name, by_seed in findings.items() if not np.isnan(by_seed).any()]
 

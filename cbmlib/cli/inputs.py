@@ -57,7 +57,7 @@ class InputGuard:
 
 
 def _identity(path: str | bytes | Path) -> tuple[int, int] | None:
-    """Return what all the names of one file share, or None if there is no such file."""
+    """Return a file's device and inode, which all its names share, or None if there is no file."""
     try:
         status = os.stat(path)  # noqa: PTH116 - a Path cannot be made from bytes
     except (OSError, ValueError):
@@ -67,10 +67,15 @@ def _identity(path: str | bytes | Path) -> tuple[int, int] | None:
 
 @functools.cache
 def _active_guards() -> WeakSet[InputGuard]:
-    """Return the guards that hear of each opened file. A hook is for good, so there is only one."""
+    """Return the set of guards that hear of each opened file. The first call installs the hook.
+
+    Python cannot remove an audit hook, so the cache makes sure that there is only one. The set is
+    weak, so a guard leaves it once nothing else refers to the guard.
+    """
     guards: WeakSet[InputGuard] = WeakSet()
 
     def tell_guards(event: str, arguments: tuple[Any, ...]) -> None:
+        # The first argument is the path, or the number of a file that is open already.
         if event == "open" and not isinstance(arguments[0], int):
             for guard in list(guards):
                 guard.note_opened(arguments[0])

@@ -1,4 +1,9 @@
-"""A model and its layout in a folder, tied together by one checksum."""
+"""A model and its layout in a folder, tied together by one checksum.
+
+The layout, in layout.json, says which columns of a table are the label, the concepts and the
+inputs, and how their cells become numbers. A backbone is the pretrained network that turns images
+or texts into features.
+"""
 
 import hashlib
 import json
@@ -31,7 +36,11 @@ def save_folder(folder: Path, model: ConceptModel, layout: Layout) -> str:
 
 
 def _checksum(stored: dict[str, Any], folder: Path) -> str:
-    """Return one hash of a layout's fields and of the folder's model."""
+    """Return one hash of a layout's fields and of the folder's model.
+
+    `stored` is the content of layout.json, without its checksum. The model enters by the checksum
+    in its own file's header, so a change to either gives another hash.
+    """
     both = [stored, stored_checksum(folder / MODEL)]
     return hashlib.sha256(json.dumps(both, sort_keys=True).encode()).hexdigest()
 
@@ -78,7 +87,13 @@ def _layout_of(stored: dict[str, Any]) -> Layout:
 
 
 def _upgrade_version_1(layout: Layout, stored: dict[str, Any], model: ConceptModel) -> Layout:
-    """Give the model the stored backbone, and return the layout with the means as its fills."""
+    """Return the layout of a folder of version 1 in today's form, and change `model` to match.
+
+    That version named an image model's frozen backbone in layout.json, whose content is `stored`,
+    so the backbone is put into `model.spec`. A model with `settings.backbone` was fine-tuned, and
+    has its own. That version also stored no fill, the value that stands in for a blank number. Each
+    numeric feature gets its mean in the training rows, which the model keeps as `centre`.
+    """
     if stored["image"] and not model.spec.settings.backbone:
         backbone = old_backbone(stored["backbone"], stored["image_size"], stored["weights"])
         model.spec = replace(model.spec, backbone=backbone)

@@ -111,7 +111,11 @@ class OutputFolder:
                     place.rmdir()  # only if it is still empty
 
     def _move_into_place(self) -> None:
-        """Move the run's files into the folder, or aside if they would replace a user's file."""
+        """Move the run's files into the folder, or aside if they would replace a user's file.
+
+        They wait in its subfolder `WRITING`. If one would replace a file that the command read, or
+        that cbmlib did not write, that subfolder is kept under a new name, which the error gives.
+        """
         folder = self.path
         try:
             self.require_unread()
@@ -126,13 +130,20 @@ class OutputFolder:
         (folder / MOVING).unlink()
 
     def _require_free(self) -> None:
-        """Raise if the run would replace a user's file, or needs --overwrite and lacks it."""
+        """Raise if the run would replace a user's file, or needs --overwrite and lacks it.
+
+        It needs that option if the folder holds anything but what a killed run left.
+        """
         self._require_only_our_files()
         if not self._overwrite and self.path.exists() and _is_taken(self.path):
             raise CbmlibError(f"{self.path} exists. Name another, or add --overwrite.")
 
     def _require_only_our_files(self) -> None:
-        """Raise if a file that the run would replace was not written by cbmlib."""
+        """Raise if a file that the run would replace was not written by cbmlib.
+
+        The guard takes each file that is opened for an input of the command, so it is paused for
+        this look.
+        """
         for target in (self.path / name for name in self._names):
             with self._guard.paused():
                 is_ours = not target.exists() or _is_written_by_cbmlib(target)
@@ -144,7 +155,10 @@ class OutputFolder:
 
 
 def _is_written_by_cbmlib(path: Path) -> bool:
-    """Say whether the file has cbmlib's signature. An empty one counts, as it holds nothing."""
+    """Say whether the file matches the pattern in `SIGNATURES` for its suffix.
+
+    An empty file counts too, since replacing it loses nothing.
+    """
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -159,7 +173,11 @@ def _holds_predictions(path: Path) -> bool:
 
 
 def _is_taken(folder: Path) -> bool:
-    """Say whether the folder holds anything but what a killed run left."""
+    """Say whether the folder holds anything but what a killed run left.
+
+    Such a run leaves files whose names start with `TEMPORARY_PREFIX`. If `MOVING` is among them, it
+    was killed with only some of its files in place, and the folder counts as free.
+    """
     names = [path.name for path in folder.iterdir()]
     return MOVING not in names and any(not name.startswith(TEMPORARY_PREFIX) for name in names)
 

@@ -1,4 +1,9 @@
-"""A model's predictions for a table's rows, with their reasons and any what-if."""
+"""A model's predictions for a table's rows, with their reasons and any what-if.
+
+A variable is a yes/no concept, or a category with all its states. `model.spec.variables` maps each
+one's name to its columns among the k concepts. To confirm a variable is to intervene with its
+likeliest state. The lead is the predicted class's logit less the runner-up's.
+"""
 
 import numpy as np
 import pandas as pd
@@ -96,14 +101,28 @@ def explained(model: ConceptModel, x: Inputs, interventions: np.ndarray) -> pd.D
 
 
 def _classes(model: ConceptModel, chances: np.ndarray) -> pd.DataFrame:
-    """Return the likeliest class with its probability, and then each class's probability."""
+    """Return the likeliest class with its probability, and then each class's probability.
+
+    `chances` holds the probabilities, of shape (rows, classes).
+    """
     names = np.array(model.spec.class_names, object)
     likeliest = {"prediction": names[chances.argmax(1)], "probability": chances.max(1)}
     return pd.DataFrame(likeliest).join(pd.DataFrame(chances, columns="class " + names))
 
 
 def _reason_columns(model: ConceptModel, why: Reasons) -> dict[str, np.ndarray]:
-    """Return the strongest reasons for, those against, and the doubt that counts most."""
+    """Return the output's columns on the strongest reasons for and against, and on doubt.
+
+    These arrays of `why` are (rows, variables):
+
+    - `parts` says how much a variable helps the predicted class. Where the logits are a sum of
+      terms, that is its contribution to the lead. Otherwise it is its effect: the class's
+      probability with the variable's likeliest state set, less that with the next likeliest.
+    - `is_for` and `is_against` mark the variables that help or harm, and still do once confirmed.
+    - `doubt` is the lead that confirming would cost, where that would change the prediction or turn
+      help into harm. Elsewhere it is 0.
+    - `if_confirmed` is the class that is predicted once the variable is confirmed.
+    """
     variables = list(model.spec.variables)
     names = np.broadcast_to(np.array(variables, object), why.parts.shape)
     kind = "contribution" if is_sum_of_terms(model) else "effect"
@@ -128,8 +147,7 @@ def _reason_columns(model: ConceptModel, why: Reasons) -> dict[str, np.ndarray]:
 def _at_rank(values: np.ndarray, strength: np.ndarray, rank: int) -> np.ndarray:
     """Return each row's value of the strongest variable (rank 1), the second strongest, and so on.
 
-    A variable is a yes/no concept or a whole category. `values` and `strength` are (rows,
-    variables). Where that strength is 0, the value is a blank.
+    `values` and `strength` are (rows, variables). Where that strength is 0, the value is a blank.
     """
     rows = np.arange(len(values))
     chosen = np.argsort(-strength, 1, "stable")[:, rank - 1]
@@ -138,9 +156,10 @@ def _at_rank(values: np.ndarray, strength: np.ndarray, rank: int) -> np.ndarray:
 
 
 def _state_names(model: ConceptModel, concepts: np.ndarray) -> np.ndarray:
-    """Name the likeliest state of each yes/no concept and each category, for each row.
+    """Name the likeliest state of each variable, in an array of shape (rows, variables).
 
-    `concepts` holds the probabilities, with a column for each state of a category.
+    `concepts` (rows, k) holds the probabilities, with a column for each state of a category.
+    `states_of` lists a category's states, or "no" and "yes" for a single concept.
     """
     states = []
     for name, columns in model.spec.variables.items():

@@ -1,4 +1,10 @@
-"""A model trained on a table: its scores and its audit, as text, as JSON and as a page."""
+"""A model trained on a table: its scores and its audit, as text, as JSON and as a page.
+
+A score is a `Sample`: a value for each test row, whose mean is the score and whose resampling gives
+its 95% interval. The `BASELINES` need no model. One always gives the commonest class, and the other
+predicts it from the true concepts. An audit measures leakage, which is what a model's head reads
+about the label beyond the true concepts.
+"""
 
 import json
 import textwrap
@@ -113,7 +119,13 @@ class TrainingReport:
         (folder / PAGE).write_bytes(render_page(title, self.audit, self.notes, self._sections()))
 
     def _sections(self) -> list[Section]:
-        """Return two tables: the model's scores beside the baselines', and each concept's."""
+        """Return two tables: the model's scores beside the baselines', and each concept's.
+
+        A `Section` takes a title, a text on how to read it, the header and the rows. Only the
+        metrics that have a title in `METRIC_NAMES` are shown. `trivial_metric` names the baselines'
+        metric to compare with: a baseline takes no interventions, so its plain accuracy stands
+        beside intervened ones.
+        """
         rows = []
         for metric, score in self.scores.items():
             if metric in METRIC_NAMES:
@@ -137,7 +149,12 @@ class TrainingReport:
 
 
 def _test_scores(model: ConceptModel, data: ConceptData) -> Scores:
-    """Return the model's accuracies, and how much they owe to any residual."""
+    """Return the model's scores on the task and the concepts, and what they owe to any residual.
+
+    A residual is a path to the label beside the concepts, which ChainCBM and BenignCEM can switch
+    off. For them, `residual_use` adds its share in the predictions, and the accuracy without it.
+    Balanced accuracy is the mean of the classes' recalls.
+    """
     scores = accuracies(model, data, "test", with_concepts=True)
     if has_residual(model):
         scores |= residual_use(model, data, "test")
@@ -150,7 +167,8 @@ def _test_scores(model: ConceptModel, data: ConceptData) -> Scores:
 def _settings_used(model: ConceptModel) -> dict[str, Any]:
     """Return the settings, with the backbone and the image size that really read the inputs.
 
-    In `Settings`, those two describe only a network that is fine-tuned whole.
+    The backbone is the pretrained network that turns images or texts into features. `spec.settings`
+    names one only if it is fine-tuned whole, while `spec.backbone` describes a frozen one too.
     """
     settings = model.spec.settings
     backbone = model.spec.backbone
@@ -178,7 +196,11 @@ def notes_on(data: TableData) -> list[str]:
 
 
 def _count_blank_concepts(data: ConceptData) -> int:
-    """Count the blank concept cells. A blank category is NaN in every state, and counts once."""
+    """Count the blank concept cells. A blank category is NaN in every state, and counts once.
+
+    `concept_groups` has the columns of the concepts `c` for each category, and for each other
+    concept by itself.
+    """
     first_states = [columns[0] for columns in data.concept_groups.values()]
     return sum(int(np.isnan(split.c[:, first_states]).sum()) for split in data.splits.values())
 

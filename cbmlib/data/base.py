@@ -307,6 +307,7 @@ def keep_groups(data: ConceptData, count: int, seed: int = GROUPS_SEED) -> Conce
 
 def _as_features(x: Any) -> np.ndarray:
     """Return any array, tensor, sparse matrix or data frame of numbers as a float32 array."""
+    # This makes a tensor or a sparse matrix an array, and another library's frame one of pandas.
     x = unwrapped(x)
     try:
         return np.asarray(x, dtype=np.float32)

@@ -57,7 +57,12 @@ def read_cebab(path: Path) -> ConceptData:
 
 
 def _read_records(path: Path, file: str) -> pd.DataFrame:
-    """Return the columns needed from one JSON file of the archive, with checked values."""
+    """Return the columns needed from one JSON file of the archive, with checked values.
+
+    `path` is the archive or its unpacked folder. A record is one version of a review: `description`
+    is its text, and `original_id` names the review that it was rewritten from. Each `_majority`
+    column holds what most raters chose, for the rating or for one aspect.
+    """
     allowed = {"review_majority": [*RATINGS, UNDECIDED]}
     allowed |= {f"{aspect}_aspect_majority": [*STATES, UNDECIDED, ""] for aspect in ASPECTS}
     try:
@@ -80,7 +85,11 @@ def _read_records(path: Path, file: str) -> pd.DataFrame:
 
 
 def _as_split(records: pd.DataFrame) -> Split:
-    """Return rated records as rows, with one concept for each state of each aspect."""
+    """Return rated records as rows, with one concept for each state of each aspect.
+
+    A `Split` takes the inputs, the concepts, the classes and the groups. An aspect without a label,
+    or without a majority for one, is NaN in all its states.
+    """
     states = records[[f"{aspect}_aspect_majority" for aspect in ASPECTS]].to_numpy(object)
     is_on = states[..., None] == np.array([*STATES], object)  # (rows, aspects, states)
     c = np.where(is_on.any(2, keepdims=True), is_on, np.nan).reshape(len(records), -1)

@@ -49,7 +49,12 @@ def linked(groups: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _merged(groups: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """Return the `groups`, merged wherever one of the `pairs` of rows joins two of them."""
+    """Return the `groups`, merged wherever one of the `pairs` of rows joins two of them.
+
+    `groups` has an entry for each row, and `pairs` holds row numbers, of shape (pairs, 2). The
+    groups are the nodes of a graph and the pairs its edges. Each row gets the number of its
+    connected component.
+    """
     from scipy.sparse import coo_array, csgraph  # slow to import
 
     numbers = np.unique(groups, return_inverse=True)[1]

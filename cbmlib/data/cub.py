@@ -1,4 +1,10 @@
-"""CUB-200-2011 with class-level concepts, from Koh's pickles or from the official folder alone."""
+"""CUB-200-2011 with class-level concepts, from Koh's pickles or from the official folder alone.
+
+CUB has photographs of birds, each labelled with its species and with yes/no attributes, such as a
+wing's colour. Koh et al. (2020) kept some attributes as concepts, and gave each photograph the
+majority's values for its species. They published the result as one pickle for each split. A `Split`
+holds the images, the concepts (rows, concepts) and the species, counted from 0.
+"""
 
 from pathlib import Path
 from typing import cast
@@ -130,7 +136,12 @@ def _from_pickle(path: Path, folder: Path) -> Split:
 
 
 def _from_official_tables(folder: Path) -> tuple[dict[str, Split], dict[str, int]]:
-    """Return the splits that the official tables give, and the count of skipped labels."""
+    """Return the splits that the official tables give, and the count of skipped labels.
+
+    The tables mark only training and test images, so the validation images are drawn from the
+    former. The remaining training images vote on each species' concepts, and `_class_votes` says
+    which of their labels are skipped.
+    """
     table = _read_table(folder / "images.txt", {"id": int, "path": str}).sort_values("id")
     for file, column in (("image_class_labels.txt", "species"), ("train_test_split.txt", "train")):
         other = _read_table(folder / file, {"id": int, column: int})
@@ -159,7 +170,11 @@ def _from_official_tables(folder: Path) -> tuple[dict[str, Split], dict[str, int
 
 
 def _class_votes(folder: Path, training: pd.DataFrame) -> tuple[pd.DataFrame, int]:
-    """Return each species' majority on each concept (a tie is on), and how many were skipped."""
+    """Return each species' majority on each concept, and the number of labels that were skipped.
+
+    The frame is (species, concepts), and a tie counts as on. Only the images in `training` vote. A
+    label of "absent" is skipped if its rater could not see that part of the bird.
+    """
     path = folder / "attributes" / "image_attribute_labels.txt"
     if not path.is_file():
         raise CbmlibError(
@@ -172,6 +187,7 @@ def _class_votes(folder: Path, training: pd.DataFrame) -> tuple[pd.DataFrame, in
     if len(votes) != len(training) * len(ids):
         raise CbmlibError(f"{path} does not label every image once per attribute. {_RESTORE}")
     skipped = (votes["present"] == 0) & (votes["certainty"] == NOT_VISIBLE)
+    # A vote is +1 for present, -1 for absent and 0 if skipped.
     votes["margin"] = np.where(skipped, 0, 2 * votes["present"] - 1)
     margins = votes.groupby(["species", "attribute"])["margin"].sum().unstack()
     return margins[ids] >= 0, int(skipped.sum())
@@ -189,7 +205,10 @@ def _attribute_ids(folder: Path) -> list[int]:
 
 
 def _read_table(path: Path, columns: dict[str, type]) -> pd.DataFrame:
-    """Return the first columns of a headerless table. Some official lines carry an extra field."""
+    """Return the first columns of a headerless table. Some official lines carry an extra field.
+
+    `columns` gives their names and types, in the file's order.
+    """
     options = {"names": list(columns), "usecols": range(len(columns)), "dtype": columns}
     try:
         table = pd.read_csv(path, sep=r"\s+", **options)

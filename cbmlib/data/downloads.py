@@ -73,7 +73,11 @@ def fetch(name: str, root: Path, mirror: str | None = None) -> bool:
 
 
 def _retrieve(url: str, download: Download, staging: Path, unpacked: str) -> None:
-    """Get one file into `staging`, and check it. Then unpack or copy it into `unpacked`."""
+    """Get one file into `staging`, and check it. Then unpack or copy it into `unpacked`.
+
+    The library pooch does the work. It skips the download if `staging` already has the file with
+    the right checksum, so a user can put it there by hand.
+    """
     import pooch  # slow to import
     import requests
 
@@ -116,7 +120,11 @@ def _retrieve(url: str, download: Download, staging: Path, unpacked: str) -> Non
 
 
 def _move_contents(source: Path, target: Path) -> None:
-    """Move what `source` holds into `target`. A file there is kept, and a folder stops the move."""
+    """Move what `source` holds into `target`, without replacing anything.
+
+    A file that `target` already has is kept. A folder that it already has is an error, raised
+    before anything moves: `fetch` did not find the dataset there, so that folder is incomplete.
+    """
     names = sorted(entry.name for entry in source.iterdir())
     for name in names:
         if (target / name).is_dir():

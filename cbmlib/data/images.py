@@ -110,7 +110,11 @@ class Images:
         return digest.hexdigest()
 
     def _read(self, row: int, allow_frames: bool = False) -> Image.Image | np.ndarray:
-        """Return one image as its file has it, or as floats if it has more than 8 bits."""
+        """Return one image as its file has it, or as floats if it has more than 8 bits.
+
+        A file's image is turned upright, as its metadata says. A file of several pages or frames is
+        an error, unless `allow_frames` is set, and then it gives its first.
+        """
         item = self._items[row]
         if isinstance(item, np.ndarray):
             return Image.fromarray(item)
@@ -121,6 +125,7 @@ class Images:
             frames = 1 if allow_frames else count_frames(content)
             image = decoded(content)
         except DECODING_ERRORS as error:
+            # A known format that cannot be read here, such as DICOM, gets an error of its own.
             if content:
                 refuse_foreign_image(name, content)
             raise _unreadable(item, error) from error

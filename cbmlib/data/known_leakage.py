@@ -1,4 +1,10 @@
-"""Concepts, labels and representations whose leakage is known, for testing estimators."""
+"""Concepts, labels and representations whose leakage is known, for testing estimators.
+
+A representation is what a model's head would read. Its leakage is what it says about the label y
+beyond the concepts c: the mutual information I(y; representation | c), in nats. `FAMILIES` lists
+the ways to make a case. The residual is the noise that a representation holds beside the concepts,
+and it leaks as far as the class shifts or scales it.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -165,7 +171,11 @@ class _World:
 
 
 def _random_network(rng: np.random.Generator, c: np.ndarray, width: int) -> np.ndarray:
-    """Return the output (rows, width) of two random ReLU layers that read the concepts."""
+    """Return the output (rows, width) of two random ReLU layers that read the concepts.
+
+    The concepts enter as -1 and 1. The weights have a variance of 2 / inputs, so that each layer
+    keeps the size of its input (He initialisation).
+    """
     x = 2.0 * c - 1
     for outputs in (64, width):
         inputs = x.shape[1]
@@ -174,12 +184,18 @@ def _random_network(rng: np.random.Generator, c: np.ndarray, width: int) -> np.n
 
 
 def _network_case(rng: np.random.Generator, family: str, rows: int, shape: _Shape) -> KnownCase:
-    """Return a case without a leak, whose label is drawn from a network of the concepts."""
+    """Return a case without a leak, whose label is drawn from a network of the concepts.
+
+    The label depends on the concepts alone, so nothing made from them and fresh noise can leak. For
+    the family "network" the representation is the hidden layer. For "logits" it is the concepts and
+    the logits, with noise.
+    """
     classes, k, columns = shape
     c = (rng.random((rows, k)) < rng.uniform(0.1, 0.6, k)).astype(np.uint8)
     hidden = _random_network(rng, c, min(columns, 64))
     logits = (hidden - hidden.mean(0)) @ rng.normal(size=(hidden.shape[1], classes))
     logits *= 2 / logits.std()
+    # The largest logit after Gumbel noise is a draw from the logits' softmax.
     y = (logits + rng.gumbel(size=logits.shape)).argmax(1)
     noisy = np.hstack([c, logits]) + rng.normal(0, 0.3, (rows, k + classes))
     representation = hidden if family == "network" else noisy
@@ -189,8 +205,10 @@ def _network_case(rng: np.random.Generator, family: str, rows: int, shape: _Shap
 def _parity_case(rng: np.random.Generator, rows: int, shape: _Shape) -> KnownCase:
     """Return a case without a leak, in which each bit of the label is a parity of concepts.
 
-    A parity has half or more of the concepts, and a fifth of the labels are drawn anew. The network
-    reads the parities too, so that the representation does predict the label.
+    A parity is 1 if an odd number of its members are on. Its members are half or more of the
+    concepts, which makes it hard to learn, so that an estimator may mistake it for a leak. A fifth
+    of the labels are drawn anew. The representation is a random network of the concepts. That
+    network reads the parities too, so that the representation does predict the label.
     """
     classes, k, columns = shape
     c = rng.integers(2, size=(rows, k), dtype=np.uint8)

@@ -34,7 +34,10 @@ def read_mnist(folder: Path) -> ConceptData:
 
 
 def _read_digits(folder: Path, part: str) -> Digits:
-    """Return the images and values in the two files whose names start with `part`."""
+    """Return the images and values in the two files whose names start with `part`.
+
+    `part` is "train", or "t10k" for MNIST's 10,000 test digits.
+    """
     from torchvision.datasets.mnist import read_image_file, read_label_file  # slow to import
 
     images = _read_file(folder / f"{part}-images-idx3-ubyte", read_image_file)
@@ -90,7 +93,11 @@ def four_digits(train: Digits, test: Digits, per_combination: int, description: 
 
 
 def _compose(pool: Digits, digits: np.ndarray, rng: np.random.Generator) -> Split:
-    """Return a grid of images from the pool for each row of `digits` (rows, 4), all shuffled."""
+    """Return a 2 by 2 grid of images from the pool for each row of `digits` (rows, 4).
+
+    The rows are shuffled, and so are the four places in each. The ten concepts say which digits a
+    grid shows, and its label is the number of even ones.
+    """
     images, values = pool
     digits = rng.permuted(rng.permutation(digits), axis=1)
     chosen = np.empty_like(digits)
@@ -100,6 +107,7 @@ def _compose(pool: Digits, digits: np.ndarray, rng: np.random.Generator) -> Spli
             raise CbmlibError(f"The MNIST files hold too few images of a {digit}. {REFETCH}")
         chosen[digits == digit] = rng.choice(candidates, (digits == digit).sum())
     side = images.shape[1]
+    # The axes become (rows, grid row, pixel row, grid column, pixel column).
     grids = images[chosen].reshape(-1, 2, 2, side, side).swapaxes(2, 3)
     c = (digits[:, :, None] == np.arange(10)).any(axis=1)
     y = (digits % 2 == 0).sum(1)

@@ -21,7 +21,12 @@ class _NumberType:
 
 
 def _number(kind: _NumberType, raw: bytes) -> bool | int | float:
-    """Return the number that a pickled NumPy scalar stores as its type and its bytes."""
+    """Return the number that a pickled NumPy scalar stores as its type and its bytes.
+
+    It stands in for NumPy's own function of that purpose, which a pickle calls by name. A type's
+    code, such as <f8, is the byte order, the kind (boolean, integer, unsigned or float) and the
+    size in bytes.
+    """
     if not re.fullmatch(r"[<>|][biuf][1248]", kind.code):
         raise CbmlibError(f"it holds a NumPy value of type {kind.code}, which is not a number")
     return np.frombuffer(raw, kind.code).item()

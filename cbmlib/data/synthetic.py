@@ -2,6 +2,8 @@
 
 XOR, Dot and Trigonometry are those of Espinosa Zarlenga et al. (2022). The stand-ins have the shape
 of the real datasets, and serve the quick scale.
+
+A `Split` holds the inputs x (rows, features), the concepts c (rows, concepts) and the labels y.
 """
 
 from collections.abc import Callable
@@ -31,14 +33,21 @@ def _xor(rng: np.random.RandomState, rows: int) -> Split:
 
 
 def _dot(rng: np.random.RandomState, rows: int) -> Split:
-    """Draw two vectors a and b, seen as a + b and a - b. The label says that a . b > 0."""
+    """Draw two vectors a and b, seen as a + b and a - b. The label says that a . b > 0.
+
+    The inputs are that sum and that difference. The concepts say that a points along (1, 1), and
+    that b points against it. They do not fix the label.
+    """
     a, b = rng.normal(0, 2, (2, rows, 2))
     c = np.column_stack([a.sum(1) > 0, b.sum(1) < 0])
     return Split(np.hstack([a + b, a - b]), c, (a * b).sum(1) > 0)
 
 
 def _trig(rng: np.random.RandomState, rows: int) -> Split:
-    """Draw three numbers u, seen through waves. The concepts are their signs."""
+    """Draw three numbers u. The concepts are their signs, and the label says that sum(u) > 1.
+
+    The seven inputs are sin(u) + u and cos(u) + u for each number, and the sum of their squares.
+    """
     u = rng.normal(0, 2, (rows, 3))
     waves = np.stack([np.sin(u) + u, np.cos(u) + u], axis=2).reshape(rows, 6)
     return Split(np.column_stack([waves, (u**2).sum(1)]), u > 0, u.sum(1) > 1)

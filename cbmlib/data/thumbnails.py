@@ -1,4 +1,8 @@
-"""Small versions of images, by which a resized or recompressed copy is recognised."""
+"""Small versions of images, by which a resized or recompressed copy is recognised.
+
+`pixels` holds the thumbnails, of shape (images, pixels, channels), with values from 0 to 255. A
+pair is two positions in it, and an array of pairs has the shape (pairs, 2).
+"""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -54,7 +58,11 @@ class Thumbnails:
 
 
 def _grey_copies(pixels: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """Return the pairs of a colour image and its grey version. `pairs` are the other copies."""
+    """Return the pairs of a colour image and its grey version. `pairs` are the other copies.
+
+    An image is grey if its channels differ by 2 at most in every pixel. All images are turned grey
+    and searched for copies again, and a pair counts if exactly one of its two was grey before.
+    """
     is_grey = (np.ptp(pixels, axis=2) <= 2).all(1)
     if is_grey.all() or not is_grey.any():
         return pairs[:0]
@@ -67,7 +75,12 @@ def _grey_copies(pixels: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 
 
 def _near_pairs(pixels: np.ndarray) -> np.ndarray:
-    """Return the pairs of thumbnails that are copies, of shape (pairs, 2)."""
+    """Return the pairs of thumbnails that are copies, of shape (pairs, 2).
+
+    The candidates are each thumbnail's nearest neighbours in 32 principal components, which are
+    quick to search. `_copies_among` then compares their pixels, for about 100 images at a time to
+    bound the memory.
+    """
     from sklearn.neighbors import NearestNeighbors  # slow to import
 
     if len(pixels) < 3:  # a copy is told by being nearer than some third image
@@ -97,6 +110,9 @@ def _copies_among(pixels: np.ndarray, rows: np.ndarray, neighbours: np.ndarray) 
     No fixed distance tells copies apart: two handwritten ones can be nearer than a photograph is
     to its own JPEG. But copies stand apart from all other images, by a gap. Images that change by
     small steps leave no gap, so they are not chained together either.
+
+    `neighbours` has the positions of each row's nearest images, of shape (rows, neighbours). A
+    distance is the root mean square of the differences between two thumbnails.
     """
     images = pixels[rows].astype(np.float32)  # (rows, pixels, 3)
     changes = np.abs(pixels[neighbours] - images[:, None])  # (rows, neighbours, pixels, 3)

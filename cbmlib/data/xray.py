@@ -1,4 +1,13 @@
-"""Chest X-rays. The task is No Finding, and the other findings are the concepts."""
+"""Chest X-rays. The task is No Finding, and the other findings are the concepts.
+
+There are three datasets: Stanford's CheXpert, MIMIC-CXR from the site PhysioNet, and ChestX-ray14
+of the US National Institutes of Health (NIH). A study is one examination of a patient, with one or
+more images. The first two label each finding as 1 (present), 0 (absent), -1 (uncertain) or blank
+(not mentioned in the report).
+
+A `Split` holds the images, the concepts, the label and each row's patient. `counts` says how many
+labels or rows were recoded or dropped, by cause.
+"""
 
 import csv
 import gzip
@@ -95,7 +104,13 @@ def read_chexpert_and_mimic(chexpert_folder: Path, mimic_folder: Path, root: Pat
 
 
 def _read_mimic(folder: Path, root: Path) -> tuple[Split, Counter[str]]:
-    """Return each labelled image on disk, in CheXpert's concept order, and what was dropped."""
+    """Return each labelled image on disk, in CheXpert's concept order, and what was dropped.
+
+    `folder` holds the images, somewhere in the data folder `root`. One table lists the images, each
+    with its patient (`subject_id`) and its study. Another labels the studies as CheXpert does. The
+    images are shared out over folders such as files/p10, by the first two digits of the patient's
+    id, and a user may have downloaded only some of these shards.
+    """
     listing = _find_mimic_table(folder, root, "metadata")
     labelling = _find_mimic_table(folder, root, "chexpert")
     images = _read_columns(listing, ["dicom_id", "subject_id", "study_id"])
@@ -129,7 +144,11 @@ def _read_mimic(folder: Path, root: Path) -> tuple[Split, Counter[str]]:
 
 
 def _find_mimic_table(folder: Path, root: Path, kind: str) -> Path:
-    """Return the path of a table, which may lie in the images' folder, or above or beside it."""
+    """Return the path of MIMIC-CXR's "metadata" or "chexpert" table, gzipped or not.
+
+    It may lie in the images' `folder`, above it, or in another folder of MIMIC-CXR's within the
+    data folder `root`.
+    """
     name = f"mimic-cxr-2.0.0-{kind}.csv"
     above = [place for place in folder.parents if place.is_relative_to(root)]
     for place in (folder, *above, *sorted(root.glob("mimic-cxr-jpg*"))):
@@ -174,7 +193,12 @@ def read_nih(path: Path) -> ConceptData:
 
 
 def _nih_table(path: Path) -> pd.DataFrame:
-    """Return a table with a column per finding, even from NIH's own `Mass|Nodule` lists."""
+    """Return a table with a column per finding, even from NIH's own `Mass|Nodule` lists.
+
+    Its other columns are `image`, a path from the table's folder, `patient_id` and `view`, which is
+    the direction of the X-ray. All cells are text. NIH's own tables give only a file's name, so the
+    file is searched for below that folder.
+    """
     if path.name not in NIH_OWN_TABLES:
         return _read_columns(path, ["image", "patient_id", "view", TASK, *NIH_FINDINGS])
     nih = _read_columns(path, ["Image Index", "Patient ID", "View Position", "Finding Labels"])
@@ -195,7 +219,11 @@ def _nih_table(path: Path) -> pd.DataFrame:
 
 
 def _labels(cells: pd.DataFrame, counts: Counter[str]) -> np.ndarray:
-    """Return 0/1 labels. As in the paper (A.8), uncertain and blank become 0. Both are counted."""
+    """Return a mask (rows, columns) of the cells that are 1.
+
+    Uncertain (-1) and blank cells count as 0, as in the first paper's appendix A.8, and their
+    numbers are added to `counts`. Any other value is an error.
+    """
     values = cells.apply(_to_numbers)
     for column in cells:
         valid = values[column].isin([1, 0, -1]) | cells[column].str.casefold().isin(BLANKS)
@@ -212,7 +240,12 @@ def _whole_numbers(cells: pd.Series) -> pd.Series:
 
 
 def _read_columns(path: Path, names: Sequence[str]) -> pd.DataFrame:
-    """Return the named columns as stripped text, indexed by file and line."""
+    """Return the named columns as stripped text, indexed by file and line.
+
+    The file may be gzipped. Its encoding and its delimiter are guessed, and the letter case of a
+    column's name does not matter. Empty lines are skipped. A short line or a missing column is an
+    error.
+    """
     from bs4 import UnicodeDammit  # which a bare host lacks
 
     try:
@@ -234,6 +267,7 @@ def _read_columns(path: Path, names: Sequence[str]) -> pd.DataFrame:
         )
     except (ValueError, EOFError, gzip.BadGzipFile, zlib.error, csv.Error) as error:
         raise CbmlibError(f"{path} is empty, damaged or not CSV. Restore it.") from error
+    # Lines count from 1, and the header takes one.
     line_numbers = np.arange(len(table)) + titles + 2
     table.index = pd.MultiIndex.from_product([[str(path)], line_numbers])
     table = table[(table.fillna("") != "").any(axis=1)]
@@ -243,6 +277,7 @@ def _read_columns(path: Path, names: Sequence[str]) -> pd.DataFrame:
         raise CbmlibError(f"Line {short_rows.index[0][1]} of {path} lacks cells. Restore it.")
     columns = {title.strip().casefold(): table[title] for title in table}
     for name in names:
+        # This raises, and suggests the nearest name, if the file lacks the column.
         require_known(f"column of {path}:", name.casefold(), columns)
     return pd.DataFrame({name: columns[name.casefold()].str.strip() for name in names})
 

@@ -1,4 +1,12 @@
-"""Cells as what they mean: states and numbers, however each was spelt."""
+"""Cells as what they mean: states and numbers, however each was spelt.
+
+- A cell's key is the text that all spellings of its value share. A blank's key is "".
+- A state is one of the values of a category, such as red.
+- A mark is a point or a comma in a number. It sets off either the decimals or the thousands.
+
+`table.notes` tells the user how anything surprising was read. `require_cells` takes a mask of the
+valid cells, and raises at the first other one with its file and line.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -95,7 +103,11 @@ def read_states(table: Table, name: str) -> pd.Series:
 
 
 def _require_no_thousands(column: str, key: str, counts: Counter[str]) -> None:
-    """Stop if 1 and 1,000 would become one state, since the second may mean a thousand."""
+    """Stop if 1 and 1,000 would become one state, since the second may mean a thousand.
+
+    `counts` holds the column's spellings that share this `key`. Both of those get the key 1,
+    because a key reads either mark as a decimal mark.
+    """
     thousands = [cell for cell in counts if re.fullmatch(r"-?[1-9]\d{0,2}[.,]000", cell.strip())]
     if thousands and key in map(str.strip, counts):
         raise CbmlibError(
@@ -105,7 +117,12 @@ def _require_no_thousands(column: str, key: str, counts: Counter[str]) -> None:
 
 
 def _keeps_case(table: Table, column: str, counts: Counter[str]) -> bool:
-    """Say whether the spellings of one word, with these `counts`, are different states."""
+    """Say whether the spellings of one word, such as AA and aa, are different states.
+
+    `counts` says how often each occurs. The user's --letter-case decides, if it was given.
+    Otherwise a rare spelling is a slip, and two common ones raise an error that asks for that
+    option.
+    """
     if len(counts) == 1:
         return False
     if table.letter_case is not None:
@@ -199,7 +216,11 @@ def _to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
 
 
 def _require_finite(numbers: np.ndarray, cells: pd.Series, allows_blanks: bool) -> None:
-    """Raise at the first cell that gave no finite number, unless it is a blank that is allowed."""
+    """Raise at the first cell that gave no finite number, unless it is a blank that is allowed.
+
+    `numbers` holds what each of the `cells` was read as. Words such as "not available" count as
+    blanks.
+    """
     is_valid = np.isfinite(numbers)
     if is_valid.all():
         return
@@ -214,9 +235,18 @@ def _require_finite(numbers: np.ndarray, cells: pd.Series, allows_blanks: bool) 
 def _decimal_mark(
     table: Table, ambiguous: pd.Series, column_marks: set[str], table_marks: set[str]
 ) -> str:
-    """Choose the decimal mark for cells such as 1,234, or ask the user for it.
+    """Choose the decimal mark for `ambiguous` cells such as 1,234, or raise to ask the user.
 
     The two sets hold the decimal marks that other cells need, in the column and in the whole table.
+    The first of these that gives an answer decides:
+
+    - the user's --decimal (`table.decimal`), which is an error if the column contradicts it;
+    - the column's other cells;
+    - how the model's training table was read (`table.marks`, from the mark in such a cell to the
+      decimal mark). If the mark set off thousands there, a note says so;
+    - the other columns;
+    - custom, by which a point sets off decimals unless semicolons part the file's cells
+      (`table.points_are_usual`).
     """
     if table.decimal and column_marks == {OTHER_MARK[table.decimal]}:
         raise CbmlibError(

@@ -1,4 +1,8 @@
-"""Concepts that are given for each class, as a matrix, and not for each row."""
+"""Concepts that are given for each class, as a matrix, and not for each row.
+
+Two public datasets of images give their concepts so, and their files are read as they come: CUB
+(Caltech-UCSD Birds) and AwA (Animals with Attributes).
+"""
 
 import re
 from dataclasses import replace
@@ -39,15 +43,23 @@ def with_class_concepts(
 
 
 def _class_key(name: str) -> str:
-    """Return a class's plain name, without CUB's leading number or the + that AwA writes."""
+    """Return a class's name in a form by which a label and the matrix can be matched.
+
+    CUB's leading number (001.Albatross) goes, and AwA's + (grizzly+bear) becomes a space. `plain`
+    then evens out letter case, spacing and underscores.
+    """
     return plain(re.sub(r"^\d+\.(?=\D)|\+", " ", name))
 
 
 def _read_matrix(path: Path, encoding: str | None) -> Table:
-    """Read a table whose first column names the classes, or bare numbers with names beside."""
+    """Return a table with a row for each class: its name, and then a column for each concept.
+
+    The file is such a table already, or else bare numbers, whose names are in text files beside it.
+    """
     is_text = path.suffix.lower() not in (".xlsx", ".parquet")
     text = read_text(path, encoding)[0] if is_text else ""
     if not re.fullmatch(r"[\d\s,.eE+-]+", text):
+        # The wildcard lets the header have any names.
         return read_table(path, ["*"], encoding=encoding)
     with parsing(path, "a matrix"):
         values = np.loadtxt(text.replace(",", " ").splitlines(), ndmin=2)
@@ -60,7 +72,11 @@ def _read_matrix(path: Path, encoding: str | None) -> Table:
 
 
 def _names_beside(matrix: Path, kind: str, count: int, encoding: str | None) -> list[str]:
-    """Read `count` names from a file beside the matrix: one a line, after any running number."""
+    """Read `count` names from a file beside the matrix: one a line, after any running number.
+
+    `kind` is "class" or "concept", and says which of the `NAME_FILES` are tried. The first file
+    with exactly that many names is taken.
+    """
     folders = matrix.resolve().parents[:2]  # CUB keeps its matrix one folder down
     files = [folder / f"{name}.txt" for folder in folders for name in NAME_FILES[kind]]
     for file in filter(Path.is_file, files):

@@ -1,4 +1,19 @@
-"""A table's concepts and features: how each column is coded, and its cells as numbers."""
+"""A table's concepts and features: how each column is coded, and its cells as numbers.
+
+- A cell's key (`key_of`) is the text that all spellings of its value share. A blank's key is "".
+- `YES_NO` maps the keys 1, yes and true to 1, and 0, no and false to 0. `INITIALS` does so for y
+  and n, and for t and f. `FLAGS` has all of these, and ticks such as x.
+- `UNCERTAIN` is the key -1, by which some datasets mean uncertain and others mean no.
+- `meanings` maps a key that is read specially to 1 (yes), 0 (no) or None (unknown). The user's
+  --blank and --uncertain give the entries for "" and -1.
+- A state is one of the values of a category, such as red. Findings are states of which one cell may
+  list several, as Edema|Mass does.
+- A column's coding is its `Column`.
+
+`table.notes` tells the user how anything surprising was read, and the functions that choose a
+coding add to it. `require_cells` takes a mask of the valid cells, and raises at the first other one
+with its file and line.
+"""
 
 import hashlib
 from collections import Counter
@@ -93,7 +108,10 @@ class Column:
 
     @cached_property
     def _positions(self) -> dict[str, int]:
-        """Map each state's key to its position, or its spelling if two states share that key."""
+        """Map each state's key to its position, or its spelling if two states share that key.
+
+        A spelling keeps its letter case and a key does not, so AA and aa can be two states.
+        """
         keys = Counter(map(key_of, self.states))
         return {
             key_of(state) if keys[key_of(state)] == 1 else spelling_of(state): position
@@ -101,7 +119,10 @@ class Column:
         }
 
     def _position(self, value: str) -> int | None:
-        """Return the position of the state that a value spells, or None if it spells none."""
+        """Return the position of the state that a value spells, or None if it spells none.
+
+        If the column has a `salt`, its states are digests, so the value's digest is looked up.
+        """
         forms = [spelling_of(value), key_of(value)]
         if self.salt:
             forms = [_digest(self.salt, form) for form in forms]
@@ -145,7 +166,10 @@ class Column:
 
 
 def _digest(salt: str, text: str) -> str:
-    """Return a short code for the text, from which the text cannot be read back."""
+    """Return a short hash of the text, which a saved model keeps in place of, say, a name.
+
+    The `salt` is hashed with it, so that one text gets other codes in a column with other states.
+    """
     return "#" + hashlib.sha256(ascii([salt, text]).encode()).hexdigest()[:10]
 
 
@@ -190,6 +214,7 @@ def _require_clear_flags(table: Table, keys: dict[str, set[str]], meanings: Mean
     flags = [name for name in keys if keys[name] <= {*FLAGS, UNCERTAIN, ""}]
     with_blanks = [name for name in flags if keys[name] > {""}]
     ticked = [name for name in with_blanks if _is_ticked(keys[name])]
+    # In a ticked column a blank means no. In the table's others it may mean no or unknown.
     if "" not in meanings and ticked and ticked != with_blanks:
         raise CbmlibError(
             f"The concept {ticked[0]!r} has only 1s and blanks, so its blanks mean no. Say what "
@@ -197,6 +222,8 @@ def _require_clear_flags(table: Table, keys: dict[str, set[str]], meanings: Mean
         )
     if UNCERTAIN in meanings:
         return
+    # Beside 1s alone, -1 is taken for no. That is in doubt if the table has another way to say no,
+    # or if over a quarter of the column is blank, since those blanks may be the no.
     has_other_no = meanings.get("") == 0 or any({"0", UNCERTAIN} <= keys[name] for name in flags)
     for name in with_blanks:
         if keys[name] - {"1", ""} == {UNCERTAIN}:
@@ -258,7 +285,11 @@ def _concept(
 
 
 def _soft_column(table: Table, name: str, meanings: Meanings) -> Column:
-    """Return the coding of a concept with fractions, each of which must be from 0 to 1."""
+    """Return the coding of a concept with fractions, each of which must be from 0 to 1.
+
+    A soft concept is a score, such as the share of raters who said yes. Accuracies and hard models,
+    whose concepts are only 0 or 1, round it at 0.5.
+    """
     column = Column(name, [], meanings=meanings)
     scores, is_valid = column.encode_all(table.text(name))
     fix = "Rescale the column, or round it."
@@ -290,7 +321,10 @@ def _refuse_strays(cells: pd.Series, keys: set[str], understood: list[str]) -> N
 
 
 def _require_few(states: list[str], name: str, rows: int) -> None:
-    """Raise if the column `name`, of so many `rows`, has too many states for a category."""
+    """Raise if the column `name`, of so many `rows`, has too many states for a category.
+
+    A category may have `MAX_STATES` states at most, and needs two rows for each on average.
+    """
     if len(states) > min(MAX_STATES, rows // 2):
         raise CbmlibError(
             f"The column {name!r} has {len(states):,} different values, too many for categories "
@@ -301,7 +335,10 @@ def _require_few(states: list[str], name: str, rows: int) -> None:
 def _findings_column(
     table: Table, name: str, cells: list[str], separator: str, meanings: Meanings
 ) -> Column:
-    """Return the coding of a column whose different `cells` list findings, as Edema|Mass does."""
+    """Return the coding of a column whose different `cells` list findings, as Edema|Mass does.
+
+    Each finding becomes a concept of its own, which is 1 in the rows that list it.
+    """
     lists = [findings_in(cell, separator) for cell in cells if not says_no_value(cell)]
     findings = {key_of(finding): finding for listed in lists for finding in listed}
     if findings.keys() <= {*YES_NO, UNCERTAIN}:
@@ -310,6 +347,7 @@ def _findings_column(
             "a column for each."
         )
     states = ordered(pd.Series(findings))
+    # If the findings still look like lists themselves, the column has a second separator.
     second = separator_of(states)
     if second in (*PUNCTUATION, *CONJUNCTIONS) and separator != "|":
         raise CbmlibError(

@@ -210,7 +210,12 @@ def _dataset(
     image_root: str | Path | None,
     seed: int,
 ) -> TableData:
-    """Code the table's cells as `layout` says, split its rows, and fill the blank features."""
+    """Code the table's cells as `layout` says, split its rows, and fill the blank features.
+
+    `layout` names the input and concept columns, and says how their cells become numbers. `labels`
+    has each row's class, and `roles` lists the columns by their use, such as "split" and "group".
+    The keywords are those of `from_table`. Remarks for the user are added to `table.notes`.
+    """
     classes = ordered(labels)
     y = pd.Index(classes).get_indexer(labels)
     c = np.hstack([column.read(table) for column in layout.concepts])
@@ -218,12 +223,15 @@ def _dataset(
     splits, groups = split_rows(table, x, y, roles, no_group=no_group, seed=seed)
     _note_untested_classes(labels, splits, table.notes)
     if isinstance(x, np.ndarray):
+        # The layout keeps what new rows need to be read alike: the decimal mark for numbers such as
+        # 1,234, and each feature's offset and fill for blanks, from the training rows alone.
         marks = dict.fromkeys(".,", table.decimal) if table.decimal else table.marks
         layout = replace(layout.fitted(x[splits == "train"]), marks=marks)
         x = layout.filled(x, table.notes)
     rows = Split(x, c, y, groups)
     return TableData(
         name=table.path.resolve().name,
+        # `SHARES` names train, val and test. A row that was left out is in none of them.
         splits={name: rows[splits == name] for name in SHARES},
         concept_names=layout.concept_names,
         class_names=classes,

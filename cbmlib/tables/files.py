@@ -100,7 +100,11 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
 
 
 def _unpacked(path: Path) -> bytes:
-    """Return a file's bytes, without any gzip. They are measured before they are held."""
+    """Return a file's bytes, decompressed if it starts as a gzip file does.
+
+    A first pass only counts its bytes and lines, so that a file over the `LIMITS` is refused before
+    it fills the memory.
+    """
     opener = gzip.open if first_bytes(path).startswith(b"\x1f\x8b") else open
     with parsing(path, "text"), opener(path, "rb") as file:
         size = lines = 0
@@ -113,7 +117,12 @@ def _unpacked(path: Path) -> bytes:
 
 
 def _require_western(text: str, path: Path) -> None:
-    """Raise if the text often has three accents in a row, which other scripts turn into."""
+    """Raise if text that was decoded as Windows-1252 seems to be in another encoding.
+
+    Western languages seldom have three different accents in a row, but Russian or Chinese turns
+    into just that. The text is refused if over a fifth of its runs of non-ASCII characters are so
+    long, and are more than one character repeated.
+    """
     runs = re.findall(r"[^\0-\x7f]+", text[: 2**24])
     garbled = [run for run in runs if len(run) >= 3 and len(set(run)) > 1]  # ££££ is a grade
     if len(garbled) > len(runs) / 5:
@@ -175,7 +184,10 @@ def as_csv(table: pd.DataFrame) -> str:
 
 
 def _inert(text: str) -> str:
-    """Return the text with an apostrophe before anything that would start a formula."""
+    """Return the text with an apostrophe before anything that would start a formula.
+
+    A spreadsheet shows such a cell as text, where it would otherwise run it.
+    """
     # Where semicolons or tabs part the cells, what follows one would start a cell of its own.
     pieces = re.split(r"(?<=[;\t\r\n])", text)
     return "".join(f"'{piece}" if FORMULA.match(piece) else piece for piece in pieces)

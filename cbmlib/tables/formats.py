@@ -1,6 +1,9 @@
 """From one file or data frame to a `Table`. The content decides, and not the suffix.
 
 The module `typed` is imported only where it is used, since a bare host may lack its pyarrow.
+
+`typed.from_columns` makes a table from pairs of a column's name and its values, and from the rows'
+line numbers. It spreads equally long lists of numbers over the columns NAME_0, NAME_1 and so on.
 """
 
 import json
@@ -77,7 +80,11 @@ def from_frame(frame: Any) -> Table:
 
 
 def _from_json(text: str, path: Path) -> Table:
-    """Read one object a line, or one list of objects, which then count as its lines."""
+    """Read JSON Lines, which has an object on each line, or one JSON list of objects.
+
+    Each object is a row, and its keys name the columns. Messages name a row by its line, and for a
+    list that is the object's place in it.
+    """
     from cbmlib.tables import typed
 
     _refuse_json_by_columns(text, path)
@@ -93,13 +100,18 @@ def _from_json(text: str, path: Path) -> Table:
         if not isinstance(record, dict):
             raise CbmlibError(f"Line {line} of {path} is no JSON object. Remove it.")
     names = dict.fromkeys(name for record in records.values() for name in record)
+    # This raises if the table would have too many rows, columns or cells.
     require_within(path, len(records), len(names))
     columns = [(name, [record.get(name) for record in records.values()]) for name in names]
     return typed.from_columns(path, columns, list(records))
 
 
 def _refuse_json_by_columns(text: str, path: Path) -> None:
-    """Raise if the text is one JSON object that holds a whole table, as pandas writes one."""
+    """Raise if the text is one JSON object that holds a whole table, as pandas writes one.
+
+    pandas has several such layouts, which it calls orients. The error names the one that fits, in a
+    line of Python that converts the file.
+    """
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError):  # JSON Lines fail here, at their second line
@@ -121,7 +133,11 @@ def _refuse_json_by_columns(text: str, path: Path) -> None:
 
 
 def _with_lists_spread(table: Table) -> Table:
-    """Read lists of numbers that were saved as text, such as [0, 1], as they are from Parquet."""
+    """Return the table with each column of lists, such as [0, 1], read as it is from Parquet.
+
+    The lists arrive as text. A column is converted if its first cell is a list of numbers, and each
+    other cell is a list of numbers or a blank. `table.cells` names its columns by their positions.
+    """
     from cbmlib.tables import typed
 
     lists = {}

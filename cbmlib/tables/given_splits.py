@@ -1,4 +1,9 @@
-"""The splits that a user has chosen, by a column or by the names of files."""
+"""The splits that a user has chosen, by a column or by the names of files.
+
+A cell's key (`key_of`) is the text that all spellings of its value share. `SPLITS` maps words such
+as "dev" to train, val or test. `YES_NO` maps 1, yes and true to 1, and 0, no and false to 0. A code
+is a key that is a whole number, or a yes or no, and `code_counts` says how many rows have each.
+"""
 
 import pandas as pd
 
@@ -25,7 +30,10 @@ def given_splits(table: Table, column: str | None) -> pd.Series | None:
 
 
 def _from_column(cells: pd.Series, notes: list[str]) -> pd.Series:
-    """Return each cell's split. A cell is a word for it, or a code whose meaning is plain."""
+    """Return each cell's split. A cell is a word for it, or a code whose meaning is plain.
+
+    How the codes were read is added to `notes`. A cell that gives no split raises an error.
+    """
     keys = cells.map({cell: key_of(cell) for cell in cells.unique()})
     counts = keys.value_counts().sort_index()
     code_counts = {key: count for key, count in counts.items() if key.isdigit() or key in YES_NO}
@@ -44,7 +52,11 @@ def _from_column(cells: pd.Series, notes: list[str]) -> pd.Series:
 
 
 def _flag_meanings(code_counts: dict[str, int], column: str) -> dict[str, str]:
-    """Return the splits of yes and no, if the column's name has one split, as is_train has."""
+    """Map each yes and no to a split, if the column's name has one split, as is_train has.
+
+    Yes is that split. No is test beside train, and train beside the others. The result is empty if
+    the name is negated, as not_test is, or if some code is neither yes nor no.
+    """
     named = splits_named_in(column)
     is_negated = not {"no", "not", "non"}.isdisjoint(words_of(column).split())
     if len(named) != 1 or is_negated or not code_counts.keys() <= YES_NO.keys():
@@ -55,9 +67,11 @@ def _flag_meanings(code_counts: dict[str, int], column: str) -> dict[str, str]:
 
 
 def _number_meanings(code_counts: dict[str, int], column: str) -> dict[str, str]:
-    """Return three numbers as train, val and test, if the splits' sizes bear that order out.
+    """Map three numbers to train, val and test, if the splits' sizes bear that order out.
 
-    The folds of a cross-validation are numbered too, but they are about equally large.
+    Otherwise the result is empty. `code_counts` must be in rising order of the codes. The folds of
+    a cross-validation are numbered too, but they are about equally large. So the first split must
+    hold most of the rows, or be 1.5 times the second in a column that is not named for folds.
     """
     codes = list(code_counts)
     if codes not in (["0", "1", "2"], ["1", "2", "3"]):

@@ -2,6 +2,11 @@
 
 Rows that share a value of a column are called mates here. If mates have nearly the same inputs and
 lie in different splits, a model can recall a test row's label from training.
+
+The search looks at a sample of the rows. `values` has a number for each sampled row: the place of
+its cell among the column's sorted values, or -1 for a blank. Two values are neighbours if their
+places differ by 1. The inputs are an array of features, `Texts`, or `Thumbnails`, which are small
+versions of images.
 """
 
 from collections.abc import Iterable
@@ -80,7 +85,8 @@ class GroupSearch:
     def _as_group(self, cells: pd.Series, values: np.ndarray) -> Closeness | None:
         """Return how close the column's mates are, or None if the column is no group.
 
-        `values` numbers the cells of the sampled rows in their order, with -1 for a blank.
+        `cells` is the whole column. If it is named for individuals, as "patient" is, its mates need
+        only be closer than chance allows. Any other column must pass each further test below.
         """
         # Ten patients' rows look just like ten sites' rows. Only the column's name tells which.
         are_individuals = names_individuals(cells)
@@ -105,13 +111,19 @@ class GroupSearch:
         sizes = cells.value_counts()
         is_small = sizes[sizes > 1].median() <= min(SMALL_GROUP, repeated / 5)
         signs = [closeness.ratio <= FAR_CLOSER, is_small, self._mates_tell_the_label(values)]
+        # A column that is named for a place, an age or a date has to show all three.
         needed = 3 if name_hints.SETTING.fullmatch(name_hints.words_of(cells.name)) else 2
         return closeness if sum(signs) >= needed else None
 
     def _follows_from_inputs(self, values: np.ndarray) -> bool:
-        """Say whether rows that are equal by chance always share a value, as they do a total."""
+        """Say whether the column is a function of the features, as their total would be.
+
+        It is taken for one if rows whose features are equal by chance, and not as copies, always
+        share its value. At least five rows must show that.
+        """
         if not isinstance(self.x, np.ndarray):
             return False
+        # For each row, this is the first row with the same features.
         twins = equal_rows(self.x[self.rows])
         are_chance = self.kept_together[:, 0] != self.kept_together[twins, 0]
         return bool(are_chance.sum() >= 5 and (values == values[twins])[are_chance].all())
@@ -125,7 +137,11 @@ class GroupSearch:
         return np.ascontiguousarray((ranks - ranks.mean()) / ranks.std(), np.float32)
 
     def _closeness(self, values: np.ndarray) -> Closeness | None:
-        """Return how close mates are beside rows of neighbouring values, or None if none differ."""
+        """Return how close mates are, compared with rows of neighbouring values.
+
+        Return None if fewer than two groups could be parted by the splits, or if no feature is
+        closer between mates.
+        """
         rows, mates, others = self._triples(values)
         # A patient may show in only a few features. Half of the groups say in which, and the
         # other half are measured, so that a feature that fits by chance gains nothing.
@@ -144,13 +160,16 @@ class GroupSearch:
             far = np.sort(_distances(to_others[half], weights))
             ranks.append(np.searchsorted(far, near, side="right") / len(far))
             ratios.append(np.median(near) / max(np.median(far), 1e-9))
+        # Pairs that share a row are not independent, so at most one counts for every two rows.
         independent_pairs = min(len(rows), len({*rows, *mates}) / 2)
         return Closeness(np.concatenate(ranks), float(np.mean(ratios)), independent_pairs)
 
     def _triples(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Draw rows, a mate of each that may lie in another split, and a row of a next value.
 
-        Each repeated value is drawn equally often, so one such as "unknown" counts for little.
+        The three arrays hold positions in the sample, `MAX_PAIRS` at most. Ten times as many are
+        drawn, since mates that are already kept together are dropped. Each repeated value is drawn
+        equally often, so one such as "unknown" counts for little.
         """
         rng = np.random.default_rng(0)
         by_value = np.argsort(values, kind="stable")[(values < 0).sum() :]
@@ -169,7 +188,11 @@ class GroupSearch:
         return rows[chosen], mates[chosen], others[chosen]
 
     def _ordered_by_inputs(self, values: np.ndarray) -> np.ndarray:
-        """Number the values anew, along the direction in which their mean inputs differ most."""
+        """Number the values anew, along the direction in which their mean inputs differ most.
+
+        That direction is the first principal component of the means. Neighbouring values then have
+        similar inputs, even where the alphabet does not order them so.
+        """
         from sklearn.utils.extmath import randomized_svd  # slow to import
 
         is_known = values >= 0
@@ -178,7 +201,12 @@ class GroupSearch:
         return np.where(is_known, places.argsort().argsort()[values], -1)
 
     def _mates_tell_the_label(self, values: np.ndarray) -> bool:
-        """Say whether a mate has a row's label far more often than the nearest other row has."""
+        """Say whether a mate has a row's label far more often than the nearest other row has.
+
+        The nearest row that is no mate is sought among at most 5,000 rows. Its label must be wrong
+        over twice as often as a mate's. It must also be wrong over a quarter as often as a random
+        row's, or else the inputs tell the label well enough without any mate.
+        """
         from sklearn.metrics import pairwise_distances  # slow to import
 
         rows, mates, _ = self._triples(values)
@@ -208,7 +236,12 @@ def _values_in_order(cells: pd.Series) -> np.ndarray:
 
 
 def _as_features(x: np.ndarray | Thumbnails | Texts, rows: np.ndarray) -> np.ndarray:
-    """Return vectors for the `rows`, which are close where the inputs are. No network is needed."""
+    """Return vectors for the `rows`, which are close where the inputs are. No network is needed.
+
+    Images give up to 100 principal components of their pixels, and texts a random projection of
+    their weighted word counts to 100 numbers. Features are used as they are, but for a random
+    choice of columns if there are over `MAX_CELLS` cells.
+    """
     if isinstance(x, Thumbnails):
         return main_components(x.pixels[rows], 100)
     if isinstance(x, Texts):
@@ -218,7 +251,12 @@ def _as_features(x: np.ndarray | Thumbnails | Texts, rows: np.ndarray) -> np.nda
 
 
 def _weights(to_mates: np.ndarray, to_others: np.ndarray) -> np.ndarray:
-    """Weigh each feature by how much smaller its squared differences are between mates."""
+    """Weigh each feature by how much smaller its squared differences are between mates.
+
+    Both arrays hold squared differences of shape (pairs, features), with NaN for a blank. The
+    features have a variance of 1. The 0.1 in the divisor bounds the weight of a feature in which
+    mates are equal.
+    """
     within = np.ma.masked_invalid(to_mates).mean(0)
     gain = np.ma.masked_invalid(to_others).mean(0) - within
     weights = np.ma.filled(gain / (within + 0.1), 0) ** 2
@@ -227,7 +265,11 @@ def _weights(to_mates: np.ndarray, to_others: np.ndarray) -> np.ndarray:
 
 
 def _distances(squares: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return each pair's weighted distance, over the features that neither row has blank."""
+    """Return each pair's weighted distance, over the features that neither row has blank.
+
+    `squares` holds squared differences of shape (pairs, features), with NaN for a blank. The
+    features have a variance of 1, so that of two unrelated rows is 2 on average.
+    """
     known_weight = ~np.isnan(squares) @ weights
     total = np.nan_to_num(squares) @ weights
     as_strangers = np.full(len(total), 2.0)  # for pairs without a feature in common

@@ -2,6 +2,9 @@
 
 A model that reads one can score well on the test rows and fail on new ones, and would have to keep
 its values. A column is judged by its name and by its cells together.
+
+`name_hints` has patterns for a column's name, which `words_of` first turns into lower-case words:
+PatientID becomes "patient id".
 """
 
 import re
@@ -75,7 +78,12 @@ def identifying(cells: pd.Series, labels: pd.Series | None) -> str | None:
 
 
 def _is_named_as_id(texts: pd.Series, distinct: pd.Series) -> bool:
-    """Say whether the column's name is an id's. The less sure that is, the more must differ."""
+    """Say whether the column's name is an id's. The less sure the name, the more cells must differ.
+
+    `texts` holds the column's filled cells, and `distinct` each of their values once. A name such
+    as "patient id" is enough. One such as "id" or "barcode" needs `FEW_CODES` values. One such as
+    "code" or "sample" needs nearly every cell to be different.
+    """
     header = words_of(texts.name)
     if len(distinct) <= len(texts) / 10 and _matching_share(distinct, r"\D+") >= MOST:
         return False  # a category of words, such as a subject at school
@@ -95,7 +103,11 @@ def names_individuals(cells: pd.Series) -> bool:
 
 
 def _counts_rows(column: pd.Series, labels: pd.Series | None) -> bool:
-    """Say whether whole numbers were dealt out to the rows, and not measured."""
+    """Say whether whole numbers were dealt out to the rows, and not measured.
+
+    `column` holds the numbers as text, indexed by file and line, and `labels` has the same rows'
+    classes. A column with a measurement's name, such as "age", never counts.
+    """
     if name_hints.MEASUREMENT.fullmatch(words_of(column.name)):
         return False
     values = column.astype("float64[pyarrow]").to_numpy(float)
@@ -114,6 +126,7 @@ def _counts_rows(column: pd.Series, labels: pd.Series | None) -> bool:
 
     # A measurement may be in order too. But it would have ties if it were this crowded, and it
     # would not vary in its last few digits alone.
+    # `expected_ties` is the number of equal pairs among as many random draws from the span.
     expected_ties = len(values) ** 2 / (2 * span)
     lacks_ties = expected_ties >= 10 * (1 + len(values) - len(distinct))
     is_long_number = values.min() > 100 * span
@@ -122,7 +135,11 @@ def _counts_rows(column: pd.Series, labels: pd.Series | None) -> bool:
 
 
 def _sorts_the_classes(values: np.ndarray, labels: pd.Series) -> bool:
-    """Say whether the classes come in long runs, once the rows are sorted by the `values`."""
+    """Say whether the classes come in long runs, once the rows are sorted by the `values`.
+
+    They do if the class changes from one row to the next less than a quarter as often as it would
+    in a random order. Numbers that were dealt out class by class have that effect.
+    """
     classes = pd.factorize(labels)[0][values.argsort()]
     changes_by_chance = 1 - np.square(labels.value_counts(normalize=True)).sum()
     return bool((np.diff(classes) != 0).mean() < changes_by_chance / 4)
@@ -158,7 +175,10 @@ def holds_names(cells: pd.Series) -> bool:
 
 
 def _given_name(text: str) -> str | None:
-    """Return the first common given name in a short text that names no saint's place."""
+    """Return the first of the text's words that is a common given name, or None.
+
+    A text of over five words is not taken for a person's name, nor is a place such as San Diego.
+    """
     words = words_of(text).split()
     if len(words) > 5 or SAINTS.intersection(words):
         return None
@@ -168,7 +188,7 @@ def _given_name(text: str) -> str | None:
 def _is_full_name(text: str) -> bool:
     """Say whether a text is two to four capitalised words, beside particles such as van.
 
-    DICOM parts the words by ^.
+    DICOM, the format of medical images, parts the words of a name by ^.
     """
     words = [word for word in re.split(r"[\s,.^]+", text) if word and word not in PARTICLES]
     are_capitalised = all(word[0].isupper() for word in words)

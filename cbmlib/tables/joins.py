@@ -1,4 +1,8 @@
-"""A second table's columns beside the rows that they belong to."""
+"""A second table's columns beside the rows that they belong to.
+
+A key is a cell by which rows are matched, such as an id. A row's partner is the row of the second
+table that has the same key.
+"""
 
 from itertools import product
 
@@ -77,9 +81,11 @@ def side_by_side(table: Table, other: Table, key: str = "") -> Table:
 
 
 def _matching_columns(table: Table, other: Table) -> tuple[str, str]:
-    """Return the two columns that pair the most rows, unless two others pair them differently.
+    """Return the names of the key columns in `table` and in `other`: the two that pair most rows.
 
-    Columns of numbers are tried only if they have the same name.
+    A column of `other` is tried if it has more different values than half its rows. Columns of
+    numbers are tried only if they have the same name, or against a column of image files. Raise if
+    no two columns fit, or if another two give over 5% of the rows a different partner.
     """
     lefts = _text_columns(table)
     rights = [cells for cells in _text_columns(other) if cells.nunique() > len(other) / 2]
@@ -97,6 +103,7 @@ def _matching_columns(table: Table, other: Table) -> tuple[str, str]:
         conflicts = [(rows >= 0) & (rows != pairings[best]) for rows in pairings.values()]
         if np.mean(conflicts, axis=1).max() <= 0.05:
             return best
+    # A shared column whose values mostly repeat may be the key of a table in long form.
     for name in filter(table.header.named, other.header.names):
         if other.text(name).duplicated().mean() >= 0.5:
             _refuse_long_form(other, name)
@@ -113,7 +120,12 @@ def _text_columns(table: Table) -> list[pd.Series]:
 
 
 def _refuse_long_form(table: Table, key: str) -> None:
-    """Raise, with a line that pivots the table, if it has a row for each `key` and attribute."""
+    """Raise if the table is in long form, with a row for each value of `key` and each attribute.
+
+    Such a table has rows like (image 1, wing colour, red), where a join needs one row for each
+    image. A column may hold the attributes if its values recur, but never with the same key. The
+    error gives a line of Python that pivots the table.
+    """
     names = [name for name in table.header.names if name and name != key]
     for attribute in sorted(names, key=lambda name: table.text(name).nunique()):
         attributes = table.text(attribute)

@@ -1,4 +1,14 @@
-"""A table's label: one class for each row, from one column or from a tick in one of several."""
+"""A table's label: one class for each row, from one column or from a tick in one of several.
+
+- A cell's key (`key_of`) is the text that all spellings of its value share. A blank's key is "".
+- `FLAGS` maps each key that can mean yes or no, such as "true" or the tick "x", to 1 or 0.
+- `UNCERTAIN` is the key -1, by which some datasets mean uncertain and others mean no.
+- `meanings` holds the user's --blank and --uncertain. It maps "" and -1 to 1 (yes), 0 (no) or None
+  (unknown), and has no entry for an option that was not given.
+
+`require_cells` takes a mask of the valid cells, and raises at the first other one with its file and
+line. `table.notes` tells the user how anything surprising was read.
+"""
 
 from dataclasses import replace
 
@@ -44,7 +54,8 @@ def labelled(
 def _read_labels(table: Table, name: str, meanings: Meanings) -> pd.Series:
     """Return each row's class, or "" where the user says that it is unknown.
 
-    `meanings` gives what a blank and a -1 stand for: 0 is no, 1 is yes, and None is unknown.
+    A class is named by its commonest spelling (`read_states`). Among numbers, or yes and no, words
+    such as "not available" count as blanks. A blank that `meanings` does not explain is an error.
     """
     states = read_states(table, name)
     keys = states.map({state: key_of(state) for state in set(states)})
@@ -88,6 +99,7 @@ def _with_ticked_class(table: Table, names: list[str], label: str, meanings: Mea
 
     table.notes.append(f"A row's class is the one of {len(names)} columns that it ticks.")
     classes = np.where(tick_counts, np.array(names)[is_ticked.argmax(1)], "")
+    # The ticked columns lose their names, so that no wildcard can take them as inputs or concepts.
     header = Header(["" if name in names else name for name in table.header.names])
     column = pd.Series(classes, table.cells.index, dtype=TEXT, name=label)
     return replace(table, header=header).with_columns([column])
@@ -97,11 +109,14 @@ def _check_classes(name: str, labels: pd.Series, notes: list[str]) -> None:
     """Raise if the labels are no classes to train on, and note what is merely doubtful."""
     classes = ordered(labels)
     numbers = [number_of(label) for label in classes]
+    # Over ten different numbers, some of them with fractions, are taken for a measurement.
     if len(classes) > 10 and None not in numbers and any(n and n % 1 for n in numbers):
         raise CbmlibError(
             f"The label {name!r} is a measurement, and regression is out of scope. "
             "Group its values into classes."
         )
+    # This asks whether the labels are lists, such as cat|dog, with |, ; or a comma between the
+    # items.
     if any(parts_findings(mark, classes) for mark in PUNCTUATION):
         raise _multi_label(f"The label {name!r} lists several classes in one cell")
     if len(classes) < 2:

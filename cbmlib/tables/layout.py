@@ -128,7 +128,13 @@ class Layout:
         return chosen.to_numpy()
 
     def _assigned(self, assignment: str) -> tuple[Column, list[float]]:
-        """Return the concept column or the finding that NAME=VALUE names, and its parts' values."""
+        """Return the concept column or the finding that NAME=VALUE names, and its parts' values.
+
+        A finding is one item of a column whose cells are lists, such as Edema in Edema|Mass. Such a
+        column has a `separator`, and each of its findings can be set alone, to yes or no. A
+        column's parts are the concepts that it gives: colour=red sets one for each colour, to 1 or
+        0.
+        """
         lists = [column for column in self.concepts if column.separator]
         findings = [Column(finding, []) for column in lists for finding in column.parts]
         columns = [*self.concepts, *findings]

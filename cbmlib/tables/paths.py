@@ -33,7 +33,10 @@ def image_files(folder: Path) -> list[Path]:
 
 
 def _files_below(folder: Path) -> Iterator[Path]:
-    """Yield the paths from that folder on. Hidden files and folders are skipped."""
+    """Yield the path of each file below the folder, relative to it.
+
+    Hidden files and folders are skipped, and so is __MACOSX, which macOS adds to zip archives.
+    """
     for place, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
         for name in names:
@@ -108,7 +111,11 @@ def _images_by_id(folder: Path) -> defaultdict[str, list[Path]]:
 
 
 def _before_upload(cell: str) -> str:
-    """Return the path that an address stands for, without what a labelling tool added to it."""
+    """Return the path that an address stands for, without what a labelling tool added to it.
+
+    Label Studio names a local file as /data/local-files/?d=PATH. Before the name of an uploaded
+    file it puts its own folders, eight hexadecimal digits and a dash.
+    """
     if ADDRESS.match(cell):
         address = urlsplit(cell)
         cell = parse_qs(address.query).get("d", [unquote(address.path)])[0]
@@ -116,7 +123,10 @@ def _before_upload(cell: str) -> str:
 
 
 def _parts(path: str) -> list[str]:
-    """Return a path's folders and its name in lower case, whichever slashes part them."""
+    """Return a path's folders and its name in lower case, whichever slashes part them.
+
+    The list is never empty, so that its last item can always be taken as the name.
+    """
     return [part for part in re.split(r"[\\/]", path.casefold()) if part not in ("", ".")] or [""]
 
 
@@ -127,7 +137,11 @@ def _may_be_same_image(path: str, other: str) -> bool:
 
 
 def _agreement(cell: str, file: Path) -> int:
-    """Count the parts in which a cell and a file's path agree. Return 0 if any contradicts."""
+    """Score how well a file fits the path in a cell, so that the best of several can be chosen.
+
+    The score is the number of folders and names, counted from the end, that both paths have. It is
+    0 if they differ in any of those, or if the cell has another image extension than the file.
+    """
     has_other_suffix = IMAGE_SUFFIX.search(cell) and not cell.lower().endswith(file.suffix.lower())
     if has_other_suffix or not _may_be_same_image(cell, str(file)):
         return 0

@@ -2,6 +2,11 @@
 
 pandas would read the cells too. But it tells no cell's line, fills up a line that was cut short,
 reads a formula without a result as a blank, and holds a whole sheet before its size is known.
+
+`wanted` holds the user's options that name columns. Each is a name, a wildcard such as c_*, or
+several of these with commas between them. The header is the row that matches most of them, and
+among equals the one with most words. `require_within` raises if a file has too many rows, columns,
+cells or bytes.
 """
 
 import csv
@@ -73,13 +78,17 @@ def _find_delimiter(text: str, path: Path, wanted: Sequence[str]) -> tuple[str, 
     # Spaces are also found within cells, so they part a table only where nothing else does.
     if len(best.names) < 2:
         spaced = _find_header(rows_until_error(" "), wanted)
+        # A bare * matches any row, so its match is no evidence for a single column.
         if spaced.matches > best.matches or not best.matches or "*" in wanted:
             return " ", spaced
     return delimiter, best
 
 
 def _find_header(rows: Iterator[Row], wanted: Sequence[str]) -> HeaderRow:
-    """Return the first of the top rows that fits the names `wanted` best. It may have no names."""
+    """Return the first of the top rows that fits the names `wanted` best.
+
+    If all rows are empty, the result has no names, and a fit that any real row beats.
+    """
     items = {item for pattern in wanted for item in (pattern, *items_of(pattern))}
     candidates = [HeaderRow(line=0, names=[], matches=-1, words=0)]
     for line, cells in islice(_below(0, rows), HEADER_WITHIN):
@@ -96,7 +105,11 @@ def _below(header_line: int, rows: Iterator[Row]) -> Iterator[Row]:
 
 
 def _as_table(header: HeaderRow, body: Iterator[Row], path: Path, is_ragged: bool) -> Table:
-    """Return the rows as a table. Unless it `is_ragged`, each must be as long as the header."""
+    """Return the rows as a table. Unless it `is_ragged`, each must be as long as the header.
+
+    A sheet is ragged, since it does not store the empty cells at a row's end. Columns after the
+    last one with a name are dropped. Raise if the header looks like a row of data.
+    """
     names = header.names
     if not names:
         raise CbmlibError(f"{path} is empty. Save it again.")
@@ -128,6 +141,9 @@ def _is_example(names: list[str], below: pd.DataFrame) -> bool:
     """Say whether a would-be header holds only numbers, and words that its columns hold too.
 
     Numbers that rise from left to right are names, such as years or pandas' 0, 1, 2.
+
+    It is then a row of data, and the file has no header. `below` holds the first rows under it,
+    with the columns named by their positions.
     """
     examples = below[(below != names).any(axis=1)]  # stacked files may repeat their header
     words = {at: name for at, name in enumerate(names) if name and not NUMBER.fullmatch(name)}
@@ -156,6 +172,8 @@ def _text_rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
                 return
             if cells and cells[-1].endswith(END):
                 raise csv.Error("it runs to the end of the file")
+            # A quoted cell may span lines. But if each of those lines has the delimiters of a whole
+            # row, two stray quotes have merged rows that were meant to be apart.
             are_whole_rows = (part.count(delimiter) == len(cells) - 1 for part in row_lines)
             if len(row_lines) > 1 and len(cells) > 1 and all(are_whole_rows):
                 raise csv.Error(f"one cell would swallow the next {len(row_lines) - 1} rows")
@@ -221,7 +239,11 @@ def _is_formula(cell: object) -> bool:
 
 
 def _cell_text(cell: object) -> str:
-    """Return a sheet's cell as text. 1.234 gets another 0, so that its point is no thousands'."""
+    """Return a sheet's cell as text.
+
+    The number 1.234 is written as 1.2340, so that its point cannot later be taken for one that sets
+    off thousands.
+    """
     text = "" if cell is None else str(cell).strip()
     if isinstance(cell, float) and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text):
         return f"{text}0"

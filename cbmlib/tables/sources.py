@@ -1,4 +1,9 @@
-"""One table from all that holds the rows: files for each split, a second table, or folders."""
+"""One table from all that holds the rows: files for each split, a second table, or folders.
+
+A split is "train", "val" or "test". `SPLITS` maps the words for each, such as "dev", to those
+three. `Table.cells` is indexed by file and line, and names its columns by their positions. Its
+hidden column `SPLIT_OF_FILE` holds the split that a row's file or folder is named for.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -83,7 +88,10 @@ def _tables_in(source: Source) -> Sequence[Source]:
 
 
 def _split_of(name: str) -> str:
-    """Return the split that a file's or a folder's name stands for, or "" if there is none."""
+    """Return the split that a file's or a folder's name stands for, or "" if there is none.
+
+    A name such as train_val.csv stands for train. Any other that mentions several stands for none.
+    """
     splits = splits_named_in(name)
     if splits == {"train", "val"}:
         return "train"
@@ -91,14 +99,23 @@ def _split_of(name: str) -> str:
 
 
 def _splits_of_files(paths: list[Path]) -> list[str]:
-    """Return the split that each file, or else its folder, names; or nothing if all agree."""
+    """Return the split that each file's name stands for, or else each file's folder's name.
+
+    A name without a split gives "". Names that all give the same answer divide nothing, and if that
+    holds for both the files and the folders, the list is empty.
+    """
     by_file = [_split_of(path.name) for path in paths]
     by_folder = [_split_of(path.parent.name) for path in paths]
     return next((splits for splits in (by_file, by_folder) if len(set(splits)) > 1), [])
 
 
 def _stacked(tables: list[Table], splits: list[str]) -> Table:
-    """Stack the tables by their columns' names. Only the columns that all have are kept."""
+    """Stack the tables by their columns' names. Only the columns that all have are kept.
+
+    `splits` has the split of each table, or is empty. A column whose type differs between the
+    tables becomes text. The result has all their notes for the user, and one on any dropped
+    columns.
+    """
     if not tables:
         raise CbmlibError("There is no table. Give one or more.")
     first, *others = tables
@@ -129,7 +146,11 @@ def _stacked(tables: list[Table], splits: list[str]) -> Table:
 
 
 def _image_listing(folder: Path, column: str) -> Table:
-    """List a folder's images, or a single one. The column `label` has their folders' names."""
+    """Return a table with a row for each image below `folder`, which may also be a single image.
+
+    `column` holds the image's relative path, and the column "label" the name of the folder that the
+    image lies in, which is taken for its class.
+    """
     files = image_files(folder) if folder.is_dir() else [Path(folder.name)]
     if not files:
         raise CbmlibError(f"There is no image below {folder}. Name a table, or another folder.")

@@ -1,4 +1,9 @@
-"""Which of a table's rows train, validate and test."""
+"""Which of a table's rows train, validate and test.
+
+A group is a set of rows that must lie in one split, such as a patient's. `roles` lists the names of
+the table's columns by their use, such as "label" or "features". `table.notes` tells the user how
+anything surprising was read.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -76,7 +81,10 @@ def split_rows(
 
 
 def _read_groups(table: Table, column: str) -> np.ndarray:
-    """Return a number for each row's group. A row whose group is blank is a group by itself."""
+    """Return a number for each row's group. A row whose group is blank is a group by itself.
+
+    Cells that differ only in spelling or letter case are one group. A note counts the blanks.
+    """
     states = read_states(replace(table, letter_case="ignore"), column)
     groups = pd.factorize(states)[0]
     is_blank = (states == "").to_numpy()
@@ -97,7 +105,7 @@ def _require_whole_groups(splits: pd.Series, groups: np.ndarray) -> None:
 
 
 def _unused(table: Table, roles: Mapping[str, list[str]]) -> Iterator[pd.Series]:
-    """Yield the named columns that have no role."""
+    """Yield the columns that have a name, no role and no images. Any of them may be a group."""
     used = set().union(*roles.values())
     for position, name in enumerate(table.header.spellings):
         if name and name not in used and not holds_images(table.cells[position]):
@@ -118,9 +126,11 @@ def _hidden_group_error(column: str, has_splits: bool) -> CbmlibError:
 
 
 def _without_shared_inputs(chosen: pd.Series, repeats: np.ndarray, notes: list[str]) -> np.ndarray:
-    """Return the user's splits, in which a row is left out if a later split has its input.
+    """Return the user's splits, in which a row is `LEFT_OUT` if a later split has its input.
 
-    Copies of one input share a number in `repeats`. Without test rows, the validation rows test.
+    The order is train, val, test, so that no model is scored on an input that it has seen. Copies
+    of one input share a number in `repeats`. Without test rows, the validation rows become the test
+    rows. Both changes are added to `notes`.
     """
     splits = chosen.to_numpy(object, copy=True)
     if "test" not in splits and "val" in splits:
@@ -135,7 +145,11 @@ def _without_shared_inputs(chosen: pd.Series, repeats: np.ndarray, notes: list[s
 
 
 def _require_usable(splits: np.ndarray, y: np.ndarray, copies: int, fix: str) -> None:
-    """Raise unless each split has two rows, and training has two classes and one that is tested."""
+    """Raise unless each split has two rows, and training has two classes and one that is tested.
+
+    `y` has each row's class. The other two serve the message: `copies` counts the rows that repeat
+    another's input, and `fix` says how to get more rows into a split.
+    """
     for name in SHARES:
         if (count := (splits == name).sum()) < 2:
             cause = f", of which only {len(y) - copies:,} differ" if copies else ""

@@ -1,4 +1,11 @@
-"""A table's cells by name, whatever the format of its files, and errors that name their lines."""
+"""A table's cells by name, whatever the format of its files, and errors that name their lines.
+
+A role is what a column is used for, such as the label, the concepts or the features. The user gives
+each by an option of that name, as a pattern: names and wildcards with commas between them
+(`items_of` parts them). `header.named` returns the positions of the columns of one name, whatever
+its letter case and spacing. `header.spellings` has the name by which the user can call each column,
+or "" if there is none.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -148,7 +155,13 @@ class Table:
     def _without_identifiers(
         self, names: list[str], role: str, pattern: str, labels: pd.Series
     ) -> list[str]:
-        """Leave out the row counters, ids and people's names that only a wildcard matched."""
+        """Leave out the row counters, ids and people's names that only a wildcard matched.
+
+        `names` are the columns that the `pattern` of this `role` matched. `identifying` says which
+        of those three a column is, if any. It uses the rows' `labels` to spot numbers that were
+        dealt out class by class. What is left out is added to the notes, and it is an error if
+        nothing remains.
+        """
         items = [pattern, *items_of(pattern)]
         named_in_full = {self.name(item) for item in items if self.header.named(item)}
         skipped = {}
@@ -170,6 +183,9 @@ class Table:
             raise CbmlibError(f"{self.path} has two columns of one name for {name!r}. Rename one.")
         if not positions:
             spellings = self.header.spellings
+            # No column has this name, so `require_known` always raises. Its message suggests the
+            # nearest name and lists the others. The hints add two causes: names garbled by a
+            # guessed encoding, which leaves the note `NOT_UTF8`, and a header of mostly numbers.
             try:
                 require_known("column", name, [*filter(None, spellings)])
             except CbmlibError as error:
@@ -181,7 +197,11 @@ class Table:
 
 
 def _require_one_role_each(roles: dict[str, list[str]]) -> None:
-    """Raise if two roles take one column. Only a representation may also be among the features."""
+    """Raise if two roles take one column.
+
+    Only the representation, which is what an audited model's head reads, may share columns with the
+    features, which are that model's inputs.
+    """
     first_roles: dict[str, str] = {}
     for role, names in roles.items():
         for name in names:

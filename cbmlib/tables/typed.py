@@ -1,4 +1,8 @@
-"""Columns that have types of their own, as in Parquet, JSON and data frames, as plain cells."""
+"""Columns that have types of their own, as in Parquet, JSON and data frames, as plain cells.
+
+A plain cell is text, a float, or the bytes of an image file. Every column is first made an array of
+Apache Arrow, whose types include lists and records (structs) of named fields.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -81,11 +85,15 @@ def _as_arrow(values: Any) -> pa.Array:
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # of mixed types, or such as paths
+        # For a list, `pd.isna` returns an array, so only a plain True means a blank.
         return pa.array(["" if pd.isna(value) is True else str(value) for value in values])
 
 
 def _holds_vectors(lists: pa.Array) -> bool:
-    """Say whether the lists are all equally long, and hold no text."""
+    """Say whether the lists are all equally long, and hold no text.
+
+    A missing list does not count, and lists that are all empty are no vectors.
+    """
     lengths = compute.unique(compute.list_value_length(lists).drop_null()).to_pylist()
     return "string" not in str(lists.type.value_type) and len(lengths) == 1 and lengths[0] > 0
 
@@ -93,8 +101,9 @@ def _holds_vectors(lists: pa.Array) -> bool:
 def _plain_columns(name: str, column: pa.Array) -> Iterator[pd.Series]:
     """Yield the column as named columns of floats, bytes or text.
 
-    A record's fields become NAME.FIELD, and equally long lists of numbers NAME_0, NAME_1 and so
-    on. Other lists become findings, such as Edema|Mass.
+    A record's fields become NAME.FIELD, and equally long lists of numbers NAME_0, NAME_1 and so on.
+    Other flat lists become text such as Edema|Mass, or "none" if they are empty. Any other nested
+    cell becomes `NO_PLAIN_VALUE`, a text that is refused if the column is read as a category.
     """
     kind = column.type
     if pa.types.is_struct(kind):
@@ -109,6 +118,7 @@ def _plain_columns(name: str, column: pa.Array) -> Iterator[pd.Series]:
         items = compute.list_flatten(column)
         is_known = np.asarray(column.is_valid())
         width = len(items) // is_known.sum()
+        # `items` has all lists end to end, without the missing ones. Each row's begins here.
         starts = (is_known.cumsum() - 1) * width
         for index in range(width):
             places = pa.array(starts + index, mask=~is_known)
