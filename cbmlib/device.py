@@ -55,7 +55,11 @@ def describe_choice(name: str | torch.device = "auto") -> str:
 
 
 def _cuda_obstacle() -> str | None:
-    """Return a sentence on why no CUDA card can be used, or None if one can."""
+    """Return a sentence on why no CUDA card can be used, or None if one can.
+
+    A card's architecture is its compute capability, which PyTorch writes as sm_86 for 8.6. A build
+    is compiled for a list of those, and cannot run on a card that is older than all of them.
+    """
     build = f"PyTorch {torch.__version__}"
     if not torch.backends.cuda.is_built():
         return f"{build} was built without CUDA."

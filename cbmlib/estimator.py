@@ -1,4 +1,17 @@
-"""Any concept model behind scikit-learn's interface."""
+"""Any concept model behind scikit-learn's interface.
+
+The concepts are read as those of a user's file are:
+
+- A `Table` holds the cells, and collects `notes` on how they were read. `table.header.names` are
+  its columns' names, of which an empty one is the frame's index.
+- A `Column` says how one column's cells become numbers. Its `parts` name the concepts that it
+  gives: itself, or one for each state of a category. `column.read(table)` is (rows, parts), with
+  NaN where a value is unknown. Its `meanings` say what special cells, such as a blank, stand for.
+- A `Layout` keeps the columns, so that later interventions are read in the same way.
+
+`unwrapped` turns a tensor or a sparse matrix into an array, and any data frame into pandas'.
+`require_one_order` raises if two data frames hold the same rows in different orders.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -139,7 +152,11 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def _read_concepts(self, concepts: Any) -> np.ndarray:
-        """Work out how each column of concepts is coded, and return the coded values (rows, k)."""
+        """Work out how each column of concepts is coded, and return the coded values (rows, k).
+
+        It sets `_layout` and `concept_names_`. The table's notes become one warning, but for those
+        that only say that a column was read as categories.
+        """
         table = replace(_as_table(concepts), letter_case=self.letter_case)
         names = [name for name in table.header.names if name]
         columns = concept_columns(table, names, meanings_of(self.blank, self.uncertain))
@@ -149,7 +166,12 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
         return np.hstack([column.read(table) for column in columns])
 
     def _dataset(self, rows: Split, seed: int) -> ConceptData:
-        """Return the rows as a dataset in which a fifth validate, or all if they are too few."""
+        """Return the rows as a dataset in which a fifth validate, or all if they are too few.
+
+        A unit is a set of rows that must stay in one split, since they share a group or are copies
+        of one input. `dealt` assigns each class's units to the splits at random. A dataset needs a
+        test split, which `fit` never reads, so the validation rows stand in for it.
+        """
         units = linked(rows.units, repeats_of(rows.x))
         validates = dealt(rows.y, units, SHARES, seed) == "val"
         val = rows[validates] if validates.any() else rows
@@ -196,7 +218,11 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
         return predict(self.model_, x, self._read_interventions(interventions))
 
     def _read_interventions(self, interventions: Any) -> dict[str, np.ndarray]:
-        """Code a frame or array as the concepts were in `fit`, and return (rows,) by concept."""
+        """Code a frame or array as the concepts were in `fit`, and return (rows,) by concept.
+
+        A value is NaN where the cell is blank. `require_known` raises for a name that is no
+        concept's, and a `Column` without states reads one number from 0 to 1.
+        """
         columns = {column.name: column for column in self._layout.concepts}
         table = _as_table(interventions, list(columns))
         # One state of a category, such as "colour=red", may be set by itself too.
@@ -219,5 +245,5 @@ def _as_table(values: Any, names: list[str] | None = None) -> Table:
         if names and len(names) != array.shape[1]:
             raise CbmlibError(f"An array of interventions needs a column for each of {names}.")
         values = pd.DataFrame(array, columns=names or [f"c{i}" for i in range(array.shape[1])])
-    # The row numbers keep a row whose concepts are all blank.
+    # A table drops rows that are wholly blank. An index of texts becomes a column, and keeps them.
     return from_frame(values.set_axis([f"row {number}" for number in range(len(values))]))

@@ -64,7 +64,10 @@ def differs_from_shipped(path: Path) -> bool:
 
 
 def _shipped(file_name: str) -> Iterator[bytes]:
-    """Yield the known versions of one of cbmlib's own notebooks, the newest first."""
+    """Yield the known versions of one of cbmlib's own notebooks, the newest first.
+
+    A clone has every version that git committed. An installed package has only its own copy.
+    """
     folder = shipped_folder()
     name = f"notebooks/{file_name}"
     if git.has_history(folder):

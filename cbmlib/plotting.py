@@ -70,7 +70,10 @@ def legend(figure: Figure, columns: int = 4) -> None:
 
 
 def _is_plain_line(handle: Any) -> bool:
-    """Say whether a legend's entry is a line without markers."""
+    """Say whether a legend's entry is a line without markers.
+
+    Matplotlib gives such a line's marker as the text "None".
+    """
     return hasattr(handle, "get_marker") and handle.get_marker() == "None"
 
 
@@ -110,7 +113,13 @@ def name_lines(ax: Axes) -> None:
 
 
 def _place_of(name: Any, ax: Axes, renderer: RendererBase) -> Transform:
-    """Return the shift that takes a line's name to its place among the others, in pixels."""
+    """Return the shift that takes a line's name to its place among the others, in pixels.
+
+    `name` is an annotation from `name_lines`, whose `xy` is its line's end. Matplotlib calls this
+    whenever it draws the name. The place is right of the panel. Isotonic regression finds the lifts
+    that never decrease and leave the names nearest to their lines, and clipping keeps them within
+    the panel's height.
+    """
     from matplotlib.transforms import Affine2D
     from scipy.optimize import isotonic_regression
 

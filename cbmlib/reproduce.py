@@ -1,4 +1,11 @@
-"""Running the notebooks through papermill, with this interpreter's kernel."""
+"""Running the notebooks through papermill, with this interpreter's kernel.
+
+papermill runs a notebook with other values for the variables in its cell tagged `parameters`. One
+of those is the scale, which says how much the notebook trains and on which data. A notebook trains
+through a `Study`, which writes its results under its own name. `Workers` says where: in `jobs`
+local processes, or on the cluster of a Dask `scheduler`. A kernel learns those two from the
+environment variables CBMLIB_JOBS and CBMLIB_SCHEDULER.
+"""
 
 import math
 import os
@@ -155,7 +162,10 @@ class NotebookRun:
                 run_sync(self._kernel.signal_kernel)(signal.SIGINT)
 
     def _own_kernel(self) -> type[AsyncKernelManager]:
-        """Return a manager that starts this interpreter's kernel, with the run's variables."""
+        """Return a manager that starts this interpreter's kernel, with the run's variables.
+
+        The manager stores itself as `_kernel`, through which `stop` can interrupt the run.
+        """
         run = self
 
         class OwnKernel(AsyncKernelManager):
@@ -168,20 +178,31 @@ class NotebookRun:
         return OwnKernel
 
     def _require_not_stopped(self, **_: Any) -> None:
-        """Stop before the next cell. Between two cells, a kernel ignores Ctrl-C."""
+        """Stop before the next cell. Between two cells, a kernel ignores Ctrl-C.
+
+        It is papermill's hook before each cell, and `is_stopped` is set by `stop` from another
+        thread.
+        """
         if self.is_stopped:
             raise CbmlibError("Stopped.")
 
 
 def _in_turn(notebooks: Notebooks, workers: Workers) -> dict[Path, dict[str, str]]:
-    """Return environment variables that give each notebook all of the workers."""
+    """Return environment variables that give each notebook all of the workers.
+
+    This is for notebooks that run one after another. An empty value leaves the choice open.
+    """
     jobs = str(workers.jobs or "")
     variables = {"CBMLIB_JOBS": jobs, "CBMLIB_SCHEDULER": workers.scheduler or ""}
     return dict.fromkeys(notebooks, variables)
 
 
 def _sharing(notebooks: Notebooks, cores: int) -> dict[Path, dict[str, str]]:
-    """Return variables that give each notebook cores in proportion to its time, longest first."""
+    """Return variables that give each notebook cores in proportion to its time, longest first.
+
+    This is for notebooks that run side by side. The time is that of a quick run, which a notebook
+    states in its metadata. The notebooks are started in the order of the result.
+    """
     seconds = {
         path: notebook.metadata.get("cbmlib", {}).get("quick_seconds", DEFAULT_QUICK_SECONDS)
         for path, notebook in notebooks.items()
@@ -196,7 +217,13 @@ def _sharing(notebooks: Notebooks, cores: int) -> dict[Path, dict[str, str]]:
 def _check_ahead(
     notebooks: Notebooks, parameters: dict[str, Any], out: Path, workers: Workers
 ) -> tuple[Scale, str]:
-    """Fail now on what would stop a later notebook. Return the scale and the kind of device."""
+    """Fail now on what would stop a later notebook. Return the scale and the kind of device.
+
+    Most calls here are made only for the errors that they raise: of a parameter that no notebook
+    declares, a bad scale or device, a table of results in `out` that cannot be read, missing data,
+    a cache that cannot be written, a cluster that does not answer, or an edited notebook in `out`
+    that the run would replace. The kind of device is a name such as "cpu" or "cuda".
+    """
     declared = dict.fromkeys(name for path in notebooks for name in _parameters_of(path))
     for name in parameters:  # papermill itself would only warn
         require_known("parameter", name, declared)
@@ -238,7 +265,12 @@ def _require_named_as_its_file(path: Path, notebook: nbformat.NotebookNode) -> N
 
 
 def _require_data(notebooks: Notebooks, scale: Scale, parameters: dict[str, Any]) -> None:
-    """Stop if the scale needs the files of a dataset that a notebook lists in its metadata."""
+    """Stop if the scale needs the files of a dataset that a notebook lists in its metadata.
+
+    `scale.absent` lists the sources of a dataset that are needed and not on disk. The error says
+    how to get each, and names the notebooks that lack nothing by the numbers that start their
+    files' names.
+    """
     missing: dict[str, str] = {}  # how to get each
     ready = []
     for path, notebook in notebooks.items():
@@ -261,8 +293,9 @@ def _datasets_of(
 ) -> list[str]:
     """Return the datasets that the notebook's metadata lists for this run.
 
-    `cbmlib.data` is one list, or a list for each scale. A key such as "source=nih" holds the list
-    for a run with that parameter, and comes before the scale's.
+    The metadata's entry "data", under "cbmlib", is one list, or a dict with a list for each scale's
+    name. A key such as "source=nih" holds the list for a run with that parameter, and comes before
+    the scale's.
     """
     listed = notebook.metadata.get("cbmlib", {}).get("data", [])
     if isinstance(listed, list):

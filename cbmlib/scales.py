@@ -89,7 +89,10 @@ class Scale:
         return [part for part in name.split("+") if not SOURCES[part].find(data_folder())]
 
     def _stands_in_for(self, name: str) -> bool:
-        """Say whether generated data takes the place of the dataset `name`."""
+        """Say whether generated data takes the place of the dataset `name`.
+
+        `STAND_INS` maps the name of each real dataset that has a stand-in to its generator.
+        """
         return self.stand_ins and name in STAND_INS
 
 

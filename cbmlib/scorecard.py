@@ -1,4 +1,10 @@
-"""`Scorecard`: a study that gives every model the same small search."""
+"""`Scorecard`: a study that gives every model the same small search.
+
+L_int is the intervention loss: the task's loss with every concept set to its true value. A model is
+trained with it if its name ends in "+lint". A `Variant` is such a name (`model`) with any changed
+settings, and its `recipe` is the name without "+lint". A measure returns `Metrics`: each metric's
+values on the rows of one split, by the metric's name.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -88,7 +94,9 @@ class Scorecard(Study):
 def _source_of_rate(model: Variant) -> Variant:
     """Return the model whose search for a learning rate this one shares.
 
-    That is its first recipe without L_int or other changes: "pcbm+lint" shares "black-box"'s.
+    Some recipes start from another's trained model, and `lineage` lists that chain from its start.
+    The first one is searched, without L_int or other changes: "pcbm+lint" shares
+    "pcbm-black-box"'s.
     """
     return Variant(lineage(model.recipe)[0])
 
@@ -102,12 +110,21 @@ def _source_of_weight(model: Variant) -> Variant | None:
 
 
 def _use_of_residual(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
-    """Measure how much a model leans on its named residual, if it has one."""
+    """Measure how much a model leans on its named residual, if it has one.
+
+    A named residual is a term of the class logits that bypasses the concepts, and can be switched
+    off. The metrics are its share in the predicted class's lead over the next, and the accuracy
+    without it.
+    """
     return residual_use(model, data, split) if has_residual(model) else {}
 
 
 def _unseen_classes(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
-    """Measure the accuracy apart on the classes that training had, and on those that it lacked."""
+    """Measure the accuracy apart on the classes that training had, and on those that it lacked.
+
+    Each is measured unaided, and "intervened" with every concept set to its true value. `by_group`
+    keeps each row's group, such as its patient, with its value, for the intervals.
+    """
     rows = data[split]
     is_seen = np.isin(rows.y, data["train"].y)
     metrics: Metrics = {}

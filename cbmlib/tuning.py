@@ -90,7 +90,11 @@ def validation_score(model: ConceptModel, data: ConceptData) -> Sample:
 
 
 def _is_small(data: ConceptData) -> bool:
-    """Say whether a model's layers on this data are so small that one thread is fastest."""
+    """Say whether a model's layers on this data are so small that one thread is fastest.
+
+    The first layer has about a weight for each input and concept. Images and texts, which are no
+    array, never count as small.
+    """
     x = data["train"].x
     return isinstance(x, np.ndarray) and x.shape[1] * len(data.concept_names) < SMALL_LAYER
 

@@ -1,4 +1,14 @@
-"""A notebook widget in which the reader intervenes on concepts and watches the prediction move."""
+"""A notebook widget in which the reader intervenes on concepts and watches the prediction move.
+
+Each control belongs to a variable: a yes/no concept, or a category, which has one of the k concepts
+for each of its states. `_variables` maps its name to those columns, and `_states` to its states'
+names. The reader can ask three questions:
+
+- An intervention tells the model what the row's concept truly is.
+- A what-if asks what the label would be, had the concept been another. An anchor answers it: a
+  regression of the label on the concepts, joined to what the model knows beyond them.
+- The model's own answer is to that what-if without the anchor.
+"""
 
 from functools import cached_property
 from html import escape
@@ -104,11 +114,19 @@ class Corrector(ipywidgets.VBox):
 
     @cached_property
     def _anchor(self) -> Anchor | None:
-        """The anchor for what-ifs, which is fitted only once the reader asks for one."""
+        """The anchor for what-ifs, which is fitted only once the reader asks for one.
+
+        It is the one that the user gave, or else the model's own, or else one fitted on the data.
+        It is None for a model that needs none, since it reads nothing but its concepts.
+        """
         return chosen_anchor(self.model, "anchored", self._unjoined_anchor, self._data)
 
     def _likeliest(self, name: str, concepts: np.ndarray) -> tuple[str, float]:
-        """Return the likeliest state of `name` by `concepts` (k,), and its probability or NaN."""
+        """Return the likeliest state of `name` by `concepts` (k,), and its probability or NaN.
+
+        `concepts` holds predicted probabilities or true values, where NaN is a blank. A yes/no
+        concept has one column, which is the probability of yes.
+        """
         chances = concepts[self._variables[name]]
         if len(chances) == 1:
             chances = np.append(1 - chances, chances)
@@ -122,7 +140,10 @@ class Corrector(ipywidgets.VBox):
         self._update()
 
     def _update(self) -> None:
-        """Show the remark on each concept, and the answer to the question that the controls ask."""
+        """Show the remark on each concept, and the answer to the question that the controls ask.
+
+        It sets `probabilities`. `predict` works on batches, so [0] picks the one row that is shown.
+        """
         example = self._examples[np.array([self.row.value])]
         unaided = predict(self.model, example.x)
         for name, remark in self._remarks.items():
@@ -134,7 +155,14 @@ class Corrector(ipywidgets.VBox):
         self._bars.value = self._table(title, unaided.probabilities[0], int(example.y[0]))
 
     def _answer(self, x: Inputs) -> tuple[str, np.ndarray]:
-        """Return a title that says which answer the controls ask for, and its probabilities."""
+        """Return a title that says which answer the controls ask for, and its probabilities.
+
+        `x` is the one row's input. A control at index 0 says "as predicted", which leaves its
+        columns NaN. `answers` takes the concepts that are known, here none, and several sets of
+        changes. It returns (keeps, sets, rows, classes), with one entry on each of the first three
+        axes. `_keep` is the share of what the model knows beyond the concepts that outlasts a
+        concept's flip.
+        """
         blank = np.full((1, self.model.spec.concepts), np.nan, np.float32)
         chosen = blank.copy()
         for name, columns in self._variables.items():
@@ -150,7 +178,11 @@ class Corrector(ipywidgets.VBox):
         return title, chances[0, 0, 0]
 
     def _table(self, title: str, before: np.ndarray, label: int) -> str:
-        """Return HTML with a bar for the true class `label`, and for the likeliest classes."""
+        """Return HTML with a bar for the true class `label`, and for the likeliest classes.
+
+        A bar shows the class's current probability. `before` (classes,) holds the unaided ones,
+        which are written beside it.
+        """
         after = self.probabilities
         likeliest = np.argsort(-np.maximum(before, after))[:CLASSES_SHOWN]
         lines = []

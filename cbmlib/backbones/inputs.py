@@ -47,6 +47,10 @@ def normalised(pixels: Tensor, backbone: Backbone) -> Tensor:
 @cache  # a GPU would wait for the copy in every step
 @torch.inference_mode(False)
 def _statistics(backbone: Backbone, device: torch.device) -> Tensor:
-    """Return the mean and the deviation of each colour (2, 3) that the network expects."""
+    """Return the mean and the deviation of each colour (2, 3) that the network expects.
+
+    The result is cached, so it is made outside inference mode: a tensor from that mode could not
+    take part in later training.
+    """
     inputs = expected_inputs(backbone)
     return torch.tensor([inputs["mean"], inputs["std"]], device=device)

@@ -37,7 +37,11 @@ def before_last_block(network: nn.Module) -> nn.Module:
 
 
 def _resnet(network: nn.Module) -> Any:
-    """Return the network, or stop if it is not a ResNet."""
+    """Return the network, or stop if it is not a ResNet.
+
+    It goes by the class's name, which needs no import of timm. The result is typed `Any`, so that
+    callers can use a ResNet's own attributes, such as `layer4`.
+    """
     if type(network).__name__ != "ResNet":
         raise CbmlibError(
             f"last_block needs a ResNet of timm, and not a {type(network).__name__}. "

@@ -1,4 +1,9 @@
-"""From a backbone's name to its network, whichever library builds it."""
+"""From a backbone's name to its network, whichever library builds it.
+
+A `Backbone` is a record that describes a pretrained image network. A blueprint is all that timm or
+transformers needs to build that network, but for its weights. A backbone stores its blueprint as
+JSON, unless its name is in the list of networks that comes with timm.
+"""
 
 import json
 import math
@@ -38,7 +43,11 @@ def settled(backbone: Backbone, images: Images) -> Backbone:
 
 
 def _read_blueprint(backbone: Backbone) -> Blueprint:
-    """Read the config.json of a network that lies in a folder or on Hugging Face's hub."""
+    """Read the config.json of a network that lies in a folder or on Hugging Face's hub.
+
+    `backbone.source()` is that folder, or else the name on the hub, which has the form owner/name.
+    timm writes the key "architecture" into the file, and transformers writes "model_type".
+    """
     from huggingface_hub import hf_hub_download  # slow to import
 
     source = backbone.source()
@@ -65,7 +74,10 @@ def _read_blueprint(backbone: Backbone) -> Blueprint:
 
 
 def _blueprint(backbone: Backbone) -> Blueprint:
-    """Return the blueprint that a backbone stores, or else the one in timm's own list."""
+    """Return the blueprint that a backbone stores, or else the one in timm's own list.
+
+    Of the two kinds, only timm's has the field "architecture".
+    """
     if not backbone.blueprint:
         return registered(backbone.name)
     fields = json.loads(backbone.blueprint)

@@ -1,4 +1,9 @@
-"""The networks that timm builds: those in its own list, and those on the hub or in a folder."""
+"""The networks that timm builds: those in its own list, and those on the hub or in a folder.
+
+timm is a library of image networks, and the hub is Hugging Face's. A blueprint's `arguments` go to
+the network's constructor, and its `inputs` describe the images that it was trained on. With
+`num_classes=0`, timm leaves out the classifier, so that the network gives features.
+"""
 
 import pickle
 from dataclasses import dataclass
@@ -50,7 +55,12 @@ class TimmBlueprint:
         return patch if isinstance(patch, int) else patch[-1]
 
     def _at_its_own_size(self, backbone: Backbone) -> nn.Module:
-        """Load the network as it was trained, with weights from a file, a folder or the hub."""
+        """Load the network as it was trained, with weights from a file, a folder or the hub.
+
+        The `backbone` says where they are: in a user's `file`, in a `folder` that timm saved, or
+        else on the hub. It stores a blueprint only for a network that is not in timm's own list,
+        and timm finds such a one by the prefix "hf-hub:".
+        """
         if backbone.file:
             return pretrained(self.architecture, backbone.file, self.arguments)
         if backbone.folder:
@@ -107,7 +117,10 @@ def registered(name: str) -> TimmBlueprint:
 
 
 def _created(name: str, arguments: dict[str, Any] | None, **options: Any) -> nn.Module:
-    """Call timm. The `arguments` come from a file, so they may not make it load anything."""
+    """Build timm's network `name`, with the `arguments` of a blueprint and our own `options`.
+
+    The arguments come from a file, so those that would make timm load anything are dropped.
+    """
     import timm
 
     harmless = {
@@ -142,7 +155,12 @@ def pretrained(
 def _load_weights(
     network: nn.Module, path: Path, name: str, arguments: dict[str, Any] | None
 ) -> None:
-    """Load a state dict into timm's network `name`, or stop if it is another network's."""
+    """Load a state dict into timm's network `name`, or stop if it is another network's.
+
+    `network` has no classifier, though the file may. To learn the names of a classifier's tensors,
+    the network is built once more with one, for any number of classes. `fork_rng` keeps that from
+    moving the caller's random generator.
+    """
     try:
         is_safetensors = path.suffix == ".safetensors"
         state = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)

@@ -81,7 +81,11 @@ class TransformersBlueprint:
     def _require_known_names(
         self, network: nn.Module, stored: dict[str, Tensor], prefix: str, *_: object
     ) -> None:
-        """Stop before `stored` tensors are loaded, if the network lacks any of their names."""
+        """Stop before `stored` tensors are loaded, if the network lacks any of their names.
+
+        PyTorch calls this hook from `load_state_dict`. `stored` is a saved model's state dict, in
+        which this network's names start with `prefix`.
+        """
         stored_names = {name for name in stored if name.startswith(prefix)}
         if stored_names - set(network.state_dict(prefix=prefix)):
             raise CbmlibError(
@@ -119,7 +123,12 @@ class TransformersBlueprint:
 
 
 def _inputs_of_processor(source: str) -> dict[str, Any]:
-    """Read the size and the normalisation off what the processor makes of black and of white."""
+    """Read the size and the normalisation off what the processor makes of black and of white.
+
+    The processor is transformers' preprocessing for the network at `source`, a folder or a name on
+    the hub. It maps a colour's value v, from 0 to 1, to (v - mean) / std. So black and white give
+    two equations for those two numbers. The centre pixel is read, since the edges may be padding.
+    """
     transformers = _transformers()
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
@@ -139,7 +148,11 @@ def _inputs_of_processor(source: str) -> dict[str, Any]:
 
 
 def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
-    """Drop every choice of an implementation, since one may name code on the hub."""
+    """Drop every choice of an implementation, since one may name code on the hub.
+
+    Such a key, as `attn_implementation`, chooses the code (the kernel) that computes a layer.
+    Without it, transformers uses its own default.
+    """
     return {
         key: _without_kernels(value) if isinstance(value, dict) else value
         for key, value in config.items()

@@ -56,7 +56,12 @@ def clear(kind: str) -> int:
 
 
 def _is_our_file(path: Path) -> bool:
-    """Return whether cbmlib wrote this file here. A link or a renamed copy is the user's."""
+    """Return whether cbmlib wrote this file here. A link or a renamed copy is the user's.
+
+    cbmlib writes three kinds: the temporary file of a write that has not finished; an entry, which
+    is a safetensors file with these three fields in its header; and a large NumPy array, which
+    `is_signed` knows by the bytes that cbmlib appends to it.
+    """
     if path.is_symlink() or not path.is_file():
         return False
     if UNFINISHED_NAME.fullmatch(path.name):

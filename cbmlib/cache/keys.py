@@ -1,4 +1,10 @@
-"""Keys: hashes of the values, the code and the package versions behind a cache entry."""
+"""Keys: hashes of the values, the code and the package versions behind a cache entry.
+
+A digest is a text that stands for one value. A user's function counts by its bytecode. One of
+cbmlib counts by its name, and `cbmlib.cache.source` can add the source that it leads to. There, a
+`Place` is a module and a top-level name in it, and a `Reach` is all the code that some places lead
+to.
+"""
 
 import functools
 import hashlib
@@ -71,7 +77,12 @@ def versions() -> dict[str, str]:
 
 
 def _digest(value: Any, seen: Seen) -> str:
-    """Return a text that stands for the value. Every object within it is added to `seen`."""
+    """Return a text that stands for the value. Every object within it is added to `seen`.
+
+    A plain value stands for itself, and any other is the SHA-256 of its parts' digests. While those
+    are computed, its entry in `seen` is a placeholder, so an object that contains itself ends the
+    recursion. `seen` keeps each object alive, so that no other can take its id.
+    """
     if value is None or isinstance(value, str | bytes | int | float | complex):
         return repr(value)
     if id(value) not in seen:
@@ -119,7 +130,11 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 def _is_from_a_library(value: Any) -> bool:
-    """Return whether a function or class can be imported by its name from one of `LIBRARIES`."""
+    """Return whether a function or class can be imported by its name from one of `LIBRARIES`.
+
+    A lambda or an inner function cannot, so its name does not identify it, and it counts by its
+    code.
+    """
     module = str(value.__module__)
     importable: Any = sys.modules.get(module)
     for name in value.__qualname__.split("."):
@@ -142,7 +157,11 @@ def _written_members(cls: type) -> list[tuple[str, Any]]:
 
 
 def _function_parts(function: FunctionType) -> tuple[Any, ...]:
-    """Return a function's code without the docstring, its defaults, and the values that it uses."""
+    """Return a function's code without the docstring, its defaults, and the values that it uses.
+
+    Python keeps a docstring as the code's first constant. The values are those of the closure, and
+    of the globals that the code names.
+    """
     code = function.__code__
     if function.__doc__ and code.co_consts[:1] == (function.__doc__,):
         code = code.replace(co_consts=("a docstring", *code.co_consts[1:]))
@@ -160,7 +179,12 @@ def _names_in(code: CodeType) -> set[str]:
 def _values_named(
     names: list[str], namespace: Mapping[str, Any], *visited: ModuleType
 ) -> list[Any]:
-    """Return what `names` stand for in the namespace, and in any user's module among those."""
+    """Return what `names` stand for in the namespace, and in any user's module among those.
+
+    Bytecode lists `helpers.scale` as the two separate names "helpers" and "scale", so every name is
+    looked up in each such module too. `visited` holds the modules on the way here, since two may
+    import each other.
+    """
     values = [namespace[name] for name in names if name in namespace]
     for module in [value for value in values if isinstance(value, ModuleType)]:
         if not _is_library(module.__name__) and module not in visited:
@@ -175,7 +199,12 @@ def _names_in_bytecode(seen: Seen) -> set[str]:
 
 
 def _reach_of(seen: Seen) -> source.Reach:
-    """Return the code of cbmlib that the functions, classes and modules among the objects use."""
+    """Return the code of cbmlib that the functions, classes and modules among the objects use.
+
+    The search starts from `roots`. `places_in` gives the places of some names in a module, and
+    `places_behind` those that code could use if it holds the module itself. Both give nothing for a
+    module outside cbmlib. A method counts as its whole class.
+    """
     names = _names_in_bytecode(seen)
     modules = set(names)  # an import within a function leaves its module among the names
     roots: set[source.Place] = set()

@@ -4,6 +4,9 @@ A definition is a function, a class, a constant or an import at the top of a mod
 only the definitions that its values can reach, so other edits leave the cache valid. The graph
 errs towards too much: a class counts whole, and so does a file that is imported as a module.
 Whatever an annotation names counts too.
+
+A key is the hash under which the cache keeps a result. A place is where a definition stands: a
+module and a name in it.
 """
 
 import ast
@@ -89,7 +92,11 @@ class _Definition(NamedTuple):
 
 @functools.cache
 def _definition(module: str, name: str) -> _Definition:
-    """Return the code that gives a name its value in a module, and the places that it uses."""
+    """Return the code that gives a name its value in a module, and the places that it uses.
+
+    The code is the text of its syntax tree without prose, and is empty if the module lacks the
+    name. An imported name refers to the definition that it was imported from.
+    """
     statements = [_WithoutProse().visit(node) for node in _parsed(module).statements.get(name, [])]
     nodes = [node for statement in statements for node in ast.walk(statement)]
     attributes = {_owner_and_name(node) for node in nodes if isinstance(node, ast.Attribute)}
@@ -112,7 +119,10 @@ def _definition(module: str, name: str) -> _Definition:
 
 
 def _owner_and_name(attribute: ast.Attribute) -> tuple[str, str]:
-    """Return the last two names of an expression such as `spec.settings.epochs`."""
+    """Return the last two names of an expression such as `spec.settings.epochs`.
+
+    Those are ("settings", "epochs"). The owner is empty if it has no name, as in `f().epochs`.
+    """
     match attribute.value:
         case ast.Name(id=owner) | ast.Attribute(attr=owner):
             return owner, attribute.attr
@@ -148,7 +158,11 @@ def _all_statements(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _names_defined_by(statement: ast.stmt) -> list[str]:
-    """Return the names under which a top-level statement counts in a key."""
+    """Return the names under which a top-level statement counts in a key.
+
+    Imports, which `_parsed` collects apart, and docstrings have none. Nor has `RECIPES[name] =
+    ...`, which registers a kind of model.
+    """
     match statement:
         case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
             return [name]

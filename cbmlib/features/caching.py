@@ -36,7 +36,13 @@ def cached_features(encoder: Encoder, x: Raw, title: str) -> np.ndarray:
 def _chunk_features(
     encoder: Encoder, chunk: Raw, digest: str, on_rows: Callable[[int], object]
 ) -> np.ndarray:
-    """Read the features of the inputs whose hash is `digest`, or else compute and store them."""
+    """Read the features of the inputs whose hash is `digest`, or else compute and store them.
+
+    `encoder.key` is a hash of all that decides the frozen network's output (rows, features).
+    `on_rows` is called with the size of each batch that is computed. Either way, `note_cost`
+    reports the processor time that the features first took, so that a run's recorded cost holds
+    with a warm cache.
+    """
     path = cache.entry_path("features", cache.key_of(encoder.key, digest))
     if entry := cache.read(path):
         cache.note_cost(path, entry.record["seconds"])

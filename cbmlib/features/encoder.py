@@ -71,7 +71,11 @@ class Encoder(ABC):
 
 @contextmanager
 def _plain_float32() -> Iterator[None]:
-    """Compute in full float32, whatever faster mode the caller's program has switched on."""
+    """Compute in full float32, whatever faster mode the caller's program has switched on.
+
+    It also turns gradients off, and `small_fits` keeps to one thread. A fingerprint is computed so,
+    since it must agree between machines.
+    """
     uses_onednn = torch.backends.mkldnn.enabled  # it alone may round a CPU's float32 products
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
@@ -82,7 +86,11 @@ def _plain_float32() -> Iterator[None]:
 
 
 def _fingerprint(features: np.ndarray) -> tuple[float, ...]:
-    """Return each row of the features, projected onto a few fixed random directions."""
+    """Return each row of the features, projected onto a few fixed random directions.
+
+    `features` (rows, width) is the encoder's output on its fixed inputs. The result is flat, with
+    `DIRECTIONS` numbers for each row in turn.
+    """
     # NumPy promises that RandomState's numbers never change, and does not for default_rng.
     directions = np.random.RandomState(0).standard_normal((features.shape[1], DIRECTIONS))
     return tuple((features @ directions).ravel().tolist())

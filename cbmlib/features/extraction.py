@@ -1,4 +1,12 @@
-"""Which frozen encoder reads a dataset or a trained model's new inputs, and the result."""
+"""Which frozen encoder reads a dataset or a trained model's new inputs, and the result.
+
+- A `Backbone` is a record that describes a pretrained network, and an `Encoder` is that network
+  once it is loaded. `Raw` inputs are images or texts, which it turns into features.
+- A fingerprint is a few numbers that sum up an encoder's output on fixed inputs. Two fingerprints
+  `agree` if they differ only by rounding.
+- A backbone `is_cut` if it stops before a ResNet's last block, which the model then trains.
+- The backbone `GREY_PIXELS` is no network: its features are the pixels of the grey image.
+"""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -112,7 +120,12 @@ def features_of(x: Raw, backbone: Backbone, device: str | torch.device) -> np.nd
 def _extracted(
     data: ConceptData, backbone: Backbone, device: str | torch.device, allows_bfloat16: bool
 ) -> ConceptData:
-    """Return the data with the backbone's features in place of any images or texts."""
+    """Return the data with the backbone's features in place of any images or texts.
+
+    `settled` and `located` fill in what the backbone leaves open, such as its folder and the
+    images' size. The returned data records the backbone in that form. `allows_bfloat16` permits the
+    faster, rougher type where the device suits it.
+    """
     raw = _raw_inputs(data)
     if not raw:
         return data
@@ -143,7 +156,11 @@ def _with_features(
 
 
 def _are_known_to_differ(of_model: Backbone, of_data: Backbone, device: str | torch.device) -> bool:
-    """Say whether the fingerprints show that a model's encoder did not make a data's features."""
+    """Say whether the fingerprints show that a model's encoder did not make a data's features.
+
+    `of_model` and `of_data` are the backbones that the two record. Where there is nothing to
+    compare, the answer is False.
+    """
     if not of_data.fingerprint:
         return False
     if of_model.fingerprint:
@@ -154,7 +171,7 @@ def _are_known_to_differ(of_model: Backbone, of_data: Backbone, device: str | to
     return False
 
 
-@lru_cache(maxsize=2)  # a model's and its anchor's
+@lru_cache(maxsize=2)  # so that two backbones that are used in turn both stay loaded
 def _models_encoder(backbone: Backbone, backbone_id: int, device: str | torch.device) -> Encoder:
     """Load a trained model's encoder, and keep it between predictions.
 
@@ -165,7 +182,12 @@ def _models_encoder(backbone: Backbone, backbone_id: int, device: str | torch.de
 
 
 def _load_encoder(backbone: Backbone, device: str | torch.device, allows_bfloat16: bool) -> Encoder:
-    """Load the frozen network for images or texts that the backbone describes."""
+    """Load the frozen network for images or texts that the backbone describes.
+
+    `backbone.weights` is the hash of a file that replaced the download, and `backbone.file` is that
+    file's path, which a saved model does not keep. `own_inputs` is False for old saved models,
+    which took the mean of a text's tokens and ignored how their encoder is configured.
+    """
     if backbone.weights and not backbone.file:
         raise CbmlibError(
             f"The model was trained on a file of weights for {backbone.name}. Give that file as "

@@ -57,11 +57,19 @@ class ImageEncoder(Encoder):
 
     @cached_property
     def _fast_network(self) -> nn.Module:
-        """The network on its device, in a form that only predicts."""
+        """The network on its device, in a form that only predicts.
+
+        `for_inference` folds each batch norm into the convolution before it, where it can.
+        """
         return for_inference(self.network).to(self.device)
 
     def _in_batches(self, pixels: Tensor) -> Iterator[np.ndarray]:
-        """Yield the features of uint8 images (rows, size, size, 3), a batch at a time."""
+        """Yield the features of uint8 images (rows, size, size, 3), a batch at a time.
+
+        `normalised` scales the pixels as the network's training images were. On a CPU, each batch
+        runs in a thread of the pool, and `small_fits` keeps PyTorch from starting more. A number in
+        bfloat16 takes half the memory, so a batch can then hold twice the pixels.
+        """
         network = self._fast_network
 
         def forward(batch: Tensor) -> np.ndarray:

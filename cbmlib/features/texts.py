@@ -140,7 +140,11 @@ class MeanOfTokens(TextEncoder):
 
 
 def _position_counts(network: nn.Module) -> Iterator[int]:
-    """Yield how many tokens each table of a text's positions has room for."""
+    """Yield how many tokens each table of a text's positions has room for.
+
+    Such a table is a transformer's learned position embedding, and a longer text would index past
+    its end. In a table with a padding index, the first token's position comes after that index.
+    """
     for name, table in network.named_modules():
         is_for_text = "position_embedding" in name and "vision" not in name
         if is_for_text and isinstance(table, nn.Embedding):
@@ -150,7 +154,10 @@ def _position_counts(network: nn.Module) -> Iterator[int]:
 
 @contextmanager
 def _explaining_failures(source: str) -> Iterator[None]:
-    """Turn any failure to load or run the text encoder at `source` into an error with a fix."""
+    """Turn any failure to load or run the text encoder at `source` into an error with a fix.
+
+    `source` is a folder, or a name on Hugging Face's hub.
+    """
     try:
         yield
     except ModuleNotFoundError as error:

@@ -55,6 +55,10 @@ class EditingModel(ConceptModel):
 
         Adam minimises the change's length plus the probe's cross entropy under the mask. Each row
         stops by itself, once its loss no longer falls.
+
+        `z` is (rows, UNITS). `concepts` (rows, k) holds the values to set, and `mask` is 1 where
+        one is set and 0 elsewhere. The probe is the linear layer that predicts the concepts from
+        `z`. The edit needs gradients even in prediction, which the decorators switch back on.
         """
         concepts = concepts.clone()  # autograd refuses inference tensors
         mask = mask.clone()

@@ -90,7 +90,11 @@ def fit_states(model: ConceptModel, rows: TrainingRows) -> None:
 
 
 def _fixed_states(concepts: int) -> Tensor:
-    """Return the states (2, concepts, 1) in which off is -5 and on is +5."""
+    """Return the states (2, concepts, 1) in which off is -5 and on is +5.
+
+    A state is the logit that an intervention writes in place of the predicted one. The last axis is
+    the width of a concept's representation, which here is one number.
+    """
     return torch.tensor([-FIXED_LOGIT, FIXED_LOGIT]).view(2, 1, 1).repeat(1, concepts, 1)
 
 

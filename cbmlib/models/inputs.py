@@ -1,4 +1,9 @@
-"""What users give a trained model, checked and made into tensors: rows, and concepts by name."""
+"""What users give a trained model, checked and made into tensors: rows, and concepts by name.
+
+`Images` and `Texts` are cbmlib's containers of raw inputs, and `Raw` is either of them. A backbone
+is the pretrained network that turns those into features. A model's `Spec` has its concepts' names,
+and its categories: sets of concepts, called states, of which exactly one is on.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -77,7 +82,11 @@ def as_inputs(model: ConceptModel, x: Any) -> np.ndarray | Raw:
 
 
 def _recognised(x: Any, backbone: Backbone) -> Any:
-    """Return strings, paths or an array of pixels as `Texts` or `Images`, and all else as it is."""
+    """Return strings, paths or an array of pixels as `Texts` or `Images`, and all else as it is.
+
+    Strings are texts if the backbone reads text, and otherwise the paths of image files. An array
+    with more than two axes holds pixels, since features are (rows, columns).
+    """
     items: Any = [x] if isinstance(x, str | Path) else x
     if isinstance(next(iter(items), None), str | Path):
         return Texts(items) if backbone.reads_text else Images(list(items))

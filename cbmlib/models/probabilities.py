@@ -48,6 +48,9 @@ def _is_linear_layer(last_step: Any) -> bool:
     """Return whether a linear layer, or any weight, reaches the output without a bounding step.
 
     It searches the autograd graph backwards from `last_step`, which is the output's `grad_fn`.
+
+    In that graph, "Addmm" is a linear layer's product plus its bias, and "AccumulateGrad" is a
+    weight. Each step's `next_functions` are the steps that made its inputs.
     """
     waiting = [last_step]
     visited = set()

@@ -2,6 +2,10 @@
 
 A variable is a yes/no concept, or a category with all its states. To confirm a variable is to
 intervene with its likeliest state. The lead is the predicted class's logit less the runner-up's.
+
+k is the number of concepts, in which each state of a category counts as one. A `Code` is what the
+model made of a batch's inputs, with the concepts' logits. `model.decode(code, values)` gives the
+class logits after an intervention on each of `values` (rows, k) that is not NaN.
 """
 
 from dataclasses import dataclass
@@ -56,7 +60,11 @@ def reasons(model: ConceptModel, x: Inputs, interventions: Interventions | None 
 
 
 class _Explainer:
-    """One batch's predictions, after the `interventions` (rows, k) that are not NaN."""
+    """One batch's predictions, after the `interventions` (rows, k) that are not NaN.
+
+    `best` and `second` (rows,) are the predicted class and the runner-up. `concepts` (rows, k)
+    holds the probabilities, and `states` is 1 where a concept is taken to be on and 0 elsewhere.
+    """
 
     def __init__(self, model: ConceptModel, code: Code, interventions: Tensor | None) -> None:
         if interventions is None:

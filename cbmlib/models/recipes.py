@@ -200,7 +200,16 @@ def build(spec: Spec) -> ConceptModel:
 
 @torch.no_grad()
 def _trial_code(bottleneck: Bottleneck, spec: Spec) -> Code:
-    """Return the code of a few rows of zeros, after checking its shapes, which size the head."""
+    """Return the code of a few rows of zeros, after checking its shapes, which size the head.
+
+    A `Code` is a bottleneck's output for k concepts: their `logits`, each one's `predicted`
+    representation of m numbers, the representations `on` and `off` that an intervention writes, and
+    any `side` units that the head reads as well. `Code` puts an axis of random samples in front of
+    `predicted` and `side`, so they have one more axis than the messages say.
+
+    A bottleneck is called with the encoder's output, the encoder's input, and whether it is
+    training.
+    """
     k = spec.concepts
     rows = k + 1  # unequal, so that swapped axes show
     bottleneck.eval()

@@ -17,7 +17,11 @@ Check = Callable[[str, Any], Any]  # from a setting's name and value to the valu
 
 
 def _check(rule: str, holds: Callable[[Any], bool], stored: Callable = lambda x: x) -> Check:
-    """Return a check that refuses a value unless `holds` is true of it, and names the `rule`."""
+    """Return a check that refuses a value unless `holds` is true of it, and names the `rule`.
+
+    `rule` is the requirement in words. `stored` converts an accepted value to the form that is
+    kept.
+    """
 
     def check(name: str, value: Any) -> Any:
         if not holds(value):

@@ -1,4 +1,10 @@
-"""A model in one safetensors file: its weights, and its `Spec` as JSON in the header."""
+"""A model in one safetensors file: its weights, and its `Spec` as JSON in the header.
+
+A `Spec` is all that is needed to build the untrained model: its recipe (the kind of model), its
+settings, the names of its concepts and classes, and any backbone (the pretrained network that reads
+its images or texts). The settings are those in `SHARED`, which every model has, and the options
+that single recipes declare. An anchor is a small fit that lets the model answer what-ifs.
+"""
 
 import hashlib
 import json
@@ -91,7 +97,11 @@ def unpacked(tensors: dict[str, torch.Tensor], header: dict[str, str]) -> Concep
 
 
 def _read_spec(stored: dict[str, Any]) -> Spec:
-    """Turn the JSON in a file's header into a `Spec`, filling in what older versions lack."""
+    """Turn the JSON in a file's header into a `Spec`, filling in what older versions lack.
+
+    A shared setting that the file lacks takes its value from `PAPERS`. Before format version 4, a
+    file described a fine-tuned backbone only by its name and image size among the settings.
+    """
     if stored["recipe"] not in RECIPES:
         raise CbmlibError(
             f"This model is a {stored['recipe']!r}, which is not among the RECIPES. Run or import "

@@ -1,4 +1,13 @@
-"""A user's own model as a `ConceptModel`, so that curves, what-ifs and audits treat all alike."""
+"""A user's own model as a `ConceptModel`, so that curves, what-ifs and audits treat all alike.
+
+The user's function is called as `model(x, concepts, mask)`. `concepts` (rows, k) holds values for
+the k concepts, and the function must use them in place of its own wherever `mask` is true. Within
+this file, a concept that is NaN is not set. A `Split` holds the inputs `x` of some rows and their
+true concepts `c`. `Raw` inputs are `Images` or `Texts`.
+
+`batches` and `as_inputs` dispatch on the model's type, and this file registers their versions for a
+`ForeignModel`.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -159,7 +168,11 @@ class ForeignModel(ConceptModel):
 
 @batches.register
 def _foreign_batches(model: ForeignModel, x: Any) -> Iterator[tuple[slice, Any]]:
-    """Yield each batch's rows, and its inputs: floats, uint8 (rows, size, size, 3), or strings."""
+    """Yield each batch's rows, and its inputs: floats, uint8 (rows, size, size, 3), or strings.
+
+    The rows are a slice of `x`. Images are resized without cropping, and `pixel_range` gives the
+    values that stand for black and white in images of more than 8 bits.
+    """
     for start in range(0, len(x), ROWS_IN_A_BATCH):
         rows = slice(start, start + ROWS_IN_A_BATCH)
         if isinstance(x, Images):
@@ -173,7 +186,12 @@ def _foreign_batches(model: ForeignModel, x: Any) -> Iterator[tuple[slice, Any]]
 
 @as_inputs.register
 def _foreign_inputs(model: ForeignModel, x: Any) -> np.ndarray | Raw:
-    """Return new rows in the form of the model's data: an array, `Images` or `Texts`."""
+    """Return new rows in the form of the model's data: an array, `Images` or `Texts`.
+
+    `model.examples` holds the inputs on which the model was first tried. `unwrapped` turns a tensor
+    or a sparse matrix into an array, and `as_numbers` raises unless each row is finite and has the
+    examples' shape.
+    """
     x = [x] if isinstance(x, str | Path) else unwrapped(x)
     form = type(model.examples)
     if not isinstance(x, Raw):
@@ -190,7 +208,12 @@ def _foreign_inputs(model: ForeignModel, x: Any) -> np.ndarray | Raw:
 
 @torch.no_grad()
 def _gives_probabilities(model: ForeignModel, split: Split) -> bool:
-    """Return whether the outputs are probabilities. All rows decide, since a few could mislead."""
+    """Return whether the outputs are probabilities. All rows decide, since a few could mislead.
+
+    The function is run with no concept set, and one output outside 0 to 1 settles it. Otherwise
+    `are_probabilities` decides from the rows' sums and from the autograd graph, since what comes
+    straight out of a linear layer is a logit whatever its values.
+    """
     outputs = []
     for rows, x in batches(model, split.x):
         outputs.append(_trial(model, x, torch.full(split.c[rows].shape, torch.nan)))
@@ -205,7 +228,10 @@ def _gives_probabilities(model: ForeignModel, split: Split) -> bool:
 
 @torch.no_grad()
 def _require_concepts_read(model: ForeignModel, split: Split) -> None:
-    """Stop if no value of any concept moves the model's output, since the call may be wrong."""
+    """Stop if no value of any concept moves the model's output, since the call may be wrong.
+
+    The trials are lazy, so they end at the first pair of outputs that differ.
+    """
     pairs = chain(
         _with_own_and_others_concepts(model, split), _with_each_concept_off_and_on(model, split)
     )
@@ -240,7 +266,12 @@ def _with_each_concept_off_and_on(
 
 
 def _last_step(model: ForeignModel, split: Split) -> Any:
-    """Return the last step of the autograd graph on a few rows, or None if there is no graph."""
+    """Return the last step of the autograd graph on a few rows, or None if there is no graph.
+
+    The step is the output's `grad_fn`, from which `are_probabilities` searches back for a linear
+    layer or a weight. It stops at a step that bounds values, such as a sigmoid or `clamp`. No
+    concept is set in this call, since the mask is all false.
+    """
     _, x = next(batches(model, split.x))
     with torch.enable_grad(), suppress(CbmlibError):  # a model that uses NumPy refuses gradients
         # The concepts give even a frozen model a graph, and `clamp` tells them from weights.
@@ -250,7 +281,10 @@ def _last_step(model: ForeignModel, split: Split) -> Any:
 
 
 def _trial(model: ForeignModel, x: Any, concepts: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Return the outputs, and rewind the random generators, so that noise is not an effect."""
+    """Return the function's outputs (rows, columns), and rewind the random generators.
+
+    Two trials in a row thus draw the same noise, and differ only by their arguments.
+    """
     cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(list(cards)):
         return model.outputs(x, concepts, mask)

@@ -1,4 +1,18 @@
-"""Fitting an anchor. `cbmlib.models.anchor` gives its equations."""
+"""Fitting an anchor, which lets any model say what it would predict had the concepts been others.
+
+With c for a row's k true concepts and l for the model's class logits, an anchor has these parts:
+
+- The rule b(c) is a logistic regression of the label on the concepts, which gives centred class
+  logits. Its inputs, `rule.design(c)`, are a constant, the k concepts (each less its base rate,
+  times 2), and then some products of those. `rule.weights` is (1 + k + products, classes).
+- h = v b(c) + w l, with two fitted numbers v and w, predicts from the rule and the model together.
+- The slopes A and an intercept are a regression of h on b(c). What that leaves of h is the
+  residual, which a what-if keeps while it replaces c.
+- The reader predicts the concepts for a model that has no predictions of them.
+
+A `Split` holds the inputs `x` of some rows, their concepts `c` with NaN for a blank, and their
+labels `y`. `small_fits` runs a function on one thread. `cbmlib.models.anchor` applies an anchor.
+"""
 
 import math
 from collections.abc import Callable
@@ -98,6 +112,10 @@ def _without_chance_effects(rule: ConceptRule, concepts: Tensor, labels: Tensor)
     Even a small weight flips the close decisions. A weight must earn its price by Schwarz's
     criterion, which is half the log of what the rows can tell of it. So it stays where they tell
     little, as they do of a rare concept, or of any concept if the others fix the label.
+
+    What they tell is `information`, the Fisher information of the concept's weight. With two
+    classes, `row_variances` is the usual p (1 - p). The concepts are tried in turn, without
+    refitting the others, and the constant and the products are never dropped.
     """
     design = rule.design(concepts)
     weights = rule.weights.clone()
@@ -130,7 +148,10 @@ def _missing_product(rule: ConceptRule, concepts: Tensor, labels: Tensor) -> Ten
     """Return the product of concepts that goes most with the rule's errors, unless by chance.
 
     The product is a mask (k,) of its concepts. Each candidate is a shorter product, its stem, times
-    one further concept. All get a score test, for the classes with most errors.
+    one further concept. All get a score test, for the classes with most errors: z is the loss's
+    slope in the weight that the candidate would have, over that slope's standard error. The best
+    must pass a two-sided test at the level `FALSE_PRODUCT`, divided by the number of candidates
+    (Bonferroni). Otherwise the result is None.
     """
     k = concepts.shape[1]
     design = rule.design(concepts)
@@ -174,7 +195,9 @@ def _stems(rule: ConceptRule) -> Tensor:
 def _fit_weights(rule: ConceptRule, logits: Tensor, rows: Split) -> Anchor:
     """Join a rule to a model's `logits`, on `rows` that the model has not learned by heart.
 
-    It fits v and w of h = v b(c) + w l to the labels, and then regresses h on b(c).
+    It fits v and w of h = v b(c) + w l to the labels, and then regresses h on b(c). w is set to 0
+    unless it lowers the summed loss by half the log of the number of rows, which is the price of
+    one more parameter. The anchor that it returns has no reader yet.
     """
     labels = torch.tensor(rows.y)
     b = rule(torch.tensor(rows.c))
@@ -204,7 +227,10 @@ def _fit_weights(rule: ConceptRule, logits: Tensor, rows: Split) -> Anchor:
 def _slopes(b: Tensor, h: Tensor) -> Tensor:
     """Return A (classes, classes), from a ridge regression of the logits h on the rule's logits b.
 
-    Where the rows say little, as of a class that they lack, all classes share one slope.
+    Both are (rows, classes). The penalty, which is about one row's squared length, draws A towards
+    the identity times `shared_slope`, the best single slope. So where the rows say little, as of a
+    class that they lack, all classes share that slope. The added ones keep it defined if b is
+    constant.
     """
     b = (b - b.mean(0)).double()
     h = h.double()
@@ -217,7 +243,9 @@ def _slopes(b: Tensor, h: Tensor) -> Tensor:
 def _fit_reader(model: ConceptModel, data: ConceptData, seed: int) -> Tensor | None:
     """Return weights (1 + width, k) that read the concepts off the input of the model's head.
 
-    It returns None if the model predicts the concepts itself, or does not show that input.
+    The head is the model's last part, which turns `width` numbers into class logits. The result is
+    None if the model's recipe trains it to predict the concepts, or if the model is opaque: a
+    user's function, of which only the class logits can be seen.
     """
     if model.is_opaque or RECIPES[model.spec.recipe].learns_concepts:
         return None
@@ -228,7 +256,12 @@ def _fit_reader(model: ConceptModel, data: ConceptData, seed: int) -> Tensor | N
 
 @small_fits()
 def _logistic_regressions(inputs: Tensor, concepts: Tensor) -> Tensor:
-    """Return the intercept and slopes (1 + width, k) that predict each concept from `inputs`."""
+    """Return the intercept and slopes (1 + width, k) that predict each concept from `inputs`.
+
+    `inputs` is (rows, width). Blank concepts get no weight in the loss. The fit has a ridge
+    penalty, on inputs that are centred and divided by one common spread, and the result is
+    converted back to the inputs' own units.
+    """
     centre = inputs.mean(0)
     spread = (inputs - centre).square().mean().sqrt().clamp(min=1e-6)
     scaled = (inputs - centre) / spread

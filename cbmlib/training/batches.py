@@ -1,4 +1,8 @@
-"""A split as batches of tensors, whether it holds features or images."""
+"""A split as batches of tensors, whether it holds features or images.
+
+A split holds the inputs `x` of some rows, their concepts `c` and their labels `y`. A backbone is
+the pretrained network that reads images, and `resized` gives them as bytes at its `size`.
+"""
 
 import math
 import tempfile
@@ -56,7 +60,12 @@ class Rows:
         return self._batches(torch.arange(len(self.y)), batches, batches)
 
     def _batches(self, order: Tensor, batches: int, steps: int) -> Iterator[Batch]:
-        """Cut the rows in `order` into that many equal `batches`, and yield the first `steps`."""
+        """Cut the rows in `order` into that many equal `batches`, and yield the first `steps`.
+
+        `order` indexes these rows, and `places` leads from there to the rows of the shared `x`.
+        Each batch's inputs are moved to the labels' device, since `x` may have been too large for
+        it.
+        """
         rows = order.to(self.y.device)  # once an epoch, since a GPU waits for the copy
         columns = self.places[order.to(self.x.device)], self.c[rows], self.y[rows]
         pieces = [column.tensor_split(batches)[:steps] for column in columns]
@@ -77,7 +86,10 @@ def rows_of(split: Split, backbone: Backbone | None, device: torch.device) -> Ro
 
 
 def _decoded(images: Images, backbone: Backbone, device: torch.device) -> Tensor:
-    """Return uint8 (rows, size, size, 3): on the device if it fits, or else in a mapped file."""
+    """Return uint8 (rows, size, size, 3): on the device if it fits, or else in a mapped file.
+
+    That file lies in the cache's folder and has no name, so it goes when the tensor does.
+    """
     assert backbone.size
     shape = len(images), backbone.size, backbone.size, 3
     parts = [slice(row, row + DECODED_AT_ONCE) for row in range(0, len(images), DECODED_AT_ONCE)]

@@ -6,6 +6,9 @@
 - `tune`, and so the commands and `ConceptClassifier`, use the data's defaults in either case.
 
 The data's defaults follow its numbers alone, and not where they came from.
+
+A setting is open while its value is `AUTO`. `settings.filled_from(defaults)` returns a copy in
+which only the open ones have changed. `hidden` holds the widths of the encoder's hidden layers.
 """
 
 import math
@@ -61,7 +64,11 @@ def candidates(settings: Settings, data: ConceptData) -> list[Settings]:
 
 
 def _defaults_for(x: np.ndarray | Raw) -> Settings:
-    """Return the defaults for these training inputs: a table, a wide one, or an embedding."""
+    """Return the defaults for these training inputs: a table, a wide one, or an embedding.
+
+    An embedding has many correlated columns on one scale, as a network's features do. A table is
+    wide from `WIDE` columns on. `Raw` inputs are images or texts that no network has read yet.
+    """
     if isinstance(x, Raw) or x.ndim != 2:  # the trainer says what is wrong with these
         return ON_TABLES
     if is_embedding(x):
@@ -70,7 +77,11 @@ def _defaults_for(x: np.ndarray | Raw) -> Settings:
 
 
 def _candidate(settings: Settings, defaults: Settings, data: ConceptData) -> Settings:
-    """Fill `settings` from `defaults`, with a rate that suits the encoder and enough epochs."""
+    """Fill `settings` from `defaults`, with a rate that suits the encoder and enough epochs.
+
+    If the user chose a lower rate or another optimiser and left `epochs` open, the epochs are
+    raised to give about `STEPS` updates. The patience of early stopping grows in proportion.
+    """
     if settings.hidden:
         rate = WIDE_HIDDEN_RATE if defaults.standardise == "wide" else HIDDEN_RATE
         defaults = defaults.changed(learning_rate=rate)

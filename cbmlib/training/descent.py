@@ -1,4 +1,9 @@
-"""One stage of gradient descent, and the validation score that picks its epoch."""
+"""One stage of gradient descent, and the validation score that picks its epoch.
+
+A model is trained in one or more stages. A `Stage` names the submodules that learn (`learns`) and
+the losses that count. The encoder reads the inputs, and the head gives the class logits. A batch
+holds inputs `x`, concepts `c` and labels `y`, and its `code` is what the model made of `x`.
+"""
 
 import math
 from collections.abc import Callable
@@ -99,8 +104,9 @@ class Descent:
     def _lower_the_rate(self, losses: list[Tensor]) -> None:
         """Lower the learning rate on a plateau of the training loss, given an epoch's `losses`.
 
-        By default only SGD's rate falls, and the whole epoch counts. With `last_batch_plateau`
-        any optimiser's does, and the last batch alone counts, as in the second paper's code.
+        By default only SGD's rate falls, and the whole epoch counts. With `last_batch_plateau` any
+        optimiser's does, and the last batch alone counts, as in the code of Espinosa Zarlenga's
+        paper.
         """
         settings = self.model.spec.settings
         if settings.last_batch_plateau:
@@ -109,7 +115,14 @@ class Descent:
             self.schedule.step(torch.stack(losses).sum().item())
 
     def _note_score(self, score: tuple[float, float]) -> None:
-        """Note whether this epoch is the best so far, and keep its weights if they may be used."""
+        """Note whether this epoch is the best so far, and keep its weights if they may be used.
+
+        `score` is the pair from `validate`, in which lower is better and the second number breaks
+        ties. If the settings monitor "last", or the stage does not stop early, each validated epoch
+        counts as the best, so patience never runs out. The stage ends with `best_weights`. Without
+        `restore_best` those are the latest weights, though the best epoch still decides when to
+        stop.
+        """
         settings = self.model.spec.settings
         progress = self.progress
         is_best = score < progress.best_score
@@ -121,7 +134,11 @@ class Descent:
             progress.best_weights = {name: tensor.clone() for name, tensor in weights.items()}
 
     def _most_steps(self, batches: int) -> int:
-        """Return the steps that the settings and the stage allow, with `batches` in an epoch."""
+        """Return the steps that the settings and the stage allow, with `batches` in an epoch.
+
+        A limit of None does not count. `head_epochs` applies only where the head learns and the
+        encoder is frozen, and `max_steps` cuts a stage short for a smoke run.
+        """
         settings = self.model.spec.settings
         limits = [settings.epochs, self.stage.epochs]
         if "head" in self.stage.learns and "encoder" not in self.stage.learns:

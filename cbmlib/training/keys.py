@@ -1,4 +1,9 @@
-"""What makes two training runs the same: the keys of their data, settings and code."""
+"""What makes two training runs the same: the keys of their data, settings and code.
+
+A key is a hash, under which the cache keeps a trained model. A `Recipe` says how a kind of model is
+built and trained, and its `options` are the settings that it declares for itself. A recipe may
+start from another's trained model, and its lineage lists them all.
+"""
 
 import hashlib
 from collections.abc import Iterable
@@ -38,16 +43,22 @@ def run_key(recipe: str, data: str, settings: Settings, seed: int, device: torch
 
 
 def _mathematics_of(recipe: Recipe) -> dict[str, Any]:
-    """Return the recipe's fields that say how it is built and trained."""
+    """Return the recipe's fields that say how it is built and trained.
+
+    The title, colour and marker only change figures, so editing them leaves the cache valid.
+    """
     return {name: value for name, value in vars(recipe).items() if name not in UNKEYED_FIELDS}
 
 
 def _deciding_settings(
     settings: Settings, recipes: list[Recipe], names_read: set[str]
 ) -> dict[str, Any]:
-    """Return the settings that depart from their defaults, or that the recipes read or declare.
+    """Return the settings that differ from the papers' values, or that the recipes read or declare.
 
-    A recipe that borrows another's bottleneck reads that one's options, even if it declares none.
+    Leaving out the rest means that a new model's options change no other model's key. `names_read`
+    holds each name that follows `settings.` in the run's code: a recipe that borrows another's
+    bottleneck reads that one's options, even if it declares none. `recipe.filled` gives the
+    recipe's own default to each of its options that has no value.
     """
     values = {name: value for name, value in settings.as_dict().items() if name in names_read}
     values |= settings.departures()
@@ -58,7 +69,11 @@ def _deciding_settings(
 
 
 def _folder_stamps(backbone: str | None) -> list[tuple[str, int]]:
-    """Return the paths and times of the files in a backbone's folder, if its name is a folder's."""
+    """Return the paths and times of the files in a backbone's folder, if its name is a folder's.
+
+    `backbone` names the pretrained network to fine-tune. With the times in the key, replacing the
+    weights in that folder trains the model again.
+    """
     folder = backbone and Backbone(backbone).located().folder
     if not folder:
         return []

@@ -48,7 +48,11 @@ def new_optimiser(learners: nn.Module, settings: Settings, rate: float) -> torch
 
 
 def _scaled_rate(layer: nn.Module, rate: float) -> float:
-    """Return a rate in inverse proportion to the inputs that each of the layer's units reads."""
+    """Return a rate in inverse proportion to the inputs that each of the layer's units reads.
+
+    A layer's first parameter has a row for each unit. That holds for a `PrototypeHead` too, which
+    learns one vector for each class. Any other kind of layer keeps the plain rate.
+    """
     if not isinstance(layer, nn.Linear | nn.Conv1d | PrototypeHead):
         return rate
     inputs = next(layer.parameters())[0].numel()
@@ -56,7 +60,11 @@ def _scaled_rate(layer: nn.Module, rate: float) -> float:
 
 
 def _share_second_moments(optimiser: torch.optim.Optimizer, *_: object) -> None:
-    """Give all the weights of a unit one running mean of the squared gradient."""
+    """Give all the weights of a unit one running mean of the squared gradient.
+
+    PyTorch calls this after each step. That mean, `exp_avg_sq`, is what Adam takes the root of to
+    divide a weight's step, and it is overwritten in place.
+    """
     for parameter, state in optimiser.state.items():
         if parameter.dim() == 2:  # (units, inputs)
             moments = state["exp_avg_sq"]

@@ -5,6 +5,9 @@ The setting `standardise` chooses how:
 - True gives each column the mean 0 and the spread 1 on the training rows.
 - "wide" gives columns the mean and the spread 0.25. An embedding's columns share one divisor.
 - "floored" is like True, but divides no column by less than a tenth of the median spread.
+
+A column's spread is its standard deviation. An embedding is a set of many correlated columns on one
+scale, such as a network's features. A `sample` is (rows, columns), with at most `SAMPLE` rows.
 """
 
 import numpy as np
@@ -65,7 +68,9 @@ def fit_scales(model: ConceptModel, data: ConceptData) -> None:
 def _shared_spread(sample: np.ndarray, spread: np.ndarray) -> np.ndarray:
     """Give an embedding's columns one spread, but for any in another unit, such as an added age.
 
-    Its small columns are mostly noise, which a spread of their own would magnify.
+    Its small columns are mostly noise, which a spread of their own would magnify. `spread` and the
+    result are (columns,), and the shared value is a root mean square. A dormant column is small
+    because it seldom fires, and not because of its unit, so it gets the shared value too.
     """
     typical = np.median(spread[_is_dense(sample)])
     is_larger = spread > typical * OTHER_UNIT

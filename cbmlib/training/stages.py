@@ -1,4 +1,10 @@
-"""Running a recipe's stages, one after another."""
+"""Running a recipe's stages, one after another.
+
+A recipe says how a kind of model is built and trained. Each of its stages is either a `Stage` of
+gradient descent, whose `learns` names the submodules that are not frozen, or a `Fit`: a function
+that sets some of the model's tensors directly. `Rows` holds a split as tensors, with the inputs
+`x`, the concepts `c` (rows, k) and the labels `y`.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -65,7 +71,11 @@ def train_from(
 
 @torch.no_grad()
 def _run_fit(fit: Fit, model: ConceptModel, rows: Rows) -> None:
-    """Run a stage without gradient steps. The rows are encoded only if it asks for features."""
+    """Run a stage without gradient steps. The rows are encoded only if it asks for features.
+
+    `fit` changes the model in place. The features are the output of the model's encoder, which is
+    the first of the two tensors that `embed` returns.
+    """
 
     def features() -> Tensor:
         # Filled in place, since joining the batches would take twice the memory.
@@ -85,7 +95,10 @@ def _past_a_frozen_block(
 ) -> Iterator[dict[str, Rows]]:
     """Yield the splits that a stage reads, which skip a last block that it does not train.
 
-    That block is run once over all rows, and is taken out of the model until the stage ends.
+    A `LastBlock` is the end of a ResNet, which a model may hold as its backbone, and which learns
+    only when the encoder does. In any other stage its output never changes. So it is run once over
+    all rows, its pooled output becomes their `x`, and it is taken out of the model until the stage
+    ends.
     """
     block = model.backbone
     if "encoder" in stage.learns or not isinstance(block, LastBlock):
@@ -102,7 +115,11 @@ def _past_a_frozen_block(
 
 
 def _rows_for(stage: Stage, splits: dict[str, Rows], data: ConceptData, recipe: str) -> Rows:
-    """Return the rows that the stage learns from: a split, or a part of the training split."""
+    """Return the rows that the stage learns from: a split, or a part of the training split.
+
+    `stage.rows` is a split's name, or a function that gives a mask of the training rows. A batch
+    needs two rows or more, so fewer are an error.
+    """
     rows = splits["train"].only(stage.rows(data)) if callable(stage.rows) else splits[stage.rows]
     if len(rows.y) < 2:
         raise CbmlibError(f"A stage of {recipe} has too few rows to learn from. Give more data.")
@@ -112,7 +129,9 @@ def _rows_for(stage: Stage, splits: dict[str, Rows], data: ConceptData, recipe: 
 def _leaders(concept_groups: dict[str, list[int]], model: ConceptModel) -> Tensor | None:
     """Return, for each concept, the first concept of its concept group (k,), or None without any.
 
-    In a random intervention a concept follows its leader's draw, so a whole group is set at once.
+    `concept_groups` maps each group's name to its concepts' columns. In a random intervention
+    during training a concept follows its leader's draw, so a whole group is set at once. A concept
+    in no group leads itself.
     """
     if not concept_groups:
         return None
