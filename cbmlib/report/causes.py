@@ -1,4 +1,14 @@
-"""Experiments on a verdict: the same claim with one factor changed, and which factor is a cause."""
+"""Experiments on a verdict: the same claim with one factor changed, and which factor is a cause.
+
+- A `Claim` is a statement of a paper, with rules. A `Rule` holds bounds on a `Quantity`, which is
+  one metric of one model on one dataset, less any other quantities in its `minus`. Of a claim's
+  rules, the deciding rule is the one that settles its verdict.
+- A `Factor` is one change to the models' settings, or to the data.
+- A `Variant` is a model's name with any changed settings. It `has_lint` if it is trained with
+  L_int, the task's loss with every concept set to its true value.
+- At the recorded scale a study trains nothing, and raises `NotRecorded` if it is asked for
+  something that its stored run lacks.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -69,7 +79,11 @@ def explain(
 
 
 def _rules_under(study: Study, factor: Factor, rules: dict[Claim, Rule]) -> dict[Claim, Rule]:
-    """Return each claim's rule as the factor changes it, without those that it leaves alone."""
+    """Return each claim's rule as the factor changes it, without those that it leaves alone.
+
+    If the factor has other data, that dataset is made and added to the study, and the rules move to
+    it. No rule's bounds change.
+    """
     dataset = None
     if rules and factor.data:
         other_data = factor.data()
@@ -83,7 +97,12 @@ def _rules_under(study: Study, factor: Factor, rules: dict[Claim, Rule]) -> dict
 def _try(
     study: Study, claim: Claim, factor: Factor, rule: Rule, run: Runner, seeds: int | None
 ) -> Trial:
-    """Run the models of `rule`, which is the claim's as the factor changed it, and judge it."""
+    """Run the models of `rule`, which is the claim's as the factor changed it, and judge it.
+
+    `run` adds their measurements to `study.results`. `seeds` is how many of the study's seeds to
+    use, or None for all. `RunsFailed` means that some training failed, which a record repeats
+    without the warning.
+    """
     compared = models_in([rule])
     try:
         for name in dict.fromkeys(dataset for dataset, _ in compared):
@@ -99,7 +118,11 @@ def _try(
 
 
 def _unmeasured(study: Study, claim: Claim, factor: Factor, verdict: str) -> Trial:
-    """Return the trial of an experiment that gave no value."""
+    """Return the trial of an experiment that gave no value.
+
+    It holds only the mean that the claim's rule tested before, which `estimate` returns with the
+    two ends of its interval.
+    """
     before, _, _ = estimate(claim.deciding_rule(study.results).quantity, study.results)
     return Trial(claim.where, claim.text, factor.name, before, verdict=verdict)
 

@@ -1,4 +1,9 @@
-"""The shared plot style. Small dots are seeds; a marker is their mean, with its 95% interval."""
+"""The shared plot style. Small dots are seeds; a marker is their mean, with its 95% interval.
+
+`results[dataset, model, metric]` is a sample: a value for each seed and row, with their `mean`.
+`shown_scale` is 100 for a metric that is shown in percent, and otherwise 1. The trivial baselines
+need no training, and stand in the results as models do.
+"""
 
 import colorsys
 import textwrap
@@ -116,7 +121,13 @@ def _marks(
     hollow: bool = False,
     upright: bool = False,
 ) -> None:
-    """Draw each model's seeds, interval and mean in its own row, or if `upright` its column."""
+    """Draw each model's seeds, interval and mean in its own row, or if `upright` its column.
+
+    `tidy` gives tables with the model's title under "model": `estimates` has a row for each
+    measured model, and `seeds` one for each seed. `offset` shifts the marks within their row, whose
+    height is 1, and the seeds' dots stand a little aside so that the interval does not hide them. A
+    hollow marker is a smaller white one on top.
+    """
     means = tidy.estimates(results, [dataset], models, [metric])
     if means.empty:
         return
@@ -141,7 +152,14 @@ def _marks(
 def _trivial_lines(
     ax: Axes, results: Results, dataset: str, metric: str, *, upright: bool = False
 ) -> None:
-    """Draw the baselines against which a metric is read. It is on the x axis, unless `upright`."""
+    """Draw the baselines against which a metric is read. It is on the x axis, unless `upright`.
+
+    `references` gives each line's label, baseline, metric and style, and one that was not measured
+    is left out. `baseline_metric` names the baselines' counterpart of a model's metric.
+    "top5_overlap" counts the concepts that two lists of five share. The three metrics with a
+    ceiling are amounts of information, which are read against H(y | c): the entropy that the true
+    concepts c leave in the label y. A metric that is no fraction also gets a line at 0.
+    """
     draw_line = ax.axhline if upright else ax.axvline
     if not is_fraction(metric):
         draw_line(0, color=GREY, linewidth=0.6, zorder=0)
@@ -163,7 +181,10 @@ def _trivial_lines(
 
 
 def _name_rows(ax: Axes, models: Models) -> None:
-    """Label a row for each model on the y axis, the first at the top."""
+    """Label a row for each model on the y axis, the first at the top.
+
+    A title lists any changed settings after its first comma, and those go on a second line.
+    """
     titles = [variant(model).title.replace(", ", "\n", 1) for model in models]
     ax.set_yticks(range(len(models)), titles, fontsize=9)
     ax.locator_params("x", nbins=6)

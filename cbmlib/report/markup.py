@@ -96,7 +96,11 @@ def _index_columns(index: pd.Index) -> list[list[str]]:
 
 
 def _label(name: Any) -> str:
-    """Return the name of a row or a column as text, and a metric's in words."""
+    """Return the name of a row or a column as text, and a metric's in words.
+
+    A tuple is the label of a column with several levels. `METRIC_NAMES` maps a name such as
+    "task_accuracy" to its words.
+    """
     if isinstance(name, tuple):
         return ", ".join(filter(None, map(_label, name)))
     if isinstance(name, float):
@@ -114,7 +118,10 @@ def _cells(column: pd.Series, digits: int | None) -> list[str]:
 
 
 def _cell(value: Any, digits: int) -> str:
-    """Return one value as text. A missing one is blank."""
+    """Return one value as text. A missing one is blank.
+
+    The format "z" writes a negative number that rounds to zero without its sign.
+    """
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     if isinstance(value, bool | np.bool_):

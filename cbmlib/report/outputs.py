@@ -1,4 +1,8 @@
-"""A notebook's figures and tables, each labelled with its scale and saved under its number."""
+"""A notebook's figures and tables, each labelled with its scale and saved under its number.
+
+A `Study` trains a notebook's models and holds their results. Its scale says how much is trained.
+The recorded scale trains nothing, and shows the record of an earlier run at the standard scale.
+"""
 
 import inspect
 import io
@@ -39,7 +43,12 @@ def announce(study: Study) -> None:
 
 
 def _caveats(study: Study) -> Iterator[str]:
-    """Yield a sentence for each thing that the reader of a new run's outputs must know."""
+    """Yield a sentence for each thing that the reader of a new run's outputs must know.
+
+    `stand_ins` is true at the quick scale. `quick_is_whole` marks a notebook whose quick run has
+    the standard data and training anyway. `withheld` gives the reason why the study judges no
+    claim, such as too few seeds, or else an empty text.
+    """
     scale = study.scale
     if scale.stand_ins and not scale.quick_is_whole:
         yield "Training is brief, and generated stand-ins take the place of any real data."

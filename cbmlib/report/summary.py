@@ -1,4 +1,18 @@
-"""The result tables for reading: a notebook's verdicts, and the lines that end a run."""
+"""The result tables for reading: a notebook's verdicts, and the lines that end a run.
+
+claims.csv has a row for each claim of a paper. `where` is its place in the paper, and a `headline`
+claim is one of the main ones. `ours`, `low` and `high` are our mean and its 95% interval, and
+`trivial` is what a constant answer scores. The `rule` may test another quantity, such as a
+difference between two models, whose numbers are `tested_value`, `tested_low` and `tested_high`.
+`VERDICTS` lists the verdicts from worst to best, and `NOT_RUN` marks a claim without one.
+
+metrics.csv has a `value` for each notebook, dataset, model, setting, seed and metric. A run here is
+one combination of the first four. Among its models are the `TRIVIAL` baselines, such as "majority",
+which always answers the commonest class.
+
+In both, `data` describes the dataset and `scale` says how much was trained. The committed tables
+are those that ship with cbmlib.
+"""
 
 import re
 from collections.abc import Sequence
@@ -68,7 +82,11 @@ def readable(claims: pd.DataFrame) -> pd.DataFrame:
 
 
 def _readable_row(row: pd.Series) -> list[str]:
-    """Write one claim as text. Its rule gives the tested value, if that is not ours."""
+    """Write one claim as text. Its rule gives the tested value, if that is not ours.
+
+    The cells are the columns of `readable`. The decimals follow the unit, where "of 5" is a count
+    out of five concepts. An `Estimate` is written as "mean [low, high]".
+    """
     digits, published_digits = {"%": (1, 2), "of 5": (2, 2)}.get(row["unit"], (3, 4))
     published = "" if pd.isna(row["published"]) else f"{row['published']:.{published_digits}f}"
     if pd.isna(row["ours"]):
@@ -85,7 +103,11 @@ def _readable_row(row: pd.Series) -> list[str]:
 
 
 def _rule_sentence(wording: str, unit: str, tested: str = "") -> str:
-    """Turn a wording like "the gain above 0" into "The gain must be above 0. It is 7.4."."""
+    """Turn a wording like "the gain above 0" into "The gain must be above 0. It is 7.4.".
+
+    `tested` is the tested value as text, or empty to leave the second sentence out. A wording of
+    another form is kept as it is.
+    """
     if parts := RULE_WORDING.fullmatch(wording):
         subject = parts["subject"] or ("the tested value" if tested else "ours")
         wording = f"{subject} must be {parts['bound']}{' nats' if unit == 'nats' else ''}"
@@ -113,7 +135,10 @@ def closing_lines(
 
 
 def _metrics_of(folder: Path, notebooks: Sequence[str]) -> pd.DataFrame:
-    """Return these notebooks' rows of the folder's metrics.csv."""
+    """Return these notebooks' rows of the folder's metrics.csv.
+
+    A model without changed settings gets "" as its setting, since grouping would drop a NaN.
+    """
     metrics = read_table(folder, "metrics").fillna({"setting": ""})
     return metrics[metrics["notebook"].isin(notebooks)]
 
@@ -124,7 +149,10 @@ def _counts(verdicts: pd.Series) -> str:
 
 
 def _verdict_lines(judged: pd.DataFrame, room: int) -> list[str]:
-    """Count the verdicts, and list headlines and failed claims, worst first, in `room` lines."""
+    """Count the verdicts, and list headlines and failed claims, worst first, in `room` lines.
+
+    If not all fit, the headline claims are kept first.
+    """
     if judged.empty:
         return []
     lines = [f"Verdicts at the {judged['scale'].iloc[0]} scale: {_counts(judged['verdict'])}."]
@@ -141,7 +169,11 @@ def _verdict_lines(judged: pd.DataFrame, room: int) -> list[str]:
 
 
 def _withheld_lines(withheld: pd.DataFrame, committed: pd.DataFrame) -> list[str]:
-    """Say why these claims have no verdict, and what the committed run found for them."""
+    """Say why these claims have no verdict, and what the committed run found for them.
+
+    A claim's `note` holds the reason. It is replaced where the data was a generated stand-in for
+    the real one, or was not in the run at all.
+    """
     if withheld.empty:
         return []
     lacks_data = withheld["data"].fillna("stand-in").str.startswith("stand-in")
@@ -155,7 +187,11 @@ def _withheld_lines(withheld: pd.DataFrame, committed: pd.DataFrame) -> list[str
 
 
 def _measurement_lines(measured: pd.DataFrame, committed: pd.DataFrame) -> list[str]:
-    """Tabulate the means over seeds of a few runs. Those that `committed` lacks come first."""
+    """Tabulate the means over seeds of a few runs. Those that `committed` lacks come first.
+
+    Both tables are rows of metrics.csv. A run that is not committed is one that the user added.
+    `baseline_metric` names the majority answer's counterpart of a model's metric.
+    """
     is_detail = measured["metric"].str.contains(DETAIL_METRICS)
     trained = measured[~measured["model"].isin(TRIVIAL) & ~is_detail]
     if trained.empty:
@@ -202,7 +238,10 @@ def _metrics_to_show(measured: pd.DataFrame, committed: pd.DataFrame) -> list[st
 
 
 def _cell(metric: str, mean: float, majority: float | None) -> str:
-    """Write a mean as text, followed in brackets by the majority answer's if there is one."""
+    """Write a mean as text, followed in brackets by the majority answer's if there is one.
+
+    A fraction, such as an accuracy, is written in percent.
+    """
     if pd.isna(mean):
         return ""
 

@@ -56,7 +56,12 @@ def _upgraded(table: pd.DataFrame, name: str) -> pd.DataFrame:
 
 
 def _estimators_in_version_1(metrics: pd.DataFrame) -> pd.Series:
-    """Name the estimator of each row of leakage. Only the predictor's came with a matrix's."""
+    """Return the name of the estimator behind each row of the metric leakage, and NaN for others.
+
+    Version 1 did not store it, and there were two: "predictor" and "nested". Only the first was
+    measured together with the metric leakage_matrix. So that metric, among the rows of the same
+    notebook, dataset, model and setting, tells them apart.
+    """
     runs = [metrics[column] for column in ("notebook", "dataset", "model", "setting")]
     is_matrix = metrics["metric"] == "leakage_matrix"
     run_has_matrix = is_matrix.groupby(runs, dropna=False).transform("any")

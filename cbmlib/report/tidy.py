@@ -2,6 +2,9 @@
 
 `model` holds a model's title, as `figures.palette` does, and `metric` the metric's name in the
 results. Accuracies and AUCs are in percent. `low` and `high` are the ends of the 95% interval.
+
+A `Sample` holds a metric's value for each seed and row. `variant` turns a model's name into an
+object with its title. `shown_scale` is 100 for a metric that is shown in percent, and otherwise 1.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,10 @@
-"""Running leakage estimators on generated cases with known truth, in parallel and cached."""
+"""Running leakage estimators on generated cases with known truth, in parallel and cached.
+
+Leakage is the information, in nats, that a representation has about the label beyond the true
+concepts. `known_case` generates a case: concepts, labels and a representation whose leakage is
+known. A trial is one such draw. An `Estimate` has the fields `estimate`, `low` and `high`, which
+are a mean and its 95% interval.
+"""
 
 import time
 from collections import defaultdict
@@ -70,7 +76,11 @@ def _cache_path(trial: Trial, estimator: str) -> Path:
 
 
 def _run(trial: Trial, estimators: Sequence[str]) -> dict[str, Outcome]:
-    """Draw the trial's case, and return each estimator's outcome. Each is cached at once."""
+    """Draw the trial's case, and return each estimator's outcome. Each is cached at once.
+
+    "truth" is the leakage of the distribution, and "oracle" is what the true probabilities give on
+    the rows that were drawn. `provenance` adds the seed, the device and the packages' versions.
+    """
     began = time.process_time()  # so the first estimator's time includes the draw
     case = known_case(**trial._asdict())
     truth = {"truth": case.leakage, "oracle": case.leakage_in_rows}
@@ -85,7 +95,12 @@ def _run(trial: Trial, estimators: Sequence[str]) -> dict[str, Outcome]:
 
 
 def _estimate(case: KnownCase, estimator: str) -> dict[str, Any]:
-    """Return the case's `estimate` with its `low` and `high`, and an audit's `finding`."""
+    """Return the case's `estimate` with its `low` and `high`, and an audit's `finding`.
+
+    "audit" is the whole default audit, whose finding is one word on the leak, such as "found" or
+    "none". "matrix" is above 0 even without a leak, so its value on permuted rows, where there is
+    none, is subtracted.
+    """
     arrays = case.concepts, case.labels, case.representation
     if estimator == "audit":
         result = audit(*arrays)

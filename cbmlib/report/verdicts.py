@@ -1,4 +1,10 @@
-"""A notebook's last step: it judges the claims, writes results/, and shows the verdicts."""
+"""A notebook's last step: it judges the claims, writes results/, and shows the verdicts.
+
+A `Claim` is a statement of a paper with a rule that tests it, and a headline claim is one of the
+main ones. A table called `judged` has a row of claims.csv for each, in which the verdict `NOT_RUN`
+means that there is none and `note` says why. A `Trial` tests a failed claim again with one factor
+changed. `markup.Shown` is a notebook's output as HTML and as text, and `+` puts one below another.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -67,7 +73,13 @@ def conclude(
 
 
 def _row_of(study: Study, claim: Claim, trials: Sequence[Trial], recipe: str) -> dict[str, Any]:
-    """Return the claim's row of claims.csv: its verdict, any cause, and the settings behind it."""
+    """Return the claim's row of claims.csv: its verdict, any cause, and the settings behind it.
+
+    `judge` gives no verdict if `withheld` has a reason, such as too few seeds. The cause is the
+    factor that brings a failed claim nearest to its rule, if any takes it over halfway. `recipe`
+    says in a few words whose settings trained the models, and is left out if the claim's dataset
+    was not run.
+    """
     row = judge(claim, study.results, withheld(study))
     if row["verdict"] == "not reproduced":
         row["cause"] = causes.cause_among(causes.trials_of([claim], trials))
@@ -93,7 +105,10 @@ def _shown(judged: pd.DataFrame) -> markup.Shown:
 
 
 def _legend(judged: pd.DataFrame) -> Iterator[str]:
-    """Yield the sentences that explain the table of these claims."""
+    """Yield the sentences that explain the table of these claims.
+
+    The note `BY_COMPARISON` marks a claim whose rule tests another quantity than the published one.
+    """
     yield HOW_TO_READ
     if (judged["published"].notna() & (judged["note"] == BY_COMPARISON)).any():
         yield ON_DIGITS

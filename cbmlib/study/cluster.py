@@ -52,7 +52,8 @@ class _Backend(ParallelBackendBase):
     """A joblib backend that submits every call to a Dask client.
 
     joblib's own waits for ever on a call that has killed its workers. With a single worker, it also
-    computes in this process.
+    computes in this process. A `batch` is joblib's callable for several calls, whose `items` are
+    each one's function, arguments and keywords. `if_killed` is as in `on_cluster`.
     """
 
     supports_retrieve_callback = True

@@ -1,4 +1,14 @@
-"""Training and scoring every model with every seed. Only what the cache lacks is computed."""
+"""Training and scoring every model with every seed. Only what the cache lacks is computed.
+
+- A `Variant` is a model's name with any changed settings. Its `recipe` names the entry of `RECIPES`
+  that says how it is built and trained.
+- A `Run` is one model with one seed. Its `key` is a hash of all that decides the trained model.
+- A `Measure` is one thing to measure of a model on one split. It gives a `Sample` for each of its
+  metrics, whose `values` are (seeds, rows) and whose `groups` mark rows that belong together.
+- `Scored` is a pair: one run's samples for one measure, and their provenance (the seed, device,
+  package versions and seconds). An `Entry` joins those of all seeds.
+- A `Task` is a call that `Workers` make in another process, with a name for its errors.
+"""
 
 import json
 from collections.abc import Sequence
@@ -100,7 +110,11 @@ class Grid:
         return networks
 
     def _runs(self, data: ConceptData, settings: dict[Variant, Settings], seeds: list[int]) -> Runs:
-        """Return a run for each model and seed."""
+        """Return a run for each model and seed.
+
+        `lineage` lists the recipes whose trained models this one starts from, and then itself.
+        `data_key` is a hash of the training and validation rows, and of any file of weights.
+        """
         weights = None  # on frozen features, a backbone's weights have done their work already
         if isinstance(data["train"].x, Images):
             weights = self.weights or (data.backbone.file if data.backbone else None)
@@ -122,7 +136,11 @@ class Grid:
     def _stored_or_new_scores(
         self, runs: Runs, measures: dict[str, Measure], data: ConceptData
     ) -> dict[str, dict[str, Scored]]:
-        """Return the scores by the run's key and the measure's, from the cache or the workers."""
+        """Return the scores by the run's key and the measure's, from the cache or the workers.
+
+        `measures` goes by each measure's key. A run gets one task for all the measures that it
+        lacks.
+        """
         scored: dict[str, dict[str, Scored]] = {}
         tasks = {}
         for (model, _), run in runs.items():
@@ -141,6 +159,8 @@ class Grid:
 
         Unless the user set `jobs`, a GPU or images get one process, and a recipe with a stage
         without gradient steps gets as many as `MEMORY_FOR_FITS` allows.
+
+        Such a stage is a plain function, which `callable` tells from the others.
         """
         x = data["train"].x
         jobs = MAX_DEFAULT_JOBS
@@ -161,14 +181,22 @@ def _measure_keys(measures: Sequence[Measure], data: ConceptData) -> dict[Measur
 
 
 def _task(model: Variant, run: Run, measures: dict[str, Measure]) -> Task:
-    """Return the task of training a run and taking these measures, under a name for its errors."""
+    """Return the task of training a run and taking these measures, under a name for its errors.
+
+    A worker calls it with the dataset. `run.score` trains only if the cache lacks the model.
+    """
     setting = f" ({model.setting})" if model.changes else ""
     name = f"{model.model}{setting} on {run.dataset}, seed {run.seed}"
     return Task(name, partial(run.score, measures))
 
 
 def _entry(by_seed: list[Scored], run: Run) -> Entry:
-    """Join what a measure made of each seed's model. `run` is any one of their runs."""
+    """Join what a measure made of each seed's model. `run` is any one of their runs.
+
+    `facts["runs"]` gets a row for each seed, with its device, versions and settings. `filled` adds
+    the recipe's own defaults to those. `seconds` goes by the piece of work, so work that several
+    entries share is counted once.
+    """
     entry = Entry()
     for metric, first in by_seed[0].samples.items():
         values = np.vstack([scored.samples[metric].values for scored in by_seed])

@@ -1,4 +1,9 @@
-"""What a study measures of a trained model: its accuracies, its curves, and a user's measures."""
+"""What a study measures of a trained model: its accuracies, its curves, and a user's measures.
+
+A `Sample` holds a metric's value for each row, and any groups of rows that belong together. An
+`Expert` says how concepts are set to their true values: in which `order`, with which `error_rate`,
+and over how many random `repeats`. A curve is the accuracy after each number of interventions.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -71,7 +76,10 @@ def point_metric(expert: Expert, concept_groups: int) -> str:
 
 
 def _prefix(expert: Expert) -> str:
-    """Return the start of a metric's name, which says how this expert differs from the default."""
+    """Return the start of a metric's name, which says how this expert differs from the default.
+
+    `Expert.order` and `Expert.repeats`, on the class, are the defaults. Theirs is the empty prefix.
+    """
     order = f"{expert.order}_" if expert.order != Expert.order else ""
     errors = f"wrong_{expert.error_rate:g}_" if expert.error_rate else ""
     repeats = f"{expert.repeats}_repeats_" if expert.repeats != Expert.repeats else ""
@@ -88,7 +96,11 @@ def by_row(model: ConceptModel, data: ConceptData, split: str, function: RowMeas
 
 
 def _checked(metric: str, values: Any, rows: Split) -> Sample:
-    """Return a user's values as a sample, if their name is free and they have one for each row."""
+    """Return a user's values as a sample, if their name is free and they have one for each row.
+
+    A name is not free if it is in `METRIC_NAMES`, which lists cbmlib's own metrics. A `Sample` is
+    taken as it is.
+    """
     if not str(metric).isidentifier() or metric in METRIC_NAMES:
         raise CbmlibError(
             f"A measure cannot be called {metric!r}. Give the function a name of your own, "

@@ -4,6 +4,9 @@ The file is a zip archive. `index.json` holds the entries, by their signatures. 
 file. The samples' values are in `codes.npy`, a byte for each seed and row, which points into that
 sample's stretch of `levels.npy`. Each seed's values are then moved by its `shift`, which restores
 their mean. Nothing in the file is ever run as code.
+
+A `Sample` is one metric's `values` (seeds, rows), with any `groups` (rows,) that mark rows which
+belong together, such as one patient's. A signature is a hash of what the notebook asked for.
 """
 
 import io
@@ -105,7 +108,11 @@ def read_record(path: Path) -> Record:
 
 
 def _entries(index: dict[str, Any], files: dict[str, bytes]) -> Iterator[tuple[str, Entry]]:
-    """Yield each signature and its entry. The samples take their bytes in the index's order."""
+    """Yield each signature and its entry. The samples take their bytes in the index's order.
+
+    `files` holds the archive's contents by name. Each sample cuts its codes and its levels off the
+    front of what is left. `np.c_` makes its shifts a column, with one for each seed.
+    """
     codes = np.load(io.BytesIO(files["codes.npy"]))
     levels = np.load(io.BytesIO(files["levels.npy"]))
     for key, stored in index.items():
@@ -136,7 +143,11 @@ def _coded(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _add_groups(sample: Sample, files: dict[str, bytes]) -> str | None:
-    """Put the sample's groups among the files, once and without their ids, and name that file."""
+    """Put the sample's groups among the files, once and without their ids, and name that file.
+
+    The ids become numbers from 0, and samples with equal groups share one file. `files` is changed
+    in place. A sample without groups gives None.
+    """
     if sample.groups is None:
         return None
     content = _npy(np.unique(sample.groups, return_inverse=True)[1].astype(np.int32))

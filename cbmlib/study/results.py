@@ -109,7 +109,11 @@ class Results:
     def _titled(
         self, dataset: str, metrics: Sequence[str], rows: dict[str, list[str]]
     ) -> pd.DataFrame:
-        """Return the rows as a table with a column for each metric, under the dataset's title."""
+        """Return the rows as a table with a column for each metric, under the dataset's title.
+
+        `rows` maps each row's label to its cells. The title is stored as the name of the columns,
+        which a notebook shows as the caption.
+        """
         table = pd.DataFrame(list(rows.values()), index=list(rows), columns=list(metrics))
         return table.rename_axis(columns=self.descriptions[dataset])
 

@@ -1,4 +1,9 @@
-"""One model with one seed: training it, measuring it, and keeping both in the cache."""
+"""One model with one seed: training it, measuring it, and keeping both in the cache.
+
+A recipe says how a kind of model is built and trained. A measure gives a `Sample` for each of its
+metrics: `values` by row, and any `groups` that mark rows which belong together, such as one
+patient's. A key is a hash of all that decides a model or a measure, under which the cache keeps it.
+"""
 
 import re
 import time
@@ -117,7 +122,11 @@ class Run:
         return scores
 
     def _store_scores(self, measure_key: str, scored: Scored) -> None:
-        """Write a measure's scores to the cache, with numbers in place of the groups' own ids."""
+        """Write a measure's scores to the cache, with numbers in place of the groups' own ids.
+
+        Ids may be texts, which an entry's arrays cannot hold. `stored_scores` reads the metrics and
+        the provenance back, and the model and settings only say how the entry was made.
+        """
         arrays = {}
         for metric, sample in scored.samples.items():
             arrays[metric] = sample.values
@@ -132,13 +141,17 @@ class Run:
         cache.write(self._path("scores", cache.key_of(self.key, measure_key)), arrays, record)
 
     def _path(self, kind: str, key: str) -> Path:
-        """Return the file of a cache entry, whose name also tells the dataset and the model."""
+        """Return the file of a cache entry, whose name also tells the dataset and the model.
+
+        `kind` is the cache's folder, "models" or "scores".
+        """
         label = re.sub(r"[^\w-]", "_", f"{self.dataset[:40]}-{self.recipe[:40]}", flags=re.ASCII)
         return cache.entry_path(kind, f"{label}-{key}")
 
     def _threads(self) -> AbstractContextManager[object]:
         """Return a context with one thread, so that no result depends on the number of jobs.
 
-        A whole backbone that is fine-tuned keeps every thread.
+        `small_fits` is that context. A whole pretrained network that is fine-tuned, which
+        `settings.backbone` names, keeps every thread.
         """
         return nullcontext() if self.settings.backbone else small_fits()

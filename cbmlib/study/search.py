@@ -66,7 +66,11 @@ class Search:
 def _score_as_metric(
     model: ConceptModel, data: ConceptData, split: str, score: Score
 ) -> dict[str, Sample]:
-    """Call a search's `score`, and return it in the form that a measure has."""
+    """Call a search's `score`, and return it in the form that a measure has.
+
+    A measure is called with the model, the data, a split's name and its own options, and returns
+    its samples by metric. `split` is unused, since a score picks the validation rows itself.
+    """
     return {"score": score(model, data)}
 
 

@@ -2,6 +2,11 @@
 
 A cache's key changes with the library's code and with the machine. A signature holds only what a
 notebook asks for, so it is the same in every clone, and changes when a reader edits the experiment.
+
+A record is the file in which a notebook's standard run stores what it measured. A dataset, or the
+`Outline` that stands in for it there, counts by its name. `Settings` count by their `departures`
+from the papers' values. `Expert`, `Measure` and `Variant` are dataclasses. A function that a
+notebook defines has the module "__main__", and counts by its text.
 """
 
 import dataclasses
@@ -81,7 +86,10 @@ def _plain(value: Any, callers: tuple[FunctionType, ...]) -> Any:
 
 
 def _stated_fields(instance: Any) -> dict[str, Any]:
-    """Return a dataclass's fields that are not at their defaults."""
+    """Return a dataclass's fields that are not at their defaults.
+
+    So a new field with a default leaves every signature as it was.
+    """
     values = {field: getattr(instance, field.name) for field in dataclasses.fields(instance)}
     return {field.name: value for field, value in values.items() if value != field.default}
 

@@ -1,4 +1,9 @@
-"""Where a study's measurements come from: from training, or from the record of an earlier run."""
+"""Where a study's measurements come from: from training, or from the record of an earlier run.
+
+A `Record` keeps each answer as an `Entry`, under a `signature`: a hash of what was asked for. An
+entry has `samples`, each with a metric's `values` (seeds, rows), or a `table`, and plain `facts`.
+An `Outline` is a dataset's names and sizes without its rows. `what` names a request in an error.
+"""
 
 import io
 import time
@@ -96,7 +101,11 @@ class Training:
         return entries
 
     def _timed(self, key: str, make: Callable[[], Any]) -> tuple[Any, Entry]:
-        """Call `make`, and add an entry with its time, or with that of the cached work it used."""
+        """Call `make`, and add an entry with its time, or with that of the cached work it used.
+
+        The ledger collects how long each cache entry that `make` uses first took, so that the
+        recorded time holds with a warm cache too. The caller fills in the rest of the entry.
+        """
         began = time.process_time()
         with cache.ledger() as cached_work:
             value = make()
@@ -183,7 +192,11 @@ class Recorded:
         return self.record.entries.get(key) or self.refuse(what)
 
     def _with_seeds(self, entry: Entry, seeds: list[int], what: str) -> Entry:
-        """Return the part of a model's scores that these seeds gave."""
+        """Return the part of a model's scores that these seeds gave.
+
+        `facts["runs"]` describes each recorded seed, in the order of the samples' first axis.
+        `refuse` raises if one of `seeds` is not among them.
+        """
         runs = entry.facts["runs"]
         recorded_seeds = [run["seed"] for run in runs]
         if not set(seeds) <= set(recorded_seeds):

@@ -1,4 +1,14 @@
-"""`Study`: the models of one experiment, trained with several seeds, and their results."""
+"""`Study`: the models of one experiment, trained with several seeds, and their results.
+
+- A `Variant` is a model's name with any `changes` to its settings. Its `recipe` is the kind of
+  model, which is the name without any "+lint" for the intervention loss.
+- A `Measure` is one thing to measure of a model on one split.
+- A `Search` tries some settings for a model, and keeps the best on the validation rows.
+- A study's `source` trains and measures, or at the recorded scale answers from a stored run. A
+  dataset is then only an `Outline`, with its names and sizes and no rows.
+- A shift is a second test split, from another distribution. The results list it as a dataset of its
+  own.
+"""
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -255,7 +265,11 @@ class Study:
         seeds: list[int],
         measures: Sequence[Measure],
     ) -> Entries:
-        """Return what each measure makes of each model, and list their runs in `runs`."""
+        """Return what each measure makes of each model, and list their runs in `runs`.
+
+        An entry goes by the model and the measure. Its `facts["runs"]` has the seed, device,
+        package versions and settings of each training.
+        """
         entries = self.source.scores(data, settings, seeds, measures)
         for (model, _), entry in entries.items():
             for run in entry.facts["runs"]:
@@ -266,7 +280,12 @@ class Study:
     def _settings(
         self, data: Dataset, models: list[Variant], searches: list[Search]
     ) -> dict[Variant, Settings]:
-        """Return each model's settings: the study's, then the searches' choices, then its own."""
+        """Return each model's settings: the study's, then the searches' choices, then its own.
+
+        This runs any search that has not chosen yet. A model's subject is the model whose choice it
+        takes, which may be itself, or None if it takes none. `for_model` gives a "+lint" model its
+        weight of that loss, and `completed` fills each setting that is still "auto".
+        """
         chosen: dict[Variant, dict[str, Any]] = {model: {} for model in models}
         for search in searches:
             subjects = {model: search.subject_for(model) for model in models}
@@ -286,7 +305,11 @@ class Study:
         return settings
 
     def _enter(self, data: Dataset) -> None:
-        """Register the data and any shift by name, and add their baselines to the results."""
+        """Register the data and any shift by name, and add their baselines to the results.
+
+        The baselines need no training, such as always answering the commonest class. If the name
+        already stands for other rows, their results are first moved to another name.
+        """
         for split in scored_splits(data):
             name = table_name(data, split)
             earlier = self.datasets.get(name)
@@ -314,7 +337,7 @@ class Study:
         warnings.warn(
             f"Other data was called {name!r} in this study, and its results are now under "
             f"{free!r}. To compare two datasets, give each a name of its own.",
-            stacklevel=5,
+            stacklevel=5,  # the user's call of `run`, by way of `measure` and `_enter`
         )
 
 

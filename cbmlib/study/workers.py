@@ -123,7 +123,10 @@ class Workers:
     def _started(
         self, tasks: Sequence[Task], data: ConceptData | None, jobs: int
     ) -> Iterator[Iterator[tuple[int, Outcome]]]:
-        """Give the block an iterator over each task's index and outcome, as the tasks end."""
+        """Give the block an iterator over each task's index and outcome, as the tasks end.
+
+        With one job they run in this process, one at a time as the iterator is read.
+        """
         if jobs == 1 and not self.scheduler:
             yield enumerate(_outcome_of(task.call, data) for task in tasks)
         else:
@@ -131,7 +134,11 @@ class Workers:
                 yield _run_in_workers(tasks, handover)
 
     def _backend(self, jobs: int) -> AbstractContextManager[object]:
-        """Return a context in which joblib uses the cluster, or else `jobs` local processes."""
+        """Return a context in which joblib uses the cluster, or else `jobs` local processes.
+
+        "loky" is joblib's pool of processes, among which the cores are divided. If a call kills its
+        Dask worker, `if_killed` gets the arguments of `_attempt_at` and answers in its place.
+        """
         if self.scheduler:
             return on_cluster(self.scheduler, if_killed=lambda index, *_: (index, DIED))
         threads = max(1, cpu_count() // jobs)
@@ -159,7 +166,10 @@ class Workers:
 
 
 def _exit_with_parent() -> None:
-    """Make this local worker end when its parent does. It would outlive a killed one by minutes."""
+    """Make this local worker end when its parent does. It would outlive a killed one by minutes.
+
+    An orphan is adopted by another process, so a change in the parent's id shows that it has ended.
+    """
     parent = os.getppid()
 
     def watch() -> None:
