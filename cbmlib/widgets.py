@@ -7,7 +7,8 @@ names. The reader can ask three questions:
 - An intervention tells the model what the row's concept truly is.
 - A what-if asks what the label would be, had the concept been another. An anchor answers it: a
   regression of the label on the concepts, joined to what the model knows beyond them.
-- The model's own answer is to that what-if without the anchor.
+- The model's own answer is to that what-if without the anchor. For every model but ChainCBM it is
+  the same as an intervention, since they cannot tell the two questions apart.
 """
 
 from functools import cached_property
@@ -160,8 +161,8 @@ class Corrector(ipywidgets.VBox):
         `x` is the one row's input. A control at index 0 says "as predicted", which leaves its
         columns NaN. `answers` takes the concepts that are known, here none, and several sets of
         changes. It returns (keeps, sets, rows, classes), with one entry on each of the first three
-        axes. `_keep` is the share of what the model knows beyond the concepts that outlasts a
-        concept's flip.
+        axes. `_keep` is the share of what the model knows beyond the concepts that outlasts the
+        change. It applies once, however many concepts flip, and only to an anchor or a ChainCBM.
         """
         blank = np.full((1, self.model.spec.concepts), np.nan, np.float32)
         chosen = blank.copy()

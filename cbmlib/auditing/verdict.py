@@ -135,10 +135,11 @@ def _is_beyond_concepts(truth: Truth, gain: Gain, columns: np.ndarray) -> bool:
 def _finding_without_gain(truth: Truth, gain: Gain) -> Finding:
     """Answer `none` if a leak of a size that matters would have shown, and else `inconclusive`.
 
-    `power.smallest_leak` plants artificial linear leaks of several sizes in nats, and returns the
-    smallest that is found. `power.hints_at_more` is a more sensitive test, for any dependence of
-    the first model's errors on the axes. `power.would_hint` says whether that test would notice a
-    leak of the given size 19 times in 20.
+    `power.smallest_leak` plants linear leaks of several sizes in nats, as extra columns of noise
+    that each class shifts, and returns the smallest whose gain is clearly above 0.
+    `power.hints_at_more` is a more sensitive test, for any dependence of the first model's errors
+    on the axes. `power.would_hint` says whether that test would notice a leak of the given size 19
+    times in 20.
     """
     first = truth.given_c
     # With no axes, the linear fit has left nothing. That counts only with over two rows a term,

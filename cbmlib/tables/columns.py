@@ -306,7 +306,8 @@ def _soft_column(table: Table, name: str, meanings: Meanings) -> Column:
 def _refuse_strays(cells: pd.Series, keys: set[str], understood: list[str]) -> None:
     """Raise if a column with these `keys` is yes and no, but for a few cells that must be slips.
 
-    A blank and the keys that are `understood` are no slips. Among numbers, only a single cell is.
+    A blank and the keys that are `understood` are no slips.
+    If every value is a number, only a lone odd cell counts as one.
     """
     if not {0, 1} <= {YES_NO.get(key) for key in keys}:
         return
