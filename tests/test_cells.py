@@ -272,3 +272,17 @@ def test_a_thousand_is_not_merged_with_one(thousand):
         from_table(rows, "dose", "c", features="x")
     rows["dose"] = ["0.000", "2.000", thousand] * 20
     assert from_table(rows, "dose", "c", features="x").class_names == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ('{"a": 1}\n[{"a": 2}, {"a": 3}]\n{"a": 4}', "Line 2 .* is no JSON object"),
+        ('{"a": 1}\n\n{"a": }', "Line 3 .* is not JSON"),
+        ('[\n{"a": 1},\n{"a": 2},\n{"a": }\n]', "Line 4 .* is not JSON"),
+    ],
+)
+def test_a_faulty_line_of_json_is_named(text, fault, tmp_path):
+    (tmp_path / "rows.json").write_text(text)
+    with pytest.raises(CbmlibError, match=fault):
+        from_table(tmp_path / "rows.json", **ROLES)

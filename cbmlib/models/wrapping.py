@@ -211,8 +211,9 @@ def _gives_probabilities(model: ForeignModel, split: Split) -> bool:
     """Return whether the outputs are probabilities. All rows decide, since a few could mislead.
 
     The function is run with no concept set, and one output outside 0 to 1 settles it. Otherwise
-    `are_probabilities` decides from the rows' sums and from the autograd graph, since what comes
-    straight out of a linear layer is a logit whatever its values.
+    the autograd graph tells the last step. What comes straight out of a linear layer is a logit,
+    whatever its values. Other outputs are probabilities if they are one column, come from a
+    sigmoid, or sum to 1.
     """
     outputs = []
     for rows, x in batches(model, split.x):

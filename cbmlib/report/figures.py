@@ -1,5 +1,6 @@
 """The shared plot style. Small dots are seeds; a marker is their mean, with its 95% interval.
 
+The interval resamples the rows as well as the seeds, so it can be wider than the dots.
 `results[dataset, model, metric]` is a sample: a value for each seed and row, with their `mean`.
 `shown_scale` is 100 for a metric that is shown in percent, and otherwise 1. The trivial baselines
 need no training, and stand in the results as models do.

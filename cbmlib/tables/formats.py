@@ -88,14 +88,11 @@ def _from_json(text: str, path: Path) -> Table:
     from cbmlib.tables import typed
 
     _refuse_json_by_columns(text, path)
-    lines = [text] if text.lstrip().startswith("[") else re.split(r"\r\n?|\n", text)
-    records: dict[int, Any] = {}
-    for line, content in enumerate(lines, start=1):
-        try:
-            parsed = json.loads(content) if content.strip() else []
-        except (ValueError, RecursionError) as error:
-            raise CbmlibError(f"Line {line} of {path} is not JSON ({error}). Mend it.") from error
-        records.update(enumerate(parsed if isinstance(parsed, list) else [parsed], start=line))
+    if text.lstrip().startswith("["):
+        records = dict(enumerate(_parsed_json(text, path, first_line=1), start=1))
+    else:
+        lines = enumerate(re.split(r"\r\n?|\n", text), start=1)
+        records = {line: _parsed_json(row, path, line) for line, row in lines if row.strip()}
     for line, record in records.items():
         if not isinstance(record, dict):
             raise CbmlibError(f"Line {line} of {path} is no JSON object. Remove it.")
@@ -104,6 +101,16 @@ def _from_json(text: str, path: Path) -> Table:
     require_within(path, len(records), len(names))
     columns = [(name, [record.get(name) for record in records.values()]) for name in names]
     return typed.from_columns(path, columns, list(records))
+
+
+def _parsed_json(text: str, path: Path, first_line: int) -> Any:
+    """Parse text that starts at this line of the file, or raise with the line of its fault."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line = first_line + getattr(error, "lineno", 1) - 1
+        fault = getattr(error, "msg", error)
+        raise CbmlibError(f"Line {line} of {path} is not JSON ({fault}). Mend it.") from error
 
 
 def _refuse_json_by_columns(text: str, path: Path) -> None:
