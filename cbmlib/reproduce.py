@@ -169,7 +169,7 @@ class NotebookRun:
         run = self
 
         class OwnKernel(AsyncKernelManager):
-            async def start_kernel(self, **options: Any) -> None:
+            async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
                 # An installed python3 may be another environment's. With none, Jupyter takes ours.
                 self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
                 run._kernel = self
