@@ -22,7 +22,7 @@ def test_both_layouts_give_the_same_birds(root, pickles):
     assert {name: len(s) for name, s in data.splits.items()} == {"train": 12, "val": 3, "test": 9}
     assert data.class_names == ["001.Bird_1", "004.Bird_4", "009.Bird_9"]
     assert (len(data.concept_names), len(data.concept_groups)) == (112, 28)
-    assert (data.description, data.origin) == ("CUB, 3 species", "cub")
+    assert data.description == "CUB, 3 species"
     for split in data.splits.values():
         assert np.array_equal(split.c, [bird_concepts(SPECIES[y]) for y in split.y])
         assert {split.x.open(row).mode for row in range(len(split))} == {"RGB"}

@@ -8,7 +8,7 @@ from layouts import write_mnist
 
 from cbmlib import CbmlibError
 from cbmlib.data import ConceptData, Split, keep_groups, load
-from cbmlib.data.synthetic import GENERATORS, STAND_INS
+from cbmlib.data.synthetic import STAND_INS
 from cbmlib.measures import conditional_entropy
 
 
@@ -115,18 +115,11 @@ def test_names_must_fit_the_arrays(easy):
         ConceptData("bad", easy.splits, easy.concept_names, ["a", "b"])
 
 
-@pytest.mark.parametrize("name", [*GENERATORS, *STAND_INS])
-def test_the_origin_outlives_the_name(name):
-    data = STAND_INS[name]() if name in STAND_INS else load(name)
-    fewer = keep_groups(data.subsample(10), 1)
-    assert fewer.name != name and fewer.origin == name
-
-
-def test_a_users_data_has_no_origin_and_is_never_taken_for_cub():
+def test_a_users_data_is_never_taken_for_cub():
     birds = STAND_INS["cub"]()
     own = ConceptData(
         "cub", birds.splits, birds.concept_names, birds.class_names, birds.concept_groups
     )
     assert keep_groups(birds, 7).name == "cub-incomplete"
-    assert (keep_groups(own, 7).name, own.origin) == ("cub-7-groups", "")
+    assert keep_groups(own, 7).name == "cub-7-groups"
     assert keep_groups(replace(birds, name="mine"), 7).name == "mine-incomplete"

@@ -41,7 +41,7 @@ def test_mimic_with_only_p10_takes_chexperts_concept_order(tmp_path, top, suffix
     write_chexpert(tmp_path)
     write_mimic(tmp_path, top, suffix)
     data = load("chexpert+mimic", tmp_path)
-    assert (data.shift_name, len(data["shift"]), data.origin) == ("mimic", 11, "chexpert")
+    assert (data.shift_name, len(data["shift"])) == ("mimic", 11)
     assert_labels(data, "Edema")
     assert data.counts["MIMIC-CXR: images in folders that were not downloaded, dropped"] == 4
     assert data.counts["MIMIC-CXR: images whose study has no labels, dropped"] == 1
@@ -77,7 +77,6 @@ def test_nih_keeps_each_patient_out_of_training_or_out_of_testing(tmp_path):
     write_nih(tmp_path)
     data = load("nih", tmp_path)
     assert [len(split) for split in data.splits.values()] == [24, 6, 10, 10]
-    assert data.origin == "nih"
     assert_labels(data, "Mass")
     for one, other in combinations(data.splits, 2):
         shared = set(data[one].groups) & set(data[other].groups)
