@@ -39,6 +39,28 @@ def cache(monkeypatch, tmp_path):
     return tmp_path / "cache"
 
 
+@pytest.fixture
+def brief_audits(monkeypatch, cache):
+    """Stop the leakage estimator's networks early, for tests that do not need them to learn.
+
+    The cache is the test's own, so that no other test reads such an estimate.
+    """
+    monkeypatch.setattr("cbmlib.measures.networks.MAX_CHECKS", 1)
+
+
+@pytest.fixture
+def no_anchors(monkeypatch):
+    """Make `train` fit no anchor, for tests that train many models and ask no what-if."""
+    monkeypatch.setattr("cbmlib.training.trainer.anchor_for", lambda *_: None)
+
+
+@pytest.fixture
+def brief_solvers(monkeypatch, cache):
+    """Stop a PCBM's SVMs and a Beyond CBM's edits early, for tests that need no converged ones."""
+    monkeypatch.setattr("cbmlib.models.pcbm.SVM_STEPS", 20)
+    monkeypatch.setattr("cbmlib.models.beyond_cbm.EDIT_STEPS", 5)
+
+
 @pytest.fixture(scope="session")
 def serial_table(tmp_path_factory):
     """The small grid's table, from one undisturbed process."""

@@ -35,12 +35,14 @@ def run_python(page):
 
 
 def run_commands(page, cli, folder):
-    """`reproduce` takes minutes, so it is only parsed. Images get weights that need no download."""
+    """`reproduce` is only parsed, training is brief, and images get weights with no download."""
     write_users_files(folder)
     for words in commands(page):
         if words[0] == "reproduce":
             typer.main.get_command(app).commands["reproduce"].make_context("reproduce", words[1:])
             continue
+        if words[0] in ("train", "compare"):
+            words += ["--setting", "epochs=2"]
         if "--image" in words:
             save_file(timm.create_model("resnet18", num_classes=0).state_dict(), "w.safetensors")
             words += ["--weights", "w.safetensors", "--image-size", "32"]

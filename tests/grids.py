@@ -15,7 +15,12 @@ from cbmlib.interventions import Expert
 from cbmlib.scales import scale_of
 from cbmlib.study import Study, variant
 
-MODELS = [variant(name, epochs=3, dropout=0.1) for name in ("cem", "static-cem-bl", "pcbm")]
+BRIEF = {"epochs": 3, "dropout": 0.1}
+MODELS = [
+    variant("cem", **BRIEF),
+    variant("static-cem-bl", hidden=(300, 300), **BRIEF),  # the one whose file is large
+    variant("pcbm", linear_units=8, **BRIEF),
+]
 SEEDS = 4
 TRAININGS = SEEDS * (len(MODELS) + 1)  # a PCBM trains a black box first
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}

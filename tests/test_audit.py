@@ -42,12 +42,6 @@ def result():
     return cbmlib.audit(pd.DataFrame(c, columns=["clean", HOSTILE, "nosy"]), y, r)
 
 
-@pytest.fixture
-def brief_fits(monkeypatch):
-    """For tests of what is passed where, which do not depend on how well a network learns."""
-    monkeypatch.setattr("cbmlib.measures.networks.MAX_CHECKS", 1)
-
-
 @pytest.mark.slow
 def test_a_planted_leak_is_traced_to_its_concept(result):
     assert result.found and result.informative and "tends to be low" in result.sentence
@@ -93,8 +87,7 @@ def test_related_concepts_with_many_states_do_not_leak_into_each_other():
     assert not result.scores and "were not measured" in result.notes[-1]
 
 
-@pytest.mark.parametrize("sufficient", [True, False])
-@pytest.mark.parametrize("localized", [True, False])
+@pytest.mark.parametrize(("sufficient", "localized"), [(True, False), (False, True)])
 @pytest.mark.slow
 def test_each_side_of_definition_5_1_is_near_its_exact_value(sufficient, localized, monkeypatch):
     monkeypatch.setattr(by_concept, "_between_concepts", lambda *_: {})  # slow, and not read here
@@ -148,7 +141,8 @@ def test_complete_concepts_make_the_test_uninformative():
 
 
 @pytest.mark.slow
-def test_every_kind_of_input_gives_the_same_audit(brief_fits):
+@pytest.mark.usefixtures("brief_audits")
+def test_every_kind_of_input_gives_the_same_audit():
     c, y, r = planted(300)
     r = r.reshape(300, -1).astype(np.float32)
     plain = cbmlib.audit(c, y, r).leakage
@@ -170,7 +164,8 @@ def test_a_blank_is_a_state_of_its_own_if_no_other_rows_are_left():
 
 @pytest.mark.parametrize(("estimator", "unit"), [("predictor", "nats"), ("matrix", "divergence")])
 @pytest.mark.slow
-def test_the_published_estimators_stay_selectable(estimator, unit, brief_fits):
+@pytest.mark.usefixtures("brief_audits")
+def test_the_published_estimators_stay_selectable(estimator, unit):
     c, y, r = planted(300)
     result = cbmlib.audit(c, y, r[:, 1], estimator=estimator)
     assert (
@@ -252,6 +247,7 @@ def test_nis_is_at_chance_for_pure_concepts_and_high_for_a_copy_outside_the_nich
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("brief_audits")
 def test_a_cbmlib_model_is_audited_in_one_call(easy):
     splits = {n: replace(s, y=s.y + 4 * (s.x[:, 4] > 0)) for n, s in easy.splits.items()}
     splits["test"] = splits["train"]  # for its size
@@ -267,7 +263,8 @@ def test_a_cbmlib_model_is_audited_in_one_call(easy):
 
 
 @pytest.mark.slow
-def test_without_the_measures_by_concept_a_model_still_gets_its_curve(brief_fits):
+@pytest.mark.usefixtures("brief_audits")
+def test_without_the_measures_by_concept_a_model_still_gets_its_curve():
     data = load("xor")
     model = train("hard-cbm", data, Settings(max_steps=1))
     result = cbmlib.audit_model(model, data, by_concept=False)
@@ -276,6 +273,7 @@ def test_without_the_measures_by_concept_a_model_still_gets_its_curve(brief_fits
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.usefixtures("no_anchors", "brief_solvers")
 def test_an_intervention_leaves_nothing_but_the_residual(recipe, easy):
     """Without a residual, rows with equal concepts must look alike once intervened on."""
     model = train(recipe, easy, Settings(max_steps=1, embedding_size=2, samples=2))

@@ -28,6 +28,7 @@ def patchy(easy):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if RECIPES[name].learns_concepts])
+@pytest.mark.usefixtures("no_anchors")
 def test_every_model_learns_its_concepts_around_the_blanks(recipe, patchy, easy):
     settings = Settings(
         epochs=15,

@@ -45,17 +45,6 @@ def dask_cluster(count, folder):
                 worker.wait()
 
 
-def test_killing_a_worker_mid_grid_gives_the_serial_table(cache, serial_table, tmp_path):
-    with dask_cluster(2, tmp_path) as (local, client, workers), ThreadPoolExecutor(1) as pool:
-        table = pool.submit(grids.table, scheduler=local.scheduler_address)
-        wait_until(lambda: len(entries(cache)) >= 2 or table.done())
-        assert all(client.processing().values())  # both are at work
-        workers[0].kill()
-        assert len(entries(cache)) < grids.TRAININGS
-        assert table.result(timeout=300) == serial_table
-    assert not (tmp_path / "elsewhere").exists()
-
-
 def test_a_task_that_kills_its_workers_is_named_and_costs_no_other(cache, tmp_path):
     tasks = [
         Task(name, partial(grids.note_or_die, tmp_path / name)) for name in ("fatal", "a", "b")
@@ -69,24 +58,38 @@ def test_a_task_that_kills_its_workers_is_named_and_costs_no_other(cache, tmp_pa
     assert (tmp_path / "a").exists() and (tmp_path / "b").exists()
 
 
-def test_a_single_worker_does_the_work_and_a_lost_scheduler_is_named(cache, easy, tmp_path):
+def test_a_grid_outlives_a_worker_and_a_lost_scheduler_is_named(
+    cache, serial_table, easy, tmp_path
+):
+    """One cluster goes through both losses, since each worker takes seconds to start."""
     # On closing, the cluster calls its lost scheduler until this time is up.
     impatient = dask.config.set({"distributed.comm.timeouts.connect": "5s"})
-    with impatient, dask_cluster(1, tmp_path) as (local, client, workers):
+    with (
+        impatient,
+        dask_cluster(2, tmp_path) as (local, client, workers),
+        ThreadPoolExecutor(1) as pool,
+    ):
         address = local.scheduler_address
+        table = pool.submit(grids.table, scheduler=address)
+        wait_until(lambda: len(entries(cache)) >= 2 or table.done())
+        assert all(client.processing().values())  # both are at work
+        workers[0].kill()
+        assert len(entries(cache)) < grids.TRAININGS
+        assert table.result(timeout=300) == serial_table
+        assert not (tmp_path / "elsewhere").exists()
+
         remote = Workers(scheduler=address)
-        assert remote.finish([Task("", os.getpid)], "test") == [workers[0].pid]
+        assert remote.finish([Task("", os.getpid)], "test") == [workers[1].pid]
         if not torch.cuda.is_available():  # it is the workers that need the GPU
             with pytest.raises(CbmlibError, match=r"cem on easy, seed 0: .* no device 'cuda'"):
                 Study("test", seeds=1, device="cuda", scheduler=address).run(easy, ["cem"])
 
-        with ThreadPoolExecutor(1) as pool:
-            endless = Task("", partial(wait_until, bool))
-            waiting = pool.submit(remote.finish, [endless], "test")
-            wait_until(lambda: any(client.processing().values()))
-            local.sync(local.scheduler.close)
-            with pytest.raises(CbmlibError, match="was lost"):
-                waiting.result(timeout=120)
+        endless = Task("", partial(wait_until, bool))
+        waiting = pool.submit(remote.finish, [endless], "test")
+        wait_until(lambda: any(client.processing().values()))
+        local.sync(local.scheduler.close)
+        with pytest.raises(CbmlibError, match="was lost"):
+            waiting.result(timeout=120)
 
 
 def test_a_worker_without_the_cache_or_with_other_code_says_so(cache, tmp_path):

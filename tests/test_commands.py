@@ -4,7 +4,6 @@ import io
 import json
 import re
 import shutil
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,7 @@ from cbmlib.tables.splitting import SHARES, dealt
 
 ROLES = ["--label", "use", "--concepts", "ripe,colour"]
 MODEL = ["--model", "cem"]
-BRIEF = ["--setting", "epochs=20", "--no-by-concept"]
+BRIEF = ["--setting", "epochs=20", "--setting", "hidden=()", "--no-by-concept"]
 TRAIN = ["train", "fruit.csv", *ROLES, *MODEL, "--out", "run"]
 AUDIT = ["audit", "fruit.csv", *ROLES, "--representation", "x_l*"]
 STORED = Path(__file__).parent / "stored" / "folder-version-1"
@@ -53,13 +52,6 @@ def table(tmp_path, monkeypatch):
     return "fruit.csv"
 
 
-@pytest.fixture
-def fast_audit(monkeypatch):
-    """The default estimator takes most of a short run's time, and one test of `train` covers it."""
-    by_matrix = partial(cbmlib.audit_model, estimator="matrix")
-    monkeypatch.setattr("cbmlib.cli.training_report.audit_model", by_matrix)
-
-
 def output(cli, *arguments):
     code, printed = cli(*arguments)
     assert code == 0
@@ -71,6 +63,7 @@ def predictions(cli, *arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("brief_audits")
 def test_a_table_and_an_npz_file_give_the_librarys_audit(cli, table):
     rows = pd.read_csv(table)
     c, r = rows[["ripe", "colour"]], rows[["x_small", "x_large"]]
@@ -89,6 +82,7 @@ def test_a_table_and_an_npz_file_give_the_librarys_audit(cli, table):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("brief_audits")
 def test_columns_are_given_to_concepts_by_a_template(cli, table):
     rows = fruit().rename(columns={"x_small": "p ripe", "x_large": "p colour"})
     rows.assign(use=rows["use"].mask(rows.index % 9 == 0, "cook")).to_csv(table)  # leaves room
@@ -278,7 +272,8 @@ def test_a_mistaken_option_likewise(cli, table, arguments, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["benign-cem", "chain-cbm", "mixcem", "filtered-black-box"])
-def test_the_scorecards_models_train_and_predict(cli, table, fast_audit, model):
+@pytest.mark.usefixtures("brief_audits")
+def test_the_scorecards_models_train_and_predict(cli, table, model):
     options = [*ROLES, "--features", "x_*", "--model", model, *BRIEF, "--out", "run", "--json"]
     scores = json.loads(output(cli, "train", table, *options))
     assert scores["task_accuracy"] > 0.9 and scores["audit"]
@@ -305,7 +300,8 @@ def test_the_scorecards_models_train_and_predict(cli, table, fast_audit, model):
 
 
 @pytest.mark.slow
-def test_an_anchor_makes_a_black_box_follow_a_what_if(cli, table, fast_audit):
+@pytest.mark.usefixtures("brief_audits")
+def test_an_anchor_makes_a_black_box_follow_a_what_if(cli, table):
     output(
         cli,
         "train",
@@ -338,7 +334,8 @@ def test_an_older_folder_with_a_residual_stops_a_what_if_and_says_how_to_fit_an_
 
 
 @pytest.mark.slow
-def test_chain_cbm_updates_other_concepts_and_keeps_a_share(cli, table, fast_audit):
+@pytest.mark.usefixtures("brief_audits")
+def test_chain_cbm_updates_other_concepts_and_keeps_a_share(cli, table):
     rows = fruit().assign(
         soft=lambda rows: rows["ripe"], x_small=0.0
     )  # only one tells of the other
@@ -357,7 +354,8 @@ def test_chain_cbm_updates_other_concepts_and_keeps_a_share(cli, table, fast_aud
 
 
 @pytest.mark.slow
-def test_a_rare_class_does_not_push_an_interval_past_100_percent(cli, table, fast_audit):
+@pytest.mark.usefixtures("brief_audits")
+def test_a_rare_class_does_not_push_an_interval_past_100_percent(cli, table):
     rows = fruit()
     rows["part"] = np.repeat(["train", "val", "test"], [240, 60, 100])
     rare = rows.index[(rows["part"] == "test") & (rows["use"] == "=eat")]

@@ -35,6 +35,7 @@ def sizes():
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.usefixtures("brief_solvers")
 def test_every_model_gives_a_category_one_state_and_takes_soft_values(recipe, sizes):
     model, x = (
         train(recipe, sizes.subsample(60), BRIEF.changed(use_randint=True)),

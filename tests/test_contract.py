@@ -65,14 +65,16 @@ def test_rows_are_predicted_independently(model, easy):
     assert np.allclose(together[1], predict(model, x[1:2], {"a": 1}).probabilities, atol=1e-3)
 
 
+@pytest.mark.usefixtures("brief_solvers")
 def test_a_seed_fixes_the_result_and_leaves_the_global_one_alone(model, easy):
     def logits(seed):
         settings = model.spec.settings.changed(max_steps=3)
         return predict(train(model.spec.recipe, easy, settings, seed=seed, device="cpu"), x).logits
 
     x, before = easy["test"].x, torch.get_rng_state()
-    assert np.array_equal(logits(1), logits(1))
-    assert not np.array_equal(logits(1), logits(2))
+    first, again, other = map(logits, (1, 1, 2))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -119,6 +121,7 @@ def test_a_pure_bottleneck_follows_its_interventions(name, easy):
 @pytest.mark.parametrize(
     "name", [name for name in RECIPES if not name.startswith(("independent", "filtered"))]
 )
+@pytest.mark.usefixtures("no_anchors", "brief_solvers")
 def test_l_int_and_randint_reach_every_model(name, option, easy):
     """An independent head sees the true concepts as it is, and the filter is not trained.
 
@@ -135,6 +138,7 @@ def test_l_int_and_randint_reach_every_model(name, option, easy):
     assert not torch.allclose(head(**option), head(**idle), rtol=0, atol=1e-6)
 
 
+@pytest.mark.usefixtures("brief_solvers")
 def test_no_tensor_is_made_on_the_cpu(model, easy):
     """The meta device stands in for a GPU: mixing it with the CPU is an error too.
 

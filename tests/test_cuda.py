@@ -83,15 +83,17 @@ def with_category(easy):
 
 @pytest.mark.parametrize("dataset", ["easy", "with_category"])
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.usefixtures("brief_solvers")
 def test_no_step_waits_for_the_gpu(name, dataset, request):
     data = request.getfixturevalue(dataset)
-    model = train(name, data, SETTINGS.changed(dropout=0.1), device=CUDA)
+    model = train(name, data, SETTINGS.changed(dropout=0.1, epochs=1), device=CUDA)
     assert bool(model.spec.categories) == (dataset == "with_category")
     for stage in RECIPES[name].gradient_stages:
         assert_no_wait(model, stage, batch_of(data["test"], CUDA))
 
 
 @pytest.mark.parametrize("name", [name for name in RECIPES if name != "beyond-cbm"])
+@pytest.mark.usefixtures("no_anchors", "brief_solvers")
 def test_losses_and_curves_agree_with_the_cpu(name, easy):
     here = train(name, easy, SETTINGS, device="cpu")
     there = deepcopy(here).to(CUDA)

@@ -44,7 +44,8 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @each_page([page for page in PAGES if commands(page) and page.parent.name != "data"])
-def test_the_commands_run(page, cli, cache, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("brief_audits")
+def test_the_commands_run(page, cli, tmp_path, monkeypatch):
     """The commands of data/README.md download, and are left out."""
     monkeypatch.chdir(tmp_path)
     run_commands(page, cli, tmp_path)

@@ -99,6 +99,7 @@ CONTAINERS = {
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.usefixtures("brief_audits")
 def test_other_libraries_arrays_give_numpys_answers(container):
     wrap = CONTAINERS[container]
     x = np.random.default_rng(0).integers(-99, 99, (80, 2)) / 64  # exact in bfloat16

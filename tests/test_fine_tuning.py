@@ -67,6 +67,7 @@ def test_the_backbone_learns(colours, weights, tmp_path):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.usefixtures("no_anchors", "brief_solvers")
 def test_every_recipe_fine_tunes_repeatably(name, colours, weights):
     settings = SETTINGS.changed(max_steps=2, lint_weight=1, weigh_by_rarity=True)
     one, again = (train(name, colours, settings, weights=weights, device="cpu") for _ in range(2))
@@ -168,13 +169,13 @@ def test_a_crop_has_torchvisions_pixels(mirrored):
         assert torch.allclose(ours[1:-1, 1:-1], theirs[1:-1, 1:-1], atol=0.01)
 
 
+@pytest.mark.usefixtures("no_anchors")
 def test_each_image_is_decoded_once_for_all_stages_and_epochs(colours, weights, monkeypatch):
     opened, open_image = [], Images.open
     monkeypatch.setattr(
         Images, "open", lambda *arguments: opened.append(1) or open_image(*arguments)
     )
-    monkeypatch.setattr("cbmlib.training.trainer.anchor_for", lambda *_: None)  # it predicts
-    monkeypatch.setattr("cbmlib.training.trainer.faults_of", lambda *_: [])  # likewise
+    monkeypatch.setattr("cbmlib.training.trainer.faults_of", lambda *_: [])  # it predicts
     train("hard-cbm", colours, SETTINGS.changed(epochs=2), weights=weights)
     assert len(opened) == len(colours["train"]) + len(colours["val"])
 
@@ -195,6 +196,7 @@ def test_other_architectures(colours, tmp_path):
         assert np.array_equal(predict(loaded, x).logits, predict(model, x).logits)
 
 
+@pytest.mark.usefixtures("brief_solvers")
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(colours, weights):
     black_box, pcbm = (
         train(name, colours, SETTINGS.changed(epochs=2), weights=weights, device="cpu")

@@ -90,6 +90,7 @@ def test_files_of_two_runs_or_damaged_ones_are_refused(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("brief_audits")
 def test_compare_gives_pythons_numbers_and_tells_a_leaky_model_from_a_pure_one(cli):
     x = np.random.default_rng(0).normal(size=(1500, 2))
     rows = pd.DataFrame({"<i>ripe": x[:, 0] > 0, "f0": x[:, 0], "f1": x[:, 1], "use": x.sum(1) > 0})

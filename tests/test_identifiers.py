@@ -178,6 +178,7 @@ def test_a_few_names_that_pass_for_a_category_are_not_kept_either():
     ],
     ids=["a wildcard", "features", "a concept", "the group"],
 )
+@pytest.mark.usefixtures("brief_audits")
 def test_a_models_folder_lists_no_people(cli, roles, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = table(person=cycled(USUAL), mail=cycled([f"{name}@example.org" for name in SURNAMES]))

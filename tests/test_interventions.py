@@ -69,6 +69,7 @@ def test_a_random_curve_is_the_mean_over_all_subsets(name, blurred):
         if n not in ("beyond-cbm", "benign-cem", "filtered-black-box", "chain-cbm")
     ],
 )
+@pytest.mark.usefixtures("no_anchors", "brief_solvers")
 def test_summed_moves_give_the_curve_that_decoding_gives(name, head, blurred, monkeypatch):
     model = train(name, blurred, SETTINGS.changed(epochs=3, head=head, samples=2), device="cpu")
     c = np.where(np.random.default_rng(0).random((600, 4)) < 0.1, np.nan, blurred["test"].c)

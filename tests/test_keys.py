@@ -35,7 +35,7 @@ MEASURES = {"leakage", "imported", "dotted", "lazy", "within"}
 # Forks once for each copy of the package, since importing PyTorch is the slow part.
 PRINT_KEYS = """
 import json, os, sys, traceback
-import pandas, scipy.stats, sklearn.linear_model, timm, torch
+import pandas, scipy.stats, sklearn.linear_model, torch
 
 def keys():
     global cbmlib, leakage
@@ -210,6 +210,7 @@ def definitions_left_out(call, make_key, monkeypatch):
 
 
 @pytest.mark.parametrize("model", list(RECIPES))
+@pytest.mark.usefixtures("brief_solvers")
 def test_a_runs_key_holds_all_the_code_that_its_training_runs(model, easy, monkeypatch):
     settings = PAPERS.changed(max_steps=1, lint_weight=1)
     options = {"seed": 0, "device": torch.device("cpu"), "weights": None}
@@ -224,6 +225,7 @@ def test_a_runs_key_holds_all_the_code_that_its_training_runs(model, easy, monke
     assert not definitions_left_out(call, lambda: key(model), monkeypatch)
 
 
+@pytest.mark.usefixtures("brief_audits")
 def test_a_measures_key_holds_all_the_code_that_it_runs(easy, monkeypatch):
     audit = cbmlib.audit
 

@@ -67,6 +67,7 @@ def test_the_block_learns_and_is_saved(name, colours, options, tmp_path):
 
 
 @pytest.mark.parametrize("name", models.RECIPES)
+@pytest.mark.usefixtures("brief_solvers")
 def test_every_recipe_trains_with_it(name, colours):
     settings = SETTINGS.changed(max_steps=2, lint_weight=1, samples=2)
     model = train(name, colours, settings, device="cpu")

@@ -7,6 +7,7 @@ import resource
 import signal
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -67,12 +68,15 @@ def test_a_stopped_grid_continues(how, jobs, cache, serial_table, trainings):
         assert not list(cache.glob("scratch/*/data"))
 
 
-def test_two_processes_share_a_cache(cache, serial_table):
-    processes = [start(1), start(2)]
-    outputs = [process.communicate() for process in processes]
-    assert [table for table, _ in outputs] == [serial_table] * 2
-    assert not any("damaged" in errors for _, errors in outputs)
-    assert not list((cache / "scratch").iterdir())
+def test_two_processes_share_a_cache(cache, serial_table, trainings):
+    other = start(1)
+    wait_until(lambda: entries(cache))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*damaged")
+        assert grids.table(jobs=1) == serial_table
+    its_table, its_errors = other.communicate()
+    assert its_table == serial_table and "damaged" not in its_errors
+    assert trainings  # so this process did not come too late to share the work
 
 
 def test_a_write_that_is_cut_short_leaves_nothing(cache, serial_table):
@@ -121,6 +125,7 @@ def test_damaged_entries_are_computed_again(jobs, cache, serial_table):
     with pytest.warns(UserWarning, match="damaged") as warned:
         assert grids.table(jobs=jobs) == serial_table
     assert all(any(path.name in str(w.message) for w in warned) for path in [model, *scores])
+    assert not list(cache.glob("scratch/*"))
 
 
 @pytest.mark.filterwarnings("ignore:The cache entry")
@@ -172,7 +177,7 @@ def test_a_diverged_run_is_named_and_costs_no_other(jobs, easy, cache, trainings
 def test_overflow_on_the_test_rows_is_no_score(easy, cache):
     huge = replace(easy["test"], x=np.full_like(easy["test"].x, 3e38))
     with pytest.raises(CbmlibError, match="logit-cbm on easy, seed 0: logit-cbm overflows"):
-        Study("test", seeds=1).run(
+        Study("test", settings=Settings(epochs=1), seeds=1).run(
             replace(easy, splits={**easy.splits, "test": huge}), ["logit-cbm"]
         )
 
@@ -195,7 +200,7 @@ def test_local_workers_divide_the_cores(cache, monkeypatch):
 def test_results_record_how_they_were_made(easy, cache, tmp_path):
     study, model = (
         Study("07_test", seeds=[4], device="cpu", out=tmp_path),
-        variant("cem", dropout=0.3),
+        variant("cem", epochs=1, dropout=0.3),
     )
     study.run(easy, [model])
     conclude(study, [])
@@ -212,7 +217,7 @@ def test_results_record_how_they_were_made(easy, cache, tmp_path):
 
 
 def test_the_cache_is_shown_and_cleared(cli, easy, cache):
-    Study("test", seeds=2, jobs=1).run(easy, ["cem"])
+    Study("test", settings=Settings(epochs=1), seeds=2, jobs=1).run(easy, ["cem"])
     abandoned = cache / "scratch" / f"cbmlib-{'a' * 32}"
     abandoned.mkdir(parents=True)
     (abandoned / "data").touch()

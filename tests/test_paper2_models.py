@@ -19,6 +19,7 @@ from cbmlib.training.batches import rows_of
 from cbmlib.training.descent import validate
 from cbmlib.training.losses import rarity_weights, task_logits
 
+pytestmark = pytest.mark.usefixtures("no_anchors")
 BRIEF = Settings(epochs=3, learning_rate=0.02)
 
 
@@ -76,6 +77,7 @@ def test_l_int_teaches_a_black_box_to_use_a_concept_that_it_cannot_see():
 
 
 @pytest.mark.parametrize("name", [n for n in RECIPES if "logit" in n or n.endswith("pcbm")])
+@pytest.mark.usefixtures("brief_solvers")
 def test_unbounded_scores_are_set_to_percentiles_or_to_five(name, easy):
     def written(settings):
         model, x = train(name, easy, settings, device="cpu"), easy["train"].x
@@ -97,6 +99,7 @@ def test_an_independent_head_never_sees_the_inputs(easy):
 
 
 @pytest.mark.parametrize("name", ["pcbm", "residual-pcbm"])
+@pytest.mark.usefixtures("brief_solvers")
 def test_a_pcbm_reads_the_plain_black_box_of_its_seed(name, easy):
     black_box = train("black-box", easy, BRIEF, seed=3, device="cpu")
     model = train(name, easy, BRIEF.changed(lint_weight=5), seed=3, device="cpu")
@@ -159,6 +162,7 @@ def test_probcbm_measures_its_distances_in_a_space_of_class_size(easy):
 
 
 @pytest.mark.parametrize(("sparse_head", "strength"), [(True, 1e-3), (False, 0)])
+@pytest.mark.usefixtures("brief_solvers")
 def test_a_sparse_head_pays_in_training_and_not_in_validation(sparse_head, strength, easy):
     model = train("pcbm", easy, BRIEF.changed(sparse_head=sparse_head), device="cpu")
     (stage,) = RECIPES["pcbm"].gradient_stages
@@ -169,6 +173,7 @@ def test_a_sparse_head_pays_in_training_and_not_in_validation(sparse_head, stren
     assert training_loss - validation_loss == pytest.approx(strength * elastic_net / 12, abs=1e-6)
 
 
+@pytest.mark.usefixtures("brief_solvers")
 def test_beyond_cbm_trains_its_black_box_without_l_int_or_randint(easy):
     plain, intervening = (
         train("beyond-cbm", easy, BRIEF.changed(max_steps=2, **changes), device="cpu")

@@ -148,14 +148,14 @@ def test_edited_cells_are_published_and_stay_uncommitted_work(cli, clone, tool):
 
 
 @pytest.mark.slow
-def test_without_a_record_a_notebook_shows_its_own_scale(cli, clone, tool, monkeypatch):
+def test_without_a_record_a_notebook_shows_the_quick_scale(cli, clone, tool, monkeypatch):
     monkeypatch.setenv("CBMLIB_SCALE", "paper")
     add_notebook(clone, "00_lesson")
     tool("--pages")
     commit_all(clone)
     tool("02")
     assert changed(clone) == {"notebooks/02_draws.ipynb"}
-    assert "shown at its own" in (clone / "notebooks" / "02_draws.ipynb").read_text()
+    assert "shown at quick" in (clone / "notebooks" / "02_draws.ipynb").read_text()
 
     commit_all(clone)
     assert cli("reproduce", "00", "--scale", "standard")[0] == 0

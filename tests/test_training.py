@@ -12,6 +12,7 @@ from cbmlib.training import descent, stages, train
 from cbmlib.training.batches import Rows, rows_of
 from cbmlib.training.keys import data_key
 
+pytestmark = pytest.mark.usefixtures("no_anchors")
 BRIEF = Settings(epochs=2, embedding_size=4, samples=3)
 
 

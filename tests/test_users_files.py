@@ -200,6 +200,7 @@ def test_a_kill_does_not_block_the_rerun(cli, when):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["texts", "images"])
+@pytest.mark.usefixtures("brief_audits")
 def test_a_report_holds_records_only_when_examples_are_asked_for(kind):
     c, y = np.random.default_rng(0).integers(2, size=(2, 200))
     if kind == "texts":
@@ -228,9 +229,10 @@ def test_a_report_holds_records_only_when_examples_are_asked_for(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("brief_audits")
 def test_a_trained_folder_names_its_backbone_and_holds_images_only_on_request(cli):
     torch.manual_seed(0)
-    weights = timm.create_model("resnet18", num_classes=0).state_dict()
+    weights = timm.create_model("test_resnet", num_classes=0).state_dict()
     save_file({name: tensor.numpy() for name, tensor in weights.items()}, "weights.safetensors")
     rng = np.random.default_rng(0)
     c, y = rng.integers(2, size=(2, 400))
@@ -241,13 +243,13 @@ def test_a_trained_folder_names_its_backbone_and_holds_images_only_on_request(cl
     patients = [f"secret patient {row // 2}" for row in range(400)]
     pd.DataFrame({"file": files, "c": c, "y": y, "patient": patients}).to_csv("rows.csv")
     command = ["train", "rows.csv", *ROLES[:2], "--image=file", "--group=patient", "--model=cem"]
-    command += ["--backbone=resnet18", "--weights=weights.safetensors", "--image-size=32"]
+    command += ["--backbone=test_resnet", "--weights=weights.safetensors", "--image-size=32"]
     command += ["--setting=epochs=10", "--no-by-concept", "--out=run", "--overwrite"]
 
     assert cli(*command)[0] == 0
     metrics = json.loads(Path("run/metrics.json").read_text())
     settings = metrics["settings"]
-    assert (settings["backbone"], settings["image_size"]) == ("resnet18", 32)
+    assert (settings["backbone"], settings["image_size"]) == ("test_resnet", 32)
     assert metrics["audit"]["found"] and not settings["fine_tuned"]
     saved = b"".join(contents("run").values())
     assert b"secret" not in saved and b"image/jpeg" not in saved

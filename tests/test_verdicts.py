@@ -197,6 +197,7 @@ def test_no_verdict_rests_on_too_little_power_or_on_undeclared_parts(fruit):
     assert cbmlib.audit(rows.c, rows.y, rows.x, features=rows.x).sufficient == "unknown"
 
 
+@pytest.mark.usefixtures("brief_audits")
 def test_the_page_leads_with_the_verdict_and_shows_the_rows_that_the_leak_decides(fruit, tmp_path):
     rows = fruit["test"][:600]
     texts = Texts(f"<b>{ripe:g} {red:g} {hidden:.3f}" for ripe, red, hidden in rows.x)

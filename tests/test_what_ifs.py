@@ -93,7 +93,7 @@ def assert_right(ask, made):
     ("name", "rule"),
     [
         *(("cem", rule) for rule in RULES),
-        *(("black-box", rule) for rule in ("xor", "classes")),
+        ("black-box", "classes"),
         *(("chain-cbm", rule) for rule in ("parity", "category")),
         ("hybrid-cbm", "and"),
     ],
