@@ -256,7 +256,7 @@ def studies_section() -> Probes:
         return scores(preset.compare(fruit(), names), fruit(), names)
 
     yield "a study of a table", partial(study, fruit(), Settings(**BRIEF))
-    yield "a study with a paper's settings", partial(study, data.load("xor").subsample(32), None)
+    yield "a study with open settings", partial(study, data.load("xor").subsample(32), None)
     yield "a scorecard", scorecard
 
 
