@@ -82,7 +82,7 @@ def bands(study: Study) -> str:
 def preview(figure: Figure) -> None:
     """Display the figure, and save nothing."""
     png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=90)
+    figure.savefig(png, format="png", dpi=90, bbox_inches="tight")  # text widens at a low dpi
     display(Image(png.getvalue()))
 
 
