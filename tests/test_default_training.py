@@ -54,22 +54,18 @@ def test_a_sequential_cbm_matches_two_regressions(task):
     assert shortfall(task, trained_labels("sequential-cbm", task)) < 0.04
 
 
-BEYOND_CBM = pytest.param(
-    "beyond-cbm",
-    marks=pytest.mark.xfail(
-        reason="its black box never sees a fifth of the rows, and its head is then fine-tuned on "
-        "those 80 alone, with no early stop"
-    ),
-)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "recipe", [*sorted(set(RECIPES) - READ_SCORES - {"beyond-cbm"}), BEYOND_CBM]
-)
+@pytest.mark.parametrize("recipe", sorted(set(RECIPES) - READ_SCORES - {"beyond-cbm"}))
 def test_every_model_learns_a_rare_class(recipe):
     allowed = 0.12 if recipe in LOOSELY_BOUND else 0.06
     assert shortfall("AND", trained_labels(recipe, "AND")) < allowed
+
+
+@pytest.mark.slow
+def test_beyond_cbm_finds_some_of_a_rare_class():
+    """It falls far short here, since its head is fine-tuned on a fifth of the rows: only 80."""
+    labels = trained_labels("beyond-cbm", "AND")
+    assert shortfall("AND", labels) < shortfall("AND", np.zeros_like(labels)) - 0.1
 
 
 def test_a_model_that_memorises_a_wide_table_does_not_keep_its_first_epoch():
