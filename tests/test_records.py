@@ -229,7 +229,8 @@ def test_training_today_gives_what_notebook_01_recorded(dataset, tmp_path):
     def is_within_spread(model, metric):
         by_seed = recorded.results[dataset, variant(model).recipe, metric].per_seed
         distance = abs(today.results[dataset, model, metric].mean - by_seed.mean())
-        return distance <= 4 * by_seed.std(ddof=1) + 0.005
+        # Five seeds can agree exactly, and a sixth still differ by a point.
+        return distance <= 4 * by_seed.std(ddof=1) + 0.015
 
     for metric in ("task_accuracy", "concept_accuracy", "intervened_accuracy"):
         assert all(is_within_spread(model, metric) for model in models), metric
