@@ -81,7 +81,7 @@ def accuracies(
         intervened = predict(model, split.x, true_concepts(model, split)).labels
         by_row |= {
             "concept_accuracy": concept_accuracy_by_row(split.c, prediction.concepts),
-            "concept_auc": auc_by_row(_yes_or_no(split.c), prediction.concept_probabilities),
+            "concept_auc": auc_by_row(yes_or_no(split.c), prediction.concept_probabilities),
             "intervened_accuracy": intervened == split.y,
             "intervened_balanced_accuracy": balanced_accuracy_by_row(split.y, intervened),
         }
@@ -200,7 +200,7 @@ def auc_by_row(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 def concept_accuracy_by_row(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     """Return the share of the cells of `truth` (rows, k) that are predicted, but for the blanks."""
-    return _known_mean_by_row(np.where(np.isnan(truth), np.nan, _yes_or_no(truth) == predicted))
+    return _known_mean_by_row(np.where(np.isnan(truth), np.nan, yes_or_no(truth) == predicted))
 
 
 def balanced_accuracy_by_row(labels: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -212,7 +212,7 @@ def balanced_accuracy_by_row(labels: np.ndarray, predicted: np.ndarray) -> np.nd
     return recalls.mean() + influence
 
 
-def _yes_or_no(concepts: np.ndarray) -> np.ndarray:
+def yes_or_no(concepts: np.ndarray) -> np.ndarray:
     """Return 1 for a concept's value of 0.5 or more, and 0 for a lower one. NaN stays NaN."""
     return np.floor(concepts + 0.5)
 

@@ -1,10 +1,8 @@
 """What the papers' notebooks measure of a model, beyond its accuracies and its curves."""
 
-import numpy as np
-
 from cbmlib.data import ConceptData
 from cbmlib.models import ConceptModel, predict
-from cbmlib.scoring import auc_by_row, by_group
+from cbmlib.scoring import auc_by_row, by_group, yes_or_no
 from cbmlib.study import Measure
 from cbmlib.study.measuring import Metrics
 
@@ -15,8 +13,7 @@ def _rounded_concept_auc(model: ConceptModel, data: ConceptData, split: str) -> 
     It equals the concepts' mean balanced accuracy, so any constant answer scores 50%.
     """
     rows = data[split]
-    truth = np.floor(rows.c + 0.5)  # a soft score counts as its nearer state, and a blank stays NaN
-    by_row = auc_by_row(truth, predict(model, rows.x).concepts)
+    by_row = auc_by_row(yes_or_no(rows.c), predict(model, rows.x).concepts)
     return by_group({"rounded_concept_auc": by_row}, rows)
 
 

@@ -36,6 +36,7 @@ from cbmlib.training.keys import data_key, rows_key
 
 MEMORY_FOR_FITS = 4e9  # bytes; a stage without gradient steps holds a copy of the training features
 Runs = dict[tuple[Variant, int], Run]  # by the model and the seed
+Entries = dict[tuple[Variant, Measure], Entry]  # what each measure made of each model
 
 
 class Grid:
@@ -57,13 +58,13 @@ class Grid:
         settings: dict[Variant, Settings],
         seeds: list[int],
         measures: Sequence[Measure],
-    ) -> dict[tuple[Variant, Measure], Entry]:
+    ) -> Entries:
         """Return what each measure makes of each model, with a row of values for each seed.
 
         Models that use a backbone in different ways read different inputs, so they run in turn.
         """
         modes = {model: mode_of(settings[model]) for model in settings}
-        entries: dict[tuple[Variant, Measure], Entry] = {}
+        entries: Entries = {}
         for mode in dict.fromkeys(modes.values()):
             in_mode = {model: settings[model] for model in modes if modes[model] is mode}
             inputs = mode.prepared(data, self.local_device)
@@ -76,7 +77,7 @@ class Grid:
         settings: dict[Variant, Settings],
         seeds: list[int],
         measures: Sequence[Measure],
-    ) -> dict[tuple[Variant, Measure], Entry]:
+    ) -> Entries:
         """Do as `scores` does, on data that holds the inputs which all these models read.
 
         If any run fails, the others are finished and stored, and then the error names it.
@@ -203,9 +204,10 @@ def _entry(by_seed: list[Scored], run: Run) -> Entry:
         entry.samples[metric] = Sample(values, first.groups)
     settings = RECIPES[run.recipe].filled(run.settings).as_dict()
     entry.facts["runs"] = []
-    for _, made in by_seed:
-        about_run = {"seed": made["seed"], "device": made["device"], **made["versions"]}
+    for _, provenance in by_seed:
+        about_run = {"seed": provenance["seed"], "device": provenance["device"]}
+        about_run |= provenance["versions"]
         about_run["settings"] = json.dumps(settings, separators=(",", ":"))
         entry.facts["runs"].append(about_run)
-        entry.seconds |= made["seconds"]
+        entry.seconds |= provenance["seconds"]
     return entry

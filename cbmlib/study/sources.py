@@ -23,16 +23,15 @@ from cbmlib.models import RECIPES, Settings
 from cbmlib.models.recipes import lineage
 from cbmlib.models.settings import AUTO, PAPERS
 from cbmlib.scoring import trivial_accuracies
-from cbmlib.study.grid import Grid
+from cbmlib.study.grid import Entries, Grid
 from cbmlib.study.measuring import Measure, Metrics
-from cbmlib.study.outline import Outline
+from cbmlib.study.outline import Dataset, Outline
 from cbmlib.study.records import Entry, Record, read_record, record_path
 from cbmlib.study.signatures import signature
 from cbmlib.study.variants import Variant
 from cbmlib.study.workers import RunsFailed
 from cbmlib.training.defaults import completed
 
-Entries = dict[tuple[Variant, Measure], Entry]
 SHIPPED_RECIPES = dict(RECIPES)  # before a notebook adds or replaces any
 
 
@@ -76,7 +75,7 @@ class Training:
             for baseline, metrics in by_baseline.items()
             for metric, sample in metrics.items()
         }
-        self.record.entries[signature("baselines", data, split)] = Entry(samples)
+        self.record.entries[_baselines_key(data, split)] = Entry(samples)
         return by_baseline
 
     def scores(
@@ -94,7 +93,7 @@ class Training:
             self.record.entries[_failure_key(data, settings, seeds)] = failure
             raise
         for (model, measure), entry in entries.items():
-            key = signature(data, model.recipe, settings[model], measure)
+            key = _scores_key(data, model, settings[model], measure)
             earlier = self.record.entries.get(key)
             if not earlier or len(earlier.facts["runs"]) < len(seeds):
                 self.record.entries[key] = entry
@@ -140,7 +139,7 @@ class Recorded:
     def baselines(self, data: Outline, split: str) -> dict[str, Metrics]:
         if data not in self._outlines():  # other data may bear a recorded dataset's name
             self.refuse(f"The dataset {data.name}, which `study.data` did not make,")
-        entry = self._entry(signature("baselines", data, split), f"The dataset {data.name}")
+        entry = self._entry(_baselines_key(data, split), f"The dataset {data.name}")
         by_baseline: dict[str, Metrics] = {}
         for name, sample in entry.samples.items():
             baseline, metric = name.split("/")
@@ -159,12 +158,10 @@ class Recorded:
         entries = {}
         for model in settings:
             what = f"{model.title} on {data.name}, with these settings, seeds and measures,"
-            if any(
-                RECIPES[name] is not SHIPPED_RECIPES.get(name) for name in lineage(model.recipe)
-            ):
+            if not _is_shipped(model.recipe):
                 self.refuse(f"{model.title}, as this notebook defines it,")
             for measure in measures:
-                entry = self._entry(signature(data, model.recipe, settings[model], measure), what)
+                entry = self._entry(_scores_key(data, model, settings[model], measure), what)
                 entries[model, measure] = self._with_seeds(entry, seeds, what)
         return entries
 
@@ -209,8 +206,21 @@ class Recorded:
         return Entry(samples, facts={"runs": [runs[place] for place in places]})
 
 
-def _failure_key(
-    data: ConceptData | Outline, settings: dict[Variant, Settings], seeds: list[int]
-) -> str:
+def _is_shipped(recipe: str) -> bool:
+    """Say whether the recipe, and any that it starts from, are as cbmlib ships them."""
+    return all(RECIPES[name] is SHIPPED_RECIPES.get(name) for name in lineage(recipe))
+
+
+def _baselines_key(data: Dataset, split: str) -> str:
+    """Return the signature of the trivial baselines' scores on one split."""
+    return signature("baselines", data, split)
+
+
+def _scores_key(data: Dataset, model: Variant, settings: Settings, measure: Measure) -> str:
+    """Return the signature of a model's scores. Variants that come to equal settings share it."""
+    return signature(data, model.recipe, settings, measure)
+
+
+def _failure_key(data: Dataset, settings: dict[Variant, Settings], seeds: list[int]) -> str:
     """Return the signature under which a record says that one of these runs failed."""
     return signature("failure", data, settings, seeds)

@@ -29,14 +29,14 @@ from cbmlib.measures import Sample
 from cbmlib.models import ConceptModel, Settings
 from cbmlib.scales import Scale, scale_of
 from cbmlib.study import measuring
-from cbmlib.study.grid import Grid
+from cbmlib.study.grid import Entries, Grid
 from cbmlib.study.measuring import Measure, RowMeasure, scored_splits, table_name
 from cbmlib.study.outline import Dataset, Outline
 from cbmlib.study.records import record_path, write_record
 from cbmlib.study.results import Results
 from cbmlib.study.search import Choice, Search
 from cbmlib.study.signatures import require_signable, signature
-from cbmlib.study.sources import Entries, Recorded, Training
+from cbmlib.study.sources import Recorded, Training
 from cbmlib.study.variants import Models, Variant, variant
 from cbmlib.study.workers import Workers
 from cbmlib.training.anchoring import anchor_for
