@@ -171,8 +171,8 @@ def test_a_readers_edit_never_gets_the_old_results(replayed, easy, recipes, tmp_
             study.table(biases, data)
     with patch.object(study, "starting_settings", Settings()), pytest.raises(NotRecorded):
         study.settings(data, "joint-cbm")
-    with pytest.raises(CbmlibError, match="cannot tell one DataFrame from another"):
-        study.table(biases, [pd.DataFrame()])
+    with pytest.raises(CbmlibError, match="cannot tell one object from another"):
+        study.table(biases, [object()])
 
     recipes["joint-cbm"] = replace(recipes["cem"], title="My own")
     with pytest.raises(NotRecorded, match="My own, as this notebook defines it"):
@@ -211,6 +211,9 @@ def test_a_signature_follows_what_a_notebooks_function_computes(tmp_path):
         ("= 1", "= {1}"),
     ):
         assert signed(text.replace(old, new)) != signed(text)
+    for holder in ("pandas.DataFrame", "pandas.Series", "torch.tensor", "numpy.array"):
+        held = "import numpy, pandas, torch\n" + text.replace("= 1", f"= {holder}([1])")
+        assert signed(held) == signed(held) != signed(held.replace("[1]", "[2]"))
 
 
 @pytest.mark.slow

@@ -20,6 +20,8 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from torch import Tensor
 
 from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError
@@ -45,7 +47,7 @@ def require_signable(arguments: tuple[Any, ...]) -> None:
         elif argument is not None and _plain(argument, ()) is None:
             raise CbmlibError(
                 f"A record cannot tell one {type(argument).__name__} from another. Give the "
-                "function datasets, models, settings, numbers, texts or arrays."
+                "function datasets, models, settings, numbers, texts, arrays or tables."
             )
 
 
@@ -64,8 +66,10 @@ def _plain(value: Any, callers: tuple[FunctionType, ...]) -> Any:
             return [_plain(part, callers) for part in value]
         case set() | frozenset():
             return sorted(repr(_plain(part, callers)) for part in value)
-        case np.ndarray():
+        case np.ndarray() | Tensor():
             return _plain(value.tolist(), callers)
+        case pd.DataFrame() | pd.Series():
+            return value.to_csv(lineterminator="\n")
         case dict():
             return _plain(list(value.items()), callers)
         case ConceptData() | Outline():
