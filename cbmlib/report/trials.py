@@ -8,7 +8,7 @@ are a mean and its 95% interval.
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -71,8 +71,9 @@ def share(flags: pd.Series) -> str:
 
 
 def _cache_path(trial: Trial, estimator: str) -> Path:
-    """Return the cache entry of one trial and estimator. Its key covers the code of `_run`."""
-    return cache.entry_path("trials", cache.key_with_code(trial, estimator, _run, cache.versions()))
+    """Return the cache entry of one trial and estimator, whose key covers the code that it runs."""
+    code = known_case, _measure_of(estimator)
+    return cache.entry_path("trials", cache.key_with_code(trial, estimator, code, cache.versions()))
 
 
 def _run(trial: Trial, estimators: Sequence[str]) -> dict[str, Outcome]:
@@ -86,7 +87,8 @@ def _run(trial: Trial, estimators: Sequence[str]) -> dict[str, Outcome]:
     truth = {"truth": case.leakage, "oracle": case.leakage_in_rows}
     outcomes = {}
     for estimator in estimators:
-        row = trial._asdict() | truth | {"estimator": estimator} | _estimate(case, estimator)
+        measured = _measure_of(estimator)(case)
+        row = trial._asdict() | truth | {"estimator": estimator} | measured
         outcomes[estimator] = {"row": row, "seconds": time.process_time() - began}
         record = outcomes[estimator] | provenance(torch.device("cpu"), trial.seed)
         cache.write(_cache_path(trial, estimator), {}, record)
@@ -94,17 +96,24 @@ def _run(trial: Trial, estimators: Sequence[str]) -> dict[str, Outcome]:
     return outcomes
 
 
-def _estimate(case: KnownCase, estimator: str) -> dict[str, Any]:
-    """Return the case's `estimate` with its `low` and `high`, and an audit's `finding`.
+def _measure_of(estimator: str) -> Callable[[KnownCase], dict[str, Any]]:
+    """Return the function that measures a case by the estimator of this name."""
+    return _audit if estimator == "audit" else partial(_estimate, estimator=estimator)
 
-    "audit" is the whole default audit, whose finding is one word on the leak, such as "found" or
-    "none". "matrix" is above 0 even without a leak, so its value on permuted rows, where there is
-    none, is subtracted.
+
+def _audit(case: KnownCase) -> dict[str, Any]:
+    """Return the default audit's `estimate`, `low` and `high`, and its `finding` in one word."""
+    result = audit(case.concepts, case.labels, case.representation)
+    return asdict(result.leakage) | {"finding": result.finding}
+
+
+def _estimate(case: KnownCase, estimator: str) -> dict[str, Any]:
+    """Return the case's `estimate` with its `low` and `high`.
+
+    "matrix" is above 0 even without a leak, so its value on permuted rows, where there is none, is
+    subtracted.
     """
     arrays = case.concepts, case.labels, case.representation
-    if estimator == "audit":
-        result = audit(*arrays)
-        return asdict(result.leakage) | {"finding": result.finding}
     sample = leakage(*arrays, estimator=estimator)
     if estimator == "matrix":
         sample -= leakage(*arrays, estimator="matrix-permuted")
