@@ -1,7 +1,8 @@
 """Everything that can be measured about one model's leakage, in one result.
 
 `inputs` checks what a user gives, and makes a `case` of it. `auditor` and `by_concept` measure it,
-and `verdict` judges the numbers. `findings` holds them, and `page` and `plots` show them.
+`checks` decides whether there is a leak, and `verdict` whether that is benign. `findings` holds the
+answers, and `page` and `plots` show them.
 """
 
 from cbmlib.auditing.inputs import audit, audit_model

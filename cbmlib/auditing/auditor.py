@@ -22,7 +22,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from cbmlib.auditing import verdict
+from cbmlib.auditing import checks, verdict
 from cbmlib.auditing.by_concept import with_measures_by_concept
 from cbmlib.auditing.case import Case, Parts, Subject, WhatIf
 from cbmlib.auditing.findings import Example
@@ -52,9 +52,9 @@ def run_audit(case: Case, parts: Parts, subject: Subject, *, estimator: str, see
 
     with small_fits():
         gain = truth.leakage(representation)
-        finding = verdict.finding_of(truth, gain, representation, has_groups)
+        finding = checks.finding_of(truth, gain, representation, has_groups)
         lost_a_class = folds.classes < case.y.max() + 1
-        finding = verdict.despite_blanks(finding, case.states.blank, lost_a_class)
+        finding = checks.despite_blanks(finding, case.states.blank, lost_a_class)
         ceiling = Estimate.around(gain.entropy.mean(), folds.margin(gain.entropy))
         result = Audit(
             rows=len(case.y),
@@ -134,7 +134,7 @@ def _sufficiency(truth: Truth, left: Gain, x: np.ndarray, has_groups: bool) -> S
     low = min(sides.difference.low, float(left.mean - most_in_input))
     # Or its gain may be false. A shortfall is sure only if that gain passes a leak's checks.
     high = sides.difference.high
-    if high < 0 and verdict.finding_of_gain(truth, right, x, has_groups).name != "found":
+    if high < 0 and checks.finding_of_gain(truth, right, x, has_groups).name != "found":
         high = 0.0
     return replace(sides, difference=replace(sides.difference, low=low, high=high))
 
