@@ -35,6 +35,8 @@ class Finding:
     reason: str = ""
     remedy: str = ""  # for an inconclusive one
     smallest_leak: float | None = None
+    rows_needed: int | None = None  # about how many audited rows in all would settle it
+    at_most: float | None = None  # nats: a sound upper bound on an unsettled leak
     bars_verdicts: bool = False  # its cause would mislead them too
 
 
