@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from cbmlib.data import ConceptData, keep_groups, load
-from cbmlib.data.catalog import SOURCES
-from cbmlib.data.cub import INCOMPLETE_GROUPS
+from cbmlib.data import ConceptData, load
+from cbmlib.data.catalog import INCOMPLETE, SOURCES
 from cbmlib.data.synthetic import STAND_INS
 from cbmlib.environment import data_folder, parse_cap, parse_scale
 from cbmlib.errors import CbmlibError
@@ -74,8 +73,8 @@ class Scale:
 
     def read(self, name: str) -> ConceptData:
         """Return a built-in dataset with its images or texts, or else its stand-in."""
-        if name == "cub-incomplete":
-            return keep_groups(self.read("cub"), INCOMPLETE_GROUPS)
+        if name in INCOMPLETE:
+            return INCOMPLETE[name](self.read(name.removesuffix("-incomplete")))
         data = STAND_INS[name]() if self._stands_in_for(name) else load(name)
         if self.max_rows is None:
             return data

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
-from cbmlib.data import cebab
+from cbmlib.data import cebab, wbcatt
 from cbmlib.data.base import ConceptData, Split
 from cbmlib.data.cub import CONCEPTS, GROUPS, INCOMPLETE_GROUPS
 from cbmlib.data.images import Images, whole
@@ -162,7 +163,58 @@ def reviews() -> ConceptData:
     )
 
 
-STAND_INS = {"mnist": digits, "cub": birds, "nih": xrays, "cebab": reviews}
+def blood_cells() -> ConceptData:
+    """Return the stand-in for WBCAtt. As there, only the granules tell three classes apart."""
+    rng = np.random.default_rng(0)
+    directions = 0.4 * rng.normal(size=(len(wbcatt.CONCEPTS), FEATURES))
+    # The state that is usual in each class, for the attributes that go with the class.
+    usual_states = {
+        "nuclear_cytoplasmic_ratio": ["low", "low", "high", "low", "low"],
+        "cytoplasm_texture": ["clear", "clear", "frosted", "frosted", "clear"],
+        "granule_type": ["coarse", "round", "nil", "nil", "small"],
+        "granule_colour": ["purple", "red", "nil", "nil", "pink"],
+        "granularity": ["yes", "yes", "no", "no", "yes"],
+    }
+
+    def draw(rows: int) -> Split:
+        y = rng.integers(len(wbcatt.CLASSES), size=rows)
+        table = _random_attributes(rng, rows)
+        for attribute, states in usual_states.items():
+            is_usual = rng.random(rows) < 0.95
+            table[attribute] = np.where(is_usual, np.array(states)[y], table[attribute])
+        c = wbcatt.concepts_of(table)
+        return Split(c @ directions + rng.normal(size=(rows, FEATURES)), c, y)
+
+    splits = {"train": draw(600), "val": draw(200), "test": draw(400)}
+    return wbcatt.dataset_of(splits, "stand-in: generated blood-cell features")
+
+
+def reannotated_blood_cells() -> ConceptData:
+    """Return those cells with a second opinion on every fourth. It guesses one value in twelve."""
+    cells = blood_cells()
+    rng = np.random.default_rng(1)
+    tables = {}
+    for name, split in cells.splits.items():
+        table = wbcatt.attributes_of(split).iloc[::4]
+        is_guess = rng.random(table.shape) < 1 / 12
+        tables[name] = table.mask(is_guess, _random_attributes(rng, len(split)))
+    return wbcatt.reannotated(cells, tables)
+
+
+def _random_attributes(rng: np.random.Generator, rows: int) -> pd.DataFrame:
+    """Draw each of WBCAtt's attributes evenly from its states."""
+    columns = {name: rng.choice(states, rows) for name, states in wbcatt.ATTRIBUTES.items()}
+    return pd.DataFrame(columns)
+
+
+STAND_INS = {
+    "mnist": digits,
+    "cub": birds,
+    "nih": xrays,
+    "cebab": reviews,
+    "wbcatt": blood_cells,
+    "wbcatt-reannotated": reannotated_blood_cells,
+}
 
 
 def noisy(split: Split, size: int, seed: int = 0) -> Split:

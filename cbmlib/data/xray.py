@@ -9,13 +9,8 @@ A `Split` holds the images, the concepts, the label and each row's patient. `cou
 labels or rows were recoded or dropped, by cause.
 """
 
-import csv
-import gzip
-import io
 import os
-import zlib
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,8 +19,9 @@ import pandas as pd
 
 from cbmlib.data.base import ConceptData, Split, random_share
 from cbmlib.data.images import Images, existing_images
+from cbmlib.data.label_tables import read_columns, require_cells
 from cbmlib.data.spellings import BLANKS
-from cbmlib.errors import CbmlibError, require_known
+from cbmlib.errors import CbmlibError
 
 TASK = "No Finding"
 CLASSES = ["Some finding", TASK]
@@ -82,9 +78,9 @@ def read_chexpert(folder: Path) -> ConceptData:
 
 def _chexpert_split(path: Path, counts: Counter[str]) -> Split:
     """Return the rows of one CheXpert table, grouped by patient, and add to the `counts`."""
-    table = _read_columns(path, ["Path", TASK, *CHEXPERT_FINDINGS])
+    table = read_columns(path, ["Path", TASK, *CHEXPERT_FINDINGS])
     tails = table["Path"].str.replace("\\", "/").str.split("/").str[-4:]  # split/patient/study/file
-    _require_cells(tails.str.len() == 4, table["Path"], "like train/patient1/study1/view1.jpg")
+    require_cells(tails.str.len() == 4, table["Path"], "like train/patient1/study1/view1.jpg")
     images = existing_images([path.parent.joinpath(*tail) for tail in tails], path)
     labels = _labels(table[[TASK, *CHEXPERT_FINDINGS]], counts)
     return Split(images, labels[:, 1:], labels[:, 0], tails.str[1].to_numpy(str))
@@ -113,11 +109,11 @@ def _read_mimic(folder: Path, root: Path) -> tuple[Split, Counter[str]]:
     """
     listing = _find_mimic_table(folder, root, "metadata")
     labelling = _find_mimic_table(folder, root, "chexpert")
-    images = _read_columns(listing, ["dicom_id", "subject_id", "study_id"])
-    studies = _read_columns(labelling, ["study_id", TASK, *CHEXPERT_FINDINGS])
+    images = read_columns(listing, ["dicom_id", "subject_id", "study_id"])
+    studies = read_columns(labelling, ["study_id", TASK, *CHEXPERT_FINDINGS])
     for table, column in ((images, "subject_id"), (images, "study_id"), (studies, "study_id")):
         table[column] = _whole_numbers(table[column])
-    _require_cells(~studies["study_id"].duplicated(), studies["study_id"], "unique")
+    require_cells(~studies["study_id"].duplicated(), studies["study_id"], "unique")
 
     shard = "p" + images["subject_id"].str[:2]
     images["file"] = "p" + images["subject_id"] + "/s" + images["study_id"] + "/"
@@ -164,7 +160,7 @@ def read_nih(path: Path) -> ConceptData:
     counts: Counter[str] = Counter()
     labels = _labels(table[[TASK, *NIH_FINDINGS]], counts)
     view = table["view"].str.upper()
-    _require_cells(view.isin(["PA", "AP"]), table["view"], "PA or AP")
+    require_cells(view.isin(["PA", "AP"]), table["view"], "PA or AP")
     patients = _whole_numbers(table["patient_id"]).to_numpy(int)
     files = [path.parent / name.replace("\\", "/") for name in table["image"]]
     rows = Split(existing_images(files, path), labels[:, 1:], labels[:, 0], patients)
@@ -200,8 +196,8 @@ def _nih_table(path: Path) -> pd.DataFrame:
     file is searched for below that folder.
     """
     if path.name not in NIH_OWN_TABLES:
-        return _read_columns(path, ["image", "patient_id", "view", TASK, *NIH_FINDINGS])
-    nih = _read_columns(path, ["Image Index", "Patient ID", "View Position", "Finding Labels"])
+        return read_columns(path, ["image", "patient_id", "view", TASK, *NIH_FINDINGS])
+    nih = read_columns(path, ["Image Index", "Patient ID", "View Position", "Finding Labels"])
     table = nih.iloc[:, :3].set_axis(["image", "patient_id", "view"], axis=1)
     on_disk = {
         name: os.path.relpath(Path(folder, name), path.parent)
@@ -212,7 +208,7 @@ def _nih_table(path: Path) -> pd.DataFrame:
     findings = nih["Finding Labels"].str.casefold().str.split("|")
     listed = findings.map(lambda names: {name.strip() for name in names})
     known = {name.casefold() for name in (TASK, *NIH_FINDINGS)}
-    _require_cells(listed.map(known.issuperset), nih["Finding Labels"], "NIH's findings")
+    require_cells(listed.map(known.issuperset), nih["Finding Labels"], "NIH's findings")
     for name in (TASK, *NIH_FINDINGS):
         table[name] = [str(int(name.casefold() in names)) for names in listed]
     return table
@@ -227,7 +223,7 @@ def _labels(cells: pd.DataFrame, counts: Counter[str]) -> np.ndarray:
     values = cells.apply(_to_numbers)
     for column in cells:
         valid = values[column].isin([1, 0, -1]) | cells[column].str.casefold().isin(BLANKS)
-        _require_cells(valid, cells[column], "1, 0, -1 or blank")
+        require_cells(valid, cells[column], "1, 0, -1 or blank")
     counts["uncertain labels, read as 0"] += int((values == -1).to_numpy().sum())
     counts["blank labels, read as 0"] += int(values.isna().to_numpy().sum())
     return (values == 1).to_numpy()
@@ -235,61 +231,8 @@ def _labels(cells: pd.DataFrame, counts: Counter[str]) -> np.ndarray:
 
 def _whole_numbers(cells: pd.Series) -> pd.Series:
     """Return the ids as plain digits. A spreadsheet may have padded them or added `.0`."""
-    _require_cells(cells.str.fullmatch(r"\d+([.,]0{1,2})?"), cells, "a whole number")
+    require_cells(cells.str.fullmatch(r"\d+([.,]0{1,2})?"), cells, "a whole number")
     return _to_numbers(cells).astype(int).astype(str)
-
-
-def _read_columns(path: Path, names: Sequence[str]) -> pd.DataFrame:
-    """Return the named columns as stripped text, indexed by file and line.
-
-    The file may be gzipped. Its encoding and its delimiter are guessed, and the letter case of a
-    column's name does not matter. Empty lines are skipped. A short line or a missing column is an
-    error.
-    """
-    from bs4 import UnicodeDammit  # which a bare host lacks
-
-    try:
-        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        lines = (
-            UnicodeDammit(content, user_encodings=["utf-8", "latin-1"]).unicode_markup or ""
-        ).splitlines()
-        # The header is the first line that names a wanted column. Any above it are titles.
-        wanted = names[-1].casefold()
-        titles = next((at for at, line in enumerate(lines) if wanted in line.casefold()), 0)
-        text = io.StringIO("\n".join(lines[titles:]))
-        table = pd.read_csv(
-            text,
-            sep=None,
-            engine="python",
-            dtype=str,
-            keep_default_na=False,
-            skip_blank_lines=False,
-        )
-    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error, csv.Error) as error:
-        raise CbmlibError(f"{path} is empty, damaged or not CSV. Restore it.") from error
-    # Lines count from 1, and the header takes one.
-    line_numbers = np.arange(len(table)) + titles + 2
-    table.index = pd.MultiIndex.from_product([[str(path)], line_numbers])
-    table = table[(table.fillna("") != "").any(axis=1)]
-    if table.empty:
-        raise CbmlibError(f"{path} has a header and no rows. Restore it.")
-    if len(short_rows := table[table.isna().any(axis=1)]):
-        raise CbmlibError(f"Line {short_rows.index[0][1]} of {path} lacks cells. Restore it.")
-    columns = {title.strip().casefold(): table[title] for title in table}
-    for name in names:
-        # This raises, and suggests the nearest name, if the file lacks the column.
-        require_known(f"column of {path}:", name.casefold(), columns)
-    return pd.DataFrame({name: columns[name.casefold()].str.strip() for name in names})
-
-
-def _require_cells(is_valid: pd.Series, cells: pd.Series, rule: str) -> None:
-    """Raise at the first of the `cells` that is not valid, with its file and line."""
-    if len(wrong := cells[~is_valid.to_numpy(bool)]):
-        file, line = wrong.index[0]
-        raise CbmlibError(
-            f"Line {line} of {file} has {wrong.iloc[0]!r} under {cells.name!r}, which must be "
-            f"{rule}. Mend that line, or restore the file."
-        )
 
 
 def _to_numbers(cells: pd.Series) -> pd.Series:
