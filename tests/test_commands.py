@@ -232,7 +232,7 @@ def test_a_bad_table_gets_one_line_and_leaves_nothing(cli, table, change, messag
         ({"concepts": np.full(100, np.inf)}, "infinite"),
         ({"concepts": np.zeros((100, 0))}, "shape"),
         ({"concepts": None}, "no array named 'concepts'"),
-        ({"group": np.arange(100)}, "'group', which the audit does not know"),
+        ({"group": np.arange(100)}, "'group', which the command does not know"),
     ],
 )
 def test_a_bad_npz_file_likewise(cli, table, change, message):

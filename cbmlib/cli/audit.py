@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 import cbmlib
 from cbmlib.cli import options
+from cbmlib.cli.arrays import read_file
 from cbmlib.cli.inputs import named_paths
 from cbmlib.cli.output import OutputFile
 from cbmlib.errors import CbmlibError
@@ -59,7 +60,6 @@ def audit(
     page = OutputFile(html, overwrite, [file, *named_paths(reading)]) if html else None
     from cbmlib.auditing.page import render_page
     from cbmlib.measures.arrays import column_names
-    from cbmlib.tables.files import read_arrays
 
     roles = {
         "label": label,
@@ -68,17 +68,8 @@ def audit(
         "representation": representation,
         "features": features,
     }
-    arrays: dict[str, Any]
-    if file.suffix.lower() == ".npz":
-        for name, value in (roles | reading).items():
-            if value is not None:
-                option = name.replace("_", "-")
-                raise CbmlibError(f"--{option} is for tables. An npz file names its own arrays.")
-        needed = ("concepts", "labels", "representation")
-        arrays, notes = read_arrays(file, needed, ("groups", "features"))
-        places = None
-    else:
-        arrays, notes, places = _read_table(file, roles, reading)
+    needed = ("label", "concepts", "representation")
+    arrays, notes, places = read_file(file, roles, needed, reading)
 
     def names_in(role: str, prefix: str) -> list[str]:
         return column_names(arrays[role], prefix, math.prod(arrays[role].shape[1:]))
@@ -100,45 +91,6 @@ def audit(
         print(json.dumps(result.to_dict()))
     else:
         print(f"{result}\n\nReport: {html}" if html else result)
-
-
-def _read_table(
-    path: Path, roles: dict[str, Any], reading: dict[str, Any]
-) -> tuple[dict[str, Any], list[str], Any]:
-    """Return the arrays for `cbmlib.audit`, notes on how they were read, and the rows' places.
-
-    `roles` has the user's pattern of column names for the label, the concepts and so on. `reading`
-    has the other options for a table, such as --sheet. Its "blank" and "uncertain", which say what
-    a blank and a -1 mean, are removed from it here. Rows whose class is unknown are left out. The
-    places are a data frame with each remaining row's line in the file, by which the report names
-    its examples.
-    """
-    import pandas as pd
-
-    from cbmlib.tables import read_sources
-    from cbmlib.tables.cells import read_classes, read_numbers
-    from cbmlib.tables.columns import concept_columns, meanings_of
-    from cbmlib.tables.labels import labelled
-
-    needed = [roles["label"], roles["concepts"], roles["representation"]]
-    if None in needed:
-        raise CbmlibError(
-            f"{path} is no npz file. For a table, give --label, --concepts and --representation."
-        )
-    meanings = meanings_of(reading.pop("blank"), reading.pop("uncertain"))
-    table, labels = labelled(read_sources(path, needed, **reading), roles["label"], meanings)
-    names = table.roles(**roles)
-    concepts = concept_columns(table, names["concepts"], meanings)
-    arrays = {
-        "labels": labels.to_numpy(),
-        "concepts": pd.concat([concept.as_frame(table) for concept in concepts], axis=1),
-    }
-    for role in ("representation", "features"):
-        if names[role]:
-            arrays[role] = pd.DataFrame(read_numbers(table, names[role]), columns=names[role])
-    if roles["group"] is not None:
-        arrays["groups"] = read_classes(table, roles["group"], "a group").to_numpy()
-    return arrays, table.notes, table.places
 
 
 def _columns_by_concept(

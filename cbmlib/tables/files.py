@@ -149,12 +149,12 @@ def read_arrays(
         for name in others:  # a misspelt `groups` would change the result
             if near := get_close_matches(plain(name), set(optional) - set(wanted), cutoff=0.85):
                 raise CbmlibError(
-                    f"{path} has an array {name!r}, which the audit does not know. Name it "
+                    f"{path} has an array {name!r}, which the command does not know. Name it "
                     f"{near[0]!r}, or leave it out."
                 )
         require_within(path, size=sum(item.file_size for item in wanted.values()))
         arrays = {name: _read_array(archive.open(wanted[name]), name, path) for name in wanted}
-    note = f"The arrays {others[:10]} were not used. The audit also reads {' and '.join(optional)}."
+    note = f"The arrays {others[:10]} were not used. A file may also hold {' and '.join(optional)}."
     return arrays, [note] if others else []
 
 
