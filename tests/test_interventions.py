@@ -86,8 +86,12 @@ def test_summed_moves_give_the_curve_that_decoding_gives(name, head, blurred, mo
     with monkeypatch.context() as patched:
         patched.setattr(curves, "_labels_by_decoding", lambda *_, **__: pytest.fail("it decoded"))
         summed = points()
+        patched.setattr(curves, "MANY_GROUPS", 0)
+        by_running_totals = points()
     monkeypatch.setattr(ConceptModel, "interventions_add_up", False)
-    assert np.mean(np.not_equal(summed, points())) < 0.001  # rounding may break a tie
+    decoded = points()
+    assert np.mean(np.not_equal(summed, decoded)) < 0.001  # rounding may break a tie
+    assert np.mean(np.not_equal(by_running_totals, decoded)) < 0.001
 
 
 def test_the_uncertain_order_matches_a_naive_loop(hard, blurred):

@@ -20,30 +20,47 @@ from torch import Tensor
 
 from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError, require_known, require_whole
+from cbmlib.interventions.choosing import (
+    ConceptReader,
+    best_fixed_order,
+    informative_turns,
+    read_chances,
+)
+from cbmlib.interventions.concept_groups import ConceptGroups
+from cbmlib.interventions.sums import Sums, encoded_in_parts, is_linear, sums_of
 from cbmlib.measures import Sample
 from cbmlib.models import Code, ConceptModel
 from cbmlib.models.foreign import Model
-from cbmlib.models.inputs import encoded
+from cbmlib.models.inputs import Inputs, encoded
 from cbmlib.models.wrapping import as_concept_model
 
 CACHED_SCORES = 2**17  # that fit a processor's cache
+MANY_GROUPS = 128  # above this, a curve takes the form whose time is linear in their number
+ORDERS = ("random", "uncertain", "informative", "best-fixed")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Expert:
     """Who intervenes: in which order, how reliably, and how many times over.
 
+    The `order` of the concept groups is one of these:
+
+    - "random", drawn for each row.
+    - "uncertain": first the group with the probability nearest to 0.5.
+    - "informative": each row's `next_concept`, given the answers so far.
+    - "best-fixed": the `best_fixed_order` of the validation rows, for all rows.
+
     Examples
     --------
     >>> careless = Expert(order="uncertain", error_rate=0.1)
     """
 
-    order: str = "random"  # or "uncertain": first the group with the probability nearest to 0.5
+    order: str = "random"
     error_rate: float = 0.0  # the chance that each concept, or category, is given a wrong value
     repeats: int = 5  # draws of the order and the errors, per row
 
     def __post_init__(self) -> None:
-        require_known("order", self.order, ("random", "uncertain"))
+        require_known("order", self.order, ORDERS)
         if not isinstance(self.error_rate, Real) or not 0 <= self.error_rate <= 1:
             raise CbmlibError(f"error_rate must be a share from 0 to 1, not {self.error_rate!r}.")
         require_whole("repeats", self.repeats, 1)
@@ -72,6 +89,7 @@ def intervention_curve(
     seed: int = 0,
     image_size: int | None = None,
     reads_concepts: bool = True,
+    concept_probabilities: ConceptReader | None = None,
 ) -> Curve:
     """Return the accuracy as an expert sets one concept group after another to its true value.
 
@@ -94,6 +112,9 @@ def intervention_curve(
     reads_concepts : bool
         If no concept moves your own model's output, the call may be wrong, which is an error. False
         confirms that the model reads no concepts.
+    concept_probabilities : callable, optional
+        For the orders "uncertain" and "informative" of your own model. It gets `x` as the model
+        does, and gives the probabilities (rows, k) that the model has for the concepts.
 
     Returns
     -------
@@ -119,69 +140,72 @@ def intervention_curve(
         model, data, rows, image_size=image_size, reads_concepts=reads_concepts
     )
     expert = expert or Expert()
-    if expert.order == "uncertain" and model.is_opaque:
-        raise CbmlibError("Only a cbmlib model says how sure it is. Take the order 'random'.")
 
-    groups = _ConceptGroups(data, model.device)
+    groups = ConceptGroups(data.all_concept_groups, model.spec, model.device)
     repeats = expert.repeats if expert.order == "random" or expert.error_rate else 1
     # Separate streams, so that an erring expert takes the same orders as a perfect one.
     order_rng, error_rng = np.random.default_rng(seed).spawn(2)
-    random_priorities = order_rng.random((repeats, len(rows), groups.count), np.float32)
     experts_values = rows.c[None]  # without errors, one copy serves every repeat
     if expert.error_rate:
         is_wrong = error_rng.random((repeats, *rows.c.shape)) < expert.error_rate
         experts_values = _with_errors(rows.c, is_wrong, data.competing, error_rng)
+    all_priorities: Tensor | None
+    if expert.order == "random":
+        shape = repeats, len(rows), groups.count
+        all_priorities = torch.from_numpy(order_rng.random(shape, np.float32))
+    else:
+        all_priorities = _chosen_priorities(
+            model,
+            data,
+            rows.x,
+            expert.order,
+            values=experts_values,
+            groups=groups,
+            reader=concept_probabilities,
+        )
 
     labels = []
-    for batch, code in encoded(model, rows.x):
-        if expert.order == "random":
-            priorities = torch.tensor(random_priorities[:, batch], device=model.device)
+    in_batches = encoded_in_parts if groups.count > MANY_GROUPS else encoded
+    for batch, code in in_batches(model, rows.x):
+        if all_priorities is None:
+            priorities = groups.least(code.logits.abs())
         else:
-            priorities = groups.least(code.logits.abs()).expand(repeats, -1, -1)
-        turns = groups.turns(priorities)
+            priorities = all_priorities[:, batch].to(model.device)
+        turns = groups.turns(priorities.expand(repeats, -1, -1))
         values = torch.tensor(experts_values[:, batch], device=model.device)
         unaided = model.decode(code).argmax(1)
         all_set = torch.stack([model.decode(code, concepts).argmax(1) for concepts in values])
-        is_quick = model.interventions_add_up and type(code) is Code and len(code.predicted) == 1
-        labels_between = _labels_by_sums if is_quick else _labels_by_decoding
-        between = labels_between(model, code, values, turns, groups=groups)
+        between = _labels_between(model, code, values, turns, groups=groups)
         points = [unaided.expand(repeats, -1), *between, all_set.expand(repeats, -1)]
         labels.append(torch.stack(points).cpu())
     is_right = torch.cat(labels, 2).numpy() == rows.y  # (points, repeats, rows)
     return Curve([Sample(point.mean(0), rows.groups) for point in is_right])
 
 
-class _ConceptGroups:
-    """A dataset's concept groups as tensors. Groups may overlap.
+def _chosen_priorities(
+    model: ConceptModel,
+    data: ConceptData,
+    x: Inputs,
+    order: str,
+    *,
+    values: np.ndarray,
+    groups: ConceptGroups,
+    reader: ConceptReader | None,
+) -> Tensor | None:
+    """Return the priorities (repeats or 1, rows, groups) of an order that is not random.
 
-    A block is a set of concepts that lie in just the same groups, and so are always set together.
-    Where no groups overlap, the blocks are the groups. `block_of` numbers each concept's block, and
-    `count` is the number of groups. A concept that the data put in no group is a group by itself.
+    The expert answers with `values` (repeats or 1, rows, k), and takes the lowest priority first.
+    The result is None for a cbmlib model's order "uncertain", which each batch's code tells.
     """
-
-    def __init__(self, data: ConceptData, device: torch.device) -> None:
-        concepts = range(len(data.concept_names))
-        members = np.array([np.isin(concepts, group) for group in data.all_concept_groups.values()])
-        self.count = len(members)
-        self.members = torch.tensor(members, device=device)  # (groups, k), as a mask
-        block_members, block_of = np.unique(members, axis=1, return_inverse=True)
-        self.block_of = torch.tensor(block_of.ravel(), device=device)  # (k,)
-        # Each block's groups, repeated to fill a table (blocks, most groups of a block).
-        most = block_members.sum(0).max()
-        groups_of = [np.resize(np.flatnonzero(is_in), most) for is_in in block_members.T]
-        self.groups_of = torch.tensor(np.array(groups_of), device=device)
-
-    def least(self, values: Tensor) -> Tensor:
-        """Return the least of `values` (rows, k) in each group, as (rows, groups)."""
-        return torch.where(self.members, values[:, None], torch.inf).amin(2)
-
-    def turns(self, priorities: Tensor) -> Tensor:
-        """Return each block's turn (..., blocks), from 0. It is that of the first of its groups.
-
-        The groups are taken by rising `priorities` (..., groups).
-        """
-        turns_of_groups = priorities.argsort(dim=-1, stable=True).argsort(-1)
-        return turns_of_groups[..., self.groups_of].amin(-1)
+    if order == "best-fixed":
+        names = best_fixed_order(model, data)
+        turns = torch.tensor([names.index(name) for name in groups.names])
+        return turns.expand(1, values.shape[1], -1)
+    chances = read_chances(model, x, reader)
+    if order == "informative":
+        by_repeat = [informative_turns(model, x, answers, groups, chances) for answers in values]
+        return torch.stack(by_repeat)
+    return None if chances is None else groups.least(chances.logit().abs())[None]
 
 
 def _with_errors(
@@ -202,8 +226,20 @@ def _with_errors(
     return values
 
 
+def _labels_between(
+    model: ConceptModel, code: Code, values: Tensor, turns: Tensor, *, groups: ConceptGroups
+) -> list[Tensor]:
+    """Return what `_labels_by_decoding` does, in the quickest form that the model allows."""
+    if groups.count > MANY_GROUPS or hasattr(model, "as_sums"):
+        sums = sums_of(model, code)
+        if sums and not groups.splits_a_category:  # whose states may share one term
+            return _labels_by_running_totals(sums, values, turns, groups=groups)
+    labels_between = _labels_by_products if is_linear(model, code) else _labels_by_decoding
+    return labels_between(model, code, values, turns, groups=groups)
+
+
 def _labels_by_decoding(
-    model: ConceptModel, code: Code, values: Tensor, turns: Tensor, *, groups: _ConceptGroups
+    model: ConceptModel, code: Code, values: Tensor, turns: Tensor, *, groups: ConceptGroups
 ) -> list[Tensor]:
     """Return the predicted labels (repeats, rows) with 1, 2, ... and all but one of the groups set.
 
@@ -220,8 +256,27 @@ def _labels_by_decoding(
     return points
 
 
-def _labels_by_sums(
-    model: ConceptModel, code: Code, values: Tensor, turns: Tensor, *, groups: _ConceptGroups
+def _labels_by_running_totals(
+    sums: Sums, values: Tensor, turns: Tensor, *, groups: ConceptGroups
+) -> list[Tensor]:
+    """Return what `_labels_by_decoding` does, by adding each turn's change to the sum of terms."""
+    unaided = sums.terms(torch.full_like(values[0], torch.nan))  # (rows, k, width)
+    rows, _, width = unaided.shape
+    first_of_row = groups.count * torch.arange(rows, device=turns.device)[:, None]
+    labels = []
+    for repeat, turn in enumerate(turns):
+        if repeat < len(values):  # or else the values, and so the changes, are the same again
+            changes = (sums.terms(values[repeat]) - unaided).flatten(0, 1)
+        places = first_of_row + turn[:, groups.block_of]  # in the flattened (rows, turns)
+        by_turn = unaided.new_zeros(rows * groups.count, width)
+        by_turn = by_turn.index_add_(0, places.flatten(), changes).view(rows, -1, width)
+        totals = unaided.sum(1, keepdim=True) + by_turn.cumsum(1)
+        labels.append(_argmax(sums.scores(totals))[:, :-1].T)
+    return list(torch.stack(labels, 1))
+
+
+def _labels_by_products(
+    model: ConceptModel, code: Code, values: Tensor, turns: Tensor, *, groups: ConceptGroups
 ) -> list[Tensor]:
     """Return what `_labels_by_decoding` does, quickly, for a head that ranks classes by W x + b.
 

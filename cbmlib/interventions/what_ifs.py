@@ -136,15 +136,15 @@ def what_if(
         )
     joined = chosen_anchor(model, answer, anchor)
     inputs = as_inputs(model, x)
-    before = intervention_table(model.spec, len(inputs), _as_dict({} if known is None else known))
-    after = intervention_table(model.spec, len(inputs), _as_dict(changes))
+    before = intervention_table(model.spec, len(inputs), as_dict({} if known is None else known))
+    after = intervention_table(model.spec, len(inputs), as_dict(changes))
     if model.is_opaque and joined:
         before, after = _completed_from_known(model.spec, joined.rule, before, after)
     chances = answers(model, inputs, before, after[None], anchor=joined, keeps=[keep])[0, 0]
     return chances.view(AnchoredAnswer if joined else OwnAnswer)
 
 
-def _as_dict(concepts: Any) -> Interventions:
+def as_dict(concepts: Any) -> Interventions:
     """Return a dict or a data frame of concepts as a dict.
 
     A data frame of Polars or PyArrow is first `unwrapped` into one of pandas. Anything without
