@@ -65,4 +65,5 @@ def write_users_files(folder):
     rows.to_excel(folder / "rows.xlsx", index=False)
     arrays = {"concepts": ripe[:, None], "labels": red, "representation": rows[["z_red"]]}
     np.savez(folder / "arrays.npz", **arrays)
+    np.savez(folder / "scores.npz", scores=rows[["p_ripe"]], labels=red, features=rows[["z_red"]])
     write_nih(folder).parent.rename(folder / "scans")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cbmlib.auditing.own_scores import require_true_concepts
 from cbmlib.data.copies import linked
 from cbmlib.errors import CbmlibError
 from cbmlib.measures import arrays
@@ -61,12 +62,13 @@ class Case:
         self.y = arrays.class_indices(labels)
         self.labels = arrays.as_array("labels", labels).ravel()
         rows = len(self.y)
-        self.states = arrays.ConceptStates.of(concepts, rows)
-        cells = arrays.as_array("concepts", concepts).reshape(rows, -1)
-        self.concepts = pd.DataFrame(cells, columns=self.states.names)
         self.representation = arrays.numbers("representation", representation, rows)
         self.groups = arrays.group_indices(groups, rows)
         self.features = None if features is None else arrays.numbers("features", features, rows)
+        require_true_concepts(concepts, self.representation, self.features)
+        self.states = arrays.ConceptStates.of(concepts, rows)
+        cells = arrays.as_array("concepts", concepts).reshape(rows, -1)
+        self.concepts = pd.DataFrame(cells, columns=self.states.names)
 
     def usable(self, seed: int, notes: list[str]) -> tuple[np.ndarray, Truth]:
         """Return the rows to audit, and their truth, in which the repeats of a row form a group.

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from cbmlib.cli import audit, cache, compare, data, predict, reproduce, train
+from cbmlib.cli import audit, cache, compare, control, data, predict, reproduce, train
 from cbmlib.errors import CbmlibError
 
 app = typer.Typer(
@@ -14,7 +14,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (audit.audit, train.train, compare.compare, predict.predict, reproduce.reproduce):
+for command in (
+    audit.audit,
+    control.control,
+    train.train,
+    compare.compare,
+    predict.predict,
+    reproduce.reproduce,
+):
     app.command()(command)
 app.command("notebooks")(reproduce.copy)
 app.add_typer(data.app, name="data")
@@ -30,4 +37,5 @@ def main() -> None:
     except MemoryError:
         sys.exit("Error: this needs more memory than is free. Give fewer rows or columns.")
     except (CbmlibError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        # The library's messages offer the control by its function's name.
+        sys.exit(f"Error: {error}".replace("cbmlib.random_control", "`cbmlib control`"))

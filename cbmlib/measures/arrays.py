@@ -219,7 +219,9 @@ def _soft_scores(name: str, cells: pd.Series) -> np.ndarray | None:
     if len(known) < cells.count() or ((known < 0) | (known > 1)).any():
         raise CbmlibError(
             f"The concept {name!r} holds fractions or infinite values, and is no score from 0 to "
-            "1. Give its true states, or rescale it."
+            "1. Give its true states, or rescale it if people rated it. A vision-language model's "
+            "scores are not true concepts on any scale, and leakage cannot be measured against "
+            "them. For those, cbmlib.random_control tests whether they beat random directions."
         )
     return values
 

@@ -41,7 +41,7 @@ from cbmlib.tables.cells import (
 )
 from cbmlib.tables.findings import CONJUNCTIONS, PUNCTUATION, findings_in, separator_of
 from cbmlib.tables.identifiers import holds_names
-from cbmlib.tables.table import Table, require_cells
+from cbmlib.tables.table import NOT_TRUE_CONCEPTS, Table, require_cells
 
 MAX_CONCEPTS = 2000
 STRAY_SHARE = 0.02  # in a column of yes and no, a rarer word is a slip and not a third state
@@ -292,14 +292,19 @@ def _soft_column(table: Table, name: str, meanings: Meanings) -> Column:
     """
     column = Column(name, [], meanings=meanings)
     scores, is_valid = column.encode_all(table.text(name))
-    fix = "Rescale the column, or round it."
+    fix = f"If people rated or measured it, rescale the column, or round it. {NOT_TRUE_CONCEPTS}"
     require_cells(is_valid, table.text(name), "a score from 0 to 1", fix)
     table.notes.append(f"The concept {name!r} was read as soft: a score from 0 to 1.")
     if np.nanmax(scores) < 0.5 or np.nanmin(scores) >= 0.5:
         table.notes[-1] += (
             " Its scores never cross 0.5, so accuracies and hard models see a constant. "
-            "Stretch them from 0 to 1."
+            "If people rated it, stretch them from 0 to 1."
         )
+    if (
+        len(np.unique(scores[~np.isnan(scores)])) > MAX_STATES
+        and NOT_TRUE_CONCEPTS not in table.notes
+    ):
+        table.notes.append(NOT_TRUE_CONCEPTS)
     return column
 
 

@@ -31,6 +31,11 @@ ADD_HEADER = (
 )
 NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")  # with either decimal mark
 NO_PLAIN_VALUE = "<no plain value>"  # stands for a cell of nested lists or the like
+NOT_TRUE_CONCEPTS = (
+    "A vision-language model's scores are not true concepts on any scale, and leakage cannot be "
+    "measured against them. For those, test whether they beat random directions: `cbmlib control`, "
+    "or random_control in Python."
+)
 SINGLE_ROLES = ("label", "image", "text", "split", "group")  # each is one column
 SPLIT_OF_FILE = -1  # the position of a hidden column: the split that a row's file stands for
 
@@ -207,9 +212,10 @@ def _require_one_role_each(roles: dict[str, list[str]]) -> None:
         for name in names:
             other = first_roles.setdefault(name, role)
             if other != role and {other, role} != {"representation", "features"}:
-                raise CbmlibError(
-                    f"--{other} and --{role} both take the column {name!r}. Narrow one of them."
-                )
+                fix = "Narrow one of them."
+                if {other, role} == {"concepts", "representation"}:
+                    fix += f" {NOT_TRUE_CONCEPTS}"
+                raise CbmlibError(f"--{other} and --{role} both take the column {name!r}. {fix}")
 
 
 def holds_images(cells: pd.Series) -> bool:

@@ -1,0 +1,125 @@
+"""Refuses an audit whose "concepts" are a model's scores, and not true values.
+
+Leakage is what a representation says about the label beyond the true concepts. Nothing is left
+beyond the representation itself, so with its own scores as the truth every model would pass.
+
+Only a concept with many values can give this away. Scores that were rounded to 0 and 1 look just
+like true concepts that a model predicts perfectly, and those must be audited.
+"""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import logit
+
+from cbmlib.data.spellings import MAX_STATES
+from cbmlib.errors import CbmlibError
+from cbmlib.measures import arrays
+
+FEW_VALUES = 20  # a grade, or the share of a few raters who said yes, has no more
+SAME_ORDER = 0.99999  # a rank correlation that a copy reaches, and a good prediction does not
+ALL_EXPLAINED = 0.999  # of a score's variance, by a linear function of the features
+BACKBONE_WIDTH = 64  # narrower features may be measurements, of which a true concept is one
+SPARE_ROWS = 30  # beyond the number of features, without which any score is linear in them
+MOST_ROWS = 2000  # that are compared
+
+
+def require_true_concepts(
+    concepts: Any, representation: np.ndarray, features: np.ndarray | None
+) -> None:
+    """Raise if a concept is a column of the representation, or a projection of wide features."""
+    scores = _continuous_concepts(concepts, len(representation))
+    if scores.empty:
+        return
+    rows = np.random.default_rng(0).permutation(len(scores))[:MOST_ROWS]
+    scores = scores.iloc[rows]
+    if copied := _copied_from(representation[rows], scores):
+        raise CbmlibError(
+            f"The concepts {copied[:5]} are the model's own scores: each is a column of the "
+            "representation, or that column on another scale. Leakage is what the representation "
+            "says beyond the true concepts, so against its own scores no model would ever leak. "
+            "Give concepts that people annotated or measured. With none, cbmlib.random_control "
+            "tests whether the scores beat random directions."
+        )
+    if features is not None and (projected := _projected_from(features[rows], scores)):
+        raise CbmlibError(
+            f"The concepts {projected[:5]} are linear functions of the features, as a "
+            "vision-language model's scores are. Leakage is measured against true concepts, which "
+            "people annotated or measured. With none, test whether the scores beat random "
+            "directions: `cbmlib control`, or random_control in Python."
+        )
+
+
+def _continuous_concepts(concepts: Any, rows: int) -> pd.DataFrame:
+    """Return the concepts that could be scores or their ranks, with NaN for a blank.
+
+    Whole numbers, such as ages, count only if they are too many to be a concept's states.
+    """
+    columns = arrays.as_array("concepts", concepts, rows).reshape(rows, -1).T
+    names = arrays.column_names(concepts, "c", len(columns))
+    continuous = {}
+    for name, cells in zip(names, columns, strict=False):
+        values = pd.to_numeric(pd.Series(cells), errors="coerce").to_numpy(float, na_value=np.nan)
+        distinct = np.unique(values[np.isfinite(values)])
+        are_whole = (distinct == distinct.round()).all()
+        if len(distinct) > (MAX_STATES if are_whole else FEW_VALUES):
+            continuous[name] = np.where(np.isfinite(values), values, np.nan)
+    return pd.DataFrame(continuous)
+
+
+def _copied_from(representation: np.ndarray, scores: pd.DataFrame) -> list[str]:
+    """Return the names of the scores that put the rows in the order of some column."""
+    columns = pd.DataFrame(representation)
+    copied = _ordered_alike(columns, scores)
+    is_softmax = (scores > 0).all(axis=None) and np.allclose(scores.sum(axis=1), 1, atol=1e-3)
+    if not copied and is_softmax:
+        # A softmax gives each row a shift of its own, which the row's mean takes out again.
+        logs = scores.apply(np.log)
+        copied = _ordered_alike(
+            columns.sub(columns.mean(axis=1), axis=0), logs.sub(logs.mean(axis=1), axis=0)
+        )
+    return copied
+
+
+def _ordered_alike(columns: pd.DataFrame, scores: pd.DataFrame) -> list[str]:
+    """Return the names of the scores that rise, or fall, with the column most like them."""
+    columns = columns.loc[:, columns.nunique() > FEW_VALUES]
+    if columns.empty:
+        return []
+    correlations = _unit_ranks(scores).T @ _unit_ranks(columns)  # (scores, columns)
+    alike = []
+    for name, with_columns in zip(scores, correlations, strict=True):
+        nearest = np.abs(with_columns).argmax()
+        column = np.sign(with_columns[nearest]) * columns.iloc[:, nearest].to_numpy()
+        pairs = pd.DataFrame({"score": scores[name].to_numpy(), "column": column}).dropna()
+        # Rounding and saturation tie rows, which lowers the correlation but swaps no two of them.
+        never_falls = pairs.sort_values(["score", "column"])["column"].is_monotonic_increasing
+        if never_falls or abs(with_columns[nearest]) > SAME_ORDER:
+            alike.append(name)
+    return alike
+
+
+def _unit_ranks(frame: pd.DataFrame) -> np.ndarray:
+    """Return each column's centred ranks at a length of 1, so that a product is a correlation."""
+    ranks = frame.rank()
+    centred = (ranks - ranks.mean()).fillna(0).to_numpy()
+    return centred / np.linalg.norm(centred, axis=0).clip(min=1e-12)
+
+
+def _projected_from(features: np.ndarray, scores: pd.DataFrame) -> list[str]:
+    """Return the names of the scores that are linear in a backbone's features, or whose logit is.
+
+    With too few rows to tell, there are none.
+    """
+    rows, width = features.shape
+    if width < BACKBONE_WIDTH or rows < width + SPARE_ROWS:
+        return []
+    scores = scores.dropna(axis=1)
+    logits = logit(scores.to_numpy().clip(1e-7, 1 - 1e-7))
+    targets = np.hstack([scores, logits])
+    design = np.column_stack([features, np.ones(rows)])
+    errors = targets - design @ np.linalg.lstsq(design, targets)[0]
+    error_variances = np.square(errors).sum(0) / (rows - width - 1)
+    is_linear = error_variances < (1 - ALL_EXPLAINED) * targets.var(0)
+    return list(scores.columns[is_linear.reshape(2, -1).any(0)])
