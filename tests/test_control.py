@@ -132,6 +132,10 @@ def test_scores_that_miss_the_causes_are_not_better():
 def test_heads_that_only_guess_settle_nothing():
     features, scores, _ = world(0, rows=1000)
     assert random_control(scores, np.arange(1000) < 20, features, nec=1).outcome == "cannot tell"
+    # Constant scores give the commonest class, and so beat a head that overfits.
+    features, _, _ = world(0, rows=200, width=60)
+    result = random_control(np.zeros((200, 60)), np.arange(200) < 30, features, nec=60)
+    assert result.comparisons[0].difference.low > 0 and result.outcome == "cannot tell"
 
 
 @pytest.mark.slow

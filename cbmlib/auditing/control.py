@@ -224,13 +224,12 @@ def _compare(
 ) -> Comparison:
     """Compare the hits of the scores (rows,) with those of random directions (draws, rows)."""
     difference = _over_rows_and_draws(by_scores - by_draws, folds)
-    beats_majority = any(
-        _over_rows_and_draws((hits - by_majority)[None], folds).low > 0
-        for hits in (by_scores, by_draws.mean(0))
-    )
-    if difference.low > 0:
+    # Between two heads that do no better than the commonest class, nothing is settled.
+    scores_predict = _over_rows_and_draws(by_scores[None] - by_majority, folds).low > 0
+    draws_predict = _over_rows_and_draws(by_draws - by_majority, folds).low > 0
+    if difference.low > 0 and scores_predict:
         outcome = "better"
-    elif difference.high < MARGIN and beats_majority:  # two heads that only guess always tie
+    elif difference.high < MARGIN and (scores_predict or draws_predict):
         outcome = "not better"
     else:
         outcome = "cannot tell"
