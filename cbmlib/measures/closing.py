@@ -1,0 +1,135 @@
+"""The share of a leak that would go if a candidate a were a concept.
+
+The leak's *score* is s = log p(y | c, representation) - log p(y | c), for the true concepts c, and
+
+    closes = 1 - I(y; s | c, a) / I(y; s | c).
+
+Each information is the gain in log likelihood from adding s, with one fitted weight, to a model of
+the label. The model that reads a also holds the part of the leak which c and a predict. So s can
+gain only by the rest, and a poor fit of the label to a does not pass for a leak that stays open.
+
+Whatever predicts the label closes a leak, whether the model can see it or not.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy  # its parts are slow to import, and load when they are first used
+
+from cbmlib.measures.candidates import Leak, design_of, totals_by
+from cbmlib.measures.folds import FOLDS
+from cbmlib.measures.sample import Estimate
+
+MAX_STEPS = 20  # of Newton's method
+DAMPING = 0.1  # of its steps
+CONVERGED = 0.01  # nats over all rows, that a further step would gain
+
+
+class Closing(NamedTuple):
+    """The `share` of the leak that a candidate closes, and its `overlap` with the leak.
+
+    The overlap is the share of the variance of p(y | c, representation) - p(y | c) that the
+    candidate predicts. A column that only goes with the label may close a whole leak, but cannot
+    predict more of it than the label does. What the leak passes through can.
+    """
+
+    share: Estimate
+    overlap: float
+
+
+def closing(leak: Leak, columns: np.ndarray) -> Closing:
+    """Measure a candidate, which is given as `columns` (rows, any) for the rows of the `leak`."""
+    if not columns.size:  # as for an id: nothing can be learned of it, nor ruled out
+        return Closing(Estimate(0.0, 0.0, 1.0), overlap=-np.inf)
+    change = np.exp(leak.with_leak) - np.exp(leak.without)
+    design = design_of(columns, leak.terms)
+    fitted = _cross_fitted(np.hstack([leak.errors, change]), design, leak.folds)
+    fitted_errors, fitted_change = np.hsplit(fitted, 2)
+    score = leak.with_leak - leak.without
+    before = _gains(leak, score, known=[])
+    after = _gains(leak, score, known=[fitted_errors, fitted_change])
+    overlap = 1 - np.square(change - fitted_change).sum() / (np.square(change).sum() + 1e-12)
+    return Closing(_share_gone(before, after, leak.units), float(overlap))
+
+
+def closed_by_part(leak: Leak, part: np.ndarray, gains: np.ndarray) -> Estimate:
+    """Return the share of a leak that a `part` (rows, any) of the representation itself closes.
+
+    By the chain rule that is I(y; part | c) over the leak, whose `gains` (rows,) are in nats.
+    """
+    fitted_errors = _cross_fitted(leak.errors, design_of(part, leak.terms), leak.folds)
+    return _share_gone(gains, gains - _gains(leak, fitted_errors, known=[]), leak.units)
+
+
+def _cross_fitted(targets: np.ndarray, design: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Predict each fold's `targets` by a ridge regression on the other folds' rows."""
+    tests = [np.flatnonzero(folds == fold) for fold in range(FOLDS)]
+    grams = np.stack([design[test].T @ design[test] for test in tests])
+    moments = np.stack([design[test].T @ targets[test] for test in tests])
+    ridge = np.eye(design.shape[1])
+    slopes = np.linalg.solve(grams.sum(0) - grams + ridge, moments.sum(0) - moments)
+    fitted = np.empty_like(targets)
+    for test, fold_slopes in zip(tests, slopes, strict=True):
+        fitted[test] = design[test] @ fold_slopes
+    return fitted
+
+
+def _gains(leak: Leak, score: np.ndarray, known: list[np.ndarray]) -> np.ndarray:
+    """Return each row's gain in nats from adding a `score` to log p(y | c) and `known` scores."""
+    tables = [leak.without, *known, score]
+    scores = np.stack([np.ascontiguousarray(table.T) for table in tables])
+    start = np.array([1.0] + [0.0] * len(known))
+    weights, without_score = _best_blend(scores[:-1], leak.y, start)
+    _, with_score = _best_blend(scores, leak.y, np.append(weights, 0.0))
+    return with_score - without_score
+
+
+def _best_blend(
+    scores: np.ndarray, y: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the best weights for `scores` (models, classes, rows), and each row's log likelihood.
+
+    The weighted sum is the logits. Newton's method starts from the given `weights`, and takes a
+    tenth of the time of `blending.best_weights`, which matters with many candidates.
+    """
+    flat = scores.reshape(len(scores), -1)
+    at_label = scores[:, y, np.arange(len(y))]
+
+    def predicted(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        logits = (weights @ flat).reshape(scores.shape[1:])
+        largest = logits.max(0)
+        odds = np.exp(logits - largest)
+        return odds / odds.sum(0), weights @ at_label - largest - np.log(odds.sum(0))
+
+    p, likelihoods = predicted(weights)
+    for _ in range(MAX_STEPS):
+        weighted = scores * p
+        expected = weighted.sum(1)  # (models, rows)
+        gradient = (at_label - expected).sum(1)
+        curvature = weighted.reshape(flat.shape) @ flat.T - expected @ expected.T
+        step = np.linalg.solve(curvature + DAMPING * np.eye(len(scores)), gradient)
+        if step @ gradient / 2 < CONVERGED:
+            break
+        while (trial := predicted(weights + step))[1].sum() < likelihoods.sum() - CONVERGED:
+            step /= 2  # it went too far
+        weights = weights + step
+        p, likelihoods = trial
+    return weights, likelihoods
+
+
+def _share_gone(before: np.ndarray, after: np.ndarray, units: np.ndarray) -> Estimate:
+    """Return 1 - after / before for the rows' mean gains, with Fieller's interval, from -1 to 1.
+
+    The interval holds each share at which (1 - share) * before - after could have the mean 0. As in
+    `Folds.margin`, three nats in all are allowed for gains too rare to have shown.
+    """
+    gains = np.column_stack([before, after])
+    totals = totals_by(np.unique(units, return_inverse=True)[1], gains - gains.mean(0))
+    covariance = np.cov(totals.T) * len(totals) / len(gains) ** 2
+    shares = np.linspace(-1, 1, 2001)
+    contrasts = np.column_stack([1 - shares, -np.ones_like(shares)])
+    variances = ((contrasts @ covariance) * contrasts).sum(1).clip(min=0)
+    margins = scipy.special.stdtrit(len(totals) - 1, 0.975) * np.sqrt(variances) + 3 / len(gains)
+    estimate = float(np.clip(1 - after.mean() / max(before.mean(), 1e-9), -1, 1))
+    plausible = np.append(shares[np.abs(contrasts @ gains.mean(0)) <= margins], estimate)
+    return Estimate(estimate, float(plausible.min()), float(plausible.max()))
