@@ -19,6 +19,7 @@ import numpy as np
 
 from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError, require_known
+from cbmlib.interventions import next_concept
 from cbmlib.interventions.what_ifs import UnjoinedAnchor, answers, chosen_anchor
 from cbmlib.models import ConceptModel, predict
 from cbmlib.models.anchor import Anchor
@@ -58,6 +59,8 @@ class Corrector(ipywidgets.VBox):
         dropdown for each concept or category, by name.
     probabilities : array of shape (classes,)
         The prediction under the chosen interventions.
+    check_next : str
+        The concept group that `next_concept` advises after those interventions, or "" for none.
 
     Examples
     --------
@@ -103,8 +106,9 @@ class Corrector(ipywidgets.VBox):
             self._remarks[name] = ipywidgets.HTML()
             cells += [ipywidgets.HTML(escape(name)), self.controls[name], self._remarks[name]]
         self._bars = ipywidgets.HTML()
+        self._advice = ipywidgets.HTML()
         top = ipywidgets.HBox([self.row, self.question, self.truth, self.reset])
-        super().__init__([top, ipywidgets.GridBox(cells, layout=GRID), self._bars])
+        super().__init__([top, self._advice, ipywidgets.GridBox(cells, layout=GRID), self._bars])
 
         for control in (*self.controls.values(), self.question):
             control.observe(lambda _: self._update(), "index")
@@ -141,9 +145,10 @@ class Corrector(ipywidgets.VBox):
         self._update()
 
     def _update(self) -> None:
-        """Show the remark on each concept, and the answer to the question that the controls ask.
+        """Show the remarks on the concepts, the answer to the controls' question, and the advice.
 
-        It sets `probabilities`. `predict` works on batches, so [0] picks the one row that is shown.
+        It sets `probabilities` and `check_next`. `predict` works on batches, so [0] picks the one
+        row that is shown.
         """
         example = self._examples[np.array([self.row.value])]
         unaided = predict(self.model, example.x)
@@ -154,22 +159,45 @@ class Corrector(ipywidgets.VBox):
             remark.value = escape(f"predicted {predicted} ({chance:.0%}); truly {true}")
         title, self.probabilities = self._answer(example.x)
         self._bars.value = self._table(title, unaided.probabilities[0], int(example.y[0]))
+        self.check_next, self._advice.value = self._next_check(example.x)
 
-    def _answer(self, x: Inputs) -> tuple[str, np.ndarray]:
-        """Return a title that says which answer the controls ask for, and its probabilities.
-
-        `x` is the one row's input. A control at index 0 says "as predicted", which leaves its
-        columns NaN. `answers` takes the concepts that are known, here none, and several sets of
-        changes. It returns (keeps, sets, rows, classes), with one entry on each of the first three
-        axes. `_keep` is the share of what the model knows beyond the concepts that outlasts the
-        change. It applies once, however many concepts flip, and only to an anchor or a ChainCBM.
-        """
-        blank = np.full((1, self.model.spec.concepts), np.nan, np.float32)
-        chosen = blank.copy()
+    def _chosen(self) -> np.ndarray:
+        """Return the controls' values (1, k), with NaN where one says "as predicted", at index 0."""
+        chosen = np.full((1, self.model.spec.concepts), np.nan, np.float32)
         for name, columns in self._variables.items():
             if self.controls[name].index:
                 is_on = np.array(self._states[name]) == self.controls[name].value
                 chosen[0, columns] = is_on[-len(columns) :]  # a single concept's column is its yes
+        return chosen
+
+    def _next_check(self, x: Inputs) -> tuple[str, str]:
+        """Return the concept group to check next in the one row `x`, and HTML that says so."""
+        if self.question.value != INTERVENTION:
+            return "", ""
+        known = by_name(self.model.spec, self._chosen())
+        try:
+            advice = next_concept(self.model, x, known, data=self._data)
+        except CbmlibError:  # the model predicts no concepts, or has too many to try
+            return "", ""
+        name = advice.names[0]
+        if not name:
+            return "", "Every concept is checked."
+        return name, (
+            f"Check next: <b>{escape(name)}</b>, which is expected to lower the label's entropy by "
+            f"{advice.gain[0]:.2f} nats."
+        )
+
+    def _answer(self, x: Inputs) -> tuple[str, np.ndarray]:
+        """Return a title that says which answer the controls ask for, and its probabilities.
+
+        `x` is the one row's input. `answers` takes the concepts that are known, here none, and
+        several sets of changes. It returns (keeps, sets, rows, classes), with one entry on each of
+        the first three axes. `_keep` is the share of what the model knows beyond the concepts that
+        outlasts the change. It applies once, however many concepts flip, and only to an anchor or a
+        ChainCBM.
+        """
+        chosen = self._chosen()
+        blank = np.full_like(chosen, np.nan)
         if self.question.value == INTERVENTION:
             prediction = predict(self.model, x, by_name(self.model.spec, chosen))
             return "The prediction", prediction.probabilities[0]
