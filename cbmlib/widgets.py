@@ -162,7 +162,7 @@ class Corrector(ipywidgets.VBox):
         self.check_next, self._advice.value = self._next_check(example.x)
 
     def _chosen(self) -> np.ndarray:
-        """Return the controls' values (1, k), with NaN where one says "as predicted", at index 0."""
+        """Return the controls' values (1, k), with NaN for "as predicted", which is index 0."""
         chosen = np.full((1, self.model.spec.concepts), np.nan, np.float32)
         for name, columns in self._variables.items():
             if self.controls[name].index:

@@ -19,6 +19,7 @@ from cbmlib.data.backbone import Backbone
 from cbmlib.device import seeded
 from cbmlib.interventions import intervention_curve
 from cbmlib.models import RECIPES, Settings, load, predict, save
+from cbmlib.novelty import fit_novelty
 from cbmlib.training import checkpoints, descent, train
 from cbmlib.training.batches import rows_of
 from cbmlib.training.keys import data_key
@@ -64,6 +65,11 @@ def test_the_backbone_learns(colours, weights, tmp_path):
     assert intervention_curve(model, colours).points[0].mean == (seen.labels == test.y).mean()
     save(model, tmp_path / "model")
     assert np.array_equal(predict(load(tmp_path / "model"), test.x).logits, seen.logits)
+
+    novelty = fit_novelty(model, colours)
+    blue = np.full((1, 20, 24, 3), [0, 0, 255], np.uint8)
+    assert np.mean(novelty.scores(model, test.x) > 1) < 0.2
+    assert novelty.scores(model, blue) > 1
 
 
 @pytest.mark.parametrize("name", RECIPES)

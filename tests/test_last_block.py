@@ -93,8 +93,9 @@ def test_the_commands_take_it(options, cli, tmp_path):
     flags += ["--label=colour", "--concepts=red,green", "--setting=last_block=true"]
     assert cli("train", table, *flags, "--model=cem", "--out", tmp_path / "run")[0] == 0
     printed = cli("predict", tmp_path / "run", table, "--weights", options["weights"])[1].out
-    answers = pd.read_csv(io.StringIO(printed))["prediction"]
-    assert (answers == pd.read_csv(table)["colour"]).mean() > 0.9
+    results = pd.read_csv(io.StringIO(printed))
+    assert (results["prediction"] == pd.read_csv(table)["colour"]).mean() > 0.9
+    assert (results["unlike training"] == "no").mean() > 0.85
 
 
 def test_it_needs_a_resnets_activations(colours, easy, options):

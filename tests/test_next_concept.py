@@ -21,6 +21,7 @@ from cbmlib.interventions import (
 )
 from cbmlib.models import Settings, predict
 from cbmlib.training import train
+from cbmlib.widgets import Corrector
 
 NAMES = ["a", "b", "d", "size=s", "size=m", "size=l"]
 GROUPS = {"pair": [0, 1], "size": [3, 4, 5], "overlap": [1, 2], "d": [2]}
@@ -219,3 +220,18 @@ def test_mistakes_and_limits_are_named(switch, easy, monkeypatch, no_anchors):
     for message, call in mistakes.items():
         with pytest.raises(CbmlibError, match=message):
             call()
+
+
+def test_the_widget_advises_after_the_readers_interventions(mixed, no_anchors):
+    data = replace(mixed, concept_groups={"a": [0], "b": [1], "d": [2], "size": [3, 4, 5]})
+    model = train("independent-cbm", data, Settings(learning_rate=0.05, epochs=6), device="cpu")
+    x = data["test"].x[1:2]
+    widget = Corrector(model, data)
+    widget.row.value = 1
+    assert widget.check_next == next_concept(model, x).names[0]
+    widget.controls["size"].value = "l"
+    widget.controls["d"].value = "yes"
+    assert widget.check_next == next_concept(model, x, {"size": "l", "d": 1}).names[0]
+    assert widget.check_next in ("a", "b")
+    widget.truth.click()
+    assert widget.check_next == ""

@@ -1,8 +1,8 @@
-"""A model and its layout in a folder, tied together by one checksum.
+"""A model, its layout and its `Novelty` in a folder, tied together by one checksum.
 
 The layout, in layout.json, says which columns of a table are the label, the concepts and the
 inputs, and how their cells become numbers. A backbone is the pretrained network that turns images
-or texts into features.
+or texts into features. The `Novelty` marks inputs that are unlike the training rows.
 """
 
 import hashlib
@@ -12,27 +12,41 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from cbmlib.cli.output import LAYOUT, METRICS, MODEL
+from cbmlib.cli.output import LAYOUT, METRICS, MODEL, NOVELTY
 from cbmlib.data.backbone import old_backbone
 from cbmlib.errors import CbmlibError
 from cbmlib.models import ConceptModel, load, save
 from cbmlib.models.storage import stored_checksum, with_weights
+from cbmlib.novelty import Novelty, fit_novelty, load_novelty, save_novelty
 from cbmlib.tables.columns import Column
+from cbmlib.tables.dataset import TableData
 from cbmlib.tables.files import WESTERN
 from cbmlib.tables.layout import Layout
 
 # Version 1 had no checksum, and named the backbone, as the model now does. Up to version 2, all
 # text but Unicode was Windows-1252, Parquet's classes were numbers, and no states were hidden.
+# A folder of any version may lack a `Novelty`, and its layout.json then has no entry "novelty".
 FORMAT_VERSION = 3
 
 
-def save_folder(folder: Path, model: ConceptModel, layout: Layout) -> str:
-    """Write the model and its layout, and return the checksum that ties them together."""
+def save_folder(folder: Path, model: ConceptModel, data: TableData) -> str:
+    """Write the model, its layout and its `Novelty`, and return the checksum of all three."""
     save(model, folder / MODEL)
-    stored = {"format_version": FORMAT_VERSION, **asdict(layout)}
+    try:
+        novelty = fit_novelty(model, data)
+    except CbmlibError:  # too few rows must not cost the model
+        novelty = None
+    save_novelty(novelty, folder / NOVELTY)
+    stored = {"format_version": FORMAT_VERSION, **asdict(data.layout)}
+    stored["novelty"] = _digest(folder / NOVELTY)
     checksum = _checksum(stored, folder)
     (folder / LAYOUT).write_text(json.dumps(stored | {"checksum": checksum}, indent=1) + "\n")
     return checksum
+
+
+def _digest(path: Path) -> str:
+    """Return the SHA-256 of a file."""
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _checksum(stored: dict[str, Any], folder: Path) -> str:
@@ -69,11 +83,34 @@ def load_folder(folder: Path, device: str, weights: Path | None) -> tuple[Concep
     with suppress(OSError, ValueError, AttributeError):  # a prediction needs no scores
         is_one_run &= json.loads((folder / METRICS).read_bytes()).get("checksum") == checksum
     if not is_one_run or layout.concept_names != model.spec.concept_names:
-        raise CbmlibError(
-            f"The files in {folder} are from different runs, or were edited. Restore them, or "
-            "train again."
-        )
+        raise _mixed_up(folder)
     return with_weights(model, weights), layout
+
+
+def novelty_of(folder: Path, notes: list[str]) -> Novelty | None:
+    """Return the `Novelty` of a folder that `load_folder` accepted, or add a note on its lack."""
+    digest = json.loads((folder / LAYOUT).read_bytes()).get("novelty")
+    path = folder / NOVELTY
+    if digest is None:
+        cause = "it is from an earlier release. Train it again for that"
+    elif not path.is_file():
+        cause = f"{path} is missing"
+    elif _digest(path) != digest:
+        raise _mixed_up(folder)
+    elif novelty := load_novelty(path):
+        return novelty
+    else:
+        cause = "it was trained and validated on too few rows or groups"
+    notes.append(f"This model cannot mark inputs that are unlike its training data, since {cause}.")
+    return None
+
+
+def _mixed_up(folder: Path) -> CbmlibError:
+    """Return the error for a folder whose files do not belong together."""
+    return CbmlibError(
+        f"The files in {folder} are from different runs, or were edited. Restore them, or "
+        "train again."
+    )
 
 
 def _layout_of(stored: dict[str, Any]) -> Layout:

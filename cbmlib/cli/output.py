@@ -14,10 +14,11 @@ from cbmlib.errors import CbmlibError
 
 LAYOUT = "layout.json"
 MODEL = "model.safetensors"
+NOVELTY = "novelty.safetensors"
 METRICS = "metrics.json"
 SPLITS = "splits.csv"
 PAGE = "audit.html"
-RUN_FILES = (LAYOUT, MODEL, METRICS, SPLITS, PAGE)
+RUN_FILES = (LAYOUT, MODEL, NOVELTY, METRICS, SPLITS, PAGE)
 COMPARISON_TABLE = "comparison.csv"
 COMPARISON_PAGE = "comparison.html"
 COMPARISON_FILES = (COMPARISON_TABLE, COMPARISON_PAGE)
@@ -30,7 +31,7 @@ MOVING = f"{TEMPORARY_PREFIX}moving"  # exists while they are moved into place
 SIGNATURES = {
     ".json": rb'\A\{\s*"format_version": \d+,\s*"(cbmlib|label)"',
     ".csv": rb"\A((file,)?line,split|model,metric,.*,format_version)\r?\n",
-    ".safetensors": rb'"cbmlib_spec"',
+    ".safetensors": rb'"cbmlib_(spec|novelty_format_version)"',
     ".html": rb"<footer>Made with cbmlib",
 }
 SIGNED_BYTES = 10**8  # a signature lies within this many bytes of a file's start

@@ -46,6 +46,9 @@ def predict(
             help="How much of the residual outlasts a what-if. Default: all of it.",
         ),
     ] = None,
+    check_next: Annotated[
+        bool, Option("--check-next", help="Add the concept that each row should have checked next.")
+    ] = False,
     keep: Annotated[
         str | None, Option(metavar="PATTERN", help="Columns to copy to the output, such as an id.")
     ] = None,
@@ -69,9 +72,9 @@ def predict(
     # These load PyTorch, so the checks above come first.
     from cbmlib import models
     from cbmlib.cli import predictions
-    from cbmlib.cli.model_folder import load_folder
+    from cbmlib.cli.model_folder import load_folder, novelty_of
     from cbmlib.device import describe_choice
-    from cbmlib.interventions import what_if
+    from cbmlib.interventions import next_concept, what_if
     from cbmlib.models.inputs import as_inputs, by_name
     from cbmlib.models.residual import reads_a_residual
     from cbmlib.tables.files import as_csv
@@ -93,9 +96,16 @@ def predict(
     known = layout.interventions(rows, interventions or [], use_concepts)
     changed = layout.interventions(rows, changes or [], use_concepts=False)
     copied = predictions.copied_columns(rows, layout, keep)
+    novelty = novelty_of(folder, rows.notes)
     x = as_inputs(model, layout.inputs(rows, image_root))
 
+    # It may refuse the model, so it comes before the long work.
+    advice = next_concept(model, x, by_name(model.spec, known)) if check_next else None
     results = predictions.predictions(model, x, known, rows.notes)
+    if advice:
+        results = results.assign(**{"check next": advice.names, "check gain": advice.gain})
+    if novelty:
+        results = predictions.with_novelty(results, novelty.scores(model, x), rows.notes)
     if changes:
         chances = what_if(
             model,

@@ -16,6 +16,7 @@ from cbmlib.models.inference import is_sum_of_terms
 from cbmlib.models.inputs import Inputs, by_name, states_of
 from cbmlib.models.reasons import Reasons, reasons
 from cbmlib.models.residual import has_residual
+from cbmlib.novelty import ONE_IN
 from cbmlib.tables import Table
 from cbmlib.tables.layout import Layout
 from cbmlib.tables.table import holds_images
@@ -42,10 +43,21 @@ def predictions(
     doubted = (results["doubt"] != "").sum()
     if doubted:
         notes.append(
-            f"Doubt about a concept counts in {doubted:,} {out_of}. The column 'doubt' names the "
-            "concept to check."
+            f"Doubt about a concept counts in {doubted:,} {out_of}. The column 'doubt' names "
+            "that concept."
         )
     return results
+
+
+def with_novelty(results: pd.DataFrame, scores: np.ndarray, notes: list[str]) -> pd.DataFrame:
+    """Return the predictions with each row's novelty and its mark, and count those in `notes`."""
+    is_marked = scores > 1
+    notes.append(
+        f"{is_marked.sum():,} of {len(scores):,} inputs are marked 'unlike training'. About "
+        f"{1 / ONE_IN:.0%} of ordinary ones are."
+    )
+    marks = np.where(is_marked, "yes", "no")
+    return results.assign(**{"unlike training": marks, "novelty": scores.astype(np.float32)})
 
 
 def with_what_if(

@@ -112,7 +112,7 @@ class TrainingReport:
 
     def save(self, folder: Path) -> None:
         """Write the model, its layout, its scores, the rows' splits and the page."""
-        self.checksum = save_folder(folder, self.model, self.data.layout)
+        self.checksum = save_folder(folder, self.model, self.data)
         (folder / METRICS).write_text(json.dumps(self.to_dict(), indent=1) + "\n")
         (folder / SPLITS).write_bytes(as_csv(self.data.lines).encode())
         title = f"{RECIPES[self.model.spec.recipe].title} on {self.data.name}"
