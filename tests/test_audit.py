@@ -61,8 +61,9 @@ def test_a_planted_leak_is_traced_to_its_concept(result):
 def test_the_page_stands_alone_and_keeps_names_as_text(result, tmp_path):
     result.save_html(tmp_path / "report.html", HOSTILE)
     page = (tmp_path / "report.html").read_text("utf-8")
-    plots = [base64.b64decode(data).decode() for data in re.findall(r'base64,([^"]+)"', page)]
+    plots = [base64.b64decode(data).decode() for data in re.findall(r'xml;base64,([^"]+)"', page)]
     assert "色" in plots[0]
+    assert "which-concepts-leak.pdf" not in page and "leakage.pdf" in page  # 色 would be a box
     assert not any("<script" in text for text in (page, *plots))
     assert "&lt;script&gt;" in page and not re.search(r'(src|href)="(?!data:)', page)
 
@@ -250,7 +251,7 @@ def test_nis_is_at_chance_for_pure_concepts_and_high_for_a_copy_outside_the_nich
 @pytest.mark.usefixtures("brief_audits")
 def test_a_cbmlib_model_is_audited_in_one_call(easy):
     splits = {n: replace(s, y=s.y + 4 * (s.x[:, 4] > 0)) for n, s in easy.splits.items()}
-    splits["test"] = splits["train"]  # for its size
+    splits["test"] = replace(splits["train"], x=splits["train"].x * 1.01)  # for its size
     data = replace(easy, splits=splits, concept_groups={"pair": [0, 1]}, class_names=[*"stuvwxyz"])
     model = train("cem", data, Settings(epochs=20, learning_rate=0.02, embedding_size=2))
     result = cbmlib.audit_model(model, data)

@@ -76,9 +76,9 @@ def test_a_table_and_an_npz_file_give_the_librarys_audit(cli, table):
     assert found["ceiling"] == pytest.approx(expected["ceiling"], abs=0.01)
     assert (found["rows"], found["groups"], found["blank_concepts"]) == (400, 100, 40)
     assert "Leakage audit of fruit.csv" in Path("r.html").read_text("utf-8")
-    assert json.loads(output(cli, "audit", "a.npz", "--json")) == found | {
-        "notes": expected["notes"]
-    }
+    from_npz = json.loads(output(cli, "audit", "a.npz", "--json"))
+    assert from_npz == found | {"notes": expected["notes"], "advice": from_npz["advice"]}
+    assert "--probabilities" in found["advice"] and "--" not in from_npz["advice"]
 
 
 @pytest.mark.slow

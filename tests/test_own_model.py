@@ -87,7 +87,8 @@ def counting():
     """Two concepts, which are the signs of the inputs, and a label that counts them."""
     x = np.random.default_rng(0).normal(size=(257, 2))  # the last batch has one row
     rows = Split(x, x > 0, (x > 0).sum(1))
-    return ConceptData("count", dict.fromkeys(["train", "val", "test"], rows), [*"ab"], [*"012"])
+    others = replace(rows, x=1.01 * x)
+    return ConceptData("count", {"train": others, "val": others, "test": rows}, [*"ab"], [*"012"])
 
 
 def seen_concepts(x, concepts, mask):
@@ -274,6 +275,7 @@ def test_a_pytorch_concepts_model_trains_with_l_int_and_is_audited(easy):
     assert report.curve[0].estimate < 0.8 and report.curve[-1].estimate == 1
     test = easy["test"]
     assert report.leakage == cbmlib.audit(test.c, test.y, predicted(torch.tensor(test.x))).leakage
-    assert report.follows_concepts == "yes" and report.sufficiency
+    assert report.what_if_agreement.low > 0.5 and report.sufficiency
+    assert report.warning and report.follows_concepts == "unknown"  # unaided, it only guesses
     with pytest.raises(CbmlibError, match="representation="):
         cbmlib.audit_model(model, easy)

@@ -208,7 +208,8 @@ def test_a_report_holds_records_only_when_examples_are_asked_for(kind):
     else:
         pixels = np.stack([np.full((8, 8, 3), label, np.uint8) for label in y])
         x, record = Images(pixels), "image/jpeg"
-    splits = dict.fromkeys(["train", "val", "test"], Split(x, c[:, None], y))
+    rows = Split(x, c[:, None], y)
+    splits = {"train": rows[:100], "val": rows[:100], "test": rows}
     data = ConceptData("records", splits, ["c"], ["no", "yes"])
 
     def read_label(inputs):

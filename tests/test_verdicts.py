@@ -31,7 +31,7 @@ SMALL = {"rows": 1000, "columns": 12}
         ("parity", 0, {"concepts": 25, "rows": 1000}, "inconclusive", "intricate"),
         ("parity", 0, {"concepts": 110, "columns": 120, "classes": 4}, "inconclusive", "intricate"),
         ("beside-network", 0.2, {"concepts": 25, "columns": 30, "rows": 1500}, "found", "bound"),
-        ("faint-axis", 0.3, {"rows": 500, "columns": 160}, "found", "more concepts"),
+        ("faint-axis", 0.3, {"rows": 500, "columns": 160}, "found", "what the leak is"),
         ("centres", 0.1, {"rows": 50, "columns": 12}, "inconclusive", "more rows"),
         ("spread", 0.1, {"rows": 600, "classes": 10, "columns": 60}, "inconclusive", "more rows"),
     ],
@@ -134,11 +134,14 @@ def test_a_sample_bounds_the_memory(monkeypatch):
 def fruit():
     """The label's logit is the sum of two concepts' parts and of one hidden number."""
     rng = np.random.default_rng(0)
-    c = rng.integers(2, size=(2500, 2))
-    hidden = rng.normal(size=2500)
-    y = rng.random(2500) < expit(part(c) + 2.5 * hidden)
-    rows = Split(np.column_stack([c, hidden]), c, y)
-    splits = dict.fromkeys(["train", "val", "test"], rows)
+
+    def draw(rows):
+        c = rng.integers(2, size=(rows, 2))
+        hidden = rng.normal(size=rows)
+        y = rng.random(rows) < expit(part(c) + 2.5 * hidden)
+        return Split(np.column_stack([c, hidden]), c, y)
+
+    splits = {"test": draw(2500), "train": draw(500), "val": draw(100)}
     return ConceptData("fruit", splits, ["ripe", "red"], ["keep", "<sell>"])
 
 
@@ -162,10 +165,10 @@ MODELS = {
 @pytest.mark.parametrize(
     ("name", "finding", "verdicts", "agreement", "advice"),
     [
-        ("pure", "none", "no yes yes no", 1, "with a residual"),
-        ("benign", "found", "yes yes yes yes", 1, "name more concepts"),
-        ("ignoring", "found", "yes no no no", 0, "are anchored by default"),
-        ("insufficient", "found", "no yes yes no", 1, "Name more"),
+        ("pure", "none", "no yes yes no", 1, "a path to the label"),
+        ("benign", "found", "yes yes yes yes", 1, "what the leak is"),
+        ("ignoring", "found", "yes no no no", 0, "anchor=fit_anchor(data)"),
+        ("insufficient", "found", "no yes yes no", 1, "the model loses that"),
     ],
 )
 def test_the_verdicts(name, finding, verdicts, agreement, advice, fruit, monkeypatch):
@@ -198,10 +201,10 @@ def test_no_verdict_rests_on_too_little_power_or_on_undeclared_parts(fruit):
 
 
 @pytest.mark.usefixtures("brief_audits")
-def test_the_page_leads_with_the_verdict_and_shows_the_rows_that_the_leak_decides(fruit, tmp_path):
+def test_the_page_leads_with_the_answers_and_shows_the_rows_that_the_leak_decides(fruit, tmp_path):
     rows = fruit["test"][:600]
     texts = Texts(f"<b>{ripe:g} {red:g} {hidden:.3f}" for ripe, red, hidden in rows.x)
-    data = replace(fruit, splits=dict.fromkeys(fruit.splits, replace(rows, x=texts)))
+    data = replace(fruit, splits=fruit.splits | {"test": replace(rows, x=texts)})
 
     def numbers(texts):
         return torch.tensor([[*map(float, text[3:].split())] for text in texts])
@@ -218,15 +221,8 @@ def test_the_page_leads_with_the_verdict_and_shows_the_rows_that_the_leak_decide
     page = (tmp_path / "page.html").read_text("utf-8")
     first = result.examples[0].row
     shown = texts.items[first].replace("<b>", "&lt;b&gt;")
-    order = [
-        result.headline,
-        "What to do",
-        "Benign: unknown",
-        "is test_the_page",
-        shown,
-        f"line {first + 2}",
-    ]
-    places = [page.index(text) for text in (*order, "Interventions", "A note.")]
+    order = ["What else", "What should I do", shown, f"line {first + 2}", "Benign: unknown"]
+    places = [page.index(text) for text in (*order, "is test_the_page", "Interventions", "A note.")]
     assert places == sorted(places) and "<sell>" not in page
 
 

@@ -1,13 +1,15 @@
 """Everything that can be measured about one model's leakage, in one result.
 
-`inputs` checks what a user gives, and makes a `case` of it. `auditor` and `by_concept` measure it,
-`checks` decides whether there is a leak, and `verdict` whether that is benign. `findings` holds the
-answers, and `page` and `plots` show them. `own_scores` refuses concepts that are a model's scores,
-and `control` is the test that such a model can take.
+- `inputs` checks what a user gives, with `unseen` and `probabilities`, and makes a `case` of it.
+- `auditor`, `by_concept`, `agreement` and `performance` measure it.
+- `checks` decides whether there is a leak, and `verdict` whether that is benign.
+- `findings` holds the numbers. `answers` puts them in plain words, and `advice` says what to do.
+- `result` is what the user gets. `sections`, `plots` and `page` show it.
+- `own_scores` refuses concepts that are a model's scores, and `control` is such a model's test.
 """
 
 from cbmlib.auditing.control import Control, random_control
 from cbmlib.auditing.inputs import audit, audit_model
-from cbmlib.auditing.page import Audit
+from cbmlib.auditing.result import Audit
 
 __all__ = ["Audit", "Control", "audit", "audit_model", "random_control"]

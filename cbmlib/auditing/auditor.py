@@ -18,15 +18,17 @@ representation. Both are scored on rows that they were not fitted on.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from cbmlib.auditing import checks, verdict
+from cbmlib.auditing import agreement, checks, verdict
 from cbmlib.auditing.by_concept import with_measures_by_concept
-from cbmlib.auditing.case import Case, Parts, Subject, WhatIf
-from cbmlib.auditing.findings import Example
-from cbmlib.auditing.page import Audit
+from cbmlib.auditing.case import Case, Parts, Subject
+from cbmlib.auditing.findings import Example, Situation
+from cbmlib.auditing.performance import guessing_losses
+from cbmlib.auditing.result import Audit
 from cbmlib.device import small_fits
 from cbmlib.errors import require_known, require_whole
 from cbmlib.measures import Estimate, leakage
@@ -36,11 +38,15 @@ from cbmlib.measures.nested import Gain
 ESTIMATORS = ("nested", "predictor", "matrix")
 ROWS_PER_CLASS = 30  # the fewest at which the estimator's accuracy was measured
 EXAMPLES = 8
-SWAPS = 5  # how many other rows' concepts each row is given
 
 
-def run_audit(case: Case, parts: Parts, subject: Subject, *, estimator: str, seed: int) -> Audit:
-    """Measure the leakage, decide the finding, add what else can be measured, and judge it all."""
+def run_audit(
+    case: Case, parts: Parts, subject: Subject, *, estimator: str, seed: int, **measured: Any
+) -> Audit:
+    """Measure the leakage, decide the finding, add what else can be measured, and judge it all.
+
+    `measured` holds the result's fields that the caller has measured, such as its `performance`.
+    """
     require_known("estimator", estimator, ESTIMATORS)
     require_whole("seed", seed, 0, 2**32 - 1)
     notes: list[str] = []
@@ -71,12 +77,21 @@ def run_audit(case: Case, parts: Parts, subject: Subject, *, estimator: str, see
             finding=finding.name,
             reason=finding.reason,
             smallest_leak=finding.smallest_leak,
+            rows_needed=finding.rows_needed,
+            leakage_at_most=finding.at_most,
             leakage=Estimate.of(gain),
             held_out=gain.held_out,
             ceiling=replace(ceiling, low=max(ceiling.low, 0.0)),
             label_entropy=truth.label_entropy,
+            predictable=gain.interval[0] > 0 or _concepts_predict_label(truth),
             lone_rows=float((truth.given_c.twins == 0).mean()),
-            notes=notes + _caveats(truth, gain),
+            notes=notes + _caveats(truth, gain, finding.name),
+            situation=Situation(
+                remedy=finding.remedy,
+                has_residual=parts.residual is None or parts.residual.size > 0,
+                knows_aligned=len(parts.aligned) == len(truth.c.names),
+            ),
+            **measured,
         )
         if result.found:
             examples = _examples(gain, case, rows, subject.class_names)
@@ -93,11 +108,15 @@ def run_audit(case: Case, parts: Parts, subject: Subject, *, estimator: str, see
 
     # This runs the user's model, which needs the caller's threads and default type.
     if subject.what_if:
-        agreement = _what_if_agreement(subject.what_if, case, rows, truth)
-        if agreement is None:
-            result.notes.append("The concepts say too little about the label for a what-if test.")
-        result = replace(result, what_if_agreement=agreement)
+        overall = agreement.overall(subject.what_if, case, rows, truth)
+        result = replace(result, what_if_agreement=overall)
     return verdict.with_verdicts(result, finding, parts)
+
+
+def _concepts_predict_label(truth: Truth) -> bool:
+    """Say whether the first model clearly beats the class frequencies on rows it has not seen."""
+    gains = guessing_losses(truth.y) - truth.folds.losses(truth.given_c.log_p.unseen)
+    return bool(gains.mean() > truth.folds.margin(gains))
 
 
 def _with_published_amount(result: Audit, truth: Truth, representation: np.ndarray) -> Audit:
@@ -139,43 +158,6 @@ def _sufficiency(truth: Truth, left: Gain, x: np.ndarray, has_groups: bool) -> S
     return replace(sides, difference=replace(sides.difference, low=low, high=high))
 
 
-def _what_if_agreement(
-    what_if: WhatIf, case: Case, rows: np.ndarray, truth: Truth
-) -> Estimate | None:
-    """Return the model's change when a row gets another's concepts, over the change called for.
-
-    The ratio is 0 for a model that ignores its concepts, and 1 for one that follows them. `what_if`
-    maps row numbers and sets of concepts (sets, rows, k) to the model's class probabilities (sets,
-    rows, classes). A *donor* is the row whose concepts another is given.
-
-    Both changes are measured along the change in our own fit of p(y | c). The change called for is
-    read off the true labels, so that this fit's errors cancel in the ratio. If the concepts call
-    for no clear change, return None.
-    """
-    rng = np.random.default_rng(truth.folds.seed)
-    donors = np.array([rng.permutation(len(rows)) for _ in range(SWAPS)])
-    c = case.concepts.to_numpy(np.float32)[rows]
-    answers = what_if(rows, np.concatenate([c[None], c[donors]]))
-    answers = answers[..., np.unique(case.labels[rows])]  # the classes that these rows have
-    changes = answers[1:] - answers[0]  # the first set is each row's own concepts
-
-    expected = truth.given_c.log_p.unseen.exp().numpy()  # our fit of p(y | c), (rows, classes)
-    products = (changes * (expected[donors] - expected)).sum(2)  # (swaps, rows)
-    made = products.mean(0)
-    one_hot = np.eye(truth.folds.classes)[truth.y]
-    # With the labels in place of the model's answers, the mean product over all pairs of a row and
-    # a donor is twice the covariance of the labels with the fit.
-    called_for = 2 * ((one_hot - one_hot.mean(0)) * (expected - expected.mean(0))).sum(1)
-    if called_for.mean() <= 2 * truth.folds.margin(called_for):
-        return None
-
-    # The interval is the delta method's. A row adds to the numerator as a donor too.
-    ratio = made.mean() / called_for.mean()
-    made_as_donor = np.bincount(donors.ravel(), products.ravel()) / SWAPS
-    margin = truth.folds.margin(made + made_as_donor - ratio * called_for) / called_for.mean()
-    return Estimate.around(ratio, margin)
-
-
 def _examples(
     gain: Gain, case: Case, rows: np.ndarray, class_names: Sequence[str]
 ) -> list[Example]:
@@ -199,7 +181,7 @@ def _examples(
     ]
 
 
-def _caveats(truth: Truth, gain: Gain) -> list[str]:
+def _caveats(truth: Truth, gain: Gain, finding: str) -> list[str]:
     """Return a note for each way in which the rows of `truth` limit the leakage estimate `gain`."""
     notes = []
     rows = len(truth.y)
@@ -219,7 +201,7 @@ def _caveats(truth: Truth, gain: Gain) -> list[str]:
             f"The estimator read the first {gain.axes.shape[1]} principal axes. A leak along "
             "the others is missed."
         )
-    if gain.set_aside:
+    if gain.set_aside and finding != "inconclusive":
         notes.append(
             f"A gain of {gain.set_aside:.3f} nats was set aside, and counts only in the "
             "interval's upper end. It shows in rows whose concepts no other row has, so it may "

@@ -24,7 +24,7 @@ import numpy as np
 from joblib import Parallel, cpu_count, delayed
 
 from cbmlib.auditing.case import Blocks, Parts
-from cbmlib.auditing.page import Audit
+from cbmlib.auditing.result import Audit
 from cbmlib.environment import parse_jobs, progress
 from cbmlib.measures import Estimate, benign, field_scores
 from cbmlib.measures.arrays import pattern_ids
@@ -173,15 +173,12 @@ def _field_scores(truth: Truth, parts: Parts, notes: list[str]) -> dict[str, flo
 
 
 def _with_localization(result: Audit, truth: Truth, parts: Parts, notes: list[str]) -> Audit:
-    """Add localization's sides for each concept group with an aligned part, and their verdict.
+    """Add localization's sides for each concept group with an aligned part.
 
     A group is *localized* if what it alone says about the label is found only in its aligned part.
     The left side is what that part says beyond all the rest of the representation. The right side
     is what the group's true value says beyond the other true concepts. Only a left side that falls
-    short counts against the model.
-
-    The verdict is "no" if any group fails. It is "yes" if all pass, some group matters, and every
-    concept has an aligned part. A caveat may be appended to `notes`.
+    short counts against the model. A caveat may be appended to `notes`.
     """
     residual = parts.residual
     assert residual is not None
@@ -197,7 +194,7 @@ def _with_localization(result: Audit, truth: Truth, parts: Parts, notes: list[st
             note += " With the true concepts in place, it counts only what the residual has wrong."
         notes.append(note)
 
-    def sides_and_verdict(group: str) -> tuple[Sides, str]:
+    def sides_of(group: str) -> Sides:
         other_groups = [names for other, names in parts.concept_groups.items() if other != group]
         test = benign.localization(
             truth,
@@ -208,22 +205,9 @@ def _with_localization(result: Audit, truth: Truth, parts: Parts, notes: list[st
             only_shortfall=True,
             others=[name for names in other_groups for name in names],
         )
-        return test.sides, test.verdict
+        return test.sides
 
-    tests = _for_each(list(aligned), sides_and_verdict, "localization", truth)
-    all_sides, verdicts = zip(*tests.values(), strict=True)
-    # Where each concept is implied by the others, the condition would hold of any model. So
-    # some right side must exceed the margin within which two sides count as equal.
-    some_concept_matters = any(sides.right.estimate > benign.MARGIN for sides in all_sides)
-    localized = "unknown"
-    if "no" in verdicts:
-        localized = "no"
-    elif (
-        set(verdicts) == {"yes"} and some_concept_matters and len(parts.aligned) == result.concepts
-    ):
-        localized = "yes"
-    localization = dict(zip(tests, all_sides, strict=True))
-    return replace(result, localization=localization, localized=localized)
+    return replace(result, localization=_for_each(list(aligned), sides_of, "localization", truth))
 
 
 def _is_linear_in(residual: np.ndarray, aligned: np.ndarray) -> bool:

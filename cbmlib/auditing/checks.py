@@ -44,13 +44,13 @@ NEAR_REPEATS = Finding(
     "inconclusive",
     "Many rows have close neighbours with the same label, as one patient's rows do. A model that "
     "recognises them looks leaky, whether it is or not.",
-    "Say which rows belong together, with groups.",
+    "groups",
     bars_verdicts=True,
 )
 BLANKS = Finding(
     "inconclusive",
     "Too few rows have all their concepts, and a model that knows a blank concept looks leaky.",
-    "Fill in the concepts of more rows, or leave out those that are mostly blank.",
+    "blanks",
     bars_verdicts=True,
 )
 LOST_CLASS = replace(
@@ -61,10 +61,10 @@ INTRICATE = Finding(
     "The representation tells labels apart better than our model of the concepts does. But it "
     "depends on the concepts in an intricate way, and few rows share the same ones, so a better "
     "model of the concepts might do as well.",
-    "Audit more rows, so that more of them share their concepts.",
+    "rows",
 )
-SOFT = "No two rows share soft concepts. Audit the residual alone, or give 0/1 concepts if you can."
-MORE_ROWS = "Audit more rows, or a narrower layer."
+SOFT = "soft"
+MORE_ROWS = "rows"
 
 
 def finding_of(truth: Truth, gain: Gain, representation: np.ndarray, has_groups: bool) -> Finding:

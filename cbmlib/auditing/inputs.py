@@ -20,9 +20,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cbmlib.auditing import agreement
 from cbmlib.auditing.auditor import run_audit
 from cbmlib.auditing.case import Case, Parts, Subject
-from cbmlib.auditing.page import Audit
+from cbmlib.auditing.performance import performance_of, performance_of_model, with_concepts
+from cbmlib.auditing.probabilities import by_class
+from cbmlib.auditing.result import Audit
+from cbmlib.auditing.unseen import require_unseen
 from cbmlib.data import ConceptData, Split
 from cbmlib.data.base import Raw
 from cbmlib.errors import CbmlibError, require_known
@@ -33,6 +37,7 @@ from cbmlib.models import RECIPES, ConceptModel, foreign, inference, predict
 from cbmlib.models.inputs import encoded
 from cbmlib.models.wrapping import ForeignModel, as_concept_model, prepared_for
 from cbmlib.scoring import trivial_accuracies, true_concepts
+from cbmlib.training.anchoring import fit_rule
 
 Members = Mapping[Any, Any]  # each key and member is a name, or a position from 0
 
@@ -47,6 +52,7 @@ def audit(
     aligned: Members | None = None,
     concept_groups: Members | None = None,
     features: Any = None,
+    probabilities: Any = None,
     estimator: str = "nested",
     seed: int = 0,
 ) -> Audit:
@@ -70,6 +76,9 @@ def audit(
         A name for each list of concepts that is measured as one.
     features : array (rows, d), optional
         The model's inputs. Adds sufficiency.
+    probabilities : array (rows, classes), optional
+        The model's predictions, in the order of the sorted labels, or in a data frame whose column
+        names end in the classes. Adds whether it beats guessing, its recalls and its calibration.
     estimator : str
         "nested", or the published "predictor" or "matrix", for the amount. The finding always rests
         on the first.
@@ -88,12 +97,17 @@ def audit(
     >>> audit(c, y, representation=np.column_stack([c, y])).finding
     'found'
     """
-    arrays.require_one_order(concepts, labels, representation, groups, features)
+    arrays.require_one_order(concepts, labels, representation, groups, features, probabilities)
     case = Case(concepts, labels, representation, groups=groups, features=features)
     parts = _declared_parts(
         case, representation, columns=columns, aligned=aligned, concept_groups=concept_groups
     )
-    return run_audit(case, parts, Subject(), estimator=estimator, seed=seed)
+    performance = None
+    if probabilities is not None:
+        performance = performance_of(*by_class(probabilities, case.labels), case.groups)
+    return run_audit(
+        case, parts, Subject(), estimator=estimator, seed=seed, performance=performance
+    )
 
 
 def audit_model(
@@ -124,7 +138,8 @@ def audit_model(
     image_size, reads_concepts : optional
         For your own model: as for `intervention_curve`.
     split : str
-        The rows to audit. The model should not have been trained or chosen on them.
+        The rows to audit. The model should not have been chosen on them. It is an error if they
+        are its training rows, or if many are copies of those.
     by_concept : bool
         False skips the slow measures, which are made for each concept.
     examples : bool
@@ -159,6 +174,7 @@ def audit_model(
     if is_ours and (columns or aligned):
         raise CbmlibError("A cbmlib model knows its own columns. Leave columns and aligned out.")
     raw = data[require_known("split", split, data.splits)].x
+    caveats = require_unseen(data, split)
     if isinstance(model, ConceptModel):
         data = prepared_for(model, data)
     rows = data[split]
@@ -166,6 +182,7 @@ def audit_model(
         model, data, rows, image_size=image_size, reads_concepts=reads_concepts
     )
     curve = intervention_curve(model, data, split=split, seed=seed)
+    performance = performance_of_model(model, data, split)
 
     concepts = pd.DataFrame(rows.c, columns=data.concept_names)
     concept_groups = {
@@ -182,6 +199,8 @@ def audit_model(
             case, values, columns=columns, aligned=aligned, concept_groups=concept_groups
         )
         parts = replace(parts, takes_truth=True)
+        if (chances := _concept_chances(parts, data.concept_names)) is not None:
+            performance = with_concepts(performance, chances, data, split)
         subject = Subject(
             name=getattr(model.function, "__name__", type(model.function).__name__),
             layer=getattr(representation, "__qualname__", type(representation).__name__),
@@ -193,22 +212,41 @@ def audit_model(
     if not by_concept:
         parts = Parts(residual=parts.residual)
 
-    subject = replace(
-        subject,
-        class_names=data.class_names,
-        what_if=lambda chosen, sets: answers(model, rows.x[chosen], rows.c[chosen], sets)[0],
+    def what_if(chosen: np.ndarray, sets: np.ndarray) -> np.ndarray:
+        return answers(model, rows.x[chosen], rows.c[chosen], sets)[0]
+
+    rule = model.anchor.rule if model.anchor else fit_rule(data, seed)
+    agreements = agreement.by_concept(what_if, rows, rule, data.all_concept_groups, seed)
+    result = run_audit(
+        case,
+        parts,
+        replace(subject, class_names=data.class_names, what_if=what_if),
+        estimator=estimator,
+        seed=seed,
+        performance=performance,
+        what_if_by_concept=agreements,
     )
-    result = run_audit(case, parts, subject, estimator=estimator, seed=seed)
+    result = result.asked_through("cbmlib model" if is_ours else "own model")
     if examples and isinstance(raw, Raw):
         result = result.showing(raw)
-    if split in ("train", "val"):
-        result.notes.insert(0, f"The model was fitted or chosen on the {split} rows. Audit others.")
     trivial = trivial_accuracies(data["train"], rows)
     baselines = {
         name: Estimate.of(trivial[name]["task_accuracy"]) for name in ("majority", "concepts-only")
     }
     points = [Estimate.of(point) for point in curve.points]
-    return replace(result, curve=points, baselines=baselines)
+    return replace(result, curve=points, baselines=baselines, notes=caveats + result.notes)
+
+
+def _concept_chances(parts: Parts, names: list[str]) -> np.ndarray | None:
+    """Return a user's model's concept probabilities (rows, k), if its aligned columns are those.
+
+    They are if each of the concepts `names` has one, and all lie from 0 to 1.
+    """
+    if any(name not in parts.aligned for name in names):
+        return None
+    columns = np.hstack([parts.aligned[name] for name in names])
+    are_chances = columns.shape[1] == len(names) and 0 <= columns.min() <= columns.max() <= 1
+    return columns if are_chances else None
 
 
 def _subject_of_our_model(model: ConceptModel) -> Subject:

@@ -8,7 +8,7 @@ from cbmlib.errors import CbmlibError
 
 # The name of a role's array, where it is not that of the role's option.
 ARRAY_NAMES = {"label": "labels", "group": "groups"}
-NUMERIC_ROLES = ("representation", "scores", "features")
+NUMERIC_ROLES = ("representation", "scores", "features", "probabilities")
 
 
 class FileArrays(NamedTuple):

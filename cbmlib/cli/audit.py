@@ -34,6 +34,14 @@ def audit(
     features: Annotated[
         str | None, Option(metavar="PATTERN", help="The model's inputs. Adds sufficiency.")
     ] = None,
+    probabilities: Annotated[
+        str | None,
+        Option(
+            metavar="PATTERN",
+            help="The model's class probabilities, in columns whose names end in the classes. "
+            "Adds whether it is any good.",
+        ),
+    ] = None,
     columns: Annotated[
         list[str] | None,
         Option(
@@ -67,6 +75,7 @@ def audit(
         "concepts": concepts,
         "representation": representation,
         "features": features,
+        "probabilities": probabilities,
     }
     needed = ("label", "concepts", "representation")
     arrays, notes, places = read_file(file, roles, needed, reading)
@@ -83,6 +92,7 @@ def audit(
         seed=seed,
     )
     result = replace(result, notes=[*notes, *result.notes])
+    result = result.asked_through("npz" if places is None else "table")
     if places is not None:
         result = result.placed(places)
     if page:

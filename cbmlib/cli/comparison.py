@@ -12,9 +12,9 @@
   `as_share` makes one from a `Sample`, and keeps its interval between 0 and 1.
 - A `Section` is a table on the page. It takes a title, a text on how to read it, the header, the
   rows and a function that draws its plot.
+- A model's `Skill` says whether its log loss beats that of guessing by the classes' frequencies.
 """
 
-import textwrap
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,11 @@ import numpy as np
 import pandas as pd
 
 from cbmlib.auditing import Audit, audit, plots
-from cbmlib.auditing.page import Section, render_page
+from cbmlib.auditing.findings import rows_to_add, wrapped
+from cbmlib.auditing.page import render_page
+from cbmlib.auditing.performance import Skill, gains_over_guessing
+from cbmlib.auditing.sections import Section
+from cbmlib.cli.conclusion import RANKED, Leak, Ranking, conclusion_of
 from cbmlib.cli.output import COMPARISON_PAGE, COMPARISON_TABLE
 from cbmlib.cli.training_report import BASELINES, as_share, notes_on, sizes_of
 from cbmlib.data import ConceptData
@@ -53,6 +57,7 @@ CEILING = "Ceiling, H(y | c)"
 # A study stores only numbers, so an audit's finding is stored as its place here.
 FINDINGS = ("found", "none", "inconclusive", "uninformative")
 ENDS = ("estimate", "low", "high")
+UNSETTLED = ("rows_used", "rows_needed", "leakage_at_most")  # an audit's fields, or NaN for None
 
 
 def compared(
@@ -76,7 +81,8 @@ def compared(
     study = Study(
         "compare", settings=settings, search=searches, scale="quick", seeds=seeds, device=device
     )  # any scale that trains would do, and CBMLIB_SCALE might name the recorded one
-    results = study.run(inputs, models, experts=[Expert()], measures=[Measure(_audited)])
+    measures = [Measure(_audited), Measure(_against_guessing)]
+    results = study.run(inputs, models, experts=[Expert()], measures=measures)
 
     notes = notes_on(data)
     chosen = {name: study.settings(inputs, name) for name in models}
@@ -88,6 +94,13 @@ def compared(
         if np.isnan(results[data.name, name, "audit_finding"].mean):
             notes += _why_not_audited(networks[0], inputs)
     return Comparison(data, results, chosen, list(dict.fromkeys(notes)))
+
+
+def _against_guessing(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
+    """Measure by how many nats the model's log loss is below that of guessing."""
+    rows = data[split]
+    gains = gains_over_guessing(predict(model, rows.x).probabilities, rows.y)
+    return {"gain_over_guessing": Sample(gains, rows.groups)}
 
 
 def _audit_of(model: ConceptModel, data: ConceptData) -> Audit:
@@ -107,12 +120,14 @@ def _audited(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
     audit refuses the test rows, as it does when they are too few.
     """
     names = ["audit_finding", *(f"{name}_{end}" for name in ("leakage", "ceiling") for end in ENDS)]
+    names += UNSETTLED
     try:
         report = _audit_of(model, data)
     except CbmlibError:
         return dict.fromkeys(names, Sample(np.array(np.nan)))
-    values = FINDINGS.index(report.finding), *astuple(report.leakage), *astuple(report.ceiling)
-    return {name: Sample(np.array(value)) for name, value in zip(names, values, strict=True)}
+    values = [FINDINGS.index(report.finding), *astuple(report.leakage), *astuple(report.ceiling)]
+    values += [getattr(report, name) for name in UNSETTLED]
+    return {name: Sample(np.array(value, float)) for name, value in zip(names, values, strict=True)}
 
 
 def _why_not_audited(model: ConceptModel, data: ConceptData) -> list[str]:
@@ -153,19 +168,50 @@ class Comparison:
     def save(self, folder: Path) -> None:
         (folder / COMPARISON_TABLE).write_bytes(as_csv(self.table()).encode())
         title = f"{len(self.settings)} models on {self.data.name}"
-        page = render_page(title, None, self.notes, self._sections())
+        page = render_page(title, None, self.notes, self._sections(), conclusion=self.conclusion())
         (folder / COMPARISON_PAGE).write_bytes(page)
 
     def to_text(self) -> str:
-        sections = self._sections()
-        notes = [textwrap.fill(note, 100) for note in self.notes]
-        return "\n\n".join([textwrap.fill(sections[0].reading, 100), *map(str, sections), *notes])
+        conclusion = "\n".join(wrapped(f"- {sentence}", "  ") for sentence in self.conclusion())
+        tables = map(str, self._sections())
+        return "\n\n".join([conclusion, wrapped(self._scope()), *tables, *map(wrapped, self.notes)])
+
+    def conclusion(self) -> list[str]:
+        """Return what the comparison comes to, in plain sentences."""
+        skills = {_title(name): self._skill(name) for name in self.settings}
+        leaks = {_title(name): self._leak(name) for name in self._audited_models()}
+        return conclusion_of(skills, self._rankings(), leaks)
+
+    def _skill(self, name: str) -> Skill:
+        """Return how a model compares with guessing, over all its seeds."""
+        gains = self.results[self.data.name, name, "gain_over_guessing"]
+        auc = self.results.get(self.data.name, name, "task_auc")
+        return Skill.of(gains, auc, self.data["test"].y)
+
+    def _rankings(self) -> dict[str, Ranking]:
+        """Rank the models and baselines by each score that a model which beats guessing can lead.
+
+        A model that learns no concepts is not ranked by its interventions.
+        """
+        skilled = [name for name in self.settings if self._skill(name).beats_guessing == "yes"]
+        rankings = {}
+        for metric in RANKED:
+            models = list(self.settings)
+            if metric in INTERVENTIONS:
+                models = [name for name in models if RECIPES[variant(name).recipe].learns_concepts]
+            if contenders := [_title(name) for name in models if name in skilled]:
+                scores = {
+                    _title(name): self._sample(name, metric) for name in (*models, *BASELINES)
+                }
+                measured = {title: score for title, score in scores.items() if score}
+                rankings[metric] = Ranking.of(measured, contenders)
+        return rankings
 
     def _estimates(self, name: str) -> dict[str, Estimate]:
         """Return all that the table has on a model or a baseline, by metric.
 
-        That is its scores, a model's leakage and each point of its intervention curve, and for
-        "concepts-only" the ceiling.
+        That is its scores, and for "concepts-only" the ceiling. A model adds its gain over
+        guessing, each point of its intervention curve, and its leakage unless that is unsettled.
         """
         estimates = self._scores(name)
         audited = self._audited_models()
@@ -173,25 +219,27 @@ class Comparison:
             # Every audit estimates the same ceiling, so one of them stands for all.
             ends = [self._per_seed(audited[-1], f"ceiling_{end}")[0] for end in ENDS]
             estimates["leakage_ceiling"] = Estimate(*ends)
-        if name in audited:
-            estimates["leakage"] = self._leakage(name)
+        if name in audited and (amount := self._leak(name).amount):
+            estimates["leakage"] = amount
         if name in self.settings:
+            estimates["gain_over_guessing"] = self._skill(name).gain
             for count, point in enumerate(self._curve(name)):
                 estimates[point_metric(Expert(), count)] = point
         return estimates
 
     def _scores(self, name: str) -> dict[str, Estimate]:
-        """Return the accuracies and AUCs of a model or a baseline, by metric.
+        """Return the accuracies and AUCs that were measured of a model or a baseline, by metric."""
+        samples = {metric: self._sample(name, metric) for metric in ACCURACY | INTERVENTIONS}
+        return {metric: as_share(sample) for metric, sample in samples.items() if sample}
 
-        A metric that was not measured is left out. A baseline takes no interventions, so
-        `trivial_metric` gives its plain accuracy for the metrics of interventions.
+    def _sample(self, name: str, metric: str) -> Sample | None:
+        """Return a model's or a baseline's score, or None if it was not measured.
+
+        A baseline takes no interventions, so `trivial_metric` gives its plain accuracy for the
+        metrics of interventions.
         """
-        scores = {}
-        for metric in ACCURACY | INTERVENTIONS:
-            measured = trivial_metric(metric) if name in BASELINES else metric
-            if sample := self.results.get(self.data.name, name, measured):
-                scores[metric] = as_share(sample)
-        return scores
+        measured = trivial_metric(metric) if name in BASELINES else metric
+        return self.results.get(self.data.name, name, measured)
 
     def _curve(self, name: str) -> list[Estimate]:
         """Return a model's accuracy after interventions on 0, 1, 2 and more concept groups."""
@@ -209,19 +257,40 @@ class Comparison:
         findings = {name: self._per_seed(name, "audit_finding") for name in self.settings}
         return [name for name, by_seed in findings.items() if not np.isnan(by_seed).any()]
 
-    def _leakage(self, name: str) -> Estimate:
-        """Return the seeds' mean leakage, with an interval that spans all of theirs."""
-        estimates, lows, highs = (self._per_seed(name, f"leakage_{end}") for end in ENDS)
-        return Estimate(estimates.mean(), lows.min(), highs.max())
+    def _leak(self, name: str) -> Leak:
+        """Return each seed's finding, and their mean leakage with an interval that spans theirs.
 
-    def _sections(self) -> list[Section]:
-        """Return the page's sections. That on leakage is left out if none was measured."""
+        If any is inconclusive there is no amount. The largest bound and the largest need for rows
+        take its place, where every such seed has one.
+        """
+        findings = [FINDINGS[int(place)] for place in self._per_seed(name, "audit_finding")]
+        is_open = np.array(findings) == "inconclusive"
+        if not is_open.any():
+            estimates, lows, highs = (self._per_seed(name, f"leakage_{end}") for end in ENDS)
+            amount = Estimate(estimates.mean(), lows.min(), highs.max())
+            return Leak(findings, amount=amount, at_most=None, more_rows=None)
+        used, needed, bound = (self._per_seed(name, field)[is_open].max() for field in UNSETTLED)
+        return Leak(
+            findings,
+            amount=None,
+            at_most=None if np.isnan(bound) else bound,
+            more_rows=rows_to_add(needed, used, len(self.data.lines)) if needed > used else None,
+        )
+
+    def _scope(self) -> str:
+        """Return the sentences that say how the scores were measured."""
         seeds = "1 seed" if len(self.results.seeds) == 1 else f"{len(self.results.seeds)} seeds"
-        accuracy = Section(
-            "Accuracy",
+        return (
             f"Means over {seeds} on the test rows ({sizes_of(self.data)} rows). Each model "
             "tried the same settings, and the validation rows chose. Brackets are 95% "
-            "intervals over seeds and rows, or groups if there are any.",
+            "intervals over seeds and rows, or groups if there are any."
+        )
+
+    def _sections(self) -> list[Section]:
+        """Return the page's sections, but for those that have nothing to show."""
+        accuracy = Section(
+            "Accuracy",
+            self._scope(),
             ["", *ACCURACY.values()],
             self._score_rows(ACCURACY),
             self._accuracy_plot,
@@ -235,7 +304,33 @@ class Comparison:
             self._curves_plot,
         )
         leakage = [self._leakage_section()] if self._audited_models() else []
-        return [accuracy, interventions, *leakage]
+        rankings = self._rankings()
+        differences = [self._differences_section(rankings)] if rankings else []
+        return [*differences, accuracy, interventions, *leakage]
+
+    def _differences_section(self, rankings: dict[str, Ranking]) -> Section:
+        """Return each model's and baseline's scores less those of the leaders, in points."""
+        points = {
+            metric: {title: gap.scaled(100) for title, gap in ranking.differences.items()}
+            for metric, ranking in rankings.items()
+        }
+
+        def cell(title: str, metric: str) -> str:
+            if title in points[metric]:
+                return f"{points[metric][title]:+z.1f}"
+            return "the leader" if title == rankings[metric].leader else ""
+
+        titles = [_title(name) for name in (*self.settings, *BASELINES)]
+        unit = f"points of accuracy, against {rankings['task_accuracy'].leader}"
+        return Section(
+            "Paired differences",
+            "Each score less that of the leading model, in percentage points, on the same rows and "
+            "seeds. A difference is clear if its 95% interval leaves out 0. The leader was picked "
+            "on these rows, so a narrow lead may be luck.",
+            ["", *((ACCURACY | INTERVENTIONS)[metric] for metric in rankings)],
+            [[title, *(cell(title, metric) for metric in rankings)] for title in titles],
+            lambda: plots.estimates(points["task_accuracy"], unit),
+        )
 
     def _score_rows(self, metrics: dict[str, str]) -> list[list[str]]:
         """Return a row of text for each baseline and model: its title, then these metrics."""
@@ -248,21 +343,25 @@ class Comparison:
 
     def _leakage_section(self) -> Section:
         """Return each model's leakage and its seeds' findings, with the ceiling below them."""
-        leaks = {}
-        findings = {}
+        amounts = {}
+        rows = []
         for name in self._audited_models():
-            leaks[_title(name)] = self._leakage(name)
-            places = self._per_seed(name, "audit_finding").astype(int)
-            findings[_title(name)] = ", ".join(FINDINGS[place] for place in places)
-        leaks[CEILING] = self._estimates("concepts-only")["leakage_ceiling"]
+            leak = self._leak(name)
+            cell = "not settled" if leak.at_most is None else f"at most {leak.at_most:.2f}"
+            if leak.amount:
+                amounts[_title(name)] = leak.amount
+                cell = f"{leak.amount}"
+            rows.append([_title(name), cell, ", ".join(leak.findings)])
+        ceiling = self._estimates("concepts-only")["leakage_ceiling"]
         return Section(
             "Leakage",
             "What a model's representation says about the label beyond the true concepts. It "
             "is 0 with no leak, and the estimate tends to be low. A bracket spans every seed's "
-            "95% interval. Under a ceiling near 0, all models look free of leaks.",
+            "95% interval. Under a ceiling near 0, all models look free of leaks. A model "
+            "has no amount if any seed's audit was inconclusive.",
             ["", "Nats", "Each seed's finding"],
-            [[title, f"{leak}", findings.get(title, "")] for title, leak in leaks.items()],
-            lambda: plots.estimates(leaks),
+            [*rows, [CEILING, f"{ceiling}", ""]],
+            (lambda: plots.estimates(amounts | {CEILING: ceiling})) if amounts else None,
         )
 
     def _accuracy_plot(self) -> Any:

@@ -7,7 +7,6 @@ about the label beyond the true concepts.
 """
 
 import json
-import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,11 @@ import numpy as np
 
 from cbmlib import __version__
 from cbmlib.auditing import Audit, audit_model
-from cbmlib.auditing.page import Section, render_page
+from cbmlib.auditing.answers import USES_ELSE, Answer, as_text, is_it_any_good
+from cbmlib.auditing.findings import as_json, wrapped
+from cbmlib.auditing.page import render_page
+from cbmlib.auditing.performance import Performance, performance_of_model
+from cbmlib.auditing.sections import Section, performance_sections
 from cbmlib.cli.model_folder import save_folder
 from cbmlib.cli.output import METRICS, PAGE, SPLITS
 from cbmlib.data import ConceptData
@@ -51,6 +54,7 @@ class TrainingReport:
     scores: Scores
     baselines: dict[str, Scores]
     by_concept: dict[str, Scores]
+    performance: Performance
     audit: Audit | None
     notes: list[str]
     checksum: str | None = None  # of the folder, once it is saved
@@ -68,6 +72,9 @@ class TrainingReport:
         except CbmlibError as error:  # too few test rows must not cost the model
             audit = None
             notes.append(f"Leakage was not measured on the test rows: {error}")
+        else:
+            audit = audit.asked_through("train", table_rows=len(data.lines))
+            audit = audit.placed(data.lines[data.lines["split"] == "test"])
         trivial = trivial_accuracies(data["train"], data["test"])
         return cls(
             model,
@@ -76,9 +83,18 @@ class TrainingReport:
             scores=_test_scores(model, data),
             baselines={name: trivial[name] for name in BASELINES},
             by_concept=accuracy_by_concept(model, data, "test"),
-            audit=audit and audit.placed(data.lines[data.lines["split"] == "test"]),
+            performance=(audit and audit.performance) or performance_of_model(model, data, "test"),
+            audit=audit,
             notes=notes,
         )
+
+    @property
+    def answers(self) -> list[Answer]:
+        """The audit's plain answers. Without an audit, only the first can be given."""
+        if self.audit:
+            return self.audit.answers
+        untested = Answer(USES_ELSE, "unknown", "Not tested.", "The notes say why.")
+        return [is_it_any_good(self.performance), untested]
 
     def to_dict(self) -> dict[str, Any]:
         """Return the content of metrics.json."""
@@ -86,8 +102,10 @@ class TrainingReport:
         return {
             "format_version": FORMAT_VERSION,
             "cbmlib": __version__,
+            "answers": [as_json(answer) for answer in self.answers],
             "model": spec.recipe + LINT if spec.settings.lint_weight else spec.recipe,
             **_as_json(self.scores),
+            "performance": as_json(self.performance),
             "baselines": {name: _as_json(scores) for name, scores in self.baselines.items()},
             "by_concept": {name: _as_json(scores) for name, scores in self.by_concept.items()},
             "rows": {name: len(split) for name, split in self.data.splits.items()},
@@ -103,12 +121,18 @@ class TrainingReport:
         }
 
     def to_text(self) -> str:
-        """Return the tables of scores, the audit's summary and the notes, for a terminal."""
+        """Return the plain answers, the scores, the verdicts and the notes, for a terminal."""
         overall, by_concept = self._sections()
-        findings = [*self.audit.summary(), *self.audit.notes] if self.audit else []
-        remarks = [textwrap.fill(text, 100) for text in (*findings, *self.notes)]
-        introduction = textwrap.fill(overall.reading, 100)
-        return "\n\n".join([introduction, str(overall), str(by_concept), *remarks])
+        parts = [
+            as_text(self.answers, self.audit.steps if self.audit else ()),
+            *map(str, performance_sections(self.performance)),
+            wrapped(overall.reading),
+            str(overall),
+            str(by_concept),
+        ]
+        if self.audit:
+            parts += [self.audit.details(), *map(wrapped, self.audit.notes)]
+        return "\n\n".join([*parts, *map(wrapped, self.notes)])
 
     def save(self, folder: Path) -> None:
         """Write the model, its layout, its scores, the rows' splits and the page."""
@@ -116,7 +140,11 @@ class TrainingReport:
         (folder / METRICS).write_text(json.dumps(self.to_dict(), indent=1) + "\n")
         (folder / SPLITS).write_bytes(as_csv(self.data.lines).encode())
         title = f"{RECIPES[self.model.spec.recipe].title} on {self.data.name}"
-        (folder / PAGE).write_bytes(render_page(title, self.audit, self.notes, self._sections()))
+        sections = self._sections()
+        if not self.audit:  # which brings these itself
+            sections = [*performance_sections(self.performance), *sections]
+        page = render_page(title, self.audit, self.notes, sections, answers=self.answers)
+        (folder / PAGE).write_bytes(page)
 
     def _sections(self) -> list[Section]:
         """Return two tables: the model's scores beside the baselines', and each concept's.

@@ -1,0 +1,197 @@
+"""What to do about an audit, in steps that the user can take from where they are.
+
+`audit.situation.interface` says where that is. In Python it is "arrays" for `audit`, and "own
+model" or "cbmlib model" for `audit_model`. On the command line it is "table" or "npz" for `cbmlib
+audit`, and "train". `HOW` words each step for each of them.
+
+The *residual* is what a model's head reads that an intervention leaves alone, and the *aligned*
+columns are the rest. An *anchored* what-if takes the effect of a change from a fit of the label to
+the true concepts.
+"""
+
+from collections.abc import Iterator
+
+from cbmlib.auditing.findings import Findings, listed, quoted
+
+ANY = "any"  # stands for each interface that is not listed
+# A step is not advised to an interface that it has no words for.
+HOW = {
+    "groups": {
+        "arrays": "groups=",
+        "table": "--group COLUMN",
+        "npz": "an array named groups",
+        "train": "--group COLUMN",
+        ANY: "groups= in each Split",
+    },
+    "predictions": {
+        "arrays": "probabilities=",
+        "table": "--probabilities",
+        "npz": "an array named probabilities",
+    },
+    "inputs": {"arrays": "features=", "table": "--features", "npz": "an array named features"},
+    "aligned": {
+        "arrays": "aligned=",
+        "own model": "aligned= and by_concept=True",
+        "cbmlib model": "by_concept=True",
+        "train": "--by-concept",
+        ANY: "--aligned",
+    },
+    "what-ifs": {
+        "train": "cbmlib predict --what-if",
+        "cbmlib model": "cbmlib.interventions.what_if",
+        "own model": "cbmlib.interventions.what_if with anchor=fit_anchor(data)",
+    },
+    "calibration": {
+        "train": "More training rows may temper them",
+        ANY: "Recalibrate them on other rows",
+    },
+    "fewer_columns": {
+        "train": "train a model that reads less, such as --model independent-cbm",
+        "cbmlib model": "train a model that reads less, such as the recipe 'independent-cbm'",
+        ANY: "audit a narrower layer, if the model's answer passes through one",
+    },
+    "a residual": {
+        "train": "try --model chain-cbm",
+        "cbmlib model": "try the recipe 'chain-cbm'",
+        ANY: "give it a path to the label beside the concepts",
+    },
+    "no residual": {
+        "train": "compare with --model independent-cbm",
+        "cbmlib model": "compare with the recipe 'independent-cbm'",
+        ANY: "narrow or remove what it reads beside the concepts",
+    },
+}
+
+# By the cause of an inconclusive finding. A name in braces is a step of `HOW`.
+REMEDIES = {
+    "groups": "If several rows come from one patient or source, say so with {groups}.",
+    "blanks": "Fill in the concepts of more rows, or leave out those that are mostly blank.",
+    "soft": "Give the concepts as yes or no if you can, since no two rows share soft scores.",
+    "columns": "More rows cannot rule out a leak in so wide a model. To do that, {fewer_columns}.",
+    "twins": "Assume that it may leak. Only merging concepts, so that rows share them, could tell.",
+    "unmeasured": "Treat the model as leaky, although the size of its leak cannot be measured.",
+}
+UNPROVEN = "Do not rely on this model yet. Test it on more rows, above all of its rare classes."
+
+
+def steps_for(audit: Findings) -> list[str]:
+    """Return what to do, the most urgent first. There is always something."""
+    if _has_learned_nothing(audit):
+        return list(_without_skill(audit))
+    return [
+        *_on_predictions(audit),
+        *_on_concepts(audit),
+        *(_on_a_leak(audit) if audit.found else _on_an_open_finding(audit)),
+        *_on_what_was_not_tested(audit),
+        "Test it on rows from another site or time. These rows cannot show how it fares there.",
+    ]
+
+
+def _how(step: str, audit: Findings) -> str:
+    """Return the words for a step of `HOW` in the user's interface, or "" if it has none."""
+    return HOW[step].get(audit.situation.interface) or HOW[step].get(ANY, "")
+
+
+def _has_learned_nothing(audit: Findings) -> bool:
+    """Say whether the model neither beats guessing nor was seen to tell the classes apart."""
+    separates_classes = audit.performance and audit.performance.skill.separates_classes
+    return bool(audit.warning) and not separates_classes
+
+
+def _without_skill(audit: Findings) -> Iterator[str]:
+    """Yield the steps for a model that may only be guessing, whose leakage is beside the point."""
+    if audit.performance is None:
+        how = _how("predictions", audit)
+        yield f"Do not rely on this model yet. To score it, give its predictions as {how}."
+    elif audit.performance.skill.beats_guessing == "unknown":
+        yield UNPROVEN
+    else:
+        yield "Do not use this model."
+    yield (
+        "Check that each row's input and label belong together, and that the input can show the "
+        "label at all. If so, it needs more rows, more training or better inputs."
+    )
+
+
+def _on_predictions(audit: Findings) -> Iterator[str]:
+    """Yield the steps for misleading probabilities, and for classes that are often missed."""
+    performance = audit.performance
+    if performance is None:
+        return
+    beats_guessing = performance.skill.beats_guessing
+    if performance.expects_other_frequencies:
+        yield (
+            "Do not read its probabilities as risks. Train it on rows in which each class is as "
+            "common as in these."
+        )
+    elif performance.is_overconfident or beats_guessing == "no":
+        yield f"Do not read its probabilities as risks. {_how('calibration', audit)}."
+    if beats_guessing == "unknown":
+        yield UNPROVEN
+    if poor := [quoted(name) for name in performance.poor_classes]:
+        yield f"Do not rely on it to find {listed(poor, most=2)}. More such training rows may help."
+
+
+def _on_concepts(audit: Findings) -> Iterator[str]:
+    """Yield the steps for a model that misreads, ignores or repeats its concepts."""
+    if audit.performance and audit.performance.poor_concepts:
+        yield "Have a person check the concepts that it often misreads."
+    if audit.follows_concepts == "no":
+        yield (
+            "Do not trust its own answer after a concept is changed. Ask such questions with "
+            f"{_how('what-ifs', audit)}, which follows the concepts."
+        )
+    if audit.localized == "no" and audit.situation.has_residual:
+        yield (
+            "It holds a second copy of some concepts, which a correction does not reach. If "
+            f"corrections matter, {_how('no residual', audit)}."
+        )
+    elif audit.localized == "no":
+        yield "It passes on too little of some concepts. Train it to predict them better."
+    if audit.sufficient == "no":
+        step = "The input says more about the label than the concepts do, and the model loses that."
+        if not audit.situation.has_residual:
+            step += f" If accuracy matters most, {_how('a residual', audit)}."
+        else:
+            step += " Ask an expert which sign the concepts lack."
+        yield step
+
+
+def _on_a_leak(audit: Findings) -> Iterator[str]:
+    """Yield the steps that would show what a found leak is."""
+    where = "the rows that it decides" if audit.examples else "rows that the concepts get wrong"
+    yield (
+        f"Find out what the leak is. Look at {where} for a sign that no concept names, a mark of "
+        "the site or device, or wrong concept labels."
+    )
+
+
+def _on_an_open_finding(audit: Findings) -> Iterator[str]:
+    """Yield what would settle an inconclusive or an uninformative finding."""
+    remedy = audit.situation.remedy
+    if not audit.informative and audit.groups is None:
+        remedy = "groups"  # the concepts may fix the label only because they name the patient
+    if remedy in REMEDIES:
+        yield REMEDIES[remedy].format(**{step: _how(step, audit) for step in HOW})
+    elif remedy == "rows":
+        amount = f"about {audit.more_rows:,} more" if audit.more_rows else "more"
+        if audit.situation.table_rows:
+            yield f"To settle what else it uses, add {amount} rows to your table, and train again."
+        else:
+            yield f"To settle what else it uses, audit {amount} rows that it was not trained on."
+
+
+def _on_what_was_not_tested(audit: Findings) -> Iterator[str]:
+    """Yield what the user could add to get the answers that are missing."""
+    if audit.performance is None:
+        how = _how("predictions", audit)
+        yield f"To learn whether it is any good, give its predictions as {how}."
+    if not audit.found or audit.benign != "unknown":
+        return
+    missing = []
+    if not audit.sufficiency and _how("inputs", audit):
+        missing.append(f"its inputs ({_how('inputs', audit)})")
+    if not audit.situation.knows_aligned:
+        missing.append(f"each concept's own columns ({_how('aligned', audit)})")
+    if missing:
+        yield f"To learn whether the leak hampers corrections, audit it with {listed(missing)}."
