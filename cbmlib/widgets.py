@@ -184,7 +184,7 @@ class Corrector(ipywidgets.VBox):
             return "", "Every concept is checked."
         return name, (
             f"Check next: <b>{escape(name)}</b>, which is expected to lower the label's entropy by "
-            f"{advice.gain[0]:.2f} nats."
+            f"{advice.gain[0]:.3f} nats."
         )
 
     def _answer(self, x: Inputs) -> tuple[str, np.ndarray]:

@@ -20,7 +20,7 @@ from scipy.special import softmax
 from cbmlib.data import ConceptData, load
 from cbmlib.features import extract
 from cbmlib.measures import Sample
-from cbmlib.models import ConceptModel, predict
+from cbmlib.models import ConceptModel, Settings, predict
 from cbmlib.novelty import ONE_IN, fit_novelty
 from cbmlib.scoring import auc_by_row
 from cbmlib.training import train
@@ -29,6 +29,7 @@ TABLE = Path(__file__).parent.parent / "results" / "held_out_class.csv"
 BACKBONE = "resnet18.tv_in1k"
 IMAGE_SIZE = 160
 SEEDS = 3
+SETTINGS = Settings(epochs=30, batch_size=256, learning_rate=0.005)
 ByRow = dict[tuple[str, str], np.ndarray]  # a value for each test row, by method and metric
 
 
@@ -45,16 +46,16 @@ def doubt(model: ConceptModel, x: np.ndarray) -> np.ndarray:
     return 1 - softmax(predict(model, x).logits.astype(float), axis=1).max(1)
 
 
-def share_by_row(is_marked: np.ndarray, is_counted: np.ndarray) -> np.ndarray:
-    """Return the share of the counted rows that are marked, plus each row's influence on it."""
-    share = is_marked[is_counted].mean()
-    return share + (is_marked - share) * is_counted / is_counted.mean()
+def share_by_row(holds: np.ndarray, is_counted: np.ndarray) -> np.ndarray:
+    """Return the share of the counted rows in which `holds` is true, plus each row's influence."""
+    share = holds[is_counted].mean()
+    return share + (holds - share) * is_counted / is_counted.mean()
 
 
 def measured(cells: ConceptData, label: int, seed: int) -> ByRow:
     """Train without the class `label`, and score both ways of marking on all test rows."""
     seen = without_class(cells, label)
-    model = train("independent-cbm", seen, seed=seed, device="cpu")
+    model = train("independent-cbm", seen, SETTINGS, seed=seed, device="cpu")
     x = cells["test"].features
     is_held_out = cells["test"].y == label
     most_doubt = np.quantile(doubt(model, seen["val"].features), 1 - 1 / ONE_IN)
@@ -62,7 +63,9 @@ def measured(cells: ConceptData, label: int, seed: int) -> ByRow:
         "novelty": fit_novelty(model, seen).scores(model, x),
         "confidence": doubt(model, x) / most_doubt,
     }
-    by_row = {}
+    labels = predict(model, x).labels
+    is_right = labels + (labels >= label) == cells["test"].y
+    by_row = {("model", "ordinary_accuracy"): share_by_row(is_right, ~is_held_out)}
     for method, scores in methods.items():
         by_row[method, "held_out_marked"] = share_by_row(scores > 1, is_held_out)
         by_row[method, "ordinary_marked"] = share_by_row(scores > 1, ~is_held_out)
