@@ -90,7 +90,7 @@ def _as_urls(plot: Callable[[], Figure]) -> dict[str, str]:
     import matplotlib
 
     # A fixed salt for the SVG's ids, and no date, keep the bytes the same.
-    settings = {
+    settings: Any = {
         "svg.fonttype": "none",
         "svg.hashsalt": "",
         "pdf.fonttype": 42,

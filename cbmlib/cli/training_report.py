@@ -69,12 +69,11 @@ class TrainingReport:
             notes.append("This model learns no concepts. Its first units stand in for them.")
         try:
             audit = audit_model(model, data, seed=seed, **audit_options)
+            audit = audit.asked_through("train", table_rows=len(data.lines))
+            audit = audit.placed(data.lines[data.lines["split"] == "test"])
         except CbmlibError as error:  # too few test rows must not cost the model
             audit = None
             notes.append(f"Leakage was not measured on the test rows: {error}")
-        else:
-            audit = audit.asked_through("train", table_rows=len(data.lines))
-            audit = audit.placed(data.lines[data.lines["split"] == "test"])
         trivial = trivial_accuracies(data["train"], data["test"])
         return cls(
             model,
