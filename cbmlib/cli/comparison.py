@@ -167,7 +167,7 @@ class Comparison:
 
     def save(self, folder: Path) -> None:
         (folder / COMPARISON_TABLE).write_bytes(as_csv(self.table()).encode())
-        title = f"{len(self.settings)} models on {self.data.name}"
+        title = f"Models compared on {self.data.name}"
         page = render_page(title, None, self.notes, self._sections(), conclusion=self.conclusion())
         (folder / COMPARISON_PAGE).write_bytes(page)
 
