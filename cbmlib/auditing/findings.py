@@ -10,6 +10,7 @@ from cbmlib.measures.benign import Sides
 
 FOLLOWS = 0.5  # of the change that the concepts call for
 IGNORES = 0.25
+NOT_STORED = ("situation", "inputs")
 NOT_COVERED = (
     "That says nothing of shortcuts, such as a watermark or a scanner that gives the label away, "
     "nor of a shift to other data."
@@ -92,7 +93,9 @@ class Findings:
     curve: list[Estimate] = field(default_factory=list)  # accuracy after 0, 1, ... interventions
     baselines: dict[str, Estimate] = field(default_factory=dict)  # accuracies, beside the curve
     notes: list[str] = field(default_factory=list)
+    # These two are no part of the JSON.
     situation: Situation = Situation()
+    inputs: dict[int, dict[str, str]] = field(default_factory=dict)  # of the examples, by row
 
     @property
     def unit(self) -> str:
@@ -187,7 +190,7 @@ class Findings:
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON values. An interval that could not be measured is None."""
         values = as_json(self)
-        stored = [entry.name for entry in fields(Findings) if entry.name != "situation"]
+        stored = [entry.name for entry in fields(Findings) if entry.name not in NOT_STORED]
         return {
             "sentence": self.sentence,
             **{name: values[name] for name in stored},

@@ -15,21 +15,20 @@ import numpy as np
 from jinja2 import Environment, PackageLoader
 
 from cbmlib import __version__
-from cbmlib.auditing.answers import TONES, WHAT_TO_DO, Answer
-from cbmlib.auditing.findings import VERDICTS
+from cbmlib.auditing.advice import steps_for
+from cbmlib.auditing.answers import TONES, WHAT_TO_DO, Answer, answers_to
+from cbmlib.auditing.findings import VERDICTS, Findings
 from cbmlib.auditing.sections import Section, audit_sections, performance_sections, scope_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from cbmlib.auditing.result import Audit
 
 MISSING_GLYPH = "Glyph|Matplotlib currently does not support"  # how its warnings start
 
 
 def render_page(
     title: str,
-    audit: Audit | None,
+    audit: Findings | None,
     notes: Sequence[str] = (),
     first: Sequence[Section] = (),
     *,
@@ -44,7 +43,7 @@ def render_page(
     details: list[Section] = []
     of_audit: dict[str, Any] = {}
     if audit:
-        answers = audit.answers
+        answers = answers_to(audit)
         notes = [*notes, *audit.notes]
         if audit.performance:
             sections = [*performance_sections(audit.performance), *first]
@@ -55,6 +54,7 @@ def render_page(
         title=title,
         audit=audit,
         answers=answers,
+        steps=steps_for(audit) if audit else [],
         tones=TONES,
         what_to_do=WHAT_TO_DO,
         conclusion=conclusion,
@@ -68,7 +68,7 @@ def render_page(
     return text.encode("utf-8", errors="replace")
 
 
-def _shares(audit: Audit) -> dict[str, float]:
+def _shares(audit: Findings) -> dict[str, float]:
     """Split the label's entropy H(y) into what the concepts give, a found leak, and the rest.
 
     The page draws these nats as one bar. They are clipped, so that none is negative and they add up

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +62,6 @@ class Audit(Findings):
     >>> result.informative, result.to_dict()["rows"]  # the concept fixes the label
     (False, 100)
     """
-
-    inputs: dict[int, dict[str, str]] = field(default_factory=dict)  # of the examples, by row
 
     @property
     def answers(self) -> list[Answer]:
