@@ -2,29 +2,33 @@
 
 The *finding* says whether there is a leak. A first model, `truth.given_c`, predicts the label from
 the true concepts, and the `gain` is how many nats a second one adds by reading the representation
-too. `truth.leakage(columns)` estimates such a gain, with its 95% `interval`.
+too. A gain may only be a function of the concepts that the first model missed, and no gain may only
+mean too few rows. `python -m tools.checks` shows what goes wrong without each check.
 
 - `first.basis` (rows, terms) spans the concepts and a few functions of them. `gain.axes` are the
   principal components of what a linear fit to it leaves of the representation, and `gain.reads_all`
   is False if some had to be dropped.
+- A row's *twins* are the training rows with the very same concepts.
 - The mean of `gain.entropy` is the *ceiling* H(y | c), the most that could leak.
 - A *unit* is a set of rows that belong together, as one patient's do, or else one row.
   `folds.margin` is half the width of the 95% interval of a mean over rows.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cbmlib.measures import bends, power
+from cbmlib.measures import bends, power, repeats, rules
 from cbmlib.measures.benign import Truth
 from cbmlib.measures.columns import principal_axes
 from cbmlib.measures.nested import Gain
-from cbmlib.measures.repeats import has_near_repeats
 
 NO_ROOM = 0.05  # a ceiling below this share of H(y) leaves nothing to find
 MATTERS = 0.1  # nats: `none` must rule out a leak of this size, or of half the ceiling
 UNITS_PER_TERM = 3  # of the linear fit; with fewer, nothing is left in which to see a bend
+FEW_LONE = 0.05  # the share of rows without twins at which the concepts' part is known well enough
+ROUND_ROWS = (200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Finding:
 
     name: str  # "found", "none", "inconclusive" or "uninformative"
     reason: str = ""
-    remedy: str = ""  # for an inconclusive one
+    remedy: str = ""  # for an inconclusive one: a key, which the advice puts into words
     smallest_leak: float | None = None
     rows_needed: int | None = None  # about how many audited rows in all would settle it
     at_most: float | None = None  # nats: a sound upper bound on an unsettled leak
@@ -61,102 +65,138 @@ INTRICATE = Finding(
     "The representation tells labels apart better than our model of the concepts does. But it "
     "depends on the concepts in an intricate way, and few rows share the same ones, so a better "
     "model of the concepts might do as well.",
-    "rows",
+    "twins",
 )
-SOFT = "soft"
-MORE_ROWS = "rows"
+TOO_WEAK = Finding(
+    "inconclusive", "No leak showed, but one that matters could hide in these rows.", "columns"
+)
+HINTED = Finding(
+    "inconclusive",
+    "The representation differs between the classes, but by too little to measure.",
+    "unmeasured",
+)
+STRIPES = Finding(
+    "inconclusive",
+    "The label changes back and forth along some column, in stripes too fine to measure. That is "
+    "likely a leak.",
+    "unmeasured",
+)
 
 
 def finding_of(truth: Truth, gain: Gain, representation: np.ndarray, has_groups: bool) -> Finding:
     """Decide whether the `gain` of the `representation` shows a leak, or that there is none."""
     is_above_zero = gain.interval[0] > 0
-    if is_above_zero and truth.c.blank.any():
+    if is_above_zero and has_blanks(truth):
         return BLANKS
     if gain.entropy.mean() < NO_ROOM * truth.label_entropy:
         # One patient's rows share their concepts and their label, which then seem to go together.
         labels = truth.folds.one_hot.float()
-        if not has_groups and has_near_repeats(truth.folds, labels - labels.mean(0), gain.axes):
+        centred = labels - labels.mean(0)
+        if not has_groups and repeats.has_near_repeats(truth.folds, centred, gain.axes):
             return NEAR_REPEATS
         return Finding("uninformative")
     if is_above_zero:
-        return finding_of_gain(truth, gain, representation, has_groups)
-    return _finding_without_gain(truth, gain)
+        finding = finding_of_gain(truth, gain, representation, has_groups)
+    else:
+        finding = _finding_without_gain(truth, gain, representation)
+    if finding.name != "inconclusive" or finding.bars_verdicts:
+        return finding
+    # The gain's own upper end is no bound, since it omits whatever the fits cannot learn.
+    return replace(finding, at_most=float(gain.entropy.mean() + truth.folds.margin(gain.entropy)))
 
 
 def finding_of_gain(truth: Truth, gain: Gain, columns: np.ndarray, has_groups: bool) -> Finding:
     """Decide whether a `gain` of the `columns`, whose interval lies above 0, is really a leak."""
-    if not has_groups and has_near_repeats(truth.folds, truth.given_c.errors, gain.axes):
-        return NEAR_REPEATS
-    if _is_beyond_concepts(truth, gain, columns):
-        return Finding("found")
-    return replace(INTRICATE, remedy=SOFT) if truth.c.soft else INTRICATE
-
-
-def _is_beyond_concepts(truth: Truth, gain: Gain, columns: np.ndarray) -> bool:
-    """Return whether no function of the concepts, however intricate, would explain the gain.
-
-    That is so if the columns tell labels apart among rows with the very same concepts, or if
-    columns that depend on the concepts only linearly show a gain.
-
-    A column is *curved* if it goes with the square or cube of its linear fit to the concepts and
-    the label. It is *bent* if, beyond that fit, it is alike in rows of like concepts. It is
-    *straight* if it is neither.
-    """
     first = truth.given_c
-    # For each row, this is how much likelier its label is with its own columns than with those of
-    # another row that has the same concepts.
-    if gain.among_twins.mean() > truth.folds.margin(gain.among_twins):
-        return True
-    if truth.folds.unit_count <= UNITS_PER_TERM * (first.basis.shape[1] + truth.folds.classes):
-        return False
-    if not bends.is_curved(first, columns) and not bends.is_bent(first, gain.axes):
-        return True
-    is_straight = bends.straight_columns(first, columns)
-    # If no column can be dropped, the check that has just failed would only be repeated.
-    if is_straight.all() or not is_straight.any():
-        return False
-    straight = columns[:, is_straight]
-    if bends.is_bent(first, principal_axes(straight, first.basis)):
+    if not has_groups and repeats.has_near_repeats(truth.folds, first.errors, gain.axes):
+        return NEAR_REPEATS
+    if shows_among_twins(truth, gain):
+        return Finding("found")
+    if has_units_to_spare(truth) and not rules.holds_missed_rule(first, gain.axes):
+        is_straight = not bends.is_curved(first, columns) and not bends.is_bent(first, gain.axes)
+        if is_straight or shows_in_straight_columns(truth, columns):
+            return Finding("found")
+    if truth.c.soft:
+        return replace(INTRICATE, remedy="soft")
+    # If all patterns of concepts are equally likely, the share of lone rows falls exponentially.
+    lone = (first.twins == 0).mean()
+    return _with_rows_needed(
+        INTRICATE, truth, lambda rows: lone ** (rows / len(truth.y)) < FEW_LONE
+    )
+
+
+def has_blanks(truth: Truth) -> bool:
+    """Return whether rows with blank concepts had to be kept, for want of complete ones."""
+    return bool(truth.c.blank.any())
+
+
+def shows_among_twins(truth: Truth, gain: Gain) -> bool:
+    """Return whether a row's label is likelier with its own columns than with a twin's."""
+    return bool(gain.among_twins.mean() > truth.folds.margin(gain.among_twins))
+
+
+def has_units_to_spare(truth: Truth) -> bool:
+    """Return whether a linear fit to the concepts and the label leaves enough to test."""
+    terms = truth.given_c.basis.shape[1] + truth.folds.classes
+    return truth.folds.unit_count > UNITS_PER_TERM * terms
+
+
+def shows_in_straight_columns(truth: Truth, columns: np.ndarray) -> bool:
+    """Return whether the columns that depend on the concepts only linearly show a gain alone."""
+    first = truth.given_c
+    straight = columns[:, bends.straight_columns(first, columns)]
+    if not straight.size or bends.is_bent(first, principal_axes(straight, first.basis)):
         return False
     return truth.leakage(straight).interval[0] > 0
 
 
-def _finding_without_gain(truth: Truth, gain: Gain) -> Finding:
-    """Answer `none` if a leak of a size that matters would have shown, and else `inconclusive`.
-
-    `power.smallest_leak` plants linear leaks of several sizes in nats, as extra columns of noise
-    that each class shifts, and returns the smallest whose gain is clearly above 0.
-    `power.hints_at_more` is a more sensitive test, for any dependence of the first model's errors
-    on the axes. `power.would_hint` says whether that test would notice a leak of the given size 19
-    times in 20.
-    """
+def _finding_without_gain(truth: Truth, gain: Gain, columns: np.ndarray) -> Finding:
+    """Answer `none` if a leak of a size that matters would have shown, and else `inconclusive`."""
     first = truth.given_c
+    rows_now = len(truth.y)
     # With no axes, the linear fit has left nothing. That counts only with over two rows a term,
     # since a fit with too many terms would leave nothing of any representation.
-    if not gain.axes.numel() and len(truth.y) > 2 * first.basis.shape[1]:
+    if not gain.axes.numel() and rows_now > 2 * first.basis.shape[1]:
         reason = "The representation is a linear function of the concepts."
         return Finding("none", reason, smallest_leak=0.0)
 
     size = min(MATTERS, float(gain.entropy.mean()) / 2)
-    smallest = power.smallest_leak(first, gain.axes) if gain.axes.numel() else None
-    planted = f"A planted linear leak was found from {smallest} nats on"
-    if smallest is None:
-        reason = "There are too few rows to find even a planted leak."
-    elif smallest > size or gain.interval[1] > size:
-        reason = f"{planted}, and one of {size:.2f} nats is not ruled out."
-    elif not gain.reads_all or not power.would_hint(first, gain.axes, size):
-        reason = f"{planted}, but in so many columns and classes a subtler one could hide."
-    elif power.hints_at_more(first, gain.axes):
-        reason = "The representation differs between the classes, but by too little to measure."
-    else:
-        return Finding("none", f"{planted}.", smallest_leak=smallest)
-    return Finding("inconclusive", reason, remedy=MORE_ROWS, smallest_leak=smallest)
+    has_all_axes = gain.reads_all and gain.axes.numel() > 0
+    width = gain.axes.shape[1] if has_all_axes else columns.shape[1]
+
+    def would_show(rows: int) -> bool:
+        upper_end = gain.interval[1] * (rows_now / rows) ** 0.5
+        return upper_end <= size and power.would_hint(first, size, rows, width)
+
+    if not has_all_axes or not would_show(rows_now):
+        return _with_rows_needed(TOO_WEAK, truth, would_show)
+    if power.hints_at_more(first, gain.axes):
+        # Four times the rows halve the interval.
+        return _with_rows_needed(HINTED, truth, lambda rows: rows >= 4 * rows_now)
+    if power.has_stripes(first, columns, gain.axes):
+        return STRIPES
+    smallest = power.smallest_leak(first, gain.axes)
+    reason = f"A leak of {size:.2f} nats would have shown."
+    if smallest is not None:
+        reason += f" A planted linear one was measured from {smallest} nats on."
+    return Finding("none", reason, smallest_leak=smallest)
+
+
+def _with_rows_needed(finding: Finding, truth: Truth, is_enough: Callable[[int], bool]) -> Finding:
+    """Ask for the fewest of `ROUND_ROWS` that are enough, and at least twice the present rows.
+
+    If none are, the `finding` keeps its own remedy.
+    """
+    for rows in ROUND_ROWS:
+        if rows >= 2 * len(truth.y) and is_enough(rows):
+            return replace(finding, remedy="rows", rows_needed=rows)
+    return finding
 
 
 def despite_blanks(finding: Finding, blank: np.ndarray, lost_a_class: bool) -> Finding:
     """Return the finding for all rows, given that of the complete ones. `blank` is (rows, k)."""
-    if finding.name == "none" and blank.any() and lost_a_class:
-        return LOST_CLASS
-    if finding.remedy == MORE_ROWS and blank.any(axis=1).mean() > 0.5:
-        return replace(finding, remedy=BLANKS.remedy)
+    if blank.any() and lost_a_class and finding.name in ("none", "inconclusive"):
+        return finding if finding.bars_verdicts else LOST_CLASS
+    if finding.remedy == "rows" and blank.any(axis=1).mean() > 0.5:
+        return replace(finding, remedy="blanks", rows_needed=None)
     return finding

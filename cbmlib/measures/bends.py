@@ -4,7 +4,7 @@ A representation may have computed a function of the concepts which the first mo
 rows to learn. Its gain is then no leak. Such a function shows long before it can be learned:
 
 - A column is *bent* if it is alike in rows whose concepts are alike, beyond its linear fit.
-- A column is *curved* if it goes with the square or the cube of its own linear fit.
+- A column is *curved* if it goes with the cube of its own linear fit.
 
 The linear fit is to the concepts and the label together, so a plain leak is neither.
 
@@ -48,7 +48,7 @@ def is_curved(first: FirstModel, columns: np.ndarray) -> bool:
 
     Unlike `is_bent`, this test needs no more rows as the concepts grow in number.
     """
-    level = 0.002 / (4 * columns.shape[1])  # each column has two powers, with either sign
+    level = 0.001 / (2 * columns.shape[1])  # a column may curve either way
     return bool(_curvatures(first, columns).max() > scipy.stats.norm.isf(level))
 
 
@@ -70,22 +70,20 @@ def _basis_with_labels(first: FirstModel, rows: Tensor) -> Tensor:
 
 
 def _curvatures(first: FirstModel, columns: np.ndarray) -> np.ndarray:
-    """Return a standard score for how each column goes with its linear fit's square, or cube.
+    """Return the size of a standard score for how each column goes with its linear fit's cube.
 
-    The score is the larger of the two in size, and 0 for a column that its fit explains wholly.
-    Both the column and the power lose their own linear fit first, so only a curve can join them.
+    It is 0 for a column that its fit explains wholly. Both the column and the cube lose their own
+    linear fit first, so only a curve can join them.
     """
     rows = torch.cat(first.folds.blocks(independent=True))
     basis = _basis_with_labels(first, rows)
     remainder, varies = remainders(columns[rows], basis)
     # A fit to a constant takes out only the mean. A constant column comes out as NaN.
     standardised, _ = remainders(columns[rows], constant_basis(len(rows)))
-    fit = linear_fit(standardised.nan_to_num(), basis)
-    scores = []
-    for power in (fit**2, fit**3):
-        products = remainder * (power - linear_fit(power, basis))
-        scores.append(products.sum(0).abs() / (products.norm(dim=0) + 1e-6))
-    return torch.maximum(*scores).where(varies, 0).numpy()
+    cube = linear_fit(standardised.nan_to_num(), basis) ** 3
+    products = remainder * (cube - linear_fit(cube, basis))
+    scores = products.sum(0).abs() / (products.norm(dim=0) + 1e-6)
+    return scores.where(varies, 0).numpy()
 
 
 def _bends(first: FirstModel, columns: Tensor) -> Tensor:

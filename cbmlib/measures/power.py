@@ -1,5 +1,11 @@
-"""Checks on an estimate that shows no gain. That means no leak only if a leak would have shown."""
+"""Checks on an estimate that shows no gain. That means no leak only if a leak would have shown.
 
+`first` is the model that predicts the label from the true concepts, and its `errors` are the
+one-hot labels less its probabilities. The `axes` are the principal components of what a linear fit
+to the concepts leaves of the representation. Where that leaks, rows that are alike in it err alike.
+"""
+
+import math
 from bisect import bisect_left
 
 import numpy as np
@@ -9,13 +15,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from cbmlib.measures.blending import improved
+from cbmlib.measures.columns import remainders
 from cbmlib.measures.discriminants import Gaussians
 from cbmlib.measures.first_model import FirstModel
+from cbmlib.measures.folds import BLOCK_ROWS, MAX_BLOCKS
 
 SIZES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # nats
 MAX_SHIFT = 20  # standard deviations
 SURELY = 1.4  # times the margin: a planted gain must clear it by more than luck
 HINT = 2.5  # a standard score
+LAGS = 8  # how many of the next rows along a column each row is compared with
 
 
 def smallest_leak(first: FirstModel, axes: Tensor) -> float | None:
@@ -84,22 +93,46 @@ def hints_at_more(first: FirstModel, axes: Tensor) -> bool:
     return bool((sums / variances.sqrt()).max() > HINT)
 
 
-def would_hint(first: FirstModel, axes: Tensor, size: float) -> bool:
+def has_stripes(first: FirstModel, columns: np.ndarray, axes: Tensor) -> bool:
+    """Return whether rows err alike where they are neighbours along some column or axis.
+
+    This sees a label that changes back and forth along it too often for any smooth fit. A column
+    is tried both as it is and without its linear fit to the concepts.
+    """
+    remainder, varies = remainders(columns, first.basis)
+    rows = torch.cat(first.folds.blocks(independent=True)).numpy()
+    lines = np.hstack([columns, remainder[:, varies], axes])[rows].T
+    errors = first.errors[rows].numpy()
+    threshold = scipy.stats.norm.isf(0.01 / (len(lines) * LAGS))
+    for line in lines:
+        in_order = errors[line.argsort(stable=True)]
+        total = variance = 0.0
+        for lag in range(1, LAGS + 1):  # fine stripes show at the first lag, and faint ones later
+            products = (in_order[:-lag] * in_order[lag:]).sum(1)
+            total += products.sum()
+            variance += products @ products
+            if total > threshold * variance**0.5:
+                return True
+    return False
+
+
+def would_hint(first: FirstModel, size: float, rows: int, axes: int) -> bool:
     """Return whether `hints_at_more` would notice a leak of `size` nats 19 times in 20.
 
-    Each of its tests is a chi-square, which a leak raises by twice the rows times the nats.
+    That is with so many `rows` and `axes`. Each of its tests is a chi-square, which a leak raises
+    by twice the rows times the nats.
     """
     folds = first.folds
-    blocks = folds.blocks(independent=False)
-    d = axes.shape[1]
-    k = first.inputs.shape[1]
-    freedom = len(blocks) * (folds.classes - 1) * d * max((d + 1) / 2, k)
+    rows = min(rows, BLOCK_ROWS * MAX_BLOCKS)
+    blocks = math.ceil(rows / BLOCK_ROWS)
+    concepts = first.inputs.shape[1]
+    freedom = blocks * (folds.classes - 1) * axes * max((axes + 1) / 2, concepts)
     threshold = freedom + HINT * (2 * freedom) ** 0.5
 
     # Where a unit's errors go together, its rows count for fewer.
     errors = first.errors
     worth_of_a_row = float(errors.square().sum() / _sum_by_unit(errors, folds.units).square().sum())
-    rise = 2 * size * sum(map(len, blocks)) * min(1.0, worth_of_a_row)
+    rise = 2 * size * rows * min(1.0, worth_of_a_row)
     return scipy.stats.ncx2.sf(threshold, freedom, rise) >= 0.95
 
 

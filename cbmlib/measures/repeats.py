@@ -9,7 +9,8 @@ from cbmlib.data.copies import equal_rows, repeats_of
 from cbmlib.measures.arrays import pattern_ids
 from cbmlib.measures.folds import Folds
 
-FEW_DISTINCT = 10  # a representation with no more distinct rows is a code, and shows no copies
+FEW_CODES = 10
+CODED = 0.75  # if so few values cover this share of the rows, they are codes and not copies
 NEIGHBOURS = 20
 QUERIES = 1500  # rows whose neighbours are searched
 GAP = 5  # times the later growth of the distance; a smooth cloud has about 2.6
@@ -18,11 +19,13 @@ GAP = 5  # times the later growth of the distance; a smooth cloud has about 2.6
 def copies(c: np.ndarray, y: np.ndarray, representation: np.ndarray) -> np.ndarray:
     """Return a number for each row, which exact copies of one example share.
 
-    A hard model gives different examples one representation too. Their labels then differ at
-    times, or else the concepts just name the class. In either case no row counts as a copy.
+    A hard model gives different examples one representation too. A few of its values then cover
+    most rows, or their labels differ at times, or the concepts just name the class. In each case no
+    row counts as a copy.
     """
     rows = np.arange(len(y))
-    if not FEW_DISTINCT < len(set(equal_rows(representation))) < len(y):
+    counts = np.sort(np.bincount(equal_rows(representation)))
+    if counts[-1] == 1 or counts[-FEW_CODES:].sum() >= CODED * len(y):
         return rows
     # A few hard units are equal by chance more often than they are with their concepts.
     repeats = repeats_of(np.column_stack([representation, c]))
