@@ -1,0 +1,1 @@
+"""What goes wrong in an audit's finding without each of its checks, and nothing else."""
