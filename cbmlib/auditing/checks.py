@@ -62,9 +62,9 @@ LOST_CLASS = replace(
 )
 INTRICATE = Finding(
     "inconclusive",
-    "The representation tells labels apart better than our model of the concepts does. But it "
-    "depends on the concepts in an intricate way, and few rows share the same ones, so a better "
-    "model of the concepts might do as well.",
+    "The model tells labels apart better than our own fit to the concepts does. But it depends on "
+    "the concepts in an intricate way, and few rows share the same ones, so it may only be making "
+    "better use of them.",
     "twins",
 )
 TOO_WEAK = Finding(
@@ -72,13 +72,13 @@ TOO_WEAK = Finding(
 )
 HINTED = Finding(
     "inconclusive",
-    "The representation differs between the classes, but by too little to measure.",
+    "The model seems to hold something beyond the concepts, but too little to measure.",
     "unmeasured",
 )
 STRIPES = Finding(
     "inconclusive",
-    "The label changes back and forth along some column, in stripes too fine to measure. That is "
-    "likely a leak.",
+    "The label changes back and forth along one of the model's numbers, in stripes too fine to "
+    "measure. That is likely a leak.",
     "unmeasured",
 )
 

@@ -63,7 +63,7 @@ class Findings:
     layer: str | None = None
     finding: str  # "found", "none", "inconclusive" or "uninformative"
     reason: str  # for "none" and "inconclusive"
-    smallest_leak: float | None  # that was found when planted, if no real one was
+    smallest_leak: float | None  # that was found when planted, if the finding is "none"
     # For "inconclusive", where they are known:
     rows_needed: int | None = None  # about how many audited rows in all would settle it
     leakage_at_most: float | None = None
