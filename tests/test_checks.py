@@ -12,6 +12,8 @@ from cbmlib.measures.benign import Truth
 from cbmlib.measures.power import has_stripes
 from cbmlib.measures.repeats import copies
 from cbmlib.measures.rules import holds_missed_rule
+from tools.checks.ablation import GRADES, grades
+from tools.checks.draws import Kind, measured
 
 pytestmark = pytest.mark.slow
 
@@ -88,3 +90,8 @@ def test_no_rows_are_asked_for_where_none_could_rule_a_leak_out():
     case = known_case("centres", rows=100, classes=5, columns=400)
     result = finding(case.concepts, case.labels, case.representation)
     assert (result.name, result.remedy, result.rows_needed) == ("inconclusive", "columns", None)
+
+
+def test_the_ablation_blames_the_one_check_that_a_case_needs():
+    by_check = grades(measured(Kind("mostly-blank", 1, rows=300), seed=0))
+    assert [name for name, grade in by_check.items() if grade == GRADES["wrong"]] == ["has_blanks"]
