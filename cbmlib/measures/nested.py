@@ -52,6 +52,7 @@ class Gain(Sample):
     among_twins: np.ndarray  # by row: its label's probability, less that with a twin's columns
     first_answers: np.ndarray  # by row: the class that the first model names
     second_answers: np.ndarray
+    second_log_p: Tensor  # (rows, classes), on unseen rows
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -108,6 +109,7 @@ def gain(first: FirstModel, extra: np.ndarray) -> Gain:
         among_twins=among_twins,
         first_answers=log_p_first.unseen.argmax(1).numpy(),
         second_answers=log_p_second.unseen.argmax(1).numpy(),
+        second_log_p=log_p_second.unseen,
     )
 
 
