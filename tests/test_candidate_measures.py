@@ -8,7 +8,7 @@ from scipy.stats import entropy
 
 from cbmlib.data.known_candidates import candidate_case
 from cbmlib.measures.candidates import Leak, as_columns
-from cbmlib.measures.closing import closing
+from cbmlib.measures.closing import Closer
 from cbmlib.measures.columns import basis_of
 from cbmlib.measures.reading import Reader
 
@@ -50,23 +50,23 @@ def test_closing_matches_the_counted_share():
     left = entropy([0.26, 0.74]) - entropy([0.2, 0.8])
     truth = 1 - left / (np.log(2) - entropy([0.2, 0.8]))
     for cells, share in [(hidden, 1), (proxy, truth), (rng.normal(size=4000), 0)]:
-        measured = closing(leak, columns_of(cells, leak)).share
+        measured = Closer(leak).closing(columns_of(cells, leak)).share
         assert measured.estimate == pytest.approx(share, abs=0.05)
         assert measured.low - 0.01 <= share <= measured.high + 0.01
 
 
 def test_the_label_itself_closes_the_leak_but_overlaps_less_than_its_source():
     leak, _, hidden = exact_leak(np.random.default_rng(1))
-    label = closing(leak, columns_of(leak.y, leak))
+    label = Closer(leak).closing(columns_of(leak.y, leak))
     assert label.share.estimate > 0.95
     assert label.overlap == pytest.approx(0.6**2, abs=0.06)
-    assert closing(leak, columns_of(hidden, leak)).overlap > 0.95
+    assert Closer(leak).closing(columns_of(hidden, leak)).overlap > 0.95
     assert answer(leak, leak.y) == "unknown"
 
 
 def test_a_concept_may_reverse_what_a_candidate_means():
     leak, c, hidden = exact_leak(np.random.default_rng(2))
-    assert closing(leak, columns_of(hidden ^ c[:, 0], leak)).share.estimate > 0.95
+    assert Closer(leak).closing(columns_of(hidden ^ c[:, 0], leak)).share.estimate > 0.95
     assert answer(leak, hidden ^ c[:, 0]) == "yes"
 
 

@@ -6,6 +6,8 @@
 - `findings` holds the numbers. `answers` puts them in plain words, and `advice` says what to do.
 - `result` is what the user gets. `sections`, `plots` and `page` show it.
 - `own_scores` refuses concepts that are a model's scores, and `control` is such a model's test.
+
+`candidates` and `label_errors` say what a leak may be.
 """
 
 from cbmlib.auditing.control import Control, random_control

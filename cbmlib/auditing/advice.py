@@ -29,6 +29,12 @@ HOW = {
         "npz": "an array named probabilities",
     },
     "inputs": {"arrays": "features=", "table": "--features", "npz": "an array named features"},
+    "candidates": {
+        "table": "--candidates",
+        "train": "--candidates",
+        "npz": "an array named candidates",
+        ANY: "candidates=",
+    },
     "aligned": {
         "arrays": "aligned=",
         "own model": "aligned= and by_concept=True",
@@ -71,6 +77,12 @@ REMEDIES = {
     "twins": "Assume that it may leak. Only merging concepts, so that rows share them, could tell.",
     "unmeasured": "Treat the model as leaky, although the size of its leak cannot be measured.",
 }
+PILOT_ROWS = 100
+WORTH_NAMING = 0.1  # the share of a leak that a candidate must close, to be advised as a concept
+END_A_SHORTCUT = (
+    "To end a shortcut, take it out of the inputs, or train on rows in which it does not go with "
+    "the label."
+)
 UNPROVEN = "Do not rely on this model yet. Test it on more rows, above all of its rare classes."
 
 
@@ -81,7 +93,8 @@ def steps_for(audit: Findings) -> list[str]:
     return [
         *_on_predictions(audit),
         *_on_concepts(audit),
-        *(_on_a_leak(audit) if audit.found else _on_an_open_finding(audit)),
+        *(_on_a_leak(audit) if audit.found else _on_what_is_read(audit)),
+        *_on_an_open_finding(audit),
         *_on_what_was_not_tested(audit),
         "Test it on rows from another site or time. These rows cannot show how it fares there.",
     ]
@@ -152,18 +165,95 @@ def _on_concepts(audit: Findings) -> Iterator[str]:
         step = "The input says more about the label than the concepts do, and the model loses that."
         if not audit.situation.has_residual:
             step += f" If accuracy matters most, {_how('a residual', audit)}."
-        else:
+        elif not audit.suspects:
             step += " Ask an expert which sign the concepts lack."
         yield step
 
 
 def _on_a_leak(audit: Findings) -> Iterator[str]:
-    """Yield the steps that would show what a found leak is."""
+    """Yield the steps for what a found leak seems to be, or else those that would show it."""
+    if audit.label_errors:
+        rows = audit.label_errors.rows
+        counted = "" if rows[0].place else ", counted from 0"
+        yield (
+            f"Check for errors in the concept labels. The model disputes them in {len(rows):,} "
+            f"rows, which explain {audit.label_errors.closes.estimate:.0%} of the leak: "
+            f"{listed([entry.where for entry in rows], most=5)}{counted}. Mend those that are "
+            "wrong. If they are right, the model bends its concepts to fit the class."
+        )
+    shares = {
+        name: suspect.closes.estimate for name, suspect in audit.suspects.items() if suspect.closes
+    }
+    best = next((name for name, share in shares.items() if share >= WORTH_NAMING), None)
+    if best is not None:
+        yield _on_annotating(best, audit)
+    yield from _on_what_is_read(audit, but=best)
+    if audit.label_errors or sum(shares.values()) >= 0.5:
+        return
+    yield from _on_other_candidates(audit)
+    leak = "the rest of the leak" if best is not None else "the leak"
     where = "the rows that it decides" if audit.examples else "rows that the concepts get wrong"
+    pool = "test rows" if audit.situation.table_rows else "rows"
     yield (
-        f"Find out what the leak is. Look at {where} for a sign that no concept names, a mark of "
-        "the site or device, or wrong concept labels."
+        f"Find out what {leak} is. Look at {where} for a sign that no concept names, a mark of the "
+        f"site or device, or wrong concept labels. Record each suspect as a column, for "
+        f"{PILOT_ROWS} or more random {pool}, and give those as {_how('candidates', audit)}."
     )
+
+
+def _on_annotating(name: str, audit: Findings) -> str:
+    """Return the step for the candidate that is likeliest to be the leak.
+
+    No measure tells a sign of the disease from a mark of the hospital, so the user is asked.
+    """
+    candidate = audit.candidates[name]
+    assert candidate.closes
+    step = (
+        f"If {quoted(name)} is a real sign in the input, annotate it next as a concept: that would "
+        f"close about {candidate.closes.estimate:.0%} of the leak."
+    )
+    if candidate.is_read == "yes":
+        return (
+            f"{step} If it is a nuisance, such as the site or the scanner, the model has a "
+            f"shortcut. {END_A_SHORTCUT}"
+        )
+    return (
+        f"{step} So would a column that only goes with the label, and it is not known whether the "
+        f"model reads it: {candidate.reason}."
+    )
+
+
+def _on_what_is_read(audit: Findings, but: str | None = None) -> Iterator[str]:
+    """Yield the step for the candidates that the model reads, but for one that has had its own."""
+    read = [name for name, candidate in audit.candidates.items() if candidate.is_read == "yes"]
+    if names := [quoted(name) for name in read if name != but]:
+        remedy = "" if but in read else f" {END_A_SHORTCUT}"
+        yield (
+            f"It reads {listed(names, most=5)}, or something that goes with that. Where that is a "
+            f"nuisance, test the model on each of its values and on new ones.{remedy}"
+        )
+
+
+def _on_other_candidates(audit: Findings) -> Iterator[str]:
+    """Yield the steps for candidates that were not seen to be the leak."""
+    others = {
+        name: audit.candidates[name] for name in audit.candidates if name not in audit.suspects
+    }
+    proxies = [
+        name for name, other in others.items() if other.is_read == "no" and other.closes_some
+    ]
+    if proxies:
+        yield (
+            f"Do not add {listed([*map(quoted, proxies)])} as a concept. That would hide some of "
+            "the leak, as whatever goes with the label does, but the model does not read it."
+        )
+    sparse = [
+        name
+        for name, other in others.items()
+        if other.is_read == "unknown" and other.rows < audit.rows_used / 2
+    ]
+    if sparse:
+        yield f"To settle {listed([*map(quoted, sparse)])}, fill in more of the audited rows."
 
 
 def _on_an_open_finding(audit: Findings) -> Iterator[str]:

@@ -15,6 +15,7 @@ IS_GOOD = "Is the model any good?"
 USES_CONCEPTS = "Does it use its concepts?"
 USES_ELSE = "What else does it use?"
 WHAT_TO_DO = "What should I do?"
+UNNAMED = "Something that no concept names: it has a leak."
 TONES = {"good": "Good", "caution": "Caution", "bad": "Problem", "unknown": "Cannot tell"}
 
 
@@ -107,6 +108,9 @@ def _what_else_does_it_use(audit: Findings) -> Answer:
     answer = partial(Answer, USES_ELSE)
     if audit.found:
         return _of_a_leak(audit)
+    if audit.suspects:
+        detail = "No leak was found, but the model may go wrong where that differs."
+        return answer("caution", _what_is_suspected(audit), detail)
     if not audit.conclusive:
         return answer("unknown", "These rows do not settle that.", audit.reason)
     if not audit.informative:
@@ -130,10 +134,13 @@ def _what_else_does_it_use(audit: Findings) -> Answer:
 
 def _of_a_leak(audit: Findings) -> Answer:
     """Describe a leak that was found: its size, and whether it gets in the way of the concepts."""
-    answer = partial(Answer, USES_ELSE, short="Something that no concept names: it has a leak.")
+    suspected = _what_is_suspected(audit)
+    answer = partial(
+        Answer, USES_ELSE, short=f"It has a leak. {suspected}" if suspected else UNNAMED
+    )
     size = (
-        f"That settles about {max(audit.leaked_share, 0.01):.0%} of the doubt that the concepts "
-        "leave about the label."
+        f"The leak settles about {max(audit.leaked_share, 0.01):.0%} of the doubt that the "
+        "concepts leave about the label."
     )
     if audit.benign == "yes":
         benign = "The leak is benign: it adds to the concepts, and does not copy them."
@@ -144,6 +151,20 @@ def _of_a_leak(audit: Findings) -> Answer:
     return answer(
         "caution", detail=f"{size} It may be a real sign, or a shortcut such as a watermark."
     )
+
+
+def _what_is_suspected(audit: Findings) -> str:
+    """Name what the model was seen to read, and what else may be its leak, or return ""."""
+    sentences = []
+    if audit.label_errors:
+        sentences.append("That may come from errors in the concept labels.")
+    read = [quoted(name) for name, suspect in audit.suspects.items() if suspect.is_read == "yes"]
+    if unsure := [name for name, suspect in audit.suspects.items() if suspect.is_read != "yes"]:
+        sentences.append(f"It may use {quoted(unsure[0])}.")
+    if read:
+        them = "it" if len(read) == 1 else "them"
+        sentences.append(f"It reads {listed(read)}, or something that goes with {them}.")
+    return " ".join(sentences)
 
 
 def _counts(recalls: dict[str, Recall]) -> str:

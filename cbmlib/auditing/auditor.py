@@ -25,8 +25,10 @@ import pandas as pd
 
 from cbmlib.auditing import agreement, checks, verdict
 from cbmlib.auditing.by_concept import with_measures_by_concept
+from cbmlib.auditing.candidates import measure_candidates
 from cbmlib.auditing.case import Case, Parts, Subject
 from cbmlib.auditing.findings import Example, Situation
+from cbmlib.auditing.label_errors import suspect_labels
 from cbmlib.auditing.performance import guessing_losses
 from cbmlib.auditing.result import Audit
 from cbmlib.device import small_fits
@@ -95,7 +97,15 @@ def run_audit(
         )
         if result.found:
             examples = _examples(gain, case, rows, subject.class_names)
-            result = replace(result, examples=examples)
+            label_errors = suspect_labels(truth, gain, rows, representation, parts)
+            result = replace(result, examples=examples, label_errors=label_errors)
+        if case.candidates is not None:
+            answers = subject.probabilities
+            if answers is not None:
+                answers = answers[rows][:, np.unique(case.y[rows])]
+            cells = case.candidates.iloc[rows]
+            candidates = measure_candidates(cells, truth, gain, result.found, answers)
+            result = replace(result, candidates=candidates)
         if estimator != "nested":
             result = _with_published_amount(result, truth, representation)
         if case.features is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cbmlib.auditing.candidate_cells import candidate_frame
 from cbmlib.auditing.own_scores import require_true_concepts
 from cbmlib.data.copies import linked
 from cbmlib.errors import CbmlibError
@@ -28,6 +29,7 @@ class Parts:
 
     columns: Blocks = field(default_factory=dict)  # all that belongs to a concept
     aligned: Blocks = field(default_factory=dict)  # what an intervention overwrites
+    chances: Blocks = field(default_factory=dict)  # the model's own probability of each concept
     residual: np.ndarray | None = None  # all that is not aligned
     concept_groups: dict[str, list[str]] = field(default_factory=dict)  # or single concepts
     takes_truth: bool = False  # whether an intervention puts the true concepts in the aligned part
@@ -38,26 +40,35 @@ class Parts:
             self,
             columns={name: block[rows] for name, block in self.columns.items()},
             aligned={name: block[rows] for name, block in self.aligned.items()},
+            chances={name: block[rows] for name, block in self.chances.items()},
             residual=None if self.residual is None else self.residual[rows],
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
-    """The model behind the representation. An audit of plain arrays knows nothing of it."""
+    """The model behind the representation. An audit of plain arrays knows little of it."""
 
     name: str | None = None
     layer: str | None = None
     lint_weight: float | None = None
     class_names: Sequence[str] = ()  # the labels are then indices
     what_if: WhatIf | None = None
+    probabilities: np.ndarray | None = None  # its answers, with a column for each of `Case.y`
 
 
 class Case:
     """All the rows that an audit was given, checked. `y` numbers their `labels` from 0."""
 
     def __init__(
-        self, concepts: Any, labels: Any, representation: Any, *, groups: Any, features: Any
+        self,
+        concepts: Any,
+        labels: Any,
+        representation: Any,
+        *,
+        groups: Any,
+        features: Any,
+        candidates: Any = None,
     ) -> None:
         self.y = arrays.class_indices(labels)
         self.labels = arrays.as_array("labels", labels).ravel()
@@ -69,6 +80,13 @@ class Case:
         self.states = arrays.ConceptStates.of(concepts, rows)
         cells = arrays.as_array("concepts", concepts).reshape(rows, -1)
         self.concepts = pd.DataFrame(cells, columns=self.states.names)
+        self.candidates = None
+        if candidates is not None:
+            self.candidates = candidate_frame(candidates, rows, self.states.names)
+
+    def by_class(self, probabilities: np.ndarray, true_columns: np.ndarray) -> np.ndarray:
+        """Return a column of `probabilities` for each of `y`, given each row's true column."""
+        return probabilities[:, true_columns[np.unique(self.y, return_index=True)[1]]]
 
     def usable(self, seed: int, notes: list[str]) -> tuple[np.ndarray, Truth]:
         """Return the rows to audit, and their truth, in which the repeats of a row form a group.

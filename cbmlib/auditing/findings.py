@@ -46,6 +46,44 @@ class Example:
     place: str = ""  # in the user's table, if there is one
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """What an audit found of a column that is not a concept, and that might explain the leak."""
+
+    # The share of the leak that would go if it were a concept. None if no leak was found, or if too
+    # few rows or classes have it. Whatever predicts the label closes a leak, seen or unseen.
+    closes: Estimate | None
+    # "yes" if the model reads it, or something that goes with it; else "no" or "unknown".
+    is_read: str
+    reason: str  # for "unknown"
+    rows: int  # of those audited, in which it is filled in
+
+    @property
+    def closes_some(self) -> bool:
+        return self.closes is not None and self.closes.low > 0
+
+
+@dataclass(frozen=True)
+class DisputedRow:
+    """A row in which the model sees some concepts otherwise than they are labelled."""
+
+    row: int  # from 0, among the rows that were given
+    concepts: list[str]
+    place: str = ""  # in the user's table, if there is one
+
+    @property
+    def where(self) -> str:
+        return self.place or f"row {self.row}"
+
+
+@dataclass(frozen=True)
+class LabelErrors:
+    """The rows whose concept labels may be wrong, and the share of the leak that they explain."""
+
+    closes: Estimate
+    rows: list[DisputedRow]  # first those in which the leak says most
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Findings:
     """The numbers of an `Audit`. Information is in nats. What was not measured is None or empty."""
@@ -89,6 +127,8 @@ class Findings:
     localization: dict[str, Sides] = field(default_factory=dict)
     what_if_agreement: Estimate | None = None  # 0 if it ignores the concepts, 1 if it follows them
     what_if_by_concept: dict[str, Estimate] = field(default_factory=dict)  # where one matters
+    candidates: dict[str, Candidate] = field(default_factory=dict)  # the likeliest cause first
+    label_errors: LabelErrors | None = None  # if they may explain most of a found leak
     examples: list[Example] = field(default_factory=list)
     curve: list[Estimate] = field(default_factory=list)  # accuracy after 0, 1, ... interventions
     baselines: dict[str, Estimate] = field(default_factory=dict)  # accuracies, beside the curve
@@ -131,6 +171,16 @@ class Findings:
         ]
 
     @property
+    def suspects(self) -> dict[str, Candidate]:
+        """The candidates that are read, and the likeliest if it closes some and may be read."""
+        return {
+            name: candidate
+            for place, (name, candidate) in enumerate(self.candidates.items())
+            if candidate.is_read == "yes"
+            or (place == 0 and candidate.is_read == "unknown" and candidate.closes_some)
+        }
+
+    @property
     def more_rows(self) -> int | None:
         """About how many rows the user must add to their table to settle the finding."""
         if not self.rows_needed or self.rows_needed <= self.rows_used:
@@ -143,7 +193,7 @@ class Findings:
         """The sentence that must precede all others, if the model may be no better than a guess."""
         if self.performance:
             return self.performance.skill.warning("The model")
-        if self.predictable:
+        if self.predictable or not self.conclusive:  # what left a leak open may hide a skill too
             return ""
         return (
             "The model may be no better than guessing: neither the concepts nor the representation "

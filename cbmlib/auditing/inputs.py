@@ -53,6 +53,7 @@ def audit(
     concept_groups: Members | None = None,
     features: Any = None,
     probabilities: Any = None,
+    candidates: Any = None,
     estimator: str = "nested",
     seed: int = 0,
 ) -> Audit:
@@ -79,6 +80,9 @@ def audit(
     probabilities : array (rows, classes), optional
         The model's predictions, in the order of the sorted labels, or in a data frame whose column
         names end in the classes. Adds whether it beats guessing, its recalls and its calibration.
+    candidates : data frame, or dict of columns, optional
+        Numbers or categories that are not concepts and might explain a leak: attributes that could
+        be annotated, or nuisances such as the hospital. They may be blank in all but 100 rows.
     estimator : str
         "nested", or the published "predictor" or "matrix", for the amount. The finding always rests
         on the first.
@@ -97,17 +101,22 @@ def audit(
     >>> audit(c, y, representation=np.column_stack([c, y])).finding
     'found'
     """
-    arrays.require_one_order(concepts, labels, representation, groups, features, probabilities)
-    case = Case(concepts, labels, representation, groups=groups, features=features)
+    arrays.require_one_order(
+        concepts, labels, representation, groups, features, probabilities, candidates
+    )
+    case = Case(
+        concepts, labels, representation, groups=groups, features=features, candidates=candidates
+    )
     parts = _declared_parts(
         case, representation, columns=columns, aligned=aligned, concept_groups=concept_groups
     )
     performance = None
+    subject = Subject()
     if probabilities is not None:
-        performance = performance_of(*by_class(probabilities, case.labels), case.groups)
-    return run_audit(
-        case, parts, Subject(), estimator=estimator, seed=seed, performance=performance
-    )
+        probabilities, true_columns, class_names = by_class(probabilities, case.labels)
+        performance = performance_of(probabilities, true_columns, class_names, case.groups)
+        subject = Subject(probabilities=case.by_class(probabilities, true_columns))
+    return run_audit(case, parts, subject, estimator=estimator, seed=seed, performance=performance)
 
 
 def audit_model(
@@ -120,6 +129,7 @@ def audit_model(
     image_size: int | None = None,
     reads_concepts: bool = True,
     split: str = "test",
+    candidates: Any = None,
     by_concept: bool = True,
     examples: bool = False,
     estimator: str = "nested",
@@ -140,6 +150,9 @@ def audit_model(
     split : str
         The rows to audit. The model should not have been chosen on them. It is an error if they
         are its training rows, or if many are copies of those.
+    candidates : data frame, or dict of columns, optional
+        As for `audit`, with a row for each row of the split. By default they are those that were
+        named to `from_table`.
     by_concept : bool
         False skips the slow measures, which are made for each concept.
     examples : bool
@@ -175,6 +188,8 @@ def audit_model(
         raise CbmlibError("A cbmlib model knows its own columns. Leave columns and aligned out.")
     raw = data[require_known("split", split, data.splits)].x
     caveats = require_unseen(data, split)
+    if candidates is None:
+        candidates = getattr(data, "candidates", {}).get(split)  # only a table's data has them
     if isinstance(model, ConceptModel):
         data = prepared_for(model, data)
     rows = data[split]
@@ -191,7 +206,10 @@ def audit_model(
     }
     # A last block's activations are too wide to stand for the input.
     features = None if isinstance(rows.x, Raw) or data.holds_activations else rows.x
-    case_of = partial(Case, concepts, rows.y, groups=rows.groups, features=features)
+    case_of = partial(
+        Case, concepts, rows.y, groups=rows.groups, features=features, candidates=candidates
+    )
+    prediction = predict(model, rows.x)
     if isinstance(model, ForeignModel) and representation:
         values = arrays.as_array("representation", model.read(representation, rows.x))
         case = case_of(values)
@@ -206,11 +224,14 @@ def audit_model(
             layer=getattr(representation, "__qualname__", type(representation).__name__),
         )
     else:
-        case = case_of(predict(model, rows.x).representation)
-        parts = _parts_of_our_model(model, rows, concept_groups)
+        case = case_of(prediction.representation)
+        own = dict(
+            zip(data.concept_names, prediction.concept_probabilities.T[..., None], strict=True)
+        )
+        parts = replace(_parts_of_our_model(model, rows, concept_groups), chances=own)
         subject = _subject_of_our_model(model)
     if not by_concept:
-        parts = Parts(residual=parts.residual)
+        parts = Parts(residual=parts.residual, chances=parts.chances)
 
     def what_if(chosen: np.ndarray, sets: np.ndarray) -> np.ndarray:
         return answers(model, rows.x[chosen], rows.c[chosen], sets)[0]
@@ -220,7 +241,12 @@ def audit_model(
     result = run_audit(
         case,
         parts,
-        replace(subject, class_names=data.class_names, what_if=what_if),
+        replace(
+            subject,
+            class_names=data.class_names,
+            what_if=what_if,
+            probabilities=case.by_class(prediction.probabilities, rows.y),
+        ),
         estimator=estimator,
         seed=seed,
         performance=performance,

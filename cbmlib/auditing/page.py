@@ -18,7 +18,13 @@ from cbmlib import __version__
 from cbmlib.auditing.advice import steps_for
 from cbmlib.auditing.answers import TONES, WHAT_TO_DO, Answer, answers_to
 from cbmlib.auditing.findings import VERDICTS, Findings
-from cbmlib.auditing.sections import Section, audit_sections, performance_sections, scope_of
+from cbmlib.auditing.sections import (
+    Section,
+    audit_sections,
+    explaining_sections,
+    performance_sections,
+    scope_of,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,6 +53,7 @@ def render_page(
         notes = [*notes, *audit.notes]
         if audit.performance:
             sections = [*performance_sections(audit.performance), *first]
+        sections = [*explaining_sections(audit), *sections]
         details = list(audit_sections(audit))
         of_audit = {"scope": scope_of(audit), "shares": _shares(audit), "verdicts": VERDICTS}
     template = Environment(loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)

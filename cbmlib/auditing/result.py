@@ -14,7 +14,12 @@ from cbmlib.auditing.advice import steps_for
 from cbmlib.auditing.answers import Answer, answers_to, as_text
 from cbmlib.auditing.findings import VERDICTS, Findings, wrapped
 from cbmlib.auditing.page import render_page
-from cbmlib.auditing.sections import audit_sections, performance_sections, scope_of
+from cbmlib.auditing.sections import (
+    audit_sections,
+    explaining_sections,
+    performance_sections,
+    scope_of,
+)
 from cbmlib.data.base import Raw, Texts
 from cbmlib.environment import atomic_path
 
@@ -48,6 +53,11 @@ class Audit(Findings):
         Whether a leak was found, and whether the concepts leave room for one.
     sentence : str
         The finding, with its caveats.
+    candidates : dict of Candidate
+        For each, the share of the leak that it `closes` and whether it `is_read`. The likeliest
+        cause of the leak is first.
+    label_errors : LabelErrors or None
+        The rows whose concept labels the model disputes, if those explain most of the leak.
     by_concept, between_concepts : dict
         What each concept's columns say about the label, and about each other concept.
     sufficiency : Sides or None
@@ -87,13 +97,18 @@ class Audit(Findings):
         return replace(self, inputs={row: _excerpt_or_thumbnail(x, row) for row in rows})
 
     def placed(self, places: pd.DataFrame) -> Audit:
-        """Return a copy whose examples name their place. `places` has each row's line and file."""
-        examples = []
-        for example in self.examples:
-            place = places.iloc[example.row]
-            file = f" of {Path(place['file']).name}" if "file" in place else ""
-            examples.append(replace(example, place=f"line {place['line']}{file}"))
-        return replace(self, examples=examples)
+        """Return a copy whose rows name their place. `places` has each row's line and file."""
+
+        def place_of(row: int) -> str:
+            file = f" of {Path(places['file'].iloc[row]).name}" if "file" in places else ""
+            return f"line {places['line'].iloc[row]}{file}"
+
+        examples = [replace(example, place=place_of(example.row)) for example in self.examples]
+        label_errors = self.label_errors
+        if label_errors:
+            rows = [replace(entry, place=place_of(entry.row)) for entry in label_errors.rows]
+            label_errors = replace(label_errors, rows=rows)
+        return replace(self, examples=examples, label_errors=label_errors)
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON values, the answers first. What was not measured is None or empty."""
@@ -122,6 +137,7 @@ class Audit(Findings):
         recalls = performance_sections(self.performance) if self.performance else ()
         parts = [
             as_text(self.answers, self.steps),
+            *map(str, explaining_sections(self)),
             *map(str, recalls),
             self.details(),
             wrapped(scope_of(self)),

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from cbmlib.auditing import plots
 from cbmlib.auditing.agreement import MOST_GROUPS
-from cbmlib.auditing.findings import Findings, printable
+from cbmlib.auditing.findings import Candidate, Findings, printable
 from cbmlib.auditing.performance import Performance, Recall
 from cbmlib.measures.benign import Sides
 from cbmlib.measures.field_scores import NIS_AT_CHANCE
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LARGEST_PAIRS = 10
+LISTED_ROWS = 20
 SCORES = {  # the name, and the value for concepts that do not leak
     "ctl": ("CTL, concepts-task leakage", "0"),
     "icl": ("ICL, interconcept leakage", "0"),
@@ -46,6 +47,44 @@ class Section:
 
         rows = [[printable(cell) for cell in row] for row in self.rows]
         return f"{self.title}\n{tabulate(rows, self.header, disable_numparse=True)}"
+
+
+def explaining_sections(audit: Findings) -> Iterator[Section]:
+    """Yield what the leak may be: the candidates, and the rows that may be mislabelled."""
+    if audit.candidates:
+        yield Section(
+            "Candidates for what else it uses",
+            "The likeliest come first. Closes is the share of the leak that would go if the column "
+            "were a concept. Whatever predicts the label closes a leak, so that does not show that "
+            "the model uses it. The last test does: it compares rows of the same concepts and "
+            "label. A yes means that the model reads it, or something that goes with it. Only you "
+            "can say whether that is a real sign or a shortcut.",
+            ["Candidate", "Rows", "Closes", "Is it read?"],
+            [[name, *_candidate_cells(candidate)] for name, candidate in audit.candidates.items()],
+        )
+    if audit.label_errors:
+        rows = audit.label_errors.rows
+        yield Section(
+            "Concept labels to check",
+            f"In {len(rows):,} rows the model sees a concept otherwise than it is labelled, and "
+            f"that explains {audit.label_errors.closes:.0%} of the leak. Either those labels are "
+            "wrong, or the model bends its concepts to fit the class. The most telling rows come "
+            "first, and the JSON has them all under label_errors.",
+            ["Line" if rows[0].place else "Row, from 0", "Disputed concepts"],
+            [
+                [entry.place or str(entry.row), ", ".join(entry.concepts)]
+                for entry in rows[:LISTED_ROWS]
+            ],
+        )
+
+
+def _candidate_cells(candidate: Candidate) -> list[str]:
+    """Return a candidate's rows, the share that it closes, and whether it is read."""
+    return [
+        f"{candidate.rows:,}",
+        f"{candidate.closes:z.0%}" if candidate.closes else "",
+        f"unknown: {candidate.reason}" if candidate.reason else candidate.is_read,
+    ]
 
 
 def performance_sections(performance: Performance) -> Iterator[Section]:

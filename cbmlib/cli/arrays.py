@@ -45,6 +45,7 @@ def _read_table(
     import pandas as pd
 
     from cbmlib.tables import read_sources
+    from cbmlib.tables.candidates import read_candidates
     from cbmlib.tables.cells import read_classes, read_numbers
     from cbmlib.tables.columns import concept_columns, meanings_of
     from cbmlib.tables.labels import labelled
@@ -57,7 +58,7 @@ def _read_table(
         )
     meanings = meanings_of(reading.pop("blank", None), reading.pop("uncertain", None))
     table, labels = labelled(read_sources(path, patterns, **reading), roles["label"], meanings)
-    names = table.roles(**roles)
+    names = table.roles(**roles | {"candidates": None})  # a candidate may have a role too
     arrays = {"labels": labels.to_numpy()}
     if "concepts" in names:
         concepts = concept_columns(table, names["concepts"], meanings)
@@ -67,4 +68,6 @@ def _read_table(
             arrays[role] = pd.DataFrame(read_numbers(table, names[role]), columns=names[role])
     if roles["group"] is not None:
         arrays["groups"] = read_classes(table, roles["group"], "a group").to_numpy()
+    if roles.get("candidates") is not None:
+        arrays["candidates"] = read_candidates(table, roles["candidates"], names)
     return FileArrays(arrays, table.notes, table.places)

@@ -42,6 +42,7 @@ def audit(
             "Adds whether it is any good.",
         ),
     ] = None,
+    candidates: options.Candidates = None,
     columns: Annotated[
         list[str] | None,
         Option(
@@ -76,6 +77,7 @@ def audit(
         "representation": representation,
         "features": features,
         "probabilities": probabilities,
+        "candidates": candidates,
     }
     needed = ("label", "concepts", "representation")
     arrays, notes, places = read_file(file, roles, needed, reading)

@@ -28,6 +28,14 @@ Out = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
 Setting = Annotated[
     list[str] | None, Option(metavar="NAME=VALUE", help="Of the model, such as epochs=50.")
 ]
+Candidates = Annotated[
+    str | None,
+    Option(
+        metavar="PATTERN",
+        help="Columns that might explain a leak: attributes that could be annotated, or nuisances "
+        "such as the hospital. They may be mostly blank. The inputs stay as they are.",
+    ),
+]
 Tables = Annotated[
     list[Path],
     Argument(

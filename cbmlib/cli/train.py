@@ -24,6 +24,7 @@ def train(
     ],
     out: options.Out,
     setting: options.Setting = None,
+    candidates: options.Candidates = None,
     by_concept: Annotated[bool, Option(help="Audit each concept too, which is slow.")] = True,
     examples: Annotated[
         bool,
@@ -38,7 +39,9 @@ def train(
     """Train a concept model on a table, and save it with its scores and its audit."""
     output = OutputFolder(out, overwrite, [*tables, *named_paths(reading)], RUN_FILES)
     with output.claimed() as folder:
-        data, settings = prepared(tables, [model], setting or [], device, seed=seed, **reading)
+        data, settings = prepared(
+            tables, [model], setting or [], device, seed=seed, candidates=candidates, **reading
+        )
         output.require_unread()
         from cbmlib.cli.training_report import TrainingReport
         from cbmlib.tuning import tune

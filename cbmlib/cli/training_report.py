@@ -19,7 +19,7 @@ from cbmlib.auditing.answers import USES_ELSE, Answer, as_text, is_it_any_good
 from cbmlib.auditing.findings import as_json, wrapped
 from cbmlib.auditing.page import render_page
 from cbmlib.auditing.performance import Performance, performance_of_model
-from cbmlib.auditing.sections import Section, performance_sections
+from cbmlib.auditing.sections import Section, explaining_sections, performance_sections
 from cbmlib.cli.model_folder import save_folder
 from cbmlib.cli.output import METRICS, PAGE, SPLITS
 from cbmlib.data import ConceptData
@@ -124,6 +124,7 @@ class TrainingReport:
         overall, by_concept = self._sections()
         parts = [
             as_text(self.answers, self.audit.steps if self.audit else ()),
+            *map(str, explaining_sections(self.audit) if self.audit else ()),
             *map(str, performance_sections(self.performance)),
             wrapped(overall.reading),
             str(overall),

@@ -37,19 +37,27 @@ class Closing(NamedTuple):
     overlap: float
 
 
-def closing(leak: Leak, columns: np.ndarray) -> Closing:
-    """Measure a candidate, which is given as `columns` (rows, any) for the rows of the `leak`."""
-    if not columns.size:  # as for an id: nothing can be learned of it, nor ruled out
-        return Closing(Estimate(0.0, 0.0, 1.0), overlap=-np.inf)
-    change = np.exp(leak.with_leak) - np.exp(leak.without)
-    design = design_of(columns, leak.terms)
-    fitted = _cross_fitted(np.hstack([leak.errors, change]), design, leak.folds)
-    fitted_errors, fitted_change = np.hsplit(fitted, 2)
-    score = leak.with_leak - leak.without
-    before = _gains(leak, score, known=[])
-    after = _gains(leak, score, known=[fitted_errors, fitted_change])
-    overlap = 1 - np.square(change - fitted_change).sum() / (np.square(change).sum() + 1e-12)
-    return Closing(_share_gone(before, after, leak.units), float(overlap))
+class Closer:
+    """The measure on the rows of one `leak`, for any number of candidates."""
+
+    def __init__(self, leak: Leak) -> None:
+        self.leak = leak
+        self.score = leak.with_leak - leak.without
+        self.change = np.exp(leak.with_leak) - np.exp(leak.without)
+        self.gains = _gains(leak, self.score, known=[])
+
+    def closing(self, columns: np.ndarray) -> Closing:
+        """Measure a candidate, which is given as `columns` (rows, any)."""
+        if not columns.size:  # as for an id: nothing can be learned of it, nor ruled out
+            return Closing(Estimate(0.0, 0.0, 1.0), overlap=-np.inf)
+        leak = self.leak
+        targets = np.hstack([leak.errors, self.change])
+        fitted = _cross_fitted(targets, design_of(columns, leak.terms), leak.folds)
+        fitted_errors, fitted_change = np.hsplit(fitted, 2)
+        left_open = _gains(leak, self.score, known=[fitted_errors, fitted_change])
+        missed = np.square(self.change - fitted_change).sum()
+        overlap = 1 - missed / (np.square(self.change).sum() + 1e-12)
+        return Closing(_share_gone(self.gains, left_open, leak.units), float(overlap))
 
 
 def closed_by_part(leak: Leak, part: np.ndarray, gains: np.ndarray) -> Estimate:
@@ -64,13 +72,14 @@ def closed_by_part(leak: Leak, part: np.ndarray, gains: np.ndarray) -> Estimate:
 def _cross_fitted(targets: np.ndarray, design: np.ndarray, folds: np.ndarray) -> np.ndarray:
     """Predict each fold's `targets` by a ridge regression on the other folds' rows."""
     tests = [np.flatnonzero(folds == fold) for fold in range(FOLDS)]
-    grams = np.stack([design[test].T @ design[test] for test in tests])
+    blocks = [design[test] for test in tests]
+    grams = np.stack([block.T @ block for block in blocks])
     moments = np.stack([design[test].T @ targets[test] for test in tests])
     ridge = np.eye(design.shape[1])
     slopes = np.linalg.solve(grams.sum(0) - grams + ridge, moments.sum(0) - moments)
     fitted = np.empty_like(targets)
-    for test, fold_slopes in zip(tests, slopes, strict=True):
-        fitted[test] = design[test] @ fold_slopes
+    for test, block, fold_slopes in zip(tests, blocks, slopes, strict=True):
+        fitted[test] = block @ fold_slopes
     return fitted
 
 

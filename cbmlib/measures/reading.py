@@ -27,12 +27,11 @@ UNITS_PER_TERM = 3  # of the linear fit
 NEIGHBOURS = 5
 SEARCHED_ROWS = 2000
 
-FEW_ALIKE = "too few of the rows that have it share their concepts and label"
-HARDLY_VARIES = "it hardly varies among rows of the same concepts and label"
-FEW_ROWS = "too few rows have it to tell"
-RARE = "too few rows have some of its values"
-NO_LEVELS = "it has one value, or too few rows share each of its values"
-NO_SCORES = "no leak was found, and the model's predictions were not given"
+FEW_ALIKE = "too few rows share their concepts and label"
+HARDLY_VARIES = "the concepts and the label all but fix it"
+FEW_ROWS = "there are too few rows, or too few with one of its values"
+NO_LEVELS = "it has one value, or only rare ones"
+NO_SCORES = "there is no leak or prediction to test"
 
 
 class Reading(NamedTuple):
@@ -97,9 +96,8 @@ class Reader:
             return Reading("unknown", HARDLY_VARIES)
         if not self.scores:
             return Reading("unknown", NO_SCORES)
-        if _carriers(inside, self.leak.units) < FEWEST_COMPARISONS:
-            return Reading("unknown", RARE)
-        if max(test.largest_slope for test in tests) >= SLIGHT:
+        is_rare = _carriers(inside, self.leak.units) < FEWEST_COMPARISONS
+        if is_rare or max(test.largest_slope for test in tests) >= SLIGHT:
             return Reading("unknown", FEW_ROWS)
         return Reading("no")
 

@@ -19,7 +19,7 @@ import pandas as pd
 from cbmlib.data.spellings import BLANKS, YES_NO, common_spellings, spelling_of
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.tables.identifiers import holds_names
-from cbmlib.tables.table import NO_PLAIN_VALUE, Table, as_text, describe_first, require_cells
+from cbmlib.tables.table import NO_PLAIN_VALUE, TEXT, Table, as_text, describe_first, require_cells
 
 # Among numbers, or among yes and no, these are blanks too. Among other words they are states.
 NO_VALUE = re.compile(
@@ -181,6 +181,11 @@ def read_numbers(table: Table, names: Sequence[str], blanks: bool = False) -> np
         chosen |= {mark: decimal for mark in ".," if cells.str.contains(mark, regex=False).any()}
     table.marks.update(chosen | table.marks)
     return values
+
+
+def count_numbers(cells: Sequence[str]) -> int:
+    """Count the cells that `read_numbers` can read, with one decimal mark or the other."""
+    return int(np.isfinite(_with_either_mark(pd.Series(cells, dtype=TEXT))[0]).sum())
 
 
 def _with_either_mark(cells: pd.Series) -> tuple[np.ndarray, np.ndarray, set[str]]:

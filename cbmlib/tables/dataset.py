@@ -11,6 +11,7 @@ import pandas as pd
 from cbmlib.data.backbone import IMAGE_BACKBONE, TEXT_BACKBONE, Backbone
 from cbmlib.data.base import ConceptData, Raw, Split
 from cbmlib.errors import CbmlibError, Note, require_whole
+from cbmlib.tables.candidates import read_candidates
 from cbmlib.tables.cells import ordered
 from cbmlib.tables.class_concepts import with_class_concepts
 from cbmlib.tables.column_names import as_pattern
@@ -33,6 +34,7 @@ class TableData(ConceptData):
     layout: Layout = field(repr=False)
     lines: pd.DataFrame = field(repr=False)  # each row's line and split
     notes: list[str] = field(repr=False)
+    candidates: dict[str, pd.DataFrame] = field(default_factory=dict, repr=False)  # by split
 
     def inputs(
         self, table: Sources, image_root: str | Path | None = None, encoding: str | None = None
@@ -55,6 +57,7 @@ def from_table(
     split: str | None = None,
     group: str | None = None,
     no_group: bool = False,
+    candidates: Names | None = None,
     join: Source | None = None,
     on: str | None = None,
     class_concepts: Source | None = None,
@@ -86,6 +89,9 @@ def from_table(
         A column that says train, val or test, and one whose rows stay together, such as a patient.
     no_group : bool
         Confirms that the rows are independent, where a column looks like such a group.
+    candidates : str or list of str, optional
+        Columns that `audit_model` tests as explanations of a leak, such as the hospital. They may
+        be mostly blank. This neither adds them to the inputs nor removes them.
     join, on : optional
         A second table, and "COLUMN" or "COLUMN=OTHER" if its rows cannot be matched unaided.
     class_concepts : path or data frame, optional
@@ -143,7 +149,7 @@ def from_table(
     may_list_images = class_concepts is not None or (join is not None and not has_other_inputs)
     rows = read_sources(
         table,
-        wanted=[*filter(None, patterns.values())],
+        wanted=[*filter(None, [*patterns.values(), as_pattern(candidates)])],
         join=join,
         on=on,
         images=(image or "image") if may_list_images else None,
@@ -184,6 +190,10 @@ def from_table(
     data = _dataset(
         rows, layout, labels, roles, no_group=no_group, image_root=image_root, seed=seed
     )
+    if candidates is not None:
+        cells = read_candidates(rows, as_pattern(candidates), roles)
+        splits = data.lines["split"].to_numpy()
+        data = replace(data, candidates={name: cells[splits == name] for name in data.splits})
     warn_of(data.notes)
     return replace(data, backbone=network)
 

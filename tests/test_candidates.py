@@ -1,0 +1,160 @@
+"""An audit's candidates and its list of doubtful concept labels, in Python and by the commands."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+from typer.testing import CliRunner
+
+import cbmlib
+from cbmlib.auditing.candidate_cells import candidate_frame
+from cbmlib.cli import app
+from cbmlib.data import from_table
+from cbmlib.data.known_candidates import candidate_case
+from cbmlib.errors import CbmlibError
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, [str(argument) for argument in arguments])
+    assert result.exit_code == 0, result.exception
+    return result.stdout
+
+
+def clinic(rows=600):
+    """Return a table in which the scanner gives the label away, and is among the inputs."""
+    rng = np.random.default_rng(0)
+    fever, ill = rng.integers(2, size=(2, rows))
+    scanner, ward = ill ^ (rng.random((2, rows)) < 0.15)
+    table = pd.DataFrame({"fever": fever, "ill": ill, "x_scanner": scanner})
+    table["x_fever"] = fever + rng.normal(0, 0.1, rows)
+    table["ward"] = np.array(["<b>east", "west"])[ward]
+    table["weight"] = np.where(np.arange(rows) % 3, "not measured", rng.integers(40, 99, rows))
+    return table
+
+
+def test_the_missing_concept_comes_first_though_a_decoy_closes_more():
+    result = cbmlib.audit(**candidate_case("yes-no", seed=3).arguments)
+    candidates = result.candidates
+    assert next(iter(candidates)) == "missing"
+    assert candidates["strong decoy"].closes.estimate > candidates["missing"].closes.estimate
+    answers = [candidates[name].is_read for name in ("shortcut", "decoy", "derived", "id")]
+    assert answers == ["yes", "no", "unknown", "unknown"]
+    assert 'If "missing" is a real sign in the input, annotate it next' in result.advice
+    assert '"shortcut"' in result.advice and "decoy" not in result.advice
+    assert "or something that goes with" in result.answers[2].short
+    stored = json.loads(json.dumps(result.to_dict(), allow_nan=False))["candidates"]["missing"]
+    assert stored["closes"]["low"] < stored["closes"]["estimate"] < stored["closes"]["high"]
+
+
+def test_a_proxy_alone_is_not_advised_and_its_name_stays_text(tmp_path):
+    table = clinic()
+    candidates = {"<b>ward": table["ward"], "empty": [None] * len(table)}
+    result = cbmlib.audit(table["fever"], table["ill"], table["x_scanner"], candidates=candidates)
+    assert 'Do not add "<b>ward" as a concept' in result.advice
+    assert "annotate it" not in result.advice and "candidates=" in result.advice
+    assert (result.candidates["empty"].closes, result.candidates["empty"].rows) == (None, 0)
+    result.save_html(tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert "&lt;b&gt;ward" in page and "<b>ward" not in page
+
+
+def test_a_nuisance_can_be_read_where_nothing_leaks():
+    rng = np.random.default_rng(1)
+    c, y, site, other = rng.integers(2, size=(4, 600))
+    representation = np.column_stack([c, site]) + rng.normal(0, 0.3, (600, 2))
+    candidates = pd.DataFrame({"other": other, "site": site})
+    result = cbmlib.audit(c, y, representation, candidates=candidates)
+    assert not result.found and result.candidates["site"].closes is None
+    assert [entry.is_read for entry in result.candidates.values()] == ["yes", "unknown"]
+    # The model's own answers show that its head ignores the site.
+    chances = expit(representation[:, 0] - 0.5)
+    result = cbmlib.audit(c, y, representation, candidates=candidates, probabilities=chances)
+    assert result.candidates["site"].is_read == "no"
+
+
+@pytest.mark.parametrize(
+    ("candidates", "message"),
+    [
+        (np.zeros(99), "has 99 rows, but 100 are audited"),
+        (["site"], "not their names"),
+        ({"c0": np.zeros(100)}, "is a concept already"),
+        ({"size": [*range(99), "1O"]}, "'1O' among its numbers, in row 99"),
+        ({"size": [np.inf] * 100}, "infinite"),
+        (np.zeros((100, 2, 2)), "must be a data frame"),
+    ],
+)
+def test_bad_candidates_are_refused(candidates, message):
+    c, y = np.random.default_rng(0).integers(2, size=(2, 100))
+    with pytest.raises(CbmlibError, match=message):
+        cbmlib.audit(c, y, c, candidates=candidates)
+
+
+def test_wrong_concept_labels_are_named_with_their_lines(tmp_path):
+    rng = np.random.default_rng(2)
+    truth = rng.integers(2, size=(800, 3))
+    is_wrong = rng.random(truth.shape) < 0.08
+    table = pd.DataFrame(np.where(truth ^ is_wrong, "yes", "no"), columns=["c_a", "c_b", "c_c"])
+    table[["p0", "p1", "p2"]] = expit(8 * truth - 4 + rng.normal(size=truth.shape))
+    table["y"] = truth.sum(1) >= 2
+    table.to_csv(tmp_path / "rows.csv", index=False)
+    options = "--label", "y", "--concepts", "c_*", "--representation", "p?", "--json"
+    result = json.loads(run("audit", tmp_path / "rows.csv", *options))
+    rows = result["label_errors"]["rows"]
+    assert {row["place"] for row in rows} == {f"line {i + 2}" for i in is_wrong.nonzero()[0]}
+    assert "errors in the concept labels" in result["advice"]
+    assert rows[0]["place"] in result["advice"]
+
+
+def test_a_leak_in_how_sure_the_model_is_blames_no_label():
+    rng = np.random.default_rng(3)
+    c = rng.integers(2, size=(800, 2))
+    y = rng.integers(2, size=800)
+    chances = expit(6 * c - 3 + 2 * (y[:, None] - 0.5) + rng.normal(size=c.shape))
+    result = cbmlib.audit(c, y, chances)
+    assert result.found and ((chances > 0.5) != c).any()
+    assert result.label_errors is None
+
+
+def test_naming_candidates_changes_neither_the_inputs_nor_the_split():
+    options = {"label": "ill", "concepts": "fever", "features": "x_*"}
+    plain = from_table(clinic(), **options)
+    with pytest.warns(UserWarning, match="among the model's inputs"):
+        data = from_table(clinic(), **options, candidates="x_scanner,ward,weight")
+    assert data.layout == plain.layout and data.lines.equals(plain.lines)
+    cells = data.candidates["test"]
+    assert np.array_equal(cells["x_scanner"], data["test"].x[:, 0])
+    assert cells["weight"].dtype == float and 0 < cells["weight"].count() < len(cells)
+    with pytest.raises(CbmlibError, match="two roles"):
+        from_table(clinic(), **options, candidates="ill")
+
+
+def test_a_tables_dates_and_spaced_numbers_keep_their_order():
+    days = np.random.default_rng(0).permutation(600)
+    table = clinic().assign(cost=[f"{1000 + day:,}.5".replace(",", " ") for day in days])
+    table["day"] = (np.datetime64("2024-01-01") + days).astype(str)
+    cells = from_table(table, "ill", "fever", features="x_*", candidates="cost,day").candidates
+    frame = candidate_frame(cells["test"], len(cells["test"]), concepts=[])
+    assert frame["cost"].min() > 1000 and frame["cost"].rank().equals(frame["day"])
+
+
+def test_train_names_a_shortcut_and_saves_nothing_of_a_candidate(tmp_path):
+    table = clinic(1500)
+    table.to_csv(tmp_path / "rows.csv", index=False)
+    columns = "--label", "ill", "--concepts", "fever", "--features", "x_*"
+    model = "--model", "hybrid-cbm", "--setting", "epochs=10", "--setting", "concept_weight=1"
+    options = "--candidates", "ward,x_scanner", "--no-by-concept", "--json", "--out", tmp_path / "m"
+    audit = json.loads(run("train", tmp_path / "rows.csv", *columns, *model, *options))["audit"]
+    assert next(iter(audit["candidates"])) == "x_scanner"
+    assert audit["candidates"]["ward"]["is_read"] != "yes"
+    assert '"x_scanner"' in audit["advice"] and "has a shortcut" in audit["advice"]
+    assert "ward" not in (tmp_path / "m" / "layout.json").read_text("utf-8")
+
+
+def test_an_npz_file_may_hold_candidates(tmp_path):
+    table = clinic()
+    arrays = {"concepts": table[["fever"]], "labels": table["ill"]}
+    arrays["representation"] = table[["x_scanner", "x_fever"]]
+    np.savez(tmp_path / "a.npz", **arrays, candidates=table[["ward", "x_scanner"]].to_numpy(str))
+    assert 'It reads "candidate1"' in " ".join(run("audit", tmp_path / "a.npz").split())
