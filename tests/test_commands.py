@@ -343,7 +343,7 @@ def test_chain_cbm_updates_other_concepts_and_keeps_a_share(cli, table):
     roles = ["--label", "use", "--concepts", "ripe,soft,colour", "--features", "x_large,x_noise"]
     output(cli, "train", table, *roles, "--model", "chain-cbm", *BRIEF, "--out", "run")
     assert predictions(cli, "run", table)["concept soft"].between(0.1, 0.9).mean() > 0.9
-    assert (predictions(cli, "run", table, "--set", "ripe=yes")["concept soft"] > 0.9).all()
+    assert (predictions(cli, "run", table, "--set", "ripe=yes")["concept soft"] > 0.8).all()
 
     asked = ["run", table, "--what-if", "ripe=yes", "--what-if", "soft=yes"]
     asked += ["--what-if", "colour=red", "--set", "colour=green", "--own-answer"]

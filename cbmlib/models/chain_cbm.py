@@ -1,15 +1,18 @@
-"""ChainCBM, this project's own model: one distribution over the concepts and the label.
+"""ChainCBM, this project's own model: patterns of concepts, a plain rule, and a residual.
 
-    p(c, y | x)  ∝  p(c, y) exp(a(x)·c + r_y(x))
+    q(c, y | x)  ∝  q(c, y) exp(a(x)·c)
+    logits       =  t log q(y | x) + W belief(x) + b + r(x)
 
-p(c, y), and with it p(y | c), is fitted on true concepts alone and frozen. The input only adds
-evidence: a for the concepts, and r for the label. An intervention conditions on a concept, and so
-updates the others too. A what-if replaces the concept, and keeps a share of the centred residual.
+q(c, y) is a mixture of the concepts' patterns, and W and b are a linear rule. They and t are fitted
+on true concepts alone, and frozen. The input adds evidence: a for the concepts, which gives each a
+belief, and r for the label. An intervention replaces a belief, which conditions q and so updates
+the other concepts too. A what-if replaces the concept, and keeps a share of the centred residual.
 """
 
 import copy
-from dataclasses import dataclass, replace
-from typing import Self, cast
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +24,19 @@ from cbmlib.models.recipes import RECIPES, Recipe, Stage, TrainingRows
 from cbmlib.models.settings import Option, count, flag, share
 
 EM_STEPS = 30
-EM_ROWS = 20_000  # at most
+PRIOR_ROWS = 20_000  # at most
 CHUNK = 256  # rows at once, which bounds the memory of a fit
-BROAD_SHARE = 0.001  # the share of p(c, y) that is naive Bayes, for patterns that training lacks
+BROAD_SHARE = 0.001  # the share of q(c, y) that is naive Bayes, for patterns that training lacks
 BROAD_DOUBT = 64  # the distinct patterns that a class needs before its naive Bayes is half trusted
 SHARP_DOUBT = 0.02  # likewise, the rows that any other pattern needs
 SMOOTHING = 0.01  # draws every pattern to the base rates, so that nothing is ever ruled out
+BLURS = (0.4, 0.3, 0.2, 0.1, 0.05, 0.0)  # how much further they may be drawn, after EM
+BLUR_COST = 0.05  # the most that this may lose of what the concepts say of the label, in nats
+BLUR_COST_SHARE = 0.025  # likewise, as a share
+FOLDS = 3
+RULE_PENALTY = 0.05  # on the weights' squares, beside the loss summed over the rows
+LEAST_LOSS = 0.02  # a row with less is sure enough, so no concept weighs more than the label needs
+WORTH_OVERRULING = 0.02  # the gain in a concept's accuracy for which q may overrule its belief
 TINY = 1e-6  # a probability that is still within float32's reach
 LARGEST_GAP = 40.0  # likewise, between two log probabilities
 OPTIONS = {
@@ -35,13 +45,14 @@ OPTIONS = {
     "use_residual": Option(True, flag),
 }
 
-# The prior, p(c, y)
+# The prior: all that is learned from true concepts alone
 
 
 class Prior(nn.Module):
-    """A mixture of patterns z, within each of which the variables v are independent.
+    """A mixture of patterns z, within each of which the variables v are independent, and a rule.
 
-        p(c, y) = sum_z p(z, y) prod_v p(c_v | z)
+        q(c, y) = sum_z p(z, y) prod_v p(c_v | z)
+        p(y | c) ∝ q(y | c)^t exp(W c + b)
 
     A variable is a category, or a concept that is in none. Any number of them sum out exactly.
     A `belief` (rows, k) is each concept's probability by its own evidence alone: 0 or 1 if the
@@ -53,6 +64,10 @@ class Prior(nn.Module):
     rates: Tensor  # p(c_i = 1 | z): (patterns, k)
     shares: Tensor  # p(z, y): (patterns, classes)
     states: Tensor  # (variables, most states), from `state_columns`
+    is_plain: Tensor  # (k,): whether the input shows a concept well enough by itself
+    pattern_weight: Tensor  # t
+    rule_weights: Tensor  # W: (variables, most states, classes)
+    rule_bias: Tensor  # b: (classes,)
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -61,11 +76,26 @@ class Prior(nn.Module):
         self.register_buffer("base", torch.full([spec.concepts], 0.5))
         self.register_buffer("rates", torch.full([patterns, spec.concepts], 0.5))
         self.register_buffer("shares", torch.ones(patterns, spec.classes))
+        self.register_buffer("is_plain", torch.zeros(spec.concepts, dtype=torch.bool))
+        self.register_buffer("pattern_weight", torch.ones(()))
+        self.register_buffer("rule_weights", torch.zeros(*self.states.shape, spec.classes))
+        self.register_buffer("rule_bias", torch.zeros(spec.classes))
+
+    def _load_from_state_dict(self, tensors: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """Load the tensors. Those that format 4 lacks keep their first values, which do nothing."""
+        for name in ("is_plain", "pattern_weight", "rule_weights", "rule_bias"):
+            tensors.setdefault(prefix + name, self.get_buffer(name))
+        super()._load_from_state_dict(tensors, prefix, *rest)
 
     @property
     def places(self) -> Tensor:
         """Each concept's place (k,) in the flattened `states`."""
         return self.states.flatten().argsort()[: len(self.base)]
+
+    @property
+    def variables(self) -> Tensor:
+        """Each concept's variable (k,)."""
+        return self.places // self.states.shape[1]
 
     def by_state(self, c: Tensor) -> Tensor:
         """Arrange the concepts' probabilities (rows, k) as (variables, rows, states)."""
@@ -83,69 +113,40 @@ class Prior(nn.Module):
         """
         return (self.by_state(belief) @ self.ratios().mT + TINY**2).log()
 
-    def class_scores(self, total_evidence: Tensor) -> Tensor:
+    def votes(self, belief: Tensor) -> Tensor:
+        """Return each variable's part of W c (variables, rows, classes), from its base rate."""
+        return (self.by_state(belief) - self.by_state(self.base[None])) @ self.rule_weights
+
+    def pattern_scores(self, total_evidence: Tensor) -> Tensor:
         """Return log sum_z p(z, y) exp(e_z) (..., classes), where e_z (..., patterns) sums e_vz."""
         largest = total_evidence.amax(-1, keepdim=True).detach()
         likelihoods = (total_evidence - largest).clamp(min=-LARGEST_GAP).exp()
         return (likelihoods @ self.shares).log() + largest
 
+    def log_chances(self, total_evidence: Tensor, total_votes: Tensor) -> Tensor:
+        """Return log p(y | c) (..., classes), from the sums of `evidence` and of `votes`."""
+        by_patterns = self.pattern_weight * self.pattern_scores(total_evidence)
+        return (by_patterns + total_votes + self.rule_bias).log_softmax(-1)
+
     def forward(self, belief: Tensor) -> Tensor:
         """Return log p(y | c), as (rows, classes)."""
-        return self.class_scores(self.evidence(belief).sum(0)).log_softmax(1)
+        return self.log_chances(self.evidence(belief).sum(0), self.votes(belief).sum(0))
 
-    def posterior(self, evidence: Tensor, label_evidence: Tensor) -> Tensor:
+    def posterior(self, total_evidence: Tensor, label_evidence: Tensor) -> Tensor:
         """Return p(z | all evidence) (rows, patterns), with a factor (rows, classes) for each y."""
-        logits = evidence.sum(0) + (label_evidence @ self.shares.T).log()
+        logits = total_evidence + (label_evidence @ self.shares.T).log()
         return (logits - logits.amax(1, keepdim=True)).clamp(min=-LARGEST_GAP).softmax(1)
 
-    def marginals(self, belief: Tensor, evidence: Tensor, label_evidence: Tensor) -> Tensor:
-        """Return p(c_i = 1 | all evidence) (rows, k): the belief, times what the others say."""
-        without_itself = self.posterior(evidence, label_evidence) * (-evidence).exp()
-        support = (without_itself @ self.ratios()).transpose(0, 1).flatten(1)
-        return (belief * support[:, self.places]).clamp(max=1)
+    def marginals(self, belief: Tensor, heard: Tensor, label_evidence: Tensor) -> Tensor:
+        """Return each concept's probability (rows, k): its belief, times what the others say.
 
-    def fit(self, c: Tensor, y: Tensor) -> None:
-        """Fit by expectation maximisation, from the commonest patterns. A blank is summed out."""
-        classes = self.shares.shape[1]
-        self.base[:] = (c.nansum(0) + 0.5) / ((~c.isnan()).sum(0) + 1)
-        sample = torch.randperm(len(c))[:EM_ROWS].to(c.device)
-        c = c[sample]
-        labels = functional.one_hot(y[sample], classes).to(c.dtype)
-        belief = c.where(~c.isnan(), self.base)
-        distinct, row_pattern, counts = belief.unique(
-            dim=0, return_inverse=True, return_counts=True
-        )
-        self.rates[:] = self.base
-        self.shares[:] = TINY**2
-
-        # The broad patterns stand for new ones, so each old one counts once, as in Kneser-Ney.
-        counted_once = labels / counts[row_pattern, None]
-        self.rates[:classes] = self.weighted_rates(c, counted_once, BROAD_DOUBT)
-        class_shares = counted_once.sum(0) / counted_once.sum()
-        broad_shares = class_shares * torch.eye(*self.shares.shape, device=c.device)
-
-        # The sharp patterns start near the commonest rows. Ties are broken at random.
-        by_count = (counts + torch.rand_like(distinct[:, 0])).argsort(descending=True)
-        commonest = distinct[by_count[: len(self.rates) - classes]]
-        sharp = slice(classes, classes + len(commonest))
-        self.rates[sharp] = commonest.lerp(self.base, 0.1)
-        self.shares[sharp] = 1
-
-        chunks = list(zip(belief.split(CHUNK), labels.split(CHUNK), strict=True))
-        for _ in range(EM_STEPS):
-            posterior = torch.cat([self.posterior(self.evidence(b), label) for b, label in chunks])
-            self.rates[sharp] = self.weighted_rates(c, posterior[:, sharp], SHARP_DOUBT)
-            shares = posterior.T @ labels / len(c)
-            self.shares[:] = shares.lerp(broad_shares, BROAD_SHARE) + TINY**2
-
-    def weighted_rates(self, c: Tensor, weights: Tensor, doubt: float) -> Tensor:
-        """Return the concepts' means (patterns, k) under the rows' `weights` (rows, patterns).
-
-        Blanks are left out, and `doubt` rows at the base rates are added.
+        The others speak with the beliefs `heard`, which may be fewer than there are.
         """
-        on = weights.T @ c.nan_to_num() + doubt * self.base
-        known = weights.T @ (~c.isnan()).to(c.dtype) + doubt
-        return (on / known).lerp(self.base, SMOOTHING)
+        evidence = self.evidence(heard)
+        without_itself = self.posterior(evidence.sum(0), label_evidence) * (-evidence).exp()
+        weights = self.by_state(belief) * (without_itself @ self.ratios())
+        chances = weights / weights.sum(2, keepdim=True).clamp(min=TINY**2)
+        return chances.transpose(0, 1).flatten(1)[:, self.places]
 
 
 def state_columns(spec: Spec) -> Tensor:
@@ -213,12 +214,12 @@ class ChainHead(nn.Module):
     @property
     def bias(self) -> Tensor:
         """The logits without any evidence, log p(y)."""
-        return self.prior.shares.sum(0).log()
+        return self.prior(self.prior.base[None])[0]
 
     def regressors(self, c: Tensor) -> Tensor:
         """Return what m is linear in: the patterns' probabilities, and the concepts."""
         any_label = torch.ones_like(self.centres[:1])
-        return torch.cat([self.prior.posterior(self.prior.evidence(c), any_label), c], 1)
+        return torch.cat([self.prior.posterior(self.prior.evidence(c).sum(0), any_label), c], 1)
 
     def mean_residual(self, c: Tensor) -> Tensor:
         """Return m(c), as (rows, classes)."""
@@ -237,45 +238,27 @@ class ChainHead(nn.Module):
         prior = self.prior
         c = x[:, : self.k]
 
-        def steps(evidence: Tensor) -> Tensor:
-            evidence_so_far = torch.cat([torch.zeros_like(evidence[:1]), evidence]).cumsum(0)
-            return prior.class_scores(evidence_so_far).log_softmax(2).diff(dim=0)
+        def steps(*parts: Tensor) -> Tensor:
+            sums_so_far = [torch.cat([torch.zeros_like(p[:1]), p]).cumsum(0) for p in parts]
+            return prior.log_chances(*sums_so_far).diff(dim=0)
 
         evidence = prior.evidence(c)
-        by_variable = (steps(evidence) + steps(evidence.flip(0)).flip(0)) / 2
-        variables = prior.places // prior.states.shape[1]  # each concept's
-        in_a_category = prior.states[variables, 1] < self.k
+        votes = prior.votes(c)
+        by_variable = (steps(evidence, votes) + steps(evidence.flip(0), votes.flip(0)).flip(0)) / 2
+        in_a_category = prior.states[prior.variables, 1] < self.k
         shares = c.where(in_a_category, 1)  # a category's states share its step
-        return by_variable[variables].transpose(0, 1) * shares[..., None]
-
-
-@dataclass(kw_only=True)
-class ChainCode(Code):
-    class_logits: Tensor  # log p(y | x), up to a constant
+        return by_variable[prior.variables].transpose(0, 1) * shares[..., None]
 
 
 class ChainCBM(ConceptModel):
     head: ChainHead
     has_own_what_if = True
 
-    def label_logits(self, belief: Tensor, r: Tensor) -> Tensor:
-        """Return log p(y | the belief and r), up to a constant."""
-        prior = self.head.prior
-        return prior.class_scores(prior.evidence(belief).sum(0)) + r
-
-    def conditioned(self, belief: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the `label_logits`, and p(c_i = 1 | the belief and r), from one pass."""
-        prior = self.head.prior
-        evidence = prior.evidence(belief)
-        with torch.no_grad():
-            concepts = prior.marginals(belief, evidence, r.softmax(1))
-        return prior.class_scores(evidence.sum(0)) + r, concepts
-
     def encode(self, x: Tensor) -> Code:
         code = super().encode(x)
-        class_logits, concepts = self.conditioned(belief_after(code), residual_of(code))
-        code.logits = concepts.logit(TINY)  # given all the evidence, and not each one's own alone
-        return ChainCode(**vars(code), class_logits=class_logits)
+        if not self.training:  # no loss reads these
+            code.logits = self.updated(code, belief_after(code)).logit(TINY)
+        return code
 
     def decode(
         self, code: Code, concepts: Tensor | None = None, mask: Tensor | None = None
@@ -283,21 +266,48 @@ class ChainCBM(ConceptModel):
         # A residual that is switched off still takes part in training, to help read the concepts.
         if not self.head.residual_weight and not self.training:
             return super().decode(code, concepts, mask)
-        if concepts is None:
-            return cast(ChainCode, code).class_logits
-        return self.label_logits(belief_after(code, concepts, mask), residual_of(code))
+        return self.head.prior(belief_after(code, concepts, mask)) + residual_of(code)
+
+    def as_sums(self, code: Code) -> tuple[Callable, Callable] | None:
+        """Return `decode` as the two functions of `interventions.sums.Sums`, for quick curves."""
+        prior = self.head.prior
+
+        def terms(concepts: Tensor) -> Tensor:
+            belief = belief_after(code, concepts)
+            by_variable = torch.cat([prior.evidence(belief), prior.votes(belief)], 2)
+            by_concept = belief.new_zeros(*belief.shape, by_variable.shape[2])
+            return by_concept.index_copy_(1, prior.states[:, 0], by_variable.transpose(0, 1))
+
+        def logits(totals: Tensor) -> Tensor:
+            evidence, votes = totals.tensor_split([len(prior.rates)], 2)
+            return prior.log_chances(evidence, votes) + residual_of(code)[:, None]
+
+        return (terms, logits) if self.head.residual_weight else None
 
     def head_input(
         self, code: Code, concepts: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
         """Return [c, u]: the concepts' probabilities, and the residual that gives the logits."""
-        class_logits, c = self.conditioned(belief_after(code, concepts, mask), residual_of(code))
-        unexplained = class_logits - self.head.prior(c)
+        prior = self.head.prior
+        belief = belief_after(code, concepts, mask)
+        c = self.updated(code, belief)
+        unexplained = prior(belief) + residual_of(code) - prior(c)
         u = unexplained - unexplained.mean(1, keepdim=True) - self.head.mean_residual(c)
         return torch.cat([c, self.head.residual_weight * u], 1)[None]
 
+    @torch.no_grad()
+    def updated(self, code: Code, belief: Tensor) -> Tensor:
+        """Return the concepts' probabilities (rows, k), from a `belief_after` interventions."""
+        prior = self.head.prior
+        label_evidence = residual_of(code).softmax(1)
+        given_all = prior.marginals(belief, belief, label_evidence)
+        # A plain concept hears only interventions, so the input can show a pattern that is new.
+        interventions = belief.where(belief != belief_after(code), prior.base)
+        given_those = prior.marginals(belief, interventions, torch.ones_like(label_evidence))
+        return given_those.where(prior.is_plain, given_all)
+
     def concepts_after(self, code: Code, interventions: Tensor) -> Tensor:
-        return self.conditioned(belief_after(code, interventions), residual_of(code))[1]
+        return self.updated(code, belief_after(code, interventions))
 
     def what_if(self, code: Code, known: Tensor, changes: Tensor, keep: float) -> Tensor:
         c, u = self.head_input(code, known)[0].tensor_split([self.head.k], 1)
@@ -316,23 +326,142 @@ class ChainCBM(ConceptModel):
 
 
 def fit_prior(model: ChainCBM, rows: TrainingRows) -> None:
-    """Fit p(c, y), and set the concepts' biases to their base rates, so that a starts near 0."""
-    model.head.prior.fit(rows.c, rows.y)
-    model.get_parameter("bottleneck.project.bias").copy_(model.head.prior.base.logit())
-
-
-def concepts_given_label(model: ChainCBM, code: ChainCode, batch: Batch) -> Tensor:
-    """Return -log p(c | y, x) of the concepts that are not blank. With L_y it is -log p(c, y | x).
-
-    log p(c | y, x) is the log belief in c, plus what knowing c adds to the logit of y.
-    """
-    _, c, y = batch
+    """Fit the prior, and set the concepts' biases to their base rates, so that a starts near 0."""
     prior = model.head.prior
-    belief = belief_after(code)
-    log_belief = prior.by_state(c).nan_to_num() * prior.by_state(belief).clamp(min=TINY).log()
-    knowing_c = model.label_logits(belief.where(c.isnan(), c), residual_of(code))
-    gain = (knowing_c - code.class_logits).gather(1, y[:, None])
-    return -log_belief.sum() / len(y) - gain.mean()
+    prior.base[:] = (rows.c.nansum(0) + 0.5) / ((~rows.c.isnan()).sum(0) + 1)
+    model.get_parameter("bottleneck.project.bias").copy_(prior.base.logit())
+    sample = torch.randperm(len(rows.y))[:PRIOR_ROWS].to(rows.y.device)
+    c = rows.c[sample]
+    y = rows.y[sample]
+
+    fit_patterns(prior, c, y)
+    blur = affordable_blur(prior, c, y)
+    prior.rates.lerp_(prior.base, blur)
+
+    # Patterns learn their own rows by heart, so only other rows can say how far to trust them.
+    held_out_chances = c.new_zeros(len(y), model.spec.classes)
+    trial = copy.deepcopy(prior)
+    for fold in range(FOLDS):
+        is_held_out = torch.arange(len(y), device=y.device) % FOLDS == fold
+        fit_patterns(trial, c[~is_held_out], y[~is_held_out])
+        held_out_chances[is_held_out] = pattern_chances(trial, c[is_held_out], blur)
+    fit_rule(prior, c, y, held_out_chances)
+
+
+def fit_patterns(prior: Prior, c: Tensor, y: Tensor) -> None:
+    """Fit q(c, y) by expectation maximisation (EM), from the commonest patterns."""
+    classes = prior.shares.shape[1]
+    labels = functional.one_hot(y, classes).to(c.dtype)
+    filled = c.where(~c.isnan(), prior.base)
+    distinct, row_pattern, counts = filled.unique(dim=0, return_inverse=True, return_counts=True)
+    values = c.nan_to_num()
+    is_known = (~c.isnan()).to(c.dtype)
+    prior.rates[:] = prior.base
+    prior.shares[:] = TINY**2
+
+    def weighted_rates(weights: Tensor, doubt: float) -> Tensor:
+        """Return the means under `weights` (rows, patterns), with `doubt` rows at base rates."""
+        rates = (weights.T @ values + doubt * prior.base) / (weights.T @ is_known + doubt)
+        return rates.lerp(prior.base, SMOOTHING)
+
+    # The broad patterns stand for new ones, so each old one counts once, as in Kneser-Ney.
+    counted_once = labels / counts[row_pattern, None]
+    prior.rates[:classes] = weighted_rates(counted_once, BROAD_DOUBT)
+    class_shares = counted_once.sum(0) / counted_once.sum()
+    broad_shares = class_shares * torch.eye(*prior.shares.shape, device=c.device)
+
+    # The sharp patterns start near the commonest rows. Ties are broken at random.
+    by_count = (counts + torch.rand_like(distinct[:, 0])).argsort(descending=True)
+    commonest = distinct[by_count[: len(prior.rates) - classes]]
+    sharp = slice(classes, classes + len(commonest))
+    prior.rates[sharp] = commonest.lerp(prior.base, 0.1)
+    prior.shares[sharp] = 1
+
+    states = flat_states(prior, c).nan_to_num()  # so a blank is summed out
+    for _ in range(EM_STEPS):
+        posterior = prior.posterior(states @ log_rates(prior).T, labels)
+        prior.rates[sharp] = weighted_rates(posterior[:, sharp], SHARP_DOUBT)
+        shares = posterior.T @ labels / len(c)
+        prior.shares[:] = shares.lerp(broad_shares, BROAD_SHARE) + TINY**2
+
+
+def affordable_blur(prior: Prior, c: Tensor, y: Tensor) -> float:
+    """Return the largest of `BLURS` under which the true concepts still tell the label.
+
+    A blur is the chance that a variable ignores its pattern, and follows its base rate. It lets the
+    other concepts outvote a wrong one, and costs little where there are enough of them to do so.
+    """
+    losses = {blur: functional.nll_loss(pattern_chances(prior, c, blur), y) for blur in (1, *BLURS)}
+    information = losses[1] - losses[0]  # a blur of 1 leaves the concepts no say
+    allowed_loss = losses[0] + (BLUR_COST_SHARE * information).clamp(0, BLUR_COST)
+    return max(blur for blur in BLURS if losses[blur] <= allowed_loss)
+
+
+def flat_states(prior: Prior, c: Tensor) -> Tensor:
+    """Return the concepts (rows, k) with a column for each state of each variable."""
+    return prior.by_state(c).transpose(0, 1).flatten(1)
+
+
+def log_rates(prior: Prior, blur: float = 0.0) -> Tensor:
+    """Return log p(c_v | z), with a row for each pattern and the columns of `flat_states`."""
+    return (flat_states(prior, prior.rates.lerp(prior.base, blur)) + TINY**2).log()
+
+
+def pattern_chances(prior: Prior, c: Tensor, blur: float) -> Tensor:
+    """Return log q(y | c) (rows, classes) of true concepts, whose evidence is a product."""
+    total_evidence = flat_states(prior, c).nan_to_num() @ log_rates(prior, blur).T
+    return prior.pattern_scores(total_evidence).log_softmax(1)
+
+
+@torch.enable_grad()
+def fit_rule(prior: Prior, c: Tensor, y: Tensor, held_out_chances: Tensor) -> None:
+    """Fit t, W and b, by a logistic regression of the label on log q(y | c) and the concepts."""
+    centred = (flat_states(prior, c) - flat_states(prior, prior.base[None])).nan_to_num()
+    prior.pattern_weight.fill_(0.5)  # to start between its bounds
+    buffers = prior.pattern_weight, prior.rule_weights, prior.rule_bias
+    t, weights, bias = (buffer.clone().requires_grad_() for buffer in buffers)
+    optimiser = torch.optim.LBFGS([t, weights, bias], max_iter=100, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        logits = t.clamp(0, 1) * held_out_chances + centred @ weights.flatten(0, 1) + bias
+        misfit = functional.cross_entropy(logits, y, reduction="none").clamp(min=LEAST_LOSS).mean()
+        size = (t - 1).square() + weights.square().sum() + bias.square().sum()
+        total = misfit + RULE_PENALTY * size / len(y)
+        total.backward()
+        return total.detach()
+
+    optimiser.step(loss)
+    for buffer, fitted in zip(buffers, (t.clamp(0, 1), weights, bias), strict=True):
+        buffer.copy_(fitted.detach())
+
+
+def true_concepts_loss(model: ChainCBM, code: Code, batch: Batch) -> Tensor:
+    """Return 2 lambda_c times the beliefs' own cross entropy, plus L_int.
+
+    L_int is the label's loss with the true concepts set, which keeps r from overruling them. With
+    L_y the label then counts twice, and so the concepts do too.
+    """
+    prior = model.head.prior
+    log_belief = prior.by_state(belief_after(code)).clamp(min=TINY).log()
+    own_loss = -(prior.by_state(batch.c).nan_to_num() * log_belief).sum(2).mean()
+    intervened = prior(belief_after(code, batch.c)) + residual_of(code)
+    label_loss = functional.cross_entropy(intervened, batch.y)
+    return 2 * model.spec.settings.concept_weight * own_loss + label_loss
+
+
+def find_plain_concepts(model: ChainCBM, rows: TrainingRows) -> None:
+    """Mark the concepts that are read about as well by their own belief as with all of q."""
+    prior = model.head.prior
+    gains = rows.c.new_zeros(len(prior.states))  # in the rows where each variable is read right
+    for features, truth in zip(rows.features().split(CHUNK), rows.c.split(CHUNK), strict=True):
+        code = model.bottleneck(features, features, False)
+        belief = belief_after(code)
+        given_all = prior.marginals(belief, belief, residual_of(code).softmax(1))
+        read = torch.stack([prior.by_state(c).argmax(2) for c in (belief, given_all)], 2)
+        is_right = prior.by_state(truth).nan_to_num().gather(2, read)  # (variables, rows, 2)
+        gains += is_right.sum(1).diff()[:, 0]
+    prior.is_plain[:] = gains[prior.variables] < WORTH_OVERRULING * (~rows.c.isnan()).sum(0)
 
 
 def fit_centres(model: ChainCBM, rows: TrainingRows) -> None:
@@ -351,7 +480,8 @@ def fit_centres(model: ChainCBM, rows: TrainingRows) -> None:
 
 STAGES = (
     fit_prior,
-    Stage(learns=("encoder", "bottleneck"), concept_loss=False, loss=concepts_given_label),
+    Stage(learns=("encoder", "bottleneck"), concept_loss=False, loss=true_concepts_loss),
+    find_plain_concepts,
     fit_centres,
 )
 
