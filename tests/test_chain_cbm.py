@@ -106,6 +106,14 @@ def test_the_sums_for_quick_curves_give_the_logits(model, mixed):
     assert without_residual(model).as_sums(code) is None
 
 
+def test_variables_in_several_blocks_give_the_same_answers(model, mixed, monkeypatch):
+    whole = predict(model, mixed["test"].x, {"c0": 1})
+    monkeypatch.setattr("cbmlib.models.chain_cbm.BLOCK", 2)
+    in_blocks = predict(model, mixed["test"].x, {"c0": 1})
+    assert np.allclose(in_blocks.logits, whole.logits, atol=1e-4)
+    assert np.allclose(in_blocks.representation, whole.representation, atol=1e-4)
+
+
 def test_an_intervention_updates_a_related_concept(model, mixed):
     on, off = (predict(model, mixed["test"].x, {"c0": s}).representation[:, 1] for s in (1, 0))
     assert (on - off).mean() > 0.3

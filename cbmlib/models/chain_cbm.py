@@ -10,7 +10,7 @@ the other concepts too. A what-if replaces the concept, and keeps a share of the
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Self, cast
 
@@ -26,6 +26,7 @@ from cbmlib.models.settings import Option, count, flag, share
 EM_STEPS = 30
 PRIOR_ROWS = 20_000  # at most
 CHUNK = 256  # rows at once, which bounds the memory of a fit
+BLOCK = 128  # variables at once, since one huge tensor takes twice the time of its parts
 BROAD_SHARE = 0.001  # the share of q(c, y) that is naive Bayes, for patterns that training lacks
 BROAD_DOUBT = 64  # the distinct patterns that a class needs before its naive Bayes is half trusted
 SHARP_DOUBT = 0.02  # likewise, the rows that any other pattern needs
@@ -106,12 +107,18 @@ class Prior(nn.Module):
         """Return p(c_v | z) / p(c_v), as (variables, patterns, states)."""
         return self.by_state(self.rates) / self.by_state(self.base[None]).clamp(min=TINY)
 
-    def evidence(self, belief: Tensor) -> Tensor:
-        """Return e_vz = log sum_{c_v} belief(c_v) p(c_v | z) / p(c_v): (variables, rows, patterns).
+    def evidence(self, belief: Tensor) -> Iterator[Tensor]:
+        """Yield e_vz = log sum_{c_v} belief(c_v) p(c_v | z) / p(c_v): (variables, rows, patterns).
 
-        It is what each variable says for each pattern.
+        It is what each variable says for each pattern, for a `BLOCK` of variables at a time.
         """
-        return (self.by_state(belief) @ self.ratios().mT + TINY**2).log()
+        blocks = zip(self.by_state(belief).split(BLOCK), self.ratios().split(BLOCK), strict=True)
+        for beliefs, ratios in blocks:
+            yield (beliefs @ ratios.mT + TINY**2).log()
+
+    def total_evidence(self, belief: Tensor) -> Tensor:
+        """Return e_z (rows, patterns), the sum of all variables' `evidence`."""
+        return torch.stack([block.sum(0) for block in self.evidence(belief)]).sum(0)
 
     def votes(self, belief: Tensor) -> Tensor:
         """Return each variable's part of W c (variables, rows, classes), from its base rate."""
@@ -130,7 +137,7 @@ class Prior(nn.Module):
 
     def forward(self, belief: Tensor) -> Tensor:
         """Return log p(y | c), as (rows, classes)."""
-        return self.log_chances(self.evidence(belief).sum(0), self.votes(belief).sum(0))
+        return self.log_chances(self.total_evidence(belief), self.votes(belief).sum(0))
 
     def posterior(self, total_evidence: Tensor, label_evidence: Tensor) -> Tensor:
         """Return p(z | all evidence) (rows, patterns), with a factor (rows, classes) for each y."""
@@ -142,9 +149,11 @@ class Prior(nn.Module):
 
         The others speak with the beliefs `heard`, which may be fewer than there are.
         """
-        evidence = self.evidence(heard)
-        without_itself = self.posterior(evidence.sum(0), label_evidence) * (-evidence).exp()
-        weights = self.by_state(belief) * (without_itself @ self.ratios())
+        posterior = self.posterior(self.total_evidence(heard), label_evidence)
+        blocks = zip(self.evidence(heard), self.ratios().split(BLOCK), strict=True)
+        # Each variable's own evidence is taken out of the posterior again.
+        support = [(posterior * (-evidence).exp()) @ ratios for evidence, ratios in blocks]
+        weights = self.by_state(belief) * torch.cat(support)
         chances = weights / weights.sum(2, keepdim=True).clamp(min=TINY**2)
         return chances.transpose(0, 1).flatten(1)[:, self.places]
 
@@ -219,7 +228,7 @@ class ChainHead(nn.Module):
     def regressors(self, c: Tensor) -> Tensor:
         """Return what m is linear in: the patterns' probabilities, and the concepts."""
         any_label = torch.ones_like(self.centres[:1])
-        return torch.cat([self.prior.posterior(self.prior.evidence(c).sum(0), any_label), c], 1)
+        return torch.cat([self.prior.posterior(self.prior.total_evidence(c), any_label), c], 1)
 
     def mean_residual(self, c: Tensor) -> Tensor:
         """Return m(c), as (rows, classes)."""
@@ -242,7 +251,7 @@ class ChainHead(nn.Module):
             sums_so_far = [torch.cat([torch.zeros_like(p[:1]), p]).cumsum(0) for p in parts]
             return prior.log_chances(*sums_so_far).diff(dim=0)
 
-        evidence = prior.evidence(c)
+        evidence = torch.cat([*prior.evidence(c)])
         votes = prior.votes(c)
         by_variable = (steps(evidence, votes) + steps(evidence.flip(0), votes.flip(0)).flip(0)) / 2
         in_a_category = prior.states[prior.variables, 1] < self.k
@@ -274,7 +283,8 @@ class ChainCBM(ConceptModel):
 
         def terms(concepts: Tensor) -> Tensor:
             belief = belief_after(code, concepts)
-            by_variable = torch.cat([prior.evidence(belief), prior.votes(belief)], 2)
+            evidence = torch.cat([*prior.evidence(belief)])
+            by_variable = torch.cat([evidence, prior.votes(belief)], 2)
             by_concept = belief.new_zeros(*belief.shape, by_variable.shape[2])
             return by_concept.index_copy_(1, prior.states[:, 0], by_variable.transpose(0, 1))
 
