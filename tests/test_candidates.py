@@ -1,6 +1,8 @@
 """An audit's candidates and its list of doubtful concept labels, in Python and by the commands."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -158,3 +160,15 @@ def test_an_npz_file_may_hold_candidates(tmp_path):
     arrays["representation"] = table[["x_scanner", "x_fever"]]
     np.savez(tmp_path / "a.npz", **arrays, candidates=table[["ward", "x_scanner"]].to_numpy(str))
     assert 'It reads "candidate1"' in " ".join(run("audit", tmp_path / "a.npz").split())
+
+
+def test_the_manual_repeats_the_measured_rates():
+    root = Path(__file__).parent.parent
+    page = (root / "docs" / "candidates.md").read_text("utf-8")
+    shown = {line for line in page.splitlines() if re.search(r"\d \[\d+, \d+\] \|$", line)}
+    measured = set()
+    for question, rates in pd.read_csv(root / "results" / "candidates.csv").groupby("question"):
+        percents = 100 * rates[["share", "low", "high"]].to_numpy()
+        cells = [f"{share:.0f} [{low:.0f}, {high:.0f}]" for share, low, high in percents]
+        measured.add(f"| {question.capitalize()} | {' | '.join(cells)} |")
+    assert shown and shown <= measured
