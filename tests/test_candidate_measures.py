@@ -1,5 +1,7 @@
 """The two measures of a candidate, on leaks whose true probabilities are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -36,6 +38,10 @@ def columns_of(cells, leak):
     return as_columns(pd.Series(cells, dtype=float), leak.units)
 
 
+def closer_of(leak):
+    return Closer(leak, axes=leak.with_leak - leak.with_leak.mean(0))
+
+
 def answer(leak, cells, level=0.05, score=None):
     score = leak.with_leak if score is None else score
     reader = Reader(leak, [score - score.mean(1, keepdims=True)], axes=score)
@@ -50,23 +56,47 @@ def test_closing_matches_the_counted_share():
     left = entropy([0.26, 0.74]) - entropy([0.2, 0.8])
     truth = 1 - left / (np.log(2) - entropy([0.2, 0.8]))
     for cells, share in [(hidden, 1), (proxy, truth), (rng.normal(size=4000), 0)]:
-        measured = Closer(leak).closing(columns_of(cells, leak)).share
+        measured = closer_of(leak).closing(columns_of(cells, leak)).share
         assert measured.estimate == pytest.approx(share, abs=0.05)
         assert measured.low - 0.01 <= share <= measured.high + 0.01
 
 
+def test_a_noisy_view_of_the_candidate_does_not_hide_what_stays_open():
+    rng = np.random.default_rng(0)
+    leak, _, _ = exact_leak(rng, rows=20_000)
+    sign = 2.0 * leak.y - 1
+    candidate, other = rng.normal([[1.0], [0.4]] * sign)
+    view = rng.normal(candidate, 1.0)
+
+    def with_evidence(log_odds):
+        return log_softmax(np.column_stack([0 * log_odds, log_odds]), 1)
+
+    def loss(log_odds):
+        return -with_evidence(log_odds)[np.arange(len(sign)), leak.y].mean()
+
+    # A Gaussian of the mean ±m and the variance v has the log odds 2 m x / v.
+    seen = view + 0.8 * other
+    left_open = loss(2 * candidate) - loss(2 * candidate + 0.8 * other)
+    truth = 1 - left_open / (np.log(2) - loss(seen))
+    leak = replace(leak, with_leak=with_evidence(seen))
+    closer = Closer(leak, axes=np.column_stack([view, other]))
+    assert closer.closing(columns_of(candidate, leak)).share.estimate == pytest.approx(
+        truth, abs=0.025
+    )
+
+
 def test_the_label_itself_closes_the_leak_but_overlaps_less_than_its_source():
     leak, _, hidden = exact_leak(np.random.default_rng(1))
-    label = Closer(leak).closing(columns_of(leak.y, leak))
+    label = closer_of(leak).closing(columns_of(leak.y, leak))
     assert label.share.estimate > 0.95
     assert label.overlap == pytest.approx(0.6**2, abs=0.06)
-    assert Closer(leak).closing(columns_of(hidden, leak)).overlap > 0.95
+    assert closer_of(leak).closing(columns_of(hidden, leak)).overlap > 0.95
     assert answer(leak, leak.y) == "unknown"
 
 
 def test_a_concept_may_reverse_what_a_candidate_means():
     leak, c, hidden = exact_leak(np.random.default_rng(2))
-    assert Closer(leak).closing(columns_of(hidden ^ c[:, 0], leak)).share.estimate > 0.95
+    assert closer_of(leak).closing(columns_of(hidden ^ c[:, 0], leak)).share.estimate > 0.95
     assert answer(leak, hidden ^ c[:, 0]) == "yes"
 
 

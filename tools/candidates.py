@@ -22,7 +22,7 @@ from cbmlib.report.tables import write_table
 
 FILE = Path(__file__).parents[1] / "results" / "candidates.csv"
 FORMAT_VERSION = 1
-SEEDS = range(1000, 1100)  # the measures were developed on seeds below 100
+SEEDS = range(2000, 2100)  # the measures were developed on lower seeds
 DECOYS = ["strong decoy", "decoy", "weak decoy"]
 UNSEEN = [*DECOYS, "noise", "derived", "id"]  # none is in the input
 

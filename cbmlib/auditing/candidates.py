@@ -54,7 +54,7 @@ def measure_candidates(
             continue
         reader = Reader(leak[rows], [table[rows] for table in scores], axes[rows])
         has_classes = len(set(reader.leak.y)) > 1  # or these rows have no doubt to settle
-        closer = Closer(reader.leak) if found and has_classes else None
+        closer = Closer(reader.leak, reader.axes) if found and has_classes else None
         for name in names:
             columns = as_columns(cells[name].iloc[rows], reader.leak.units)
             reading = reader.reading(columns, FALSE_ALARMS / len(cells.columns))

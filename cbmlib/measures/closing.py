@@ -8,6 +8,9 @@ Each information is the gain in log likelihood from adding s, with one fitted we
 the label. The model that reads a also holds the part of the leak which c and a predict. So s can
 gain only by the rest, and a poor fit of the label to a does not pass for a leak that stays open.
 
+Once a is known, the model's noisy view of a is mere noise in s, and would hide what stays open. So
+a linear fit of the label to the representation's main *axes*, given a, is added together with s.
+
 Whatever predicts the label closes a leak, whether the model can see it or not.
 """
 
@@ -40,21 +43,26 @@ class Closing(NamedTuple):
 class Closer:
     """The measure on the rows of one `leak`, for any number of candidates."""
 
-    def __init__(self, leak: Leak) -> None:
+    def __init__(self, leak: Leak, axes: np.ndarray) -> None:
         self.leak = leak
+        self.axes = axes / (axes.std(0) + 1e-9)
         self.score = leak.with_leak - leak.without
         self.change = np.exp(leak.with_leak) - np.exp(leak.without)
-        self.gains = _gains(leak, self.score, known=[])
+        from_axes = _cross_fitted(leak.errors, self.axes, leak.folds)
+        self.gains = _gains(leak, added=[self.score, from_axes], known=[])
 
     def closing(self, columns: np.ndarray) -> Closing:
         """Measure a candidate, which is given as `columns` (rows, any)."""
         if not columns.size:  # as for an id: nothing can be learned of it, nor ruled out
             return Closing(Estimate(0.0, 0.0, 1.0), overlap=-np.inf)
         leak = self.leak
-        targets = np.hstack([leak.errors, self.change])
-        fitted = _cross_fitted(targets, design_of(columns, leak.terms), leak.folds)
+        design = design_of(columns, leak.terms)
+        fitted = _cross_fitted(np.hstack([leak.errors, self.change]), design, leak.folds)
         fitted_errors, fitted_change = np.hsplit(fitted, 2)
-        left_open = _gains(leak, self.score, known=[fitted_errors, fitted_change])
+        with_axes = _cross_fitted(leak.errors, np.hstack([design, self.axes]), leak.folds)
+        left_open = _gains(
+            leak, added=[self.score, with_axes], known=[fitted_errors, fitted_change]
+        )
         missed = np.square(self.change - fitted_change).sum()
         overlap = 1 - missed / (np.square(self.change).sum() + 1e-12)
         return Closing(_share_gone(self.gains, left_open, leak.units), float(overlap))
@@ -66,7 +74,7 @@ def closed_by_part(leak: Leak, part: np.ndarray, gains: np.ndarray) -> Estimate:
     By the chain rule that is I(y; part | c) over the leak, whose `gains` (rows,) are in nats.
     """
     fitted_errors = _cross_fitted(leak.errors, design_of(part, leak.terms), leak.folds)
-    return _share_gone(gains, gains - _gains(leak, fitted_errors, known=[]), leak.units)
+    return _share_gone(gains, gains - _gains(leak, added=[fitted_errors], known=[]), leak.units)
 
 
 def _cross_fitted(targets: np.ndarray, design: np.ndarray, folds: np.ndarray) -> np.ndarray:
@@ -83,14 +91,14 @@ def _cross_fitted(targets: np.ndarray, design: np.ndarray, folds: np.ndarray) ->
     return fitted
 
 
-def _gains(leak: Leak, score: np.ndarray, known: list[np.ndarray]) -> np.ndarray:
-    """Return each row's gain in nats from adding a `score` to log p(y | c) and `known` scores."""
-    tables = [leak.without, *known, score]
+def _gains(leak: Leak, added: list[np.ndarray], known: list[np.ndarray]) -> np.ndarray:
+    """Return each row's gain in nats from `added` scores, beside log p(y | c) and `known` ones."""
+    tables = [leak.without, *known, *added]
     scores = np.stack([np.ascontiguousarray(table.T) for table in tables])
     start = np.array([1.0] + [0.0] * len(known))
-    weights, without_score = _best_blend(scores[:-1], leak.y, start)
-    _, with_score = _best_blend(scores, leak.y, np.append(weights, 0.0))
-    return with_score - without_score
+    weights, before = _best_blend(scores[: len(start)], leak.y, start)
+    _, after = _best_blend(scores, leak.y, np.append(weights, np.zeros(len(added))))
+    return after - before
 
 
 def _best_blend(
