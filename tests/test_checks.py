@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.special import entr, expit
 
 import cbmlib
 from cbmlib.auditing.checks import finding_of
@@ -95,3 +96,34 @@ def test_no_rows_are_asked_for_where_none_could_rule_a_leak_out():
 def test_the_ablation_blames_the_one_check_that_a_case_needs():
     by_check = grades(measured(Kind("mostly-blank", 1, rows=300), seed=0))
     assert [name for name, grade in by_check.items() if grade == GRADES["wrong"]] == ["has_blanks"]
+
+
+def test_a_leak_too_intricate_for_the_audit_is_found_in_the_models_own_predictions():
+    rng = np.random.default_rng(0)
+    c = rng.integers(2, size=(800, 2))
+    side = rng.normal(size=(800, 4))
+    chances = expit(2 * c[:, 0] - 1 + 4 * np.sign(np.sin(5 * side.sum(1))))
+    y = (rng.random(800) < chances).astype(int)
+    result = cbmlib.audit(c, y, np.column_stack([c, side]), probabilities=chances)
+    truth = result.ceiling.estimate - entr(np.stack([chances, 1 - chances])).sum(0).mean()
+    assert result.found and "in the model's predictions" in " ".join(result.notes)
+    assert result.leakage.estimate == pytest.approx(truth, abs=0.05)
+
+
+def test_predictions_from_the_concepts_alone_are_no_leak():
+    rng = np.random.default_rng(1)
+    c = rng.integers(2, size=(800, 3))
+    chances = expit(3 * (c[:, 0] ^ c[:, 1]) - 2 * c[:, 2])
+    y = (rng.random(800) < chances).astype(int)
+    assert cbmlib.audit(c, y, c, probabilities=chances).finding == "none"
+
+
+def test_noise_is_not_called_read_where_patients_are_undeclared():
+    rng = np.random.default_rng(0)
+    patients = np.arange(600) // 6
+    c, y = rng.integers(2, size=(2, 100))[:, patients]
+    looks = rng.normal(size=(100, 12))[patients] + rng.normal(0, 0.05, (600, 12))
+    noise = {f"noise {i}": rng.normal(size=100)[patients] for i in range(3)}
+    result = cbmlib.audit(c, y, looks, candidates=noise)
+    assert result.finding == "inconclusive"
+    assert [entry.is_read for entry in result.candidates.values()] == ["unknown"] * 3

@@ -36,10 +36,16 @@ from cbmlib.errors import require_known, require_whole
 from cbmlib.measures import Estimate, leakage
 from cbmlib.measures.benign import Sides, Truth, paired_sides
 from cbmlib.measures.nested import Gain
+from cbmlib.measures.reading import as_scores
 
 ESTIMATORS = ("nested", "predictor", "matrix")
 ROWS_PER_CLASS = 30  # the fewest at which the estimator's accuracy was measured
 EXAMPLES = 8
+IN_PREDICTIONS = (
+    "The leak was found and measured in the model's predictions. In the representation it was too "
+    "faint or too intricate to show, or else that is not all that the model's head reads."
+)
+MISLED = "what leaves the leak unsettled would mislead this test too"
 
 
 def run_audit(
@@ -57,10 +63,16 @@ def run_audit(
     representation = case.representation[rows]
     parts = parts[rows]
     has_groups = case.groups is not None
+    probabilities = subject.probabilities
+    if probabilities is not None:
+        probabilities = probabilities[rows][:, np.unique(case.y[rows])]
 
     with small_fits():
         gain = truth.leakage(representation)
         finding = checks.finding_of(truth, gain, representation, has_groups)
+        if in_predictions := _missed_leak(truth, finding, probabilities, has_groups):
+            gain, finding = in_predictions, checks.Finding("found")
+            notes.append(IN_PREDICTIONS)
         lost_a_class = folds.classes < case.y.max() + 1
         finding = checks.despite_blanks(finding, case.states.blank, lost_a_class)
         ceiling = Estimate.around(gain.entropy.mean(), folds.margin(gain.entropy))
@@ -100,11 +112,13 @@ def run_audit(
             label_errors = suspect_labels(truth, gain, rows, representation, parts)
             result = replace(result, examples=examples, label_errors=label_errors)
         if case.candidates is not None:
-            answers = subject.probabilities
-            if answers is not None:
-                answers = answers[rows][:, np.unique(case.y[rows])]
             cells = case.candidates.iloc[rows]
-            candidates = measure_candidates(cells, truth, gain, result.found, answers)
+            candidates = measure_candidates(cells, truth, gain, result.found, probabilities)
+            if finding.bars_verdicts:
+                candidates = {
+                    name: replace(candidate, is_read="unknown", reason=MISLED)
+                    for name, candidate in candidates.items()
+                }
             result = replace(result, candidates=candidates)
         if estimator != "nested":
             result = _with_published_amount(result, truth, representation)
@@ -121,6 +135,24 @@ def run_audit(
         overall = agreement.overall(subject.what_if, case, rows, truth)
         result = replace(result, what_if_agreement=overall)
     return verdict.with_verdicts(result, finding, parts)
+
+
+def _missed_leak(
+    truth: Truth, finding: checks.Finding, probabilities: np.ndarray | None, has_groups: bool
+) -> Gain | None:
+    """Return the gain of the model's own predictions, if they show a leak that `finding` missed.
+
+    They are computed from the representation, so it holds whatever they do. The model has learned
+    from all its training rows how to read it, which the audit's own fit may have too few rows for.
+    """
+    is_open = finding.name in ("none", "inconclusive") and not finding.bars_verdicts
+    if probabilities is None or not is_open:
+        return None
+    scores = as_scores(probabilities)
+    gain = truth.leakage(scores)
+    if gain.interval[0] <= 0:
+        return None
+    return gain if checks.finding_of(truth, gain, scores, has_groups).name == "found" else None
 
 
 def _concepts_predict_label(truth: Truth) -> bool:
