@@ -18,6 +18,7 @@ from cbmlib import CbmlibError
 from cbmlib.auditing import agreement, auditor
 from cbmlib.auditing.answers import is_it_any_good
 from cbmlib.auditing.checks import Finding
+from cbmlib.auditing.findings import listed
 from cbmlib.auditing.performance import Skill, performance_of, with_concepts
 from cbmlib.auditing.probabilities import by_class
 from cbmlib.auditing.unseen import require_unseen
@@ -74,6 +75,11 @@ def test_a_useful_model_with_bad_probabilities_is_told_which_it_is(offset, disto
     answer = is_it_any_good(scored(expit(distort(logits)), y))
     assert answer.tone == "bad" and "does tell the classes apart" in answer.short
     assert cause in answer.detail
+
+
+def test_one_last_name_is_given_and_not_counted():
+    assert listed(list("abc"), most=2) == "a, b and c"
+    assert listed(list("abcd"), most=2) == "a, b and 2 more"
 
 
 def test_a_model_that_knows_nothing_seldom_gets_credit_however_rare_the_class():
@@ -262,10 +268,12 @@ def test_benign_comes_with_what_it_does_not_cover(leaky):
 @pytest.mark.slow
 @pytest.mark.usefixtures("brief_audits")
 def test_nothing_to_test_is_no_yes(leaky):
-    c, y, _ = leaky
+    c, y, r = leaky
     idle = cbmlib.audit(c, y, c, aligned={0: 0}, features=c)
     assert (idle.sufficient, idle.benign) == ("unknown", "unknown") and not idle.warning
     assert "nothing to test" in idle.reasons["sufficient"] and set(idle.reasons) == set(VERDICTS)
+    unmeasured = cbmlib.audit(c, y, r, features=c)  # its leak shows that there is something
+    assert unmeasured.found and "could not be measured" in unmeasured.reasons["sufficient"]
     unrelated = cbmlib.audit(c, np.roll(y, 1), c)
     assert "no better than guessing" in repr(unrelated).splitlines()[0]
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,8 @@ def test_a_nuisance_can_be_read_where_nothing_leaks():
     result = cbmlib.audit(c, y, representation, candidates=candidates)
     assert not result.found and result.candidates["site"].closes is None
     assert [entry.is_read for entry in result.candidates.values()] == ["yes", "unknown"]
+    unsettled = replace(result, finding="inconclusive").answers[2]
+    assert '"site"' in unsettled.short and "A leak is not ruled out" in unsettled.detail
     # The model's own answers show that its head ignores the site.
     chances = expit(representation[:, 0] - 0.5)
     result = cbmlib.audit(c, y, representation, candidates=candidates, probabilities=chances)

@@ -218,8 +218,8 @@ def _on_annotating(name: str, audit: Findings) -> str:
             f"shortcut. {END_A_SHORTCUT}"
         )
     return (
-        f"{step} So would a column that only goes with the label, and it is not known whether the "
-        f"model reads it: {candidate.reason}."
+        f"{step} But a column that only goes with the label would close it too. Whether the model "
+        f"reads this one is not known, since {candidate.reason}."
     )
 
 

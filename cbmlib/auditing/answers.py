@@ -58,8 +58,8 @@ def is_it_any_good(performance: Performance) -> Answer:
     answer = partial(Answer, IS_GOOD)
     skill = performance.skill
     detail = (
-        f"It is right in {performance.accuracy:.0%} of {performance.rows:,} rows. Always giving "
-        f"the commonest answer scores {performance.majority_accuracy:.0%}."
+        f"It was tested on {performance.rows:,} rows, and is right in {performance.accuracy:.0%}. "
+        f"Always giving the commonest answer scores {performance.majority_accuracy:.0%}."
     )
     if skill.beats_guessing != "yes" and not skill.separates_classes:
         tone = "bad" if skill.beats_guessing == "no" else "unknown"
@@ -81,7 +81,7 @@ def is_it_any_good(performance: Performance) -> Answer:
         return answer("caution", "It beats guessing, but is too sure of itself.", detail)
     lowest = min(recall.share.estimate for recall in performance.class_recall.values())
     return answer(
-        "good", "It beats guessing.", f"{detail} Its lowest recall of a class is {lowest:.0%}."
+        "good", "It beats guessing.", f"{detail} It finds {lowest:.0%} or more of each class."
     )
 
 
@@ -109,7 +109,8 @@ def _what_else_does_it_use(audit: Findings) -> Answer:
     if audit.found:
         return _of_a_leak(audit)
     if audit.suspects:
-        detail = "No leak was found, but the model may go wrong where that differs."
+        finding = "No leak was found" if audit.conclusive else "A leak is not ruled out"
+        detail = f"The model may go wrong where that differs. {finding}."
         return answer("caution", _what_is_suspected(audit), detail)
     if not audit.conclusive:
         return answer("unknown", "These rows do not settle that.", audit.reason)

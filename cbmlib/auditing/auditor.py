@@ -235,8 +235,8 @@ def _caveats(truth: Truth, gain: Gain, finding: str) -> list[str]:
         )
     if rows < max(1000, ROWS_PER_CLASS * truth.folds.classes):
         notes.append(
-            f"With {rows:,} rows in {truth.folds.classes} classes the estimate may be far too "
-            f"low. Aim for 1,500 rows, and {ROWS_PER_CLASS} a class."
+            f"With {rows:,} test rows in {truth.folds.classes} classes, the leak's estimate may be "
+            f"far too low. Aim for 1,500 test rows, and {ROWS_PER_CLASS} a class."
         )
     if not gain.reads_all:
         notes.append(

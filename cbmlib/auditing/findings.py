@@ -284,8 +284,8 @@ def wrapped(text: str, indent: str = "") -> str:
 
 
 def listed(names: list[str], most: int = 3) -> str:
-    """Join the first few names as a sentence would, and count the others."""
-    if len(names) > most:
+    """Join the first few names as a sentence would, and count the others if there are several."""
+    if len(names) > most + 1:
         names = [*names[:most], f"{len(names) - most:,} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 

@@ -56,9 +56,9 @@ def explaining_sections(audit: Findings) -> Iterator[Section]:
             "Candidates for what else it uses",
             "The likeliest come first. Closes is the share of the leak that would go if the column "
             "were a concept. Whatever predicts the label closes a leak, so that does not show that "
-            "the model uses it. The last test does: it compares rows of the same concepts and "
+            "the model uses it. The last column does: it compares rows of the same concepts and "
             "label. A yes means that the model reads it, or something that goes with it. Only you "
-            "can say whether that is a real sign or a shortcut.",
+            "can say whether that is a real sign or a shortcut. Brackets are 95% intervals.",
             ["Candidate", "Rows", "Closes", "Is it read?"],
             [[name, *_candidate_cells(candidate)] for name, candidate in audit.candidates.items()],
         )

@@ -63,6 +63,8 @@ def _sufficient(result: Audit, parts: Parts) -> Verdict:
     if answer == "no":
         return Verdict("no", "The input says more about the label than the model keeps of it.")
     if sides.right.estimate <= MARGIN or sides.right.low <= 0:
+        if result.found:  # so the input does add something
+            return Verdict("unknown", "What the input adds to the concepts could not be measured.")
         return Verdict(
             "unknown", "There is nothing to test: the input was not seen to add to the concepts."
         )

@@ -1,5 +1,6 @@
-"""`cbmlib data` and `cbmlib data fetch`."""
+"""`cbmlib data`, with its commands `fetch` and `example`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -41,3 +42,15 @@ def fetch(
     for name in names:
         fetched = fetch(name, data_folder(), mirror)
         print(f"{name}: {'downloaded to' if fetched else 'already in'} {data_folder()}")
+
+
+@app.command()
+def example(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
+) -> None:
+    """Draw a practice folder of pictures with a table, on which to try `cbmlib train`."""
+    from cbmlib.cli.practice import LABELLED, write_practice_folder
+
+    write_practice_folder(folder)
+    print(f"Drew {LABELLED:,} apples for practice. They are not real data.")
+    print(f"Their table is {folder / 'labels.csv'}. {folder / 'new'} holds a few more, to predict.")

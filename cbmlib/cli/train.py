@@ -55,7 +55,7 @@ def train(
     if as_json:
         print(json.dumps(report.to_dict()))
     else:
-        print(f"{report.to_text()}\n\nSaved in {out}. The report is {PAGE}.")
+        print(f"{report.to_text()}\n\nSaved in {out}. Open {out / PAGE} in a browser.")
 
 
 @contextmanager
