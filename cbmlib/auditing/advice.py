@@ -11,7 +11,9 @@ the true concepts.
 
 from collections.abc import Iterator
 
+from cbmlib.auditing.candidates import UNTESTABLE, was_tested
 from cbmlib.auditing.findings import Findings, listed, quoted
+from cbmlib.measures.reading import FEW_ALIKE, FEW_ROWS, HARDLY_VARIES
 
 ANY = "any"  # stands for each interface that is not listed
 # A step is not advised to an interface that it has no words for.
@@ -35,6 +37,8 @@ HOW = {
         "npz": "an array named candidates",
         ANY: "candidates=",
     },
+    "features": {"table": "--features", "train": "--features", ANY: "the features"},
+    "audited rows": {"train": "test rows (splits.csv lists them)", ANY: "audited rows"},
     "aligned": {
         "arrays": "aligned=",
         "own model": "aligned= and by_concept=True",
@@ -73,7 +77,8 @@ REMEDIES = {
     "groups": "If several rows come from one patient or source, say so with {groups}.",
     "blanks": "Fill in the concepts of more rows, or leave out those that are mostly blank.",
     "soft": "Give the concepts as yes or no if you can, since no two rows share soft scores.",
-    "columns": "More rows cannot rule out a leak in so wide a model. To do that, {fewer_columns}.",
+    "columns": "More rows can show a leak in so wide a model, so try those first. They cannot rule "
+    "one out. To do that, {fewer_columns}.",
     "twins": "Assume that it may leak. Only merging concepts, so that rows share them, could tell.",
     "unmeasured": "Treat the model as leaky, although the size of its leak cannot be measured.",
 }
@@ -90,10 +95,14 @@ def steps_for(audit: Findings) -> list[str]:
     """Return what to do, the most urgent first. There is always something."""
     if _has_learned_nothing(audit):
         return list(_without_skill(audit))
+    on_model = [*_on_predictions(audit), *_on_concepts(audit), *_on_label_errors(audit)]
+    on_suspects = list(_on_suspects(audit))
+    # What it reads may be a shortcut, and only a doubt of its skill is more urgent than that.
+    reads_some = any(candidate.is_read == "yes" for candidate in audit.candidates.values())
     return [
-        *_on_predictions(audit),
-        *_on_concepts(audit),
-        *(_on_a_leak(audit) if audit.found else _on_what_is_read(audit)),
+        *(on_suspects + on_model if reads_some and not audit.warning else on_model + on_suspects),
+        *_on_unsettled_candidates(audit),
+        *_on_an_unexplained_leak(audit),
         *_on_an_open_finding(audit),
         *_on_what_was_not_tested(audit),
         "Test it on rows from another site or time. These rows cannot show how it fares there.",
@@ -170,8 +179,8 @@ def _on_concepts(audit: Findings) -> Iterator[str]:
         yield step
 
 
-def _on_a_leak(audit: Findings) -> Iterator[str]:
-    """Yield the steps for what a found leak seems to be, or else those that would show it."""
+def _on_label_errors(audit: Findings) -> Iterator[str]:
+    """Yield the step for a leak that wrong concept labels may explain."""
     if audit.label_errors:
         rows = audit.label_errors.rows
         counted = "" if rows[0].place else ", counted from 0"
@@ -181,23 +190,51 @@ def _on_a_leak(audit: Findings) -> Iterator[str]:
             f"{listed([entry.where for entry in rows], most=5)}{counted}. Mend those that are "
             "wrong. If they are right, the model bends its concepts to fit the class."
         )
-    shares = {
+
+
+def _shares_of_suspects(audit: Findings) -> dict[str, float]:
+    """Return the share of the leak that each suspect closes, or nothing if no leak was found."""
+    return {
         name: suspect.closes.estimate for name, suspect in audit.suspects.items() if suspect.closes
     }
-    best = next((name for name, share in shares.items() if share >= WORTH_NAMING), None)
+
+
+def _best_suspect(audit: Findings) -> str | None:
+    """Return the likeliest candidate that closes enough of the leak to be advised as a concept."""
+    shares = _shares_of_suspects(audit)
+    return next((name for name, share in shares.items() if share >= WORTH_NAMING), None)
+
+
+def _is_explained(audit: Findings) -> bool:
+    """Say whether the suspects close half of a leak."""
+    return sum(_shares_of_suspects(audit).values()) >= 0.5
+
+
+def _on_suspects(audit: Findings) -> Iterator[str]:
+    """Yield the steps for the candidate that seems to be the leak, and for others that are read."""
+    best = _best_suspect(audit)
     if best is not None:
         yield _on_annotating(best, audit)
     yield from _on_what_is_read(audit, but=best)
-    if audit.label_errors or sum(shares.values()) >= 0.5:
+
+
+def _on_an_unexplained_leak(audit: Findings) -> Iterator[str]:
+    """Yield the steps that would show what a leak is, if the candidates have not."""
+    if not audit.found or _is_explained(audit):
         return
-    yield from _on_other_candidates(audit)
-    leak = "the rest of the leak" if best is not None else "the leak"
+    yield from _on_proxies(audit)
+    if not all(map(was_tested, audit.candidates.values())):
+        return  # it may be one of those, which have had their step
+    task = "Find out what the leak is."
+    if _best_suspect(audit) is not None:
+        task = "Find out what the rest of the leak is."
+    elif audit.label_errors:
+        task = "If the concept labels are right, find out what the leak is."
     where = "the rows that it decides" if audit.examples else "rows that the concepts get wrong"
-    pool = "test rows" if audit.situation.table_rows else "rows"
     yield (
-        f"Find out what {leak} is. Look at {where} for a sign that no concept names, a mark of the "
-        f"site or device, or wrong concept labels. Record each suspect as a column, for "
-        f"{PILOT_ROWS} or more random {pool}, and give those as {_how('candidates', audit)}."
+        f"{task} Look at {where} for a sign that no concept names, a mark of the site or device, "
+        f"or wrong concept labels. Record each suspect as a column, for {PILOT_ROWS} or more "
+        f"random {_how('audited rows', audit)}, and give those as {_how('candidates', audit)}."
     )
 
 
@@ -212,6 +249,8 @@ def _on_annotating(name: str, audit: Findings) -> str:
         f"If {quoted(name)} is a real sign in the input, annotate it next as a concept: that would "
         f"close about {candidate.closes.estimate:.0%} of the leak."
     )
+    if name in audit.situation.input_names:
+        step += f" Take it out of {_how('features', audit)} then, since a concept is no input."
     if candidate.is_read == "yes":
         return (
             f"{step} If it is a nuisance, such as the site or the scanner, the model has a "
@@ -234,26 +273,35 @@ def _on_what_is_read(audit: Findings, but: str | None = None) -> Iterator[str]:
         )
 
 
-def _on_other_candidates(audit: Findings) -> Iterator[str]:
-    """Yield the steps for candidates that were not seen to be the leak."""
-    others = {
-        name: audit.candidates[name] for name in audit.candidates if name not in audit.suspects
-    }
+def _on_proxies(audit: Findings) -> Iterator[str]:
+    """Yield the step for candidates that close some of the leak, although they are not read."""
     proxies = [
-        name for name, other in others.items() if other.is_read == "no" and other.closes_some
+        name
+        for name, candidate in audit.candidates.items()
+        if candidate.is_read == "no" and candidate.closes_some
     ]
     if proxies:
         yield (
             f"Do not add {listed([*map(quoted, proxies)])} as a concept. That would hide some of "
             "the leak, as whatever goes with the label does, but the model does not read it."
         )
-    sparse = [
-        name
-        for name, other in others.items()
-        if other.is_read == "unknown" and other.rows < audit.rows_used / 2
-    ]
+
+
+def _on_unsettled_candidates(audit: Findings) -> Iterator[str]:
+    """Yield the steps for candidates that could not be tested, or that too few rows have."""
+    names_by_reason: dict[str, list[str]] = {}
+    sparse = []
+    for name, candidate in audit.candidates.items():
+        is_open = candidate.reason in (FEW_ROWS, FEW_ALIKE, HARDLY_VARIES)  # which rows may mend
+        is_pilot = candidate.rows < audit.rows_used / 2
+        if candidate.reason in UNTESTABLE:
+            names_by_reason.setdefault(candidate.reason, []).append(quoted(name))
+        elif not was_tested(candidate) or (is_open and is_pilot and not _is_explained(audit)):
+            sparse.append(quoted(name))
+    for reason, names in names_by_reason.items():
+        yield f"Mend or leave out {listed(names, most=5)}, which could not be tested: {reason}."
     if sparse:
-        yield f"To settle {listed([*map(quoted, sparse)])}, fill in more of the audited rows."
+        yield f"To settle {listed(sparse)}, fill in more of the {_how('audited rows', audit)}."
 
 
 def _on_an_open_finding(audit: Findings) -> Iterator[str]:

@@ -104,6 +104,7 @@ def run_audit(
                 remedy=finding.remedy,
                 has_residual=parts.residual is None or parts.residual.size > 0,
                 knows_aligned=len(parts.aligned) == len(truth.c.names),
+                input_names=subject.input_names,
             ),
             **measured,
         )

@@ -15,7 +15,7 @@ import pandas as pd
 from cbmlib.auditing.findings import Candidate
 from cbmlib.measures import Estimate
 from cbmlib.measures.benign import Truth
-from cbmlib.measures.candidates import Leak, as_columns
+from cbmlib.measures.candidates import Leak, as_columns, repeats_label
 from cbmlib.measures.closing import Closer
 from cbmlib.measures.nested import Gain
 from cbmlib.measures.reading import Reader, as_scores
@@ -25,6 +25,21 @@ FEWEST_ROWS = 30
 FEWEST_UNITS = 10
 MOST_ROWS = 5000  # more would only cost time
 TESTED_AXES = 32
+
+# Why a candidate cannot be tested, and what would mend that.
+FEW_GROUPS = "too few groups have it; fill it in for more of them"
+ONE_VALUE = "it has only one value; if a blank means no, write 0 there"
+IS_LABEL = "it matches the labels one to one; add rows in which the two differ"
+IS_GROUP = (
+    "too few groups share each of its values; give a trait that more of them share, or smaller "
+    "groups, such as patients"
+)
+IS_COUNTER = "it seems only to number the rows; if it is a measurement, round it to fewer values"
+RARE_WORDS = (
+    "most of its values are rare words; merge them, or write plain numbers or dates such as "
+    "2024-01-31"
+)
+UNTESTABLE = (FEW_GROUPS, ONE_VALUE, IS_LABEL, IS_GROUP, IS_COUNTER, RARE_WORDS)
 
 
 def measure_candidates(
@@ -49,7 +64,8 @@ def measure_candidates(
     for rows, names in _by_filled_rows(cells, truth.folds.seed):
         filled = int(cells[names[0]].count())
         if len(rows) < FEWEST_ROWS or len(set(leak.units[rows])) < FEWEST_UNITS:
-            reason = f"only {filled} of the audited rows have it"
+            few_rows = f"only {filled} of the audited rows have it"
+            reason = few_rows if len(rows) < FEWEST_ROWS else FEW_GROUPS
             candidates |= dict.fromkeys(names, Candidate(None, "unknown", reason, filled))
             continue
         reader = Reader(leak[rows], [table[rows] for table in scores], axes[rows])
@@ -57,6 +73,10 @@ def measure_candidates(
         closer = Closer(reader.leak, reader.axes) if found and has_classes else None
         for name in names:
             columns = as_columns(cells[name].iloc[rows], reader.leak.units)
+            if not columns.size or repeats_label(cells[name], leak.y):
+                reason = IS_LABEL if columns.size else _why_no_columns(cells[name].iloc[rows])
+                candidates[name] = Candidate(None, "unknown", reason, filled)
+                continue
             reading = reader.reading(columns, FALSE_ALARMS / len(cells.columns))
             closes = None
             if closer:
@@ -69,6 +89,20 @@ def measure_candidates(
         return is_read == "no", -overlaps[name], is_read != "yes"
 
     return {name: candidates[name] for name in sorted(cells, key=place)}
+
+
+def was_tested(candidate: Candidate) -> bool:
+    """Say whether a candidate had rows and values enough to be measured at all."""
+    return candidate.rows >= FEWEST_ROWS and candidate.reason not in UNTESTABLE
+
+
+def _why_no_columns(cells: pd.Series) -> str:
+    """Return why a candidate's filled `cells` give nothing to test."""
+    if cells.nunique() == 1:
+        return ONE_VALUE
+    if as_columns(cells, np.arange(len(cells))).size:  # they would, if no rows were grouped
+        return IS_GROUP
+    return IS_COUNTER if cells.dtype.kind == "f" else RARE_WORDS
 
 
 def _by_filled_rows(cells: pd.DataFrame, seed: int) -> Iterator[tuple[np.ndarray, list[str]]]:

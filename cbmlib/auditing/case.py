@@ -53,6 +53,7 @@ class Subject:
     layer: str | None = None
     lint_weight: float | None = None
     class_names: Sequence[str] = ()  # the labels are then indices
+    input_names: tuple[str, ...] = ()  # if its inputs are named columns
     what_if: WhatIf | None = None
     probabilities: np.ndarray | None = None  # its answers, with a column for each of `Case.y`
 

@@ -23,10 +23,10 @@ from cbmlib.measures import bends, power, repeats, rules
 from cbmlib.measures.benign import Truth
 from cbmlib.measures.columns import principal_axes
 from cbmlib.measures.nested import Gain
+from cbmlib.measures.reading import UNITS_PER_TERM
 
 NO_ROOM = 0.05  # a ceiling below this share of H(y) leaves nothing to find
 MATTERS = 0.1  # nats: `none` must rule out a leak of this size, or of half the ceiling
-UNITS_PER_TERM = 3  # of the linear fit; with fewer, nothing is left in which to see a bend
 FEW_LONE = 0.05  # the share of rows without twins at which the concepts' part is known well enough
 ROUND_ROWS = (200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
 

@@ -34,6 +34,7 @@ class Situation:
     remedy: str = ""  # for an inconclusive finding: "rows", or a key of `advice.REMEDIES`
     has_residual: bool = True  # or may have: the head reads more than interventions overwrite
     knows_aligned: bool = False  # whether every concept's aligned columns are known
+    input_names: tuple[str, ...] = ()  # of the columns that are the model's inputs, if known
 
 
 @dataclass(frozen=True)

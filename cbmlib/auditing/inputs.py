@@ -22,8 +22,14 @@ import pandas as pd
 
 from cbmlib.auditing import agreement
 from cbmlib.auditing.auditor import run_audit
+from cbmlib.auditing.candidate_cells import (
+    candidate_frame,
+    pandas_parts,
+    require_no_label,
+    require_unshuffled,
+)
 from cbmlib.auditing.case import Case, Parts, Subject
-from cbmlib.auditing.performance import performance_of, performance_of_model, with_concepts
+from cbmlib.auditing.performance import performance_of, performance_of_prediction, with_concepts
 from cbmlib.auditing.probabilities import by_class
 from cbmlib.auditing.result import Audit
 from cbmlib.auditing.unseen import require_unseen
@@ -102,20 +108,22 @@ def audit(
     'found'
     """
     arrays.require_one_order(
-        concepts, labels, representation, groups, features, probabilities, candidates
+        concepts, labels, representation, groups, features, probabilities, *pandas_parts(candidates)
     )
+    arrays.require_one_order(*pandas_parts(candidates))
     case = Case(
         concepts, labels, representation, groups=groups, features=features, candidates=candidates
     )
+    require_no_label(case.candidates, case.y)
     parts = _declared_parts(
         case, representation, columns=columns, aligned=aligned, concept_groups=concept_groups
     )
     performance = None
-    subject = Subject()
+    subject = Subject(input_names=tuple(map(str, getattr(features, "columns", ()))))
     if probabilities is not None:
         probabilities, true_columns, class_names = by_class(probabilities, case.labels)
         performance = performance_of(probabilities, true_columns, class_names, case.groups)
-        subject = Subject(probabilities=case.by_class(probabilities, true_columns))
+        subject = replace(subject, probabilities=case.by_class(probabilities, true_columns))
     return run_audit(case, parts, subject, estimator=estimator, seed=seed, performance=performance)
 
 
@@ -190,6 +198,11 @@ def audit_model(
     caveats = require_unseen(data, split)
     if candidates is None:
         candidates = getattr(data, "candidates", {}).get(split)  # only a table's data has them
+    else:
+        require_unshuffled(candidates)
+        arrays.require_one_order(*pandas_parts(candidates))
+        require_no_label(candidate_frame(candidates, len(data[split]), concepts=()), data[split].y)
+    inputs = data.layout.features if hasattr(data, "layout") else []
     if isinstance(model, ConceptModel):
         data = prepared_for(model, data)
     rows = data[split]
@@ -197,7 +210,8 @@ def audit_model(
         model, data, rows, image_size=image_size, reads_concepts=reads_concepts
     )
     curve = intervention_curve(model, data, split=split, seed=seed)
-    performance = performance_of_model(model, data, split)
+    prediction = predict(model, rows.x)
+    performance = performance_of_prediction(prediction, model, data, split)
 
     concepts = pd.DataFrame(rows.c, columns=data.concept_names)
     concept_groups = {
@@ -209,7 +223,6 @@ def audit_model(
     case_of = partial(
         Case, concepts, rows.y, groups=rows.groups, features=features, candidates=candidates
     )
-    prediction = predict(model, rows.x)
     if isinstance(model, ForeignModel) and representation:
         values = arrays.as_array("representation", model.read(representation, rows.x))
         case = case_of(values)
@@ -244,6 +257,7 @@ def audit_model(
         replace(
             subject,
             class_names=data.class_names,
+            input_names=tuple(column.name for column in inputs),
             what_if=what_if,
             probabilities=case.by_class(prediction.probabilities, rows.y),
         ),

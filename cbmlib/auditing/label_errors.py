@@ -32,12 +32,12 @@ def suspect_labels(
     `rows` numbers the audited rows among those that the user gave. The result lists first those in
     which the leak, whose `gain` is known for each row, says most about the class.
     """
-    chances = _chances_among(representation)
+    calls = representation > np.where(_are_chances(representation), 0.5, 0)
     disputes = {}  # by concept (rows, states): 1 where only the model sees a state, -1 if only not
     for name in truth.c.names:
         if name not in truth.c.soft:
             labelled = truth.c.indicators([name]) > 0
-            seen = _seen_states(labelled, _own_calls(name, parts, labelled.shape[1], chances))
+            seen = _seen_states(labelled, _own_calls(name, parts, labelled.shape[1], calls))
             if (seen != labelled).any():
                 disputes[name] = seen.astype(float) - labelled
     if not disputes:
@@ -57,23 +57,23 @@ def suspect_labels(
     return LabelErrors(closes, disputed)
 
 
-def _chances_among(columns: np.ndarray) -> np.ndarray:
-    """Return the columns that lie from 0 to 1, and so may be probabilities."""
-    return columns[:, (columns.min(0) >= 0) & (columns.max(0) <= 1)]
+def _are_chances(columns: np.ndarray) -> np.ndarray:
+    """Return a mask of the columns that lie from 0 to 1. The others are taken as logits."""
+    return (columns.min(0) >= 0) & (columns.max(0) <= 1)
 
 
-def _own_calls(name: str, parts: Parts, states: int, chances: np.ndarray) -> np.ndarray:
+def _own_calls(name: str, parts: Parts, states: int, all_calls: np.ndarray) -> np.ndarray:
     """Return columns of yes and no (rows, any), among which may be the model's own for a concept.
 
-    They are its probabilities, or aligned columns that can be probabilities or logits. If neither
-    is known, they are all the `chances` in the representation.
+    They come from its probabilities, or aligned columns that can be probabilities or logits. If
+    neither is known, they are `all_calls`, with one for each column of the representation.
     """
     own = parts.chances.get(name, parts.aligned.get(name))
     if own is None:
-        return chances > 0.5
+        return all_calls
     if own.shape[1] > max(states, 2):  # an embedding
-        return chances[:, :0] > 0.5
-    return own > (0.5 if _chances_among(own).shape == own.shape else 0)
+        return all_calls[:, :0]
+    return own > (0.5 if _are_chances(own).all() else 0)
 
 
 def _seen_states(labelled: np.ndarray, calls: np.ndarray) -> np.ndarray:

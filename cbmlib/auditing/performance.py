@@ -15,7 +15,7 @@ import scipy  # its parts are slow to import, and load when they are first used
 from cbmlib.data import ConceptData
 from cbmlib.measures import Estimate, Sample
 from cbmlib.models import RECIPES, ConceptModel, predict
-from cbmlib.models.inference import decided
+from cbmlib.models.inference import Prediction, decided
 from cbmlib.scoring import auc_by_row
 
 LEAST_PROBABILITY = 1e-7  # about the precision of float32; it keeps a log loss finite
@@ -125,8 +125,14 @@ class Performance:
 
 def performance_of_model(model: ConceptModel, data: ConceptData, split: str) -> Performance:
     """Score a model on one split. Its concepts are scored too, if it learns some and shows them."""
+    return performance_of_prediction(predict(model, data[split].x), model, data, split)
+
+
+def performance_of_prediction(
+    prediction: Prediction, model: ConceptModel, data: ConceptData, split: str
+) -> Performance:
+    """Do as `performance_of_model`, given the model's `prediction` for that split."""
     rows = data[split]
-    prediction = predict(model, rows.x)
     performance = performance_of(prediction.probabilities, rows.y, data.class_names, rows.groups)
     if model.is_opaque or not RECIPES[model.spec.recipe].learns_concepts:
         return performance

@@ -8,6 +8,7 @@ from cbmlib.errors import CbmlibError
 
 # The name of a role's array, where it is not that of the role's option.
 ARRAY_NAMES = {"label": "labels", "group": "groups"}
+CANDIDATE_NAMES = "candidate names"  # or candidate_names, since underscores count as spaces
 NUMERIC_ROLES = ("representation", "scores", "features", "probabilities")
 
 
@@ -35,7 +36,26 @@ def read_file(
             raise CbmlibError(f"--{option} is for tables. An npz file names its own arrays.")
     needed_arrays = [ARRAY_NAMES.get(role, role) for role in needed]
     optional_arrays = [ARRAY_NAMES.get(role, role) for role in roles if role not in needed]
-    return FileArrays(*read_arrays(path, needed_arrays, optional_arrays))
+    if "candidates" in roles:
+        optional_arrays.append(CANDIDATE_NAMES)
+    arrays, notes = read_arrays(path, needed_arrays, optional_arrays)
+    return FileArrays(_with_named_candidates(arrays, path), notes)
+
+
+def _with_named_candidates(arrays: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return an npz file's arrays, with the candidates as a data frame if the file names them."""
+    import pandas as pd
+
+    if CANDIDATE_NAMES not in arrays:
+        return arrays
+    names = arrays.pop(CANDIDATE_NAMES).astype(str).ravel()
+    try:
+        return arrays | {"candidates": pd.DataFrame(arrays["candidates"], columns=names)}
+    except (KeyError, ValueError) as error:
+        raise CbmlibError(
+            f"{path} has {len(names)} candidate_names. It needs an array named candidates, with "
+            "a column for each."
+        ) from error
 
 
 def _read_table(

@@ -87,6 +87,14 @@ def as_columns(cells: pd.Series, units: np.ndarray) -> np.ndarray:
     return table[:, table.std(0) > 1e-6]
 
 
+def repeats_label(cells: pd.Series, y: np.ndarray) -> bool:
+    """Say whether a candidate has no blank, and matches the classes `y` one to one."""
+    classes = len(np.unique(y))
+    if cells.hasnans or cells.nunique() != classes:
+        return False
+    return len(set(zip(cells, y, strict=True))) == classes
+
+
 def _is_counter(numbers: pd.Series, units: np.ndarray) -> bool:
     """Say whether whole numbers only count the rows or units, and so follow a sorted class.
 

@@ -53,8 +53,6 @@ class Closer:
 
     def closing(self, columns: np.ndarray) -> Closing:
         """Measure a candidate, which is given as `columns` (rows, any)."""
-        if not columns.size:  # as for an id: nothing can be learned of it, nor ruled out
-            return Closing(Estimate(0.0, 0.0, 1.0), overlap=-np.inf)
         leak = self.leak
         design = design_of(columns, leak.terms)
         fitted = _cross_fitted(np.hstack([leak.errors, self.change]), design, leak.folds)

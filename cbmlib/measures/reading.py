@@ -23,14 +23,13 @@ MAX_AXES = 8  # of the scores' variation inside cells
 HARDLY = 0.1  # the share of a candidate's variance that must lie inside cells, for a `no`
 SLIGHT = 0.3  # standard deviations of a score, for one of the candidate: a `no` rules that out
 FLOOR = 1e-3  # shared among the classes, since smaller probabilities change no answer
-UNITS_PER_TERM = 3  # of the linear fit
+UNITS_PER_TERM = 3  # of a linear fit; with fewer, nothing is left in which to see a bend
 NEIGHBOURS = 5
 SEARCHED_ROWS = 2000
 
 FEW_ALIKE = "too few rows share their concepts and label"
 HARDLY_VARIES = "the concepts and the label all but fix it"
 FEW_ROWS = "there are too few rows, or too few with one of its values"
-NO_LEVELS = "it has one value, or only rare ones"
 NO_SCORES = "there is no leak or prediction to test"
 
 
@@ -64,8 +63,6 @@ class Reader:
 
     def reading(self, columns: np.ndarray, level: float) -> Reading:
         """Test a candidate's `columns` (rows, any), with the chance `level` of a false `yes`."""
-        if not columns.size:
-            return Reading("unknown", NO_LEVELS)
         alike: _Cells | _LinearFit = self.cells
         if not self.cells.are_mostly_shared and self.linear_fit.suits(columns):
             alike = self.linear_fit

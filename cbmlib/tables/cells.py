@@ -16,18 +16,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from cbmlib.data.no_value import says_no_value
 from cbmlib.data.spellings import BLANKS, YES_NO, common_spellings, spelling_of
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.tables.identifiers import holds_names
 from cbmlib.tables.table import NO_PLAIN_VALUE, TEXT, Table, as_text, describe_first, require_cells
 
-# Among numbers, or among yes and no, these are blanks too. Among other words they are states.
-NO_VALUE = re.compile(
-    r"-{1,3}|\.{1,3}|\?\?|\N{EN DASH}|\N{EM DASH}|n\.a|n\.d|n/k|k\.a|unk|unknown|missing|undefined"
-    r"|unavailable|unsure|refused|don't know|do not know|no (data|answer|value)"
-    r"|not (applicable|assessed|available|determined|done|evaluated|examined|given|known|measured"
-    r"|recorded|reported|specified|stated|sure|tested)"
-)
 INITIALS = ({"y": 1.0, "n": 0.0}, {"t": 1.0, "f": 0.0})  # only if the column holds nothing else
 TICKS = dict.fromkeys(("x", "present", "positive", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"), 1.0)
 FLAGS = YES_NO | INITIALS[0] | INITIALS[1] | TICKS  # every key that can mean yes or no
@@ -57,11 +51,6 @@ def number_of(key: str) -> float | None:
     except ValueError:
         return None
     return None if "_" in key or number != number else number  # Python would take 1_000 and nan
-
-
-def says_no_value(cell: str) -> bool:
-    """Say whether a cell is words such as "not available", or [Not_Available]."""
-    return bool(NO_VALUE.fullmatch(key_of(cell.replace("_", " ").strip("[]() "))))
 
 
 def words_for_unknown(keys: set[str]) -> list[str]:

@@ -24,6 +24,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from cbmlib.data.no_value import says_no_value
 from cbmlib.data.spellings import MAX_STATES, YES_NO, spelling_of
 from cbmlib.errors import CbmlibError
 from cbmlib.tables.cells import (
@@ -36,7 +37,6 @@ from cbmlib.tables.cells import (
     number_of,
     ordered,
     read_states,
-    says_no_value,
     words_for_unknown,
 )
 from cbmlib.tables.findings import CONJUNCTIONS, PUNCTUATION, findings_in, separator_of
