@@ -18,16 +18,17 @@ from cbmlib import CbmlibError
 from cbmlib.auditing import agreement, auditor
 from cbmlib.auditing.answers import is_it_any_good
 from cbmlib.auditing.checks import Finding
-from cbmlib.auditing.findings import listed
+from cbmlib.auditing.findings import Candidate, listed
 from cbmlib.auditing.performance import Skill, performance_of, with_concepts
 from cbmlib.auditing.probabilities import by_class
 from cbmlib.auditing.unseen import require_unseen
-from cbmlib.cli.conclusion import Leak, Ranking, conclusion_of
+from cbmlib.cli.conclusion import RANKED, Leak, Ranking, conclusion_of
 from cbmlib.data import ConceptData, Images, Split, Texts
 from cbmlib.measures import Estimate, Sample
 from cbmlib.training.anchoring import fit_rule
 
 VERDICTS = ("sufficient", "localized", "follows_concepts", "benign")
+READ = {"scanner": Candidate(closes=None, is_read="yes", reason="", rows=400)}
 
 
 def scored(risk, y):
@@ -87,6 +88,13 @@ def test_a_model_that_knows_nothing_seldom_gets_credit_however_rare_the_class():
     y = np.arange(60) < 2
     skills = [scored(expit(rng.normal(-3.5, 1, 60)), y).skill for _ in range(60)]
     assert sum(skill.beats_guessing == "yes" or skill.separates_classes for skill in skills) <= 4
+
+
+def test_few_rows_seldom_condemn_a_model_that_is_right():
+    rng = np.random.default_rng(0)
+    risks = expit(0.8 * rng.normal(size=(100, 60)))  # an AUC of about 0.7
+    answers = [scored(risk, rng.random(60) < risk).skill.beats_guessing for risk in risks]
+    assert answers.count("no") <= 3
 
 
 def test_the_calibration_error_is_held_against_what_chance_gives():
@@ -158,8 +166,26 @@ def test_training_rows_are_refused_as_test_rows(form):
     assert require_unseen(with_test(rows[400:]), "test") == []
     with pytest.raises(CbmlibError, match="70 of the 100 test rows"):
         require_unseen(with_test(rows[np.r_[:70, 400:430]]), "test")
+    (note,) = require_unseen(with_test(rows[300:400]), "test")
+    assert note.startswith("100 of the 100 test rows") and "was chosen" in note
     with pytest.raises(CbmlibError, match="split='test'"):
         cbmlib.audit_model(max, with_test(rows[400:]), representation=max, split="train")
+
+
+@pytest.mark.parametrize("decimals", [1, 3, 5])
+def test_rounding_does_not_disguise_training_rows(decimals):
+    rng = np.random.default_rng(0)
+    data = dataset(
+        lambda n: Split(rng.normal(size=(n, 4)), np.ones((n, 1)), np.arange(n) % 2), test=300
+    )
+
+    def tested_on(rows):
+        rounded = replace(rows, x=rows.x.round(decimals))
+        return replace(data, splits=data.splits | {"test": rounded})
+
+    assert require_unseen(tested_on(data["test"]), "test") == []
+    with pytest.raises(CbmlibError, match="not trained on"):
+        require_unseen(tested_on(data["train"]), "test")
 
 
 @pytest.mark.parametrize("columns", [2, 7, 9, 11])
@@ -199,7 +225,11 @@ def test_only_a_concept_that_the_label_needs_counts_as_ignored(idle):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("brief_audits")
-def test_an_ignored_concept_is_named():
+@pytest.mark.parametrize(
+    ("weight", "fault"),
+    [(0, 'It largely ignores "c2"'), (-1, '"c2" moves its answer the wrong way')],
+)
+def test_an_ignored_or_inverted_concept_is_named(weight, fault):
     rng = np.random.default_rng(0)
 
     def draw(rows):
@@ -208,7 +238,7 @@ def test_an_ignored_concept_is_named():
         return Split(np.abs(c - 0.1 * rng.random((rows, 3))), c, y)
 
     def model(x, concepts, mask):
-        return 3 * (torch.where(mask, concepts, x)[:, :2] - 0.5).sum(1)
+        return (torch.where(mask, concepts, x) - 0.5) @ torch.tensor([3.0, 3.0, weight])
 
     aligned = {0: 0, 1: 1, 2: 2}
     result = cbmlib.audit_model(
@@ -218,9 +248,9 @@ def test_an_ignored_concept_is_named():
         aligned=aligned,
         by_concept=False,
     )
-    assert result.what_if_agreement.low > 0.5 and result.follows_concepts == "no"
+    assert result.follows_concepts == "no" and (weight or result.what_if_agreement.low > 0.5)
     stored = json.loads(json.dumps(result.to_dict(), allow_nan=False))
-    assert stored["ignored_concepts"] == ["c2"] and '"c2"' in stored["answers"][1]["detail"]
+    assert stored["ignored_concepts"] == ["c2"] and fault in stored["answers"][1]["detail"]
     assert stored["performance"]["concept_recall"]["c2"]["share"]["estimate"] == 1
     assert not re.search("--|recipe|cbm\\b", result.advice)  # it is the user's own model
 
@@ -262,6 +292,8 @@ def test_benign_comes_with_what_it_does_not_cover(leaky):
     assert result.benign == "yes" and result.answers[2].tone == "caution"
     for text in (result.reasons["benign"], result.answers[2].detail):
         assert "shortcuts" in text and "shift" in text
+    read = replace(result, localized="no", benign="no", candidates=READ).answers[2]
+    assert read.tone == "bad" and "it is a shortcut: " in read.detail
     assert not re.search(r"nats|residual|representation", str(result.answers) + result.advice)
 
 
@@ -274,6 +306,9 @@ def test_nothing_to_test_is_no_yes(leaky):
     assert "nothing to test" in idle.reasons["sufficient"] and set(idle.reasons) == set(VERDICTS)
     unmeasured = cbmlib.audit(c, y, r, features=c)  # its leak shows that there is something
     assert unmeasured.found and "could not be measured" in unmeasured.reasons["sufficient"]
+    assert idle.finding == "none" and "good" not in [answer.tone for answer in idle.answers]
+    scored_too = replace(idle, performance=scored(expit(2 * c - 1), y))
+    assert scored_too.answers[2].tone == "good"
     unrelated = cbmlib.audit(c, np.roll(y, 1), c)
     assert "no better than guessing" in repr(unrelated).splitlines()[0]
 
@@ -290,6 +325,8 @@ def test_an_inconclusive_audit_shows_no_amount(leaky, monkeypatch, tmp_path):
     assert result.leakage.low > 0 and "<img" not in page
     assert f"{result.leakage.estimate:.3f}" not in page + repr(result)
     assert "at most 0.90 nats" in result.sentence and "about 600 more rows" in result.advice
+    card = replace(result, candidates=READ).answers[2].detail
+    assert "Too few." in card and "shortcut" in card and "No leak" not in card
     # The 400 rows are a fifth of this table, and so are the test rows among any that are added.
     assert "3,000 more rows to your table" in result.asked_through("train", 2000).advice
 
@@ -301,10 +338,23 @@ def test_a_comparison_lets_no_guesser_lead_and_names_no_winner_by_luck():
     gain = Estimate(0, 0, 0)
     skills = {"A": Skill("yes", gain, True), "B": Skill("yes", gain, True)}
     skills["C"] = Skill("no", gain, False)
-    unsettled = Leak(["inconclusive", "none"], amount=None, at_most=0.5, more_rows=4000)
+    unsettled = Leak(["inconclusive", "none"], None, at_most=0.5, more_rows=4000, reason="Why.")
     rankings = {"task_accuracy": Ranking.of(scores, ["A", "B"])}
-    assert conclusion_of(skills, rankings, {"B": unsettled})[:3] == [
-        "C is no better than guessing.",
-        "A has the highest accuracy, 75.0%, but is not clearly ahead of B.",
-        "To tell whether B leaks, add about 4,000 rows to your table.",
+    assert [*map(str, conclusion_of(skills, rankings, {}, {"B": unsettled}))][:3] == [
+        "[Problem] C is no better than guessing.",
+        "A has the highest accuracy (75.0%), but is not clearly ahead of B.",
+        "[Cannot tell] These rows do not settle whether B leaks. Why. Add about 4,000 rows to "
+        "your table.",
     ]
+
+
+@pytest.mark.parametrize(("correction", "is_flat"), [(0, True), (0.05, False)])
+def test_a_comparison_warns_of_a_leader_that_needs_no_concepts(correction, is_flat):
+    right = {"A": 170, "From true concepts": 146, "Majority answer": 100}
+    ranking = Ranking.of({title: Sample(np.arange(200) < right[title]) for title in right}, ["A"])
+    skills = {"A": Skill("yes", Estimate(1, 1, 1), True)}
+    corrections = {"A": Estimate.around(correction, 0.005)}
+    lead, warning, *rest = conclusion_of(skills, dict.fromkeys(RANKED, ranking), corrections, {})
+    assert warning.tone == "caution" and "true concepts by 12.0 points" in warning.sentence
+    assert ("expert corrects" not in lead.sentence) == is_flat
+    assert ("less than a point" in rest[0].sentence) == is_flat

@@ -45,6 +45,8 @@ OWN_SCORES = {
     "ranked": (rankdata(LOGITS, axis=0), LOGITS),
     "softmax": (softmax(3 * LOGITS, axis=1), LOGITS),
     "some, reordered": (SCORES[:, [2, 0]], np.hstack([NOISE, LOGITS])),
+    "a linear layer later": (SCORES, (SCORES @ NOISE[:4] + 1).astype(np.float32)),
+    "logits, a linear layer later": (SCORES, LOGITS @ NOISE[:6].T),
     "with blanks": (np.where(NOISE > 1, np.nan, SCORES), LOGITS),
     "beside text": (pd.DataFrame({"kind": ["a", "b"] * 150, "red": SCORES[:, 0]}), LOGITS),
 }
@@ -54,6 +56,7 @@ TRUE_CONCEPTS = {
     "copied ages": ((80 * SCORES).round(), (80 * SCORES).round()),
     "shares of ten raters": (SCORES.round(1), SCORES.round(1) + 0.001 * NOISE),
     "soft, predicted well": (SCORES, SCORES + 0.005 * NOISE),
+    "soft, predicted well and mixed": (SCORES, (SCORES + 0.001 * NOISE) @ NOISE[:4]),
     "soft, with a hard model": (SCORES, SCORES > 0.5),
 }
 

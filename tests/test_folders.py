@@ -114,9 +114,10 @@ def test_compare_gives_pythons_numbers_and_tells_a_leaky_model_from_a_pure_one(c
     page = Path("comparison/comparison.html").read_text("utf-8")
     assert "Intervention AUC" in page and "<i>" not in page
     assert page.index("Conclusion") < page.index("Paired differences") < page.index("<h2>Accuracy")
-    assert re.match(r"- .*Hybrid.* has the highest accuracy, .*clearly ahead of", printed.out)
+    assert re.match(r"- .*Hybrid.* has the highest accuracy \(", printed.out)
+    assert "beats the true concepts" in printed.out and '<li class="caution">' in page
     accuracy = found.xs("task_accuracy", level="metric")["estimate"]
-    assert f"{100 * (accuracy['hard-cbm'] - accuracy['small-hybrid-cbm+lint']):+.1f} [" in page
+    assert f"{100 * (accuracy['hard-cbm'] - accuracy['small-hybrid-cbm+lint']):+.1f} <" in page
     pdfs = re.findall(r'download="[\w-]+\.pdf" href="data:application/pdf;base64,([^"]+)', page)
     assert [base64.b64decode(pdf)[:5] for pdf in pdfs] == 4 * [b"%PDF-"]
 

@@ -16,6 +16,10 @@ USES_CONCEPTS = "Does it use its concepts?"
 USES_ELSE = "What else does it use?"
 WHAT_TO_DO = "What should I do?"
 UNNAMED = "Something that no concept names: it has a leak."
+SHORTCUT = (
+    "Unless that is a real sign, to use it is a shortcut: it goes with the label in these rows, "
+    "and may not at another site or time."
+)
 TONES = {"good": "Good", "caution": "Caution", "bad": "Problem", "unknown": "Cannot tell"}
 
 
@@ -62,8 +66,7 @@ def is_it_any_good(performance: Performance) -> Answer:
         f"Always giving the commonest answer scores {performance.majority_accuracy:.0%}."
     )
     if skill.beats_guessing != "yes" and not skill.separates_classes:
-        tone = "bad" if skill.beats_guessing == "no" else "unknown"
-        return answer(tone, skill.warning("The model"), detail)
+        return answer(skill.tone, skill.warning("The model"), detail)
 
     if performance.expects_other_frequencies:
         detail += " It misjudges how common the classes are in these rows."
@@ -72,8 +75,7 @@ def is_it_any_good(performance: Performance) -> Answer:
     if poor := performance.poor_classes:
         detail += f" It finds only {_counts(poor)}."
     if skill.beats_guessing != "yes":
-        tone = "bad" if skill.beats_guessing == "no" else "unknown"
-        return answer(tone, skill.warning("The model"), detail)
+        return answer(skill.tone, skill.warning("The model"), detail)
     if poor:
         missed = listed([*map(quoted, poor)], most=2)
         return answer("caution", f"It beats guessing, but often misses {missed}.", detail)
@@ -109,9 +111,8 @@ def _what_else_does_it_use(audit: Findings) -> Answer:
     if audit.found:
         return _of_a_leak(audit)
     if audit.suspects:
-        finding = "No leak was found" if audit.conclusive else "A leak is not ruled out"
-        detail = f"The model may go wrong where that differs. {finding}."
-        return answer("caution", _what_is_suspected(audit), detail)
+        finding = "No leak was found." if audit.conclusive else audit.reason
+        return answer("caution", _what_is_suspected(audit), f"{SHORTCUT} {finding}")
     if not audit.conclusive:
         return answer("unknown", "These rows do not settle that.", audit.reason)
     if not audit.informative:
@@ -120,11 +121,11 @@ def _what_else_does_it_use(audit: Findings) -> Answer:
             "There is nothing to test.",
             "The concepts all but fix the label, so whatever else it uses cannot show here.",
         )
-    if audit.warning:
+    if audit.warning or not audit.performance:
         return answer(
             "unknown",
             "Nothing was found.",
-            "That is no merit in a model that may only be guessing.",
+            "That is no merit until the model is shown to beat guessing.",
         )
     return answer(
         "good",
@@ -136,22 +137,21 @@ def _what_else_does_it_use(audit: Findings) -> Answer:
 def _of_a_leak(audit: Findings) -> Answer:
     """Describe a leak that was found: its size, and whether it gets in the way of the concepts."""
     suspected = _what_is_suspected(audit)
-    answer = partial(
-        Answer, USES_ELSE, short=f"It has a leak. {suspected}" if suspected else UNNAMED
-    )
-    size = (
+    short = f"It has a leak. {suspected}" if suspected else UNNAMED
+    is_harmful = "no" in (audit.localized, audit.follows_concepts)
+    sentences = [SHORTCUT] if audit.suspects else []
+    sentences.append(
         f"The leak settles about {max(audit.leaked_share, 0.01):.0%} of the doubt that the "
         "concepts leave about the label."
     )
     if audit.benign == "yes":
-        benign = "The leak is benign: it adds to the concepts, and does not copy them."
-        return answer("caution", detail=f"{size} {benign} {NOT_COVERED}")
-    if "no" in (audit.localized, audit.follows_concepts):
-        harm = "A correction of a concept may not have its full effect."
-        return answer("bad", detail=f"{size} {harm}")
-    return answer(
-        "caution", detail=f"{size} It may be a real sign, or a shortcut such as a watermark."
-    )
+        sentences.append("The leak is benign: it adds to the concepts, and does not copy them.")
+        sentences.append(NOT_COVERED)
+    elif is_harmful:
+        sentences.append("A correction of a concept may not have its full effect.")
+    elif not audit.suspects:
+        sentences.append("It may be a real sign, or a shortcut such as a watermark.")
+    return Answer(USES_ELSE, "bad" if is_harmful else "caution", short, " ".join(sentences))
 
 
 def _what_is_suspected(audit: Findings) -> str:

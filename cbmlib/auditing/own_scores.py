@@ -19,30 +19,36 @@ from cbmlib.measures import arrays
 
 FEW_VALUES = 20  # a grade, or the share of a few raters who said yes, has no more
 SAME_ORDER = 0.99999  # a rank correlation that a copy reaches, and a good prediction does not
-ALL_EXPLAINED = 0.999  # of a score's variance, by a linear function of the features
+# The share of a score's variance that may be left, if it is to count as a linear function:
+LEFT_BY_FEATURES = 1e-3
+LEFT_BY_REPRESENTATION = 1e-8  # only rounding, since a model should predict its concepts well
 BACKBONE_WIDTH = 64  # narrower features may be measurements, of which a true concept is one
-SPARE_ROWS = 30  # beyond the number of features, without which any score is linear in them
+SPARE_ROWS = 30  # beyond the number of columns, without which any score is linear in them
 MOST_ROWS = 2000  # that are compared
 
 
 def require_true_concepts(
     concepts: Any, representation: np.ndarray, features: np.ndarray | None
 ) -> None:
-    """Raise if a concept is a column of the representation, or a projection of wide features."""
+    """Raise if a concept can be read off the representation, or is linear in wide features."""
     scores = _continuous_concepts(concepts, len(representation))
     if scores.empty:
         return
     rows = np.random.default_rng(0).permutation(len(scores))[:MOST_ROWS]
     scores = scores.iloc[rows]
-    if copied := _copied_from(representation[rows], scores):
+    columns = representation[rows]
+    if own := _copied_from(columns, scores) or _linear_in(columns, scores, LEFT_BY_REPRESENTATION):
         raise CbmlibError(
-            f"The concepts {copied[:5]} are the model's own scores: each is a column of the "
-            "representation, or that column on another scale. Leakage is what the representation "
-            "says beyond the true concepts, so against its own scores no model would ever leak. "
+            f"The concepts {own[:5]} are the model's own scores: each is a column of the "
+            "representation, or an exact weighted sum of its columns, on some scale. Leakage is "
+            "what the representation says beyond the true concepts, so against its own scores no "
+            "model would ever leak. "
             "Give concepts that people annotated or measured. With none, cbmlib.random_control "
             "tests whether the scores beat random directions."
         )
-    if features is not None and (projected := _projected_from(features[rows], scores)):
+    if features is None or features.shape[1] < BACKBONE_WIDTH:
+        return
+    if projected := _linear_in(features[rows], scores, LEFT_BY_FEATURES):
         raise CbmlibError(
             f"The concepts {projected[:5]} are linear functions of the features, as a "
             "vision-language model's scores are. Leakage is measured against true concepts, which "
@@ -107,19 +113,19 @@ def _unit_ranks(frame: pd.DataFrame) -> np.ndarray:
     return centred / np.linalg.norm(centred, axis=0).clip(min=1e-12)
 
 
-def _projected_from(features: np.ndarray, scores: pd.DataFrame) -> list[str]:
-    """Return the names of the scores that are linear in a backbone's features, or whose logit is.
+def _linear_in(columns: np.ndarray, scores: pd.DataFrame, most_left: float) -> list[str]:
+    """Return the names of the scores that are linear in the columns, or whose logit is.
 
-    With too few rows to tell, there are none.
+    The fit may leave the share `most_left` of the variance. With too few rows to tell, none is.
     """
-    rows, width = features.shape
-    if width < BACKBONE_WIDTH or rows < width + SPARE_ROWS:
+    rows, width = columns.shape
+    if rows < width + SPARE_ROWS:
         return []
     scores = scores.dropna(axis=1)
     logits = logit(scores.to_numpy().clip(1e-7, 1 - 1e-7))
     targets = np.hstack([scores, logits])
-    design = np.column_stack([features, np.ones(rows)])
+    design = np.column_stack([columns, np.ones(rows)])
     errors = targets - design @ np.linalg.lstsq(design, targets)[0]
     error_variances = np.square(errors).sum(0) / (rows - width - 1)
-    is_linear = error_variances < (1 - ALL_EXPLAINED) * targets.var(0)
+    is_linear = error_variances < most_left * targets.var(0)
     return list(scores.columns[is_linear.reshape(2, -1).any(0)])

@@ -39,11 +39,12 @@ def render_page(
     first: Sequence[Section] = (),
     *,
     answers: Sequence[Answer] = (),
-    conclusion: Sequence[str] = (),
+    conclusion: Sequence[tuple[str, str]] = (),
 ) -> bytes:
     """Return the page: an audit's answers and recalls, the sections `first`, its detail, and notes.
 
-    A page without an audit opens with its own `answers`, or with the sentences of a `conclusion`.
+    A page without an audit opens with its own `answers`, or with a `conclusion`, which pairs a tone
+    with each sentence.
     """
     sections = list(first)
     details: list[Section] = []

@@ -48,11 +48,16 @@ class Skill:
             beats_guessing = "yes"
         elif len(np.unique(y)) < 2:  # guessing is then perfect, and says nothing of the model
             beats_guessing = "unknown"
-        elif gain.estimate <= 0 or gain.high < USEFUL_SHARE * guessing_losses(y).mean():
+        elif gain.high < USEFUL_SHARE * guessing_losses(y).mean():
             beats_guessing = "no"
         else:
             beats_guessing = "unknown"
         return cls(beats_guessing, gain, auc is not None and _is_above_chance(auc, y))
+
+    @property
+    def tone(self) -> str:
+        """How a page shows this news."""
+        return {"yes": "good", "no": "bad", "unknown": "unknown"}[self.beats_guessing]
 
     def warning(self, subject: str) -> str:
         """Return the sentence that says so if the `subject` does not beat guessing, or else ""."""

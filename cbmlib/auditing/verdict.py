@@ -23,6 +23,8 @@ from cbmlib.auditing.findings import FOLLOWS, IGNORES, NOT_COVERED, VERDICTS, li
 from cbmlib.auditing.result import Audit
 from cbmlib.measures.benign import MARGIN
 
+INVERTS = -0.05  # an agreement below this is no mere rounding of 0
+
 
 class Verdict(NamedTuple):
     answer: str
@@ -108,7 +110,13 @@ def _follows_concepts(result: Audit) -> Verdict:
     faults = []
     if answer == "no":
         faults.append("Changing its concepts has less than half the effect that it should have.")
-    if ignored := [quoted(name) for name in result.ignored_concepts]:
+    by_concept = result.what_if_by_concept
+    inverted = [name for name in result.ignored_concepts if by_concept[name].high < INVERTS]
+    if inverted:
+        faults.append(
+            f"Changing {listed([*map(quoted, inverted)])} moves its answer the wrong way."
+        )
+    if ignored := [quoted(name) for name in result.ignored_concepts if name not in inverted]:
         faults.append(f"It largely ignores {listed(ignored)}, on which the label depends.")
     if faults:
         return Verdict("no", " ".join(faults))
@@ -118,7 +126,6 @@ def _follows_concepts(result: Audit) -> Verdict:
         )
     if answer == "unknown":
         return TOO_CLOSE
-    by_concept = result.what_if_by_concept
     if doubts := [quoted(name) for name in by_concept if by_concept[name].estimate < IGNORES]:
         return Verdict("unknown", f"It follows them on the whole, but may ignore {listed(doubts)}.")
     return Verdict("yes", "When its concepts are changed, its answer moves with them.")

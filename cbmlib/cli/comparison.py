@@ -27,7 +27,7 @@ from cbmlib.auditing.findings import rows_to_add, wrapped
 from cbmlib.auditing.page import render_page
 from cbmlib.auditing.performance import Skill, gains_over_guessing
 from cbmlib.auditing.sections import Section
-from cbmlib.cli.conclusion import RANKED, Leak, Ranking, conclusion_of
+from cbmlib.cli.conclusion import RANKED, Leak, Ranking, Remark, conclusion_of
 from cbmlib.cli.output import COMPARISON_PAGE, COMPARISON_TABLE
 from cbmlib.cli.training_report import BASELINES, as_share, notes_on, sizes_of
 from cbmlib.data import ConceptData
@@ -85,15 +85,20 @@ def compared(
     results = study.run(inputs, models, experts=[Expert()], measures=measures)
 
     notes = notes_on(data)
+    reasons = {}
     chosen = {name: study.settings(inputs, name) for name in models}
     for name in models:
         if not RECIPES[variant(name).recipe].learns_concepts:
             notes.append(f"{name} learns no concepts. Its first units stand in for them.")
         networks = study.grid.models(inputs, variant(name), chosen[name], seeds)
         notes += [fault for network in networks for fault in faults_of(network, inputs)]
-        if np.isnan(results[data.name, name, "audit_finding"].mean):
+        findings = results[data.name, name, "audit_finding"].per_seed
+        is_open = findings == FINDINGS.index("inconclusive")
+        if np.isnan(findings).any():
             notes += _why_not_audited(networks[0], inputs)
-    return Comparison(data, results, chosen, list(dict.fromkeys(notes)))
+        elif is_open.any():  # the study kept only numbers, so that audit is repeated
+            reasons[name] = _audit_of(networks[is_open.argmax()], inputs).reason
+    return Comparison(data, results, chosen, list(dict.fromkeys(notes)), reasons)
 
 
 def _against_guessing(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
@@ -109,7 +114,14 @@ def _audit_of(model: ConceptModel, data: ConceptData) -> Audit:
     Test rows that share an entry in `groups`, such as a patient's, are not taken as independent.
     """
     test = data["test"]
-    return audit(test.c, test.y, predict(model, test.x).representation, groups=test.groups)
+    prediction = predict(model, test.x)
+    return audit(
+        test.c,
+        test.y,
+        prediction.representation,
+        groups=test.groups,
+        probabilities=prediction.probabilities,
+    )
 
 
 def _audited(model: ConceptModel, data: ConceptData, split: str) -> Metrics:
@@ -151,6 +163,7 @@ class Comparison:
     results: Results
     settings: dict[str, Settings]  # what the search chose for each model
     notes: list[str]
+    reasons: dict[str, str]  # why a model's audit was inconclusive
 
     def table(self) -> pd.DataFrame:
         """Return a row for each model and metric, with fractions and nats."""
@@ -172,15 +185,25 @@ class Comparison:
         (folder / COMPARISON_PAGE).write_bytes(page)
 
     def to_text(self) -> str:
-        conclusion = "\n".join(wrapped(f"- {sentence}", "  ") for sentence in self.conclusion())
+        conclusion = "\n".join(wrapped(f"- {remark}", "  ") for remark in self.conclusion())
         tables = map(str, self._sections())
         return "\n\n".join([conclusion, wrapped(self._scope()), *tables, *map(wrapped, self.notes)])
 
-    def conclusion(self) -> list[str]:
+    def conclusion(self) -> list[Remark]:
         """Return what the comparison comes to, in plain sentences."""
         skills = {_title(name): self._skill(name) for name in self.settings}
         leaks = {_title(name): self._leak(name) for name in self._audited_models()}
-        return conclusion_of(skills, self._rankings(), leaks)
+        return conclusion_of(skills, self._rankings(), self._corrections(), leaks)
+
+    def _corrections(self) -> dict[str, Estimate]:
+        """Return what correcting all its concepts adds to each model's accuracy, if it has any."""
+        gains = {}
+        for name in self.settings:
+            before = self._sample(name, "task_accuracy")
+            after = self._sample(name, "intervened_accuracy")
+            if before and after and RECIPES[variant(name).recipe].learns_concepts:
+                gains[_title(name)] = Estimate.of(after - before)
+        return gains
 
     def _skill(self, name: str) -> Skill:
         """Return how a model compares with guessing, over all its seeds."""
@@ -275,6 +298,7 @@ class Comparison:
             amount=None,
             at_most=None if np.isnan(bound) else bound,
             more_rows=rows_to_add(needed, used, len(self.data.lines)) if needed > used else None,
+            reason=self.reasons[name],
         )
 
     def _scope(self) -> str:

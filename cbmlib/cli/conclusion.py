@@ -7,7 +7,9 @@ mean among those that beat guessing.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from cbmlib.auditing.answers import TONES
 from cbmlib.auditing.findings import listed
 from cbmlib.auditing.performance import Skill
 from cbmlib.cli.training_report import BASELINES
@@ -19,6 +21,17 @@ RANKED = {
     "intervention_auc": "accuracy as an expert corrects concepts",
 }
 ALL = 100  # names that a sentence may list
+FLAT = 0.01  # a change of accuracy that is too small to matter
+
+
+class Remark(NamedTuple):
+    """One point of the conclusion."""
+
+    tone: str  # a key of `TONES`, or "" for a plain fact
+    sentence: str
+
+    def __str__(self) -> str:
+        return f"[{TONES[self.tone]}] {self.sentence}" if self.tone else self.sentence
 
 
 @dataclass(frozen=True)
@@ -49,51 +62,111 @@ class Leak:
     amount: Estimate | None  # in nats; None if any seed's audit was inconclusive
     at_most: float | None  # in its place, if that is known
     more_rows: int | None  # about how many the table needs to settle it
+    reason: str = ""  # why the first inconclusive audit was so
 
 
 def conclusion_of(
-    skills: Mapping[str, Skill], rankings: Mapping[str, Ranking], leaks: Mapping[str, Leak]
-) -> list[str]:
-    """Return the sentences. Those on models that may only be guessing come first."""
+    skills: Mapping[str, Skill],
+    rankings: Mapping[str, Ranking],
+    corrections: Mapping[str, Estimate],
+    leaks: Mapping[str, Leak],
+) -> list[Remark]:
+    """Return the remarks. Those on models that may only be guessing come first.
+
+    `corrections` holds the accuracy that a model gains when all its concepts are corrected.
+    """
     skilled = [title for title, skill in skills.items() if skill.beats_guessing == "yes"]
-    sentences = [skill.warning(title) for title, skill in skills.items() if title not in skilled]
+    remarks = [
+        Remark(skill.tone, skill.warning(title))
+        for title, skill in skills.items()
+        if title not in skilled
+    ]
     if not skilled:
-        return [*sentences, "Do not rely on any of these models."]
-    contenders = [*skilled, BASELINES["majority"]]
+        return [*remarks, Remark("bad", "Do not rely on any of these models.")]
+    unmoved = [
+        title
+        for title, gain in corrections.items()
+        if title in skilled and gain.lies_within(-FLAT, FLAT) == "yes"
+    ]
+    # A flat curve only repeats the accuracy, and is no lead under corrections.
+    leads = {
+        metric: ranking
+        for metric, ranking in rankings.items()
+        if metric != "intervention_auc" or ranking.leader not in unmoved
+    }
+    return [
+        *remarks,
+        *_of_leads(leads, [*skilled, BASELINES["majority"]]),
+        *_of_beating_the_concepts(rankings["task_accuracy"]),
+        *_of_flat_curves(unmoved),
+        *_of_leaks({title: leaks[title] for title in skilled if title in leaks}),
+        Remark("", "None of this rules out a shortcut, or a failure at another site or time."),
+    ]
+
+
+def _of_leads(rankings: Mapping[str, Ranking], contenders: list[str]) -> Iterator[Remark]:
+    """Say which model leads, and whether clearly. Scores that agree on both share a sentence."""
+    scores: dict[tuple[str, str], list[str]] = {}
     for metric, ranking in rankings.items():
         rivals = [title for title in contenders if title in ranking.differences]
-        sentences.append(_of_ranking(RANKED[metric], ranking, rivals))
-    sentences += _of_leaks({title: leaks[title] for title in skilled if title in leaks})
-    return [*sentences, "None of this rules out a shortcut, or a failure at another site or time."]
+        level = [title for title in rivals if not ranking.differences[title].high < 0]
+        names = listed(level or rivals, ALL).replace(BASELINES["majority"], "the majority answer")
+        lead = f"{'but is not ' if level else ''}clearly ahead of {names}"
+        score = f"{RANKED[metric]} ({ranking.score:.1%})"
+        scores.setdefault((ranking.leader, lead), []).append(score)
+    for (leader, lead), led in scores.items():
+        yield Remark("", f"{leader} has the highest {listed(led)}, {lead}.")
 
 
-def _of_ranking(score: str, ranking: Ranking, rivals: list[str]) -> str:
-    """Say which model leads in the `score`, and whether it is clearly ahead of its `rivals`."""
-    opening = f"{ranking.leader} has the highest {score}, {ranking.score:.1%}"
-    level = [title for title in rivals if not ranking.differences[title].high < 0]
-    names = listed(level or rivals, ALL).replace(BASELINES["majority"], "the majority answer")
-    return f"{opening}, {'but is not ' if level else ''}clearly ahead of {names}."
+def _of_beating_the_concepts(accuracy: Ranking) -> Iterator[Remark]:
+    """Warn if the leader is clearly more accurate than a fit to the true concepts."""
+    gap = accuracy.differences.get(BASELINES["concepts-only"])
+    if gap and gap.high < 0:
+        yield Remark(
+            "caution",
+            f"{accuracy.leader} beats the true concepts by {-100 * gap.estimate:.1f} points, so it "
+            "likely uses something else: a real sign, or a shortcut such as the scanner. To find "
+            "out what, record each suspect as a column, and give those to cbmlib train as "
+            "--candidates.",
+        )
 
 
-def _of_leaks(leaks: Mapping[str, Leak]) -> Iterator[str]:
-    """Yield a sentence for the models of each finding, and for those whose seeds leave it open."""
+def _of_flat_curves(unmoved: list[str]) -> Iterator[Remark]:
+    """Name the models whose accuracy an expert's corrections do not move."""
+    if unmoved:
+        yield Remark(
+            "caution",
+            f"Correcting every concept changes the accuracy of {listed(unmoved, ALL)} by less than "
+            "a point. Such a model reads its concepts right already, or else ignores them.",
+        )
+
+
+def _of_leaks(leaks: Mapping[str, Leak]) -> Iterator[Remark]:
+    """Yield a remark on the models of each finding, and on those whose seeds leave it open."""
 
     def with_only(finding: str) -> list[str]:
         return [title for title, leak in leaks.items() if set(leak.findings) == {finding}]
 
     found, none, uninformative = map(with_only, ("found", "none", "uninformative"))
     if found:
-        yield f"A leak, which is information that no concept names, is in {listed(found, ALL)}."
+        names = listed(found, ALL)
+        yield Remark(
+            "caution", f"A leak, which is information that no concept names, is in {names}."
+        )
     if none:
-        yield f"No leak that matters was found in {listed(none, ALL)}."
+        yield Remark("", f"No leak that matters was found in {listed(none, ALL)}.")
     if uninformative:
-        yield "The concepts all but fix the label, so there is no room in which to see a leak."
+        yield Remark(
+            "unknown",
+            "The concepts all but fix the label, so there is no room in which to see a leak.",
+        )
     for title, leak in leaks.items():
         if title in (*found, *none, *uninformative):
             continue
         if count := leak.findings.count("found"):
-            yield f"{title} leaks with {count} of {len(leak.findings)} seeds."
-        elif leak.more_rows:
-            yield f"To tell whether {title} leaks, add about {leak.more_rows:,} rows to your table."
-        else:
-            yield f"These rows cannot tell whether {title} leaks. cbmlib train would say why."
+            yield Remark("caution", f"{title} leaks with {count} of {len(leak.findings)} seeds.")
+            continue
+        sentences = [f"These rows do not settle whether {title} leaks.", leak.reason]
+        if leak.more_rows:
+            sentences.append(f"Add about {leak.more_rows:,} rows to your table.")
+        yield Remark("unknown", " ".join(filter(None, sentences)))
