@@ -6,6 +6,7 @@ import shlex
 import numpy as np
 import pandas as pd
 import timm
+import torch
 import typer.main
 from layouts import write_nih
 from safetensors.torch import save_file
@@ -37,6 +38,7 @@ def run_python(page):
 def run_commands(page, cli, folder):
     """`reproduce` is only parsed, training is brief, and images get weights with no download."""
     write_users_files(folder)
+    image_models = []
     for words in commands(page):
         if words[0] == "reproduce":
             typer.main.get_command(app).commands["reproduce"].make_context("reproduce", words[1:])
@@ -44,8 +46,12 @@ def run_commands(page, cli, folder):
         if words[0] in ("train", "compare"):
             words += ["--setting", "epochs=2"]
         if "--image" in words:
+            torch.manual_seed(0)
             save_file(timm.create_model("resnet18", num_classes=0).state_dict(), "w.safetensors")
             words += ["--weights", "w.safetensors", "--image-size", "32"]
+            image_models.append(words[words.index("--out") + 1])
+        if words[0] == "predict" and words[1] in image_models:
+            words += ["--weights", "w.safetensors"]
         assert cli(*words)[0] == 0, words
 
 

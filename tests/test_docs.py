@@ -4,6 +4,7 @@ import ast
 import graphlib
 import importlib
 import inspect
+import json
 import pkgutil
 import re
 import subprocess
@@ -18,7 +19,9 @@ from cbmlib.cli import app
 from cbmlib.models import RECIPES, settings
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), ROOT / "data" / "README.md", *(ROOT / "docs").glob("*.md")])
+DOWNLOADS = ROOT / "data" / "README.md"
+FIRST_AUDIT = ROOT / "docs" / "first-audit.md"
+PAGES = sorted([*ROOT.glob("*.md"), DOWNLOADS, *(ROOT / "docs").glob("*.md")])
 
 
 def text_of(name):
@@ -43,12 +46,28 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@each_page([page for page in PAGES if commands(page) and page.parent.name != "data"])
+@each_page([page for page in PAGES if commands(page) and page not in (DOWNLOADS, FIRST_AUDIT)])
 @pytest.mark.usefixtures("brief_audits")
 def test_the_commands_run(page, cli, tmp_path, monkeypatch):
     """The commands of data/README.md download, and are left out."""
     monkeypatch.chdir(tmp_path)
     run_commands(page, cli, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("brief_audits")
+def test_the_first_audit_names_the_shortcut(cli, tmp_path, monkeypatch):
+    """With few apples and a backbone of random weights, which sees the camera but not the spots."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("cbmlib.cli.practice.LABELLED", 600)
+    run_commands(FIRST_AUDIT, cli, tmp_path)
+
+    for run in ("first", "second"):
+        audit = json.loads(Path(run, "metrics.json").read_text())["audit"]
+        assert audit["candidates"]["camera"]["is_read"] == "yes"
+        assert audit["candidates"]["orchard"]["is_read"] != "yes"
+        assert '"camera"' in audit["answers"][2]["short"]
+    assert len(Path("predictions.csv").read_text().splitlines()) == 1 + 5
 
 
 def public_names():
