@@ -96,18 +96,26 @@ def defined_in(number, **names):
     return names
 
 
-@pytest.mark.slow
-def test_notebook_11_measures_information_where_the_truth_is_known(small_study):
+@pytest.fixture(scope="module")
+def page():
+    return defined_in("11", scale=scale_of("standard"))
+
+
+@pytest.fixture(scope="module")
+def three_bits():
     """The label is two fair bits: a is a concept, b is only in the input, and c is idle."""
     rng = np.random.default_rng(0)
     bits = rng.random((1800, 3)) < 0.5
     x = 2 * bits - 1 + rng.normal(0, 0.1, bits.shape)
     rows = Split(x, bits[:, [2, 0]], bits[:, :2] @ [2, 1])
     splits = {"train": rows[:1000], "val": rows[1000:1200], "test": rows[1200:]}
-    data = ConceptData("bits", splits, [*"ca"], [*"0123"])
-    page = defined_in("11", scale=scale_of("standard"))
+    return ConceptData("bits", splits, [*"ca"], [*"0123"])
+
+
+@pytest.mark.slow
+def test_notebook_11_measures_information_where_the_truth_is_known(page, three_bits, small_study):
     bit = np.log(2)
-    assert page["right_sides"](data).mean().tolist() == pytest.approx([bit, bit], abs=0.05)
+    assert page["right_sides"](three_bits).mean().tolist() == pytest.approx([bit, bit], abs=0.05)
 
     truths = {
         ("hard-cbm", "corrected_leakage"): 0,
@@ -117,9 +125,54 @@ def test_notebook_11_measures_information_where_the_truth_is_known(small_study):
     }
     study = small_study(1, 15, learning_rates=[0.05])
     measures = [Measure(page["sufficiency"]), Measure(page["localization"])]
-    results = study.measure(data, ["hard-cbm", "small-hybrid-cbm"], measures)
+    results = study.measure(three_bits, ["hard-cbm", "small-hybrid-cbm"], measures)
     estimates = {key: results["bits", *key].mean for key in truths}
     assert estimates == pytest.approx(truths, abs=0.05)
+
+
+@pytest.mark.slow
+def test_notebook_11_keeps_the_audits_verdicts_and_gaps(page, three_bits, small_study):
+    """A Hybrid's side units keep the bit b, and repeat the concept a."""
+    study = small_study(1, 15, learning_rates=[0.05])
+    audit = Measure(page["audit_results"], options=(True,))
+    results = study.measure(three_bits, ["small-hybrid-cbm"], [audit])
+
+    def kept(name):
+        return results["bits", "small-hybrid-cbm", f"audit_{name}"].mean
+
+    verdicts = {"sufficient": "yes", "localized": "no", "benign": "no", "two_sided": "no"}
+    assert {name: page["WORDS"][round(kept(name))] for name in verdicts} == verdicts
+    gaps = [kept(f"{name}_gap_estimate") for name in ("sufficiency", "lowest", "highest")]
+    assert gaps == pytest.approx([0, -np.log(2), 0], abs=0.05)
+
+
+def test_notebook_11_counts_the_identitys_terms_as_on_paper(page):
+    """In bits, a sum of two fair bits has the entropy 1.5, so it says 0.5 of either one."""
+    in_bits = page["terms_of_the_identity"]()[["left", "right", "tie", "repeat"]] / np.log(2)
+    assert in_bits.to_numpy() == pytest.approx(np.array([[1, 0.5, 0.5, 0], [0, 0.5, 0.5, 1]]))
+
+
+def test_in_notebook_11_a_doubt_is_neither_a_yes_nor_a_no(page):
+    assert page["all_of"](["yes", "yes"]) == "yes"
+    assert page["all_of"](["yes", "unknown", "no"]) == "no"
+    assert page["all_of"](["yes", "unknown"]) == page["all_of"]([]) == "unknown"
+    assert page["agreed"](["yes"] * 4 + ["no"]) == "yes"
+    assert page["agreed"](["no"] * 4 + ["yes"]) == "no"
+    assert page["agreed"](["yes"] * 3 + ["unknown"] * 2) == "unknown"
+    assert page["agreed"](["no"] + ["unknown"] * 4) == "unknown"
+
+
+def test_notebook_11_gives_both_annotators_the_same_rows(page, three_bits):
+    test = three_bits["test"]
+    second_labels = np.full_like(test.c, np.nan)
+    second_labels[[3, 7]] = 1 - test.c[[3, 7]]
+    data = page["with_both_opinions"](three_bits, second_labels)
+    first = data["first_opinion"]
+    second = data["second_opinion"]
+    for rows in (first, second):
+        assert np.array_equal(rows.x, test.x[[3, 7]]) and np.array_equal(rows.y, test.y[[3, 7]])
+    assert np.array_equal(first.c, test.c[[3, 7]]) and np.array_equal(second.c, 1 - first.c)
+    assert np.array_equal(data["test"].c, test.c)
 
 
 def test_in_notebook_12_a_model_follows_if_it_is_nearer_to_the_independent_cbm():
