@@ -65,7 +65,9 @@ def test_a_cut_mnist_file_is_named(tmp_path):
         load("mnist", tmp_path)
 
 
-@pytest.mark.parametrize("content", [b"", b"<html>", gzip.compress(b"\0\0\x08\x03" + bytes(5))])
+@pytest.mark.parametrize(
+    "content", [b"", b"<html>", gzip.compress(b"\0\0\x08\x03" + bytes(5), mtime=0)]
+)
 def test_a_file_that_is_not_mnist_is_named(content, tmp_path):
     (write_mnist(tmp_path) / "train-images-idx3-ubyte.gz").write_bytes(content)
     with pytest.raises(CbmlibError, match=r"train-images.*not MNIST"):

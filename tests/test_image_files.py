@@ -93,7 +93,7 @@ def table_of(cells):
         ("{}.dcm", "{}.dcm", bytes(128) + b"DICM", "DICOM.*pydicom"),
         ("{}.dcm", "{}", bytes(128) + b"DICM", "DICOM.*pydicom"),
         ("IM{}", "IM{}", bytes(128) + b"DICM", "DICOM.*pydicom"),
-        ("{}.nii.gz", "{}.nii.gz", gzip.compress(bytes(344) + b"n+1"), "NIfTI.*nibabel"),
+        ("{}.nii.gz", "{}.nii.gz", gzip.compress(bytes(344) + b"n+1", mtime=0), "NIfTI.*nibabel"),
         ("{}.nrrd", "{}.nrrd", b"NRRD0004\n", "NRRD.*SimpleITK"),
         ("{}.png", "{}.png", b"half of a file", "corrupt"),
     ],

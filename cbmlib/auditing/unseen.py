@@ -31,18 +31,18 @@ def require_unseen(data: ConceptData, split: str) -> list[str]:
         notes.append("The model was chosen on the val rows. Audit others.")
     elif (copies := _Copies.of(validation, audited, fresh=trained)).is_excess:
         notes.append(
-            f"{copies.count:,} of the {len(audited):,} {split} rows have the input and label of a "
+            f"{copies.rows:,} of the {len(audited):,} {split} rows have the input and label of a "
             "val row, on which the model was chosen. Its scores may be too high. Audit other rows."
         )
 
     copies = _Copies.of(trained, audited, fresh=validation)
     count = (
-        f"{copies.count:,} of the {len(audited):,} {split} rows have a training row's input and "
+        f"{copies.rows:,} of the {len(audited):,} {split} rows have a training row's input and "
         "label."
     )
     # Where chance explains most copies, half of the remaining rows are the limit.
     limit = min(2 * copies.chance + TOLERATED, (1 + copies.chance) / 2)
-    is_large = copies.count / len(audited) > limit
+    is_large = copies.rows / len(audited) > limit
     if (copies.is_excess and is_large) or Counter(audited) == Counter(trained):
         raise CbmlibError(f"{count} {cause} Give {split} rows that it was not trained on.")
     return [*notes, f"{count} {cause}"] if copies.is_excess else notes
@@ -51,7 +51,7 @@ def require_unseen(data: ConceptData, split: str) -> list[str]:
 class _Copies(NamedTuple):
     """How many of the audited rows equal a row that the model has seen."""
 
-    count: int
+    rows: int
     chance: float  # that a fresh row would
     is_excess: bool
 
