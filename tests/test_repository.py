@@ -234,6 +234,9 @@ def test_the_docs_repeat_the_audits_rates():
     without = trials.query("case == 'no leak'")
     assert f"`inconclusive` | {share(without['low'] > 0)} |" in page
     assert set(without.query("low > 0")["finding"]) == {"inconclusive"}
+    misleading = pd.read_csv(ROOT / "results" / "09_misleading.csv").set_index("kind")["finding"]
+    assert f"one column | {share(misleading['fine stripes'] == 'none')} |" in page
+    assert f"rows share | {share(misleading['lone parity'] == 'found')} |" in page
 
 
 @pytest.mark.slow
