@@ -210,7 +210,15 @@ def _thresholds(distances: np.ndarray) -> np.ndarray:
 
 
 def save_novelty(novelty: Novelty | None, path: str | Path) -> None:
-    """Write a `Novelty` to a safetensors file. For None, the file holds no arrays."""
+    """Write a `Novelty` to a safetensors file. For None, the file holds no arrays.
+
+    Examples
+    --------
+    >>> from cbmlib import data, models, training
+    >>> xor = data.load("xor")
+    >>> model = training.train("cem", xor, models.Settings(max_steps=1))
+    >>> save_novelty(fit_novelty(model, xor), "novelty.safetensors")
+    """
     arrays = vars(novelty) if novelty else {}
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     with atomic_path(Path(path)) as scratch:
@@ -218,7 +226,17 @@ def save_novelty(novelty: Novelty | None, path: str | Path) -> None:
 
 
 def load_novelty(path: str | Path) -> Novelty | None:
-    """Read what `save_novelty` wrote, such as a model folder's novelty.safetensors."""
+    """Read what `save_novelty` wrote, such as a model folder's novelty.safetensors.
+
+    Examples
+    --------
+    >>> from cbmlib import data, models, training
+    >>> xor = data.load("xor")
+    >>> model = training.train("cem", xor, models.Settings(max_steps=1))
+    >>> save_novelty(fit_novelty(model, xor), "novelty.safetensors")
+    >>> (load_novelty("novelty.safetensors").scores(model, [[0.3, 6]]) > 1).tolist()
+    [True]
+    """
     try:
         with safe_open(path, "np") as file:
             if int((file.metadata() or {})[VERSION_KEY]) > FORMAT_VERSION:

@@ -75,8 +75,9 @@ def test_a_nuisance_can_be_read_where_nothing_leaks():
     result = cbmlib.audit(c, y, representation, candidates=candidates)
     assert not result.found and result.candidates["site"].closes is None
     assert [entry.is_read for entry in result.candidates.values()] == ["yes", "unknown"]
-    unsettled = replace(result, finding="inconclusive").answers[2]
-    assert '"site"' in unsettled.short and "A leak is not ruled out" in unsettled.detail
+    unsettled = replace(result, finding="inconclusive", reason="Too few rows.").answers[2]
+    assert '"site"' in unsettled.short and unsettled.detail.endswith("Too few rows.")
+    assert "No leak was found" not in unsettled.detail
     # The model's own answers show that its head ignores the site.
     chances = expit(representation[:, 0] - 0.5)
     result = cbmlib.audit(c, y, representation, candidates=candidates, probabilities=chances)

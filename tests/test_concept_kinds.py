@@ -124,7 +124,7 @@ def test_a_model_learns_the_scores_and_not_their_rounding():
 @pytest.mark.slow
 def test_the_audit_conditions_on_the_scores():
     x, scores, y = soft_scores()
-    x = x @ np.linalg.qr(np.random.default_rng(1).normal(size=(3, 3)))[0]  # no column is a score
+    x = x + np.random.default_rng(1).normal(0, 0.05, x.shape)  # an exact copy would be refused
     assert cbmlib.audit(scores > 0.5, y, x).found  # what rounding loses does read as a leak
     pure = cbmlib.audit(scores, y, x)
     assert not pure.found and abs(pure.leakage.estimate) < 0.01

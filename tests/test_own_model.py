@@ -46,8 +46,8 @@ def test_our_model_behind_a_function_has_the_same_curve(easy):
     assert np.array_equal(ours.area.values, wrapped.area.values)
 
 
-def test_your_own_model_cannot_say_which_concepts_are_uncertain(easy):
-    with pytest.raises(CbmlibError, match="Take the order 'random'"):
+def test_your_own_model_must_say_which_concepts_are_uncertain(easy):
+    with pytest.raises(CbmlibError, match="Give concept_probabilities"):
         intervention_curve(Obedient(), easy, Expert(order="uncertain"))
 
 
