@@ -134,10 +134,10 @@ def _with_one_group_swapped(
         in_others = distances - _squared_distances(states[:, columns])
         in_others += IMPLIED_WEIGHT * _squared_distances(implied)
         donors = in_others.topk(NEAR_DONORS, largest=False).indices.T.numpy()
-        given = c[:, columns][donors]  # (donors, rows, columns)
-        is_known = ~np.isnan(given + c[:, columns]).any(2, keepdims=True)
+        donated = c[:, columns][donors]  # (donors, rows, columns)
+        is_known = ~np.isnan(donated + c[:, columns]).any(2, keepdims=True)
         sets = np.repeat(c[None], NEAR_DONORS, axis=0)
-        sets[..., columns] = np.where(is_known, given, c[:, columns])
+        sets[..., columns] = np.where(is_known, donated, c[:, columns])
         yield name, sets
 
 

@@ -45,7 +45,6 @@ IN_PREDICTIONS = (
     "The leak was found and measured in the model's predictions. In the representation it was too "
     "faint or too intricate to show, or else that is not all that the model's head reads."
 )
-MISLED = "what leaves the leak unsettled would mislead this test too"
 
 
 def run_audit(
@@ -71,7 +70,8 @@ def run_audit(
         gain = truth.leakage(representation)
         finding = checks.finding_of(truth, gain, representation, has_groups)
         if in_predictions := _missed_leak(truth, finding, probabilities, has_groups):
-            gain, finding = in_predictions, checks.Finding("found")
+            gain = in_predictions
+            finding = checks.Finding("found")
             notes.append(IN_PREDICTIONS)
         lost_a_class = folds.classes < case.y.max() + 1
         finding = checks.despite_blanks(finding, case.states.blank, lost_a_class)
@@ -117,7 +117,7 @@ def run_audit(
             candidates = measure_candidates(cells, truth, gain, result.found, probabilities)
             if finding.bars_verdicts:
                 candidates = {
-                    name: replace(candidate, is_read="unknown", reason=MISLED)
+                    name: replace(candidate, is_read="unknown", reason=verdict.WOULD_MISLEAD)
                     for name, candidate in candidates.items()
                 }
             result = replace(result, candidates=candidates)
@@ -143,8 +143,8 @@ def _missed_leak(
 ) -> Gain | None:
     """Return the gain of the model's own predictions, if they show a leak that `finding` missed.
 
-    They are computed from the representation, so it holds whatever they do. The model has learned
-    from all its training rows how to read it, which the audit's own fit may have too few rows for.
+    The predictions are computed from the representation, so a leak in them is a leak in it. They
+    can show one that the audit's own fit lacks the rows to learn, since the model had more.
     """
     is_open = finding.name in ("none", "inconclusive") and not finding.bars_verdicts
     if probabilities is None or not is_open:

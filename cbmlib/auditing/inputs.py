@@ -238,10 +238,9 @@ def audit_model(
         )
     else:
         case = case_of(prediction.representation)
-        own = dict(
-            zip(data.concept_names, prediction.concept_probabilities.T[..., None], strict=True)
-        )
-        parts = replace(_parts_of_our_model(model, rows, concept_groups), chances=own)
+        chance_columns = prediction.concept_probabilities.T[..., None]  # (k, rows, 1)
+        chances_by_name = dict(zip(data.concept_names, chance_columns, strict=True))
+        parts = replace(_parts_of_our_model(model, rows, concept_groups), chances=chances_by_name)
         subject = _subject_of_our_model(model)
     if not by_concept:
         parts = Parts(residual=parts.residual, chances=parts.chances)

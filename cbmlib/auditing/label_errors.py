@@ -68,12 +68,13 @@ def _own_calls(name: str, parts: Parts, states: int, all_calls: np.ndarray) -> n
     They come from its probabilities, or aligned columns that can be probabilities or logits. If
     neither is known, they are `all_calls`, with one for each column of the representation.
     """
-    own = parts.chances.get(name, parts.aligned.get(name))
-    if own is None:
+    concept_columns = parts.chances.get(name, parts.aligned.get(name))
+    if concept_columns is None:
         return all_calls
-    if own.shape[1] > max(states, 2):  # an embedding
+    if concept_columns.shape[1] > max(states, 2):  # an embedding
         return all_calls[:, :0]
-    return own > (0.5 if _are_chances(own).all() else 0)
+    threshold = 0.5 if _are_chances(concept_columns).all() else 0
+    return concept_columns > threshold
 
 
 def _seen_states(labelled: np.ndarray, calls: np.ndarray) -> np.ndarray:

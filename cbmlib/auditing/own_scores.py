@@ -37,9 +37,10 @@ def require_true_concepts(
     rows = np.random.default_rng(0).permutation(len(scores))[:MOST_ROWS]
     scores = scores.iloc[rows]
     columns = representation[rows]
-    if own := _copied_from(columns, scores) or _linear_in(columns, scores, LEFT_BY_REPRESENTATION):
+    copied = _copied_from(columns, scores) or _linear_in(columns, scores, LEFT_BY_REPRESENTATION)
+    if copied:
         raise CbmlibError(
-            f"The concepts {own[:5]} are the model's own scores: each is a column of the "
+            f"The concepts {copied[:5]} are the model's own scores: each is a column of the "
             "representation, or an exact weighted sum of its columns, on some scale. Leakage is "
             "what the representation says beyond the true concepts, so against its own scores no "
             "model would ever leak. "

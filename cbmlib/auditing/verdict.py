@@ -32,7 +32,8 @@ class Verdict(NamedTuple):
 
 
 TOO_CLOSE = Verdict("unknown", "The rows are too few to tell, or the answer lies near the limit.")
-MISLED = Verdict("unknown", "What leaves the leak unsettled would mislead this test too.")
+WOULD_MISLEAD = "what leaves the leak unsettled would mislead this test too"
+MISLED = Verdict("unknown", f"{WOULD_MISLEAD.capitalize()}.")
 NO_SKILL = Verdict("unknown", "A model that may be no better than guessing gets no approval.")
 
 

@@ -147,21 +147,23 @@ def _of_leaks(leaks: Mapping[str, Leak]) -> Iterator[Remark]:
     def with_only(finding: str) -> list[str]:
         return [title for title, leak in leaks.items() if set(leak.findings) == {finding}]
 
-    found, none, uninformative = map(with_only, ("found", "none", "uninformative"))
-    if found:
-        names = listed(found, ALL)
+    leaky = with_only("found")
+    leak_free = with_only("none")
+    uninformative = with_only("uninformative")
+    if leaky:
+        names = listed(leaky, ALL)
         yield Remark(
             "caution", f"A leak, which is information that no concept names, is in {names}."
         )
-    if none:
-        yield Remark("", f"No leak that matters was found in {listed(none, ALL)}.")
+    if leak_free:
+        yield Remark("", f"No leak that matters was found in {listed(leak_free, ALL)}.")
     if uninformative:
         yield Remark(
             "unknown",
             "The concepts all but fix the label, so there is no room in which to see a leak.",
         )
     for title, leak in leaks.items():
-        if title in (*found, *none, *uninformative):
+        if title in (*leaky, *leak_free, *uninformative):
             continue
         if count := leak.findings.count("found"):
             yield Remark("caution", f"{title} leaks with {count} of {len(leak.findings)} seeds.")
