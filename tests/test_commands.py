@@ -177,6 +177,14 @@ def test_a_stored_folder_still_predicts(cli, folder):
     pd.testing.assert_frame_equal(found[answers.columns], answers, atol=1e-4)
 
 
+def test_a_stored_chain_cbm_gives_its_what_ifs_with_the_changelogs_options(cli):
+    folder = STORED.with_name("folder-version-2-chain-cbm")
+    options = ["--what-if", "ripe=no", "--own-answer", "--keep-residual", "0.25"]
+    found = predictions(cli, folder, folder / "rows.csv", *options)
+    expected = pd.read_csv(folder / "what-ifs.csv").filter(regex="what-if|residual")
+    pd.testing.assert_frame_equal(found[expected.columns], expected, atol=1e-4)
+
+
 def test_a_newer_or_damaged_layout_is_named(cli, tmp_path):
     layout = Path(shutil.copytree(STORED, tmp_path / "copy")) / "layout.json"
     layout.write_text(layout.read_text().replace('version": 1', 'version": 99'))

@@ -5,6 +5,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -49,11 +50,12 @@ def test_every_recipe_has_a_stored_model():
 
 
 @pytest.mark.parametrize("name", ["metrics", "claims"])
-def test_a_version_1_table_opens_whole(name):
-    lines = (STORED / "results" / f"{name}.csv").read_text().splitlines()
-    table = read_table(STORED, name)
-    assert set(lines[0].split(",")) <= set(table.columns)
-    assert len(table) == len(lines) - 1
+@pytest.mark.parametrize("release", ["version-1", "version-4"])  # tables of versions 1 and 2
+def test_a_stored_table_opens_whole(release, name):
+    folder = STORED.with_name(release)
+    path = folder / "results" / f"{name}.csv"
+    written = pd.read_csv(path).drop(columns="format_version")
+    assert read_table(folder, name)[written.columns].to_csv() == written.to_csv()
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
