@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit, softmax
-from scipy.stats import rankdata
+from scipy.stats import norm, rankdata, zscore
 from sklearn.linear_model import LogisticRegression
 
 import cbmlib
@@ -58,6 +58,29 @@ TRUE_CONCEPTS = {
     "soft, predicted well": (SCORES, SCORES + 0.005 * NOISE),
     "soft, predicted well and mixed": (SCORES, (SCORES + 0.001 * NOISE) @ NOISE[:4]),
     "soft, with a hard model": (SCORES, SCORES > 0.5),
+    "soft, with a constant model": (SCORES, np.ones((ROWS, 3))),
+    "soft, with an exact flag": (SCORES, np.hstack([SCORES + 0.01 * NOISE, SCORES > 0.5])),
+    "in hundredths, predicted well": (SCORES.round(2), (SCORES + 0.01 * NOISE).round(2)),
+    "in hundredths, and mixed": (SCORES.round(2), ((SCORES + 0.01 * NOISE) @ NOISE[:4]).round(2)),
+    "shares of 25 raters": (
+        (25 * SCORES).round() / 25,
+        np.hstack([(25 * SCORES).round() / 25 + 0.015 * NOISE, world(0, width=100)[0]]),
+    ),
+    "shares of one vote": (softmax(LOGITS, axis=1).round(2), LOGITS + 0.1 * NOISE),
+}
+BENDS = {
+    "cosine": lambda logits: 0.25 + logits / 40,
+    "sigmoid": lambda logits: expit(3 * logits),
+    "softmax": lambda logits: softmax(2 * logits, axis=1),
+    "z-score of a sigmoid": lambda logits: zscore(expit(logits)),
+    "percentile": lambda logits: rankdata(logits, axis=0) / ROWS,
+    "probit": norm.cdf,
+}
+STORES = {
+    "float32": lambda values: values.astype(np.float32),
+    "float16": lambda values: values.astype(np.float16),
+    "4 decimals": lambda values: values.round(4),
+    "2 decimals": lambda values: values.round(2),
 }
 
 
@@ -66,6 +89,18 @@ def test_a_models_own_scores_are_refused_as_concepts(kind):
     concepts, representation = OWN_SCORES[kind]
     with pytest.raises(CbmlibError, match=r"own scores.*true concepts.*cbmlib\.random_control"):
         cbmlib.audit(concepts, LABELS, representation)
+
+
+@pytest.mark.parametrize("store", STORES)
+@pytest.mark.parametrize("bend", BENDS)
+def test_bent_and_rounded_scores_are_refused_beside_any_neighbouring_layer(bend, store):
+    hidden, logits, _ = world(0, width=16)
+    logits = logits[:, :4] / 4
+    scores = BENDS[bend](logits)
+    for layer in (hidden, logits, logits @ NOISE[:8].T, scores, scores @ NOISE[:8].T):
+        for representation in (layer, STORES[store](layer)):
+            with pytest.raises(CbmlibError, match="own scores"):
+                case_of(STORES[store](scores), representation)
 
 
 @pytest.mark.parametrize("kind", TRUE_CONCEPTS)
@@ -82,10 +117,13 @@ def test_the_generated_families_are_accepted(family):
 def test_projections_of_a_backbone_are_refused_but_ratings_that_it_predicts_are_not():
     features, scores, _ = world(0, width=64)
     logits = scores[:, :4] / 8
-    for concepts in (expit(logits), 0.5 + logits / 10):
+    rounded = [bend(logits).round(2) for bend in BENDS.values()]
+    for concepts in (expit(logits), 0.5 + logits / 10, *rounded):
         with pytest.raises(CbmlibError, match="linear functions of the features"):
             case_of(concepts, NOISE, features)
-    assert len(case_of(expit(logits + 0.1 * NOISE), NOISE, features).states.soft) == 4
+    ratings = expit(logits + 0.1 * NOISE)
+    for concepts in (ratings, ratings.round(2)):
+        assert len(case_of(concepts, NOISE, features).states.soft) == 4
 
 
 def test_raw_scores_are_offered_the_control_wherever_they_are_given(cli, tmp_path):

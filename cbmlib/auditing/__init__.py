@@ -5,7 +5,8 @@
 - `checks` decides whether there is a leak, and `verdict` whether that is benign.
 - `findings` holds the numbers. `answers` puts them in plain words, and `advice` says what to do.
 - `result` is what the user gets. `sections`, `plots` and `page` show it.
-- `own_scores` refuses concepts that are a model's scores, and `control` is such a model's test.
+- `own_scores` refuses concepts that are a model's scores, with the tests of `weighted_sums`.
+  `control` is such a model's test.
 
 `candidates` and `label_errors` say what a leak may be.
 """

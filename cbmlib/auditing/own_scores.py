@@ -11,37 +11,37 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import logit
 
+from cbmlib.auditing.weighted_sums import linear_in, summed_before_rounding
 from cbmlib.data.spellings import MAX_STATES
 from cbmlib.errors import CbmlibError
 from cbmlib.measures import arrays
 
 FEW_VALUES = 20  # a grade, or the share of a few raters who said yes, has no more
+FEWEST_HUNDREDTHS = 8  # values that a narrow score, such as a cosine, keeps at two decimals
 SAME_ORDER = 0.99999  # a rank correlation that a copy reaches, and a good prediction does not
 # The share of a score's variance that may be left, if it is to count as a linear function:
 LEFT_BY_FEATURES = 1e-3
 LEFT_BY_REPRESENTATION = 1e-8  # only rounding, since a model should predict its concepts well
 BACKBONE_WIDTH = 64  # narrower features may be measurements, of which a true concept is one
-SPARE_ROWS = 30  # beyond the number of columns, without which any score is linear in them
-MOST_ROWS = 2000  # that are compared
+MOST_ROWS = 2500  # that are compared
 
 
 def require_true_concepts(
     concepts: Any, representation: np.ndarray, features: np.ndarray | None
 ) -> None:
-    """Raise if a concept can be read off the representation, or is linear in wide features."""
+    """Raise if a concept can be read off the representation, or is computed from wide features."""
     scores = _continuous_concepts(concepts, len(representation))
     if scores.empty:
         return
     rows = np.random.default_rng(0).permutation(len(scores))[:MOST_ROWS]
     scores = scores.iloc[rows]
     columns = representation[rows]
-    copied = _copied_from(columns, scores) or _linear_in(columns, scores, LEFT_BY_REPRESENTATION)
+    copied = _copied_from(columns, scores) or _summed_from(columns, scores, LEFT_BY_REPRESENTATION)
     if copied:
         raise CbmlibError(
             f"The concepts {copied[:5]} are the model's own scores: each is a column of the "
-            "representation, or an exact weighted sum of its columns, on some scale. Leakage is "
+            "representation, or a weighted sum of its columns, on some scale. Leakage is "
             "what the representation says beyond the true concepts, so against its own scores no "
             "model would ever leak. "
             "Give concepts that people annotated or measured. With none, cbmlib.random_control "
@@ -49,13 +49,18 @@ def require_true_concepts(
         )
     if features is None or features.shape[1] < BACKBONE_WIDTH:
         return
-    if projected := _linear_in(features[rows], scores, LEFT_BY_FEATURES):
+    if projected := _summed_from(features[rows], scores, LEFT_BY_FEATURES):
         raise CbmlibError(
             f"The concepts {projected[:5]} are linear functions of the features, as a "
             "vision-language model's scores are. Leakage is measured against true concepts, which "
             "people annotated or measured. With none, test whether the scores beat random "
             "directions: `cbmlib control`, or random_control in Python."
         )
+
+
+def _summed_from(columns: np.ndarray, scores: pd.DataFrame, most_left: float) -> list[str]:
+    """Return the names of some scores that are weighted sums of the columns, on any scale."""
+    return linear_in(columns, scores, most_left) or summed_before_rounding(columns, scores)
 
 
 def _continuous_concepts(concepts: Any, rows: int) -> pd.DataFrame:
@@ -70,9 +75,18 @@ def _continuous_concepts(concepts: Any, rows: int) -> pd.DataFrame:
         values = pd.to_numeric(pd.Series(cells), errors="coerce").to_numpy(float, na_value=np.nan)
         distinct = np.unique(values[np.isfinite(values)])
         are_whole = (distinct == distinct.round()).all()
-        if len(distinct) > (MAX_STATES if are_whole else FEW_VALUES):
+        could_be_scores = len(distinct) > MAX_STATES if are_whole else _is_finely_graded(distinct)
+        if could_be_scores:
             continuous[name] = np.where(np.isfinite(values), values, np.nan)
     return pd.DataFrame(continuous)
+
+
+def _is_finely_graded(values: np.ndarray) -> bool:
+    """Say whether the values are many, or else lie a hundredth apart, as no grades do."""
+    steps = np.diff(np.unique(values))
+    if len(steps) >= FEW_VALUES:
+        return True
+    return len(steps) + 1 >= FEWEST_HUNDREDTHS and bool(np.median(steps) < 0.011)
 
 
 def _copied_from(representation: np.ndarray, scores: pd.DataFrame) -> list[str]:
@@ -91,7 +105,7 @@ def _copied_from(representation: np.ndarray, scores: pd.DataFrame) -> list[str]:
 
 def _ordered_alike(columns: pd.DataFrame, scores: pd.DataFrame) -> list[str]:
     """Return the names of the scores that rise, or fall, with the column most like them."""
-    columns = columns.loc[:, columns.nunique() > FEW_VALUES]
+    columns = columns.loc[:, [_is_finely_graded(column) for column in columns.to_numpy().T]]
     if columns.empty:
         return []
     correlations = _unit_ranks(scores).T @ _unit_ranks(columns)  # (scores, columns)
@@ -112,21 +126,3 @@ def _unit_ranks(frame: pd.DataFrame) -> np.ndarray:
     ranks = frame.rank()
     centred = (ranks - ranks.mean()).fillna(0).to_numpy()
     return centred / np.linalg.norm(centred, axis=0).clip(min=1e-12)
-
-
-def _linear_in(columns: np.ndarray, scores: pd.DataFrame, most_left: float) -> list[str]:
-    """Return the names of the scores that are linear in the columns, or whose logit is.
-
-    The fit may leave the share `most_left` of the variance. With too few rows to tell, none is.
-    """
-    rows, width = columns.shape
-    if rows < width + SPARE_ROWS:
-        return []
-    scores = scores.dropna(axis=1)
-    logits = logit(scores.to_numpy().clip(1e-7, 1 - 1e-7))
-    targets = np.hstack([scores, logits])
-    design = np.column_stack([columns, np.ones(rows)])
-    errors = targets - design @ np.linalg.lstsq(design, targets)[0]
-    error_variances = np.square(errors).sum(0) / (rows - width - 1)
-    is_linear = error_variances < most_left * targets.var(0)
-    return list(scores.columns[is_linear.reshape(2, -1).any(0)])
