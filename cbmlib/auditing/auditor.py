@@ -27,7 +27,7 @@ from cbmlib.auditing import agreement, checks, verdict
 from cbmlib.auditing.by_concept import with_measures_by_concept
 from cbmlib.auditing.candidates import measure_candidates
 from cbmlib.auditing.case import Case, Parts, Subject
-from cbmlib.auditing.findings import Example, Situation
+from cbmlib.auditing.findings import Candidate, Example, Situation
 from cbmlib.auditing.label_errors import suspect_labels
 from cbmlib.auditing.performance import guessing_losses
 from cbmlib.auditing.result import Audit
@@ -58,56 +58,18 @@ def run_audit(
     require_whole("seed", seed, 0, 2**32 - 1)
     notes: list[str] = []
     rows, truth = case.usable(int(seed), notes)
-    folds = truth.folds
     representation = case.representation[rows]
     parts = parts[rows]
-    has_groups = case.groups is not None
     probabilities = subject.probabilities
     if probabilities is not None:
         probabilities = probabilities[rows][:, np.unique(case.y[rows])]
 
     with small_fits():
-        gain = truth.leakage(representation)
-        finding = checks.finding_of(truth, gain, representation, has_groups)
-        if in_predictions := _missed_leak(truth, finding, probabilities, has_groups):
-            gain = in_predictions
-            finding = checks.Finding("found")
-            notes.append(IN_PREDICTIONS)
-        lost_a_class = folds.classes < case.y.max() + 1
-        finding = checks.despite_blanks(finding, case.states.blank, lost_a_class)
-        ceiling = Estimate.around(gain.entropy.mean(), folds.margin(gain.entropy))
-        result = Audit(
-            rows=len(case.y),
-            rows_used=len(rows),
-            classes=folds.classes,
-            concepts=len(truth.c.names),
-            groups=None if folds.groups is None else folds.unit_count,
-            blank_concepts=int(case.states.blank.sum()),
-            estimator=estimator,
-            seed=folds.seed,
-            model=subject.name,
-            layer=subject.layer,
-            lint_weight=subject.lint_weight,
-            finding=finding.name,
-            reason=finding.reason,
-            smallest_leak=finding.smallest_leak,
-            rows_needed=finding.rows_needed,
-            leakage_at_most=finding.at_most,
-            leakage=Estimate.of(gain),
-            held_out=gain.held_out,
-            ceiling=replace(ceiling, low=max(ceiling.low, 0.0)),
-            label_entropy=truth.label_entropy,
-            predictable=gain.interval[0] > 0 or _concepts_predict_label(truth),
-            lone_rows=float((truth.given_c.twins == 0).mean()),
-            notes=notes + _caveats(truth, gain, finding.name),
-            situation=Situation(
-                remedy=finding.remedy,
-                has_residual=parts.residual is None or parts.residual.size > 0,
-                knows_aligned=len(parts.aligned) == len(truth.c.names),
-                input_names=subject.input_names,
-            ),
-            **measured,
+        gain, finding = _gain_and_finding(case, truth, representation, probabilities, notes)
+        result = _result_of(
+            case, parts, subject, truth, gain, finding, estimator=estimator, **measured
         )
+        result = replace(result, notes=notes + _caveats(truth, gain, finding.name))
         if result.found:
             examples = _examples(gain, case, rows, subject.class_names)
             label_errors = suspect_labels(truth, gain, rows, representation, parts)
@@ -115,18 +77,13 @@ def run_audit(
         if case.candidates is not None:
             cells = case.candidates.iloc[rows]
             candidates = measure_candidates(cells, truth, gain, result.found, probabilities)
-            if finding.bars_verdicts:
-                candidates = {
-                    name: replace(candidate, is_read="unknown", reason=verdict.WOULD_MISLEAD)
-                    for name, candidate in candidates.items()
-                }
-            result = replace(result, candidates=candidates)
+            result = replace(result, candidates=_unless_misleading(candidates, finding))
         if estimator != "nested":
             result = _with_published_amount(result, truth, representation)
         if case.features is not None:
             # With no aligned part, all of the representation is residual.
             left = gain if parts.residual is None else truth.leakage(parts.residual)
-            sufficiency = _sufficiency(truth, left, case.features[rows], has_groups)
+            sufficiency = _sufficiency(truth, left, case.features[rows], case.groups is not None)
             result = replace(result, sufficiency=sufficiency)
         if result.informative:
             result = with_measures_by_concept(result, truth, parts)
@@ -136,6 +93,81 @@ def run_audit(
         overall = agreement.overall(subject.what_if, case, rows, truth)
         result = replace(result, what_if_agreement=overall)
     return verdict.with_verdicts(result, finding, parts)
+
+
+def _gain_and_finding(
+    case: Case,
+    truth: Truth,
+    representation: np.ndarray,
+    probabilities: np.ndarray | None,
+    notes: list[str],
+) -> tuple[Gain, checks.Finding]:
+    """Measure the leakage and decide the finding. If only the predictions show it, add a note."""
+    has_groups = case.groups is not None
+    gain = truth.leakage(representation)
+    finding = checks.finding_of(truth, gain, representation, has_groups)
+    if in_predictions := _missed_leak(truth, finding, probabilities, has_groups):
+        gain = in_predictions
+        finding = checks.Finding("found")
+        notes.append(IN_PREDICTIONS)
+    lost_a_class = truth.folds.classes < case.y.max() + 1
+    return gain, checks.despite_blanks(finding, case.states.blank, lost_a_class)
+
+
+def _result_of(
+    case: Case,
+    parts: Parts,
+    subject: Subject,
+    truth: Truth,
+    gain: Gain,
+    finding: checks.Finding,
+    **fields: Any,
+) -> Audit:
+    """Return the result as far as the leakage and its finding fill it, with any other `fields`."""
+    folds = truth.folds
+    ceiling = Estimate.around(gain.entropy.mean(), folds.margin(gain.entropy))
+    return Audit(
+        rows=len(case.y),
+        rows_used=len(truth.y),
+        classes=folds.classes,
+        concepts=len(truth.c.names),
+        groups=None if folds.groups is None else folds.unit_count,
+        blank_concepts=int(case.states.blank.sum()),
+        seed=folds.seed,
+        model=subject.name,
+        layer=subject.layer,
+        lint_weight=subject.lint_weight,
+        finding=finding.name,
+        reason=finding.reason,
+        smallest_leak=finding.smallest_leak,
+        rows_needed=finding.rows_needed,
+        leakage_at_most=finding.at_most,
+        leakage=Estimate.of(gain),
+        held_out=gain.held_out,
+        ceiling=replace(ceiling, low=max(ceiling.low, 0.0)),
+        label_entropy=truth.label_entropy,
+        predictable=gain.interval[0] > 0 or _concepts_predict_label(truth),
+        lone_rows=float((truth.given_c.twins == 0).mean()),
+        situation=Situation(
+            remedy=finding.remedy,
+            has_residual=parts.residual is None or parts.residual.size > 0,
+            knows_aligned=len(parts.aligned) == len(truth.c.names),
+            input_names=subject.input_names,
+        ),
+        **fields,
+    )
+
+
+def _unless_misleading(
+    candidates: dict[str, Candidate], finding: checks.Finding
+) -> dict[str, Candidate]:
+    """Return the candidates, with no word on which are read if the finding bars verdicts."""
+    if not finding.bars_verdicts:
+        return candidates
+    return {
+        name: replace(candidate, is_read="unknown", reason=verdict.WOULD_MISLEAD)
+        for name, candidate in candidates.items()
+    }
 
 
 def _missed_leak(

@@ -13,7 +13,6 @@ The *representation* is what a model's head, its final classifier, reads. Both w
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -43,6 +42,7 @@ from cbmlib.models import RECIPES, ConceptModel, foreign, inference, predict
 from cbmlib.models.inputs import encoded
 from cbmlib.models.wrapping import ForeignModel, as_concept_model, prepared_for
 from cbmlib.scoring import trivial_accuracies, true_concepts
+from cbmlib.tables.dataset import TableData
 from cbmlib.training.anchoring import fit_rule
 
 Members = Mapping[Any, Any]  # each key and member is a name, or a position from 0
@@ -196,13 +196,8 @@ def audit_model(
         raise CbmlibError("A cbmlib model knows its own columns. Leave columns and aligned out.")
     raw = data[require_known("split", split, data.splits)].x
     caveats = require_unseen(data, split)
-    if candidates is None:
-        candidates = getattr(data, "candidates", {}).get(split)  # only a table's data has them
-    else:
-        require_unshuffled(candidates)
-        arrays.require_one_order(*pandas_parts(candidates))
-        require_no_label(candidate_frame(candidates, len(data[split]), concepts=()), data[split].y)
-    inputs = data.layout.features if hasattr(data, "layout") else []
+    candidates = _checked_candidates(candidates, data, split)
+    input_columns = data.layout.features if isinstance(data, TableData) else []
     if isinstance(model, ConceptModel):
         data = prepared_for(model, data)
     rows = data[split]
@@ -213,34 +208,19 @@ def audit_model(
     prediction = predict(model, rows.x)
     performance = performance_of_prediction(prediction, model, data, split)
 
-    concepts = pd.DataFrame(rows.c, columns=data.concept_names)
-    concept_groups = {
-        group: [data.concept_names[i] for i in members]
-        for group, members in data.all_concept_groups.items()
-    }
-    # A last block's activations are too wide to stand for the input.
-    features = None if isinstance(rows.x, Raw) or data.holds_activations else rows.x
-    case_of = partial(
-        Case, concepts, rows.y, groups=rows.groups, features=features, candidates=candidates
-    )
     if isinstance(model, ForeignModel) and representation:
         values = arrays.as_array("representation", model.read(representation, rows.x))
-        case = case_of(values)
+        case = _case_of(data, rows, values, candidates)
         parts = _declared_parts(
-            case, values, columns=columns, aligned=aligned, concept_groups=concept_groups
+            case, values, columns=columns, aligned=aligned, concept_groups=_concept_groups(data)
         )
         parts = replace(parts, takes_truth=True)
         if (chances := _concept_chances(parts, data.concept_names)) is not None:
             performance = with_concepts(performance, chances, data, split)
-        subject = Subject(
-            name=getattr(model.function, "__name__", type(model.function).__name__),
-            layer=getattr(representation, "__qualname__", type(representation).__name__),
-        )
+        subject = _subject_of_users_model(model, representation)
     else:
-        case = case_of(prediction.representation)
-        chance_columns = prediction.concept_probabilities.T[..., None]  # (k, rows, 1)
-        chances_by_name = dict(zip(data.concept_names, chance_columns, strict=True))
-        parts = replace(_parts_of_our_model(model, rows, concept_groups), chances=chances_by_name)
+        case = _case_of(data, rows, prediction.representation, candidates)
+        parts = _parts_of_our_model(model, data, rows, prediction)
         subject = _subject_of_our_model(model)
     if not by_concept:
         parts = Parts(residual=parts.residual, chances=parts.chances)
@@ -248,18 +228,19 @@ def audit_model(
     def what_if(chosen: np.ndarray, sets: np.ndarray) -> np.ndarray:
         return answers(model, rows.x[chosen], rows.c[chosen], sets)[0]
 
+    subject = replace(
+        subject,
+        class_names=data.class_names,
+        input_names=tuple(column.name for column in input_columns),
+        what_if=what_if,
+        probabilities=case.by_class(prediction.probabilities, rows.y),
+    )
     rule = model.anchor.rule if model.anchor else fit_rule(data, seed)
     agreements = agreement.by_concept(what_if, rows, rule, data.all_concept_groups, seed)
     result = run_audit(
         case,
         parts,
-        replace(
-            subject,
-            class_names=data.class_names,
-            input_names=tuple(column.name for column in inputs),
-            what_if=what_if,
-            probabilities=case.by_class(prediction.probabilities, rows.y),
-        ),
+        subject,
         estimator=estimator,
         seed=seed,
         performance=performance,
@@ -276,6 +257,39 @@ def audit_model(
     return replace(result, curve=points, baselines=baselines, notes=caveats + result.notes)
 
 
+def _checked_candidates(candidates: Any, data: ConceptData, split: str) -> Any:
+    """Return the user's candidates once they are checked, or else any that the table has."""
+    if candidates is None:
+        return data.candidates.get(split) if isinstance(data, TableData) else None
+    require_unshuffled(candidates)
+    arrays.require_one_order(*pandas_parts(candidates))
+    require_no_label(candidate_frame(candidates, len(data[split]), concepts=()), data[split].y)
+    return candidates
+
+
+def _case_of(data: ConceptData, rows: Split, representation: np.ndarray, candidates: Any) -> Case:
+    """Return the case of one split of the data, whose inputs are its features if they can be."""
+    concepts = pd.DataFrame(rows.c, columns=data.concept_names)
+    # A last block's activations are too wide to stand for the input.
+    features = None if isinstance(rows.x, Raw) or data.holds_activations else rows.x
+    return Case(
+        concepts,
+        rows.y,
+        representation,
+        groups=rows.groups,
+        features=features,
+        candidates=candidates,
+    )
+
+
+def _concept_groups(data: ConceptData) -> dict[str, list[str]]:
+    """Return the names of the concepts in each of the data's concept groups."""
+    return {
+        group: [data.concept_names[i] for i in members]
+        for group, members in data.all_concept_groups.items()
+    }
+
+
 def _concept_chances(parts: Parts, names: list[str]) -> np.ndarray | None:
     """Return a user's model's concept probabilities (rows, k), if its aligned columns are those.
 
@@ -286,6 +300,14 @@ def _concept_chances(parts: Parts, names: list[str]) -> np.ndarray | None:
     columns = np.hstack([parts.aligned[name] for name in names])
     are_chances = columns.shape[1] == len(names) and 0 <= columns.min() <= columns.max() <= 1
     return columns if are_chances else None
+
+
+def _subject_of_users_model(model: ForeignModel, representation: Callable[[Any], Any]) -> Subject:
+    """Return what a report says of a user's model: the names of its two functions."""
+    return Subject(
+        name=getattr(model.function, "__name__", type(model.function).__name__),
+        layer=getattr(representation, "__qualname__", type(representation).__name__),
+    )
 
 
 def _subject_of_our_model(model: ConceptModel) -> Subject:
@@ -304,7 +326,7 @@ def _subject_of_our_model(model: ConceptModel) -> Subject:
 
 
 def _parts_of_our_model(
-    model: ConceptModel, rows: Split, concept_groups: dict[str, list[str]]
+    model: ConceptModel, data: ConceptData, rows: Split, prediction: inference.Prediction
 ) -> Parts:
     """Ask a cbmlib model for each concept's columns, its aligned part and its residual."""
     # The first two are (rows, k, any), and the residual is (rows, any). The true concepts matter
@@ -316,11 +338,13 @@ def _parts_of_our_model(
     # beside a residual, the model computes the first from the second, as a concept embedding model
     # computes a concept's probability from its two embeddings.
     _, code = next(encoded(model, rows[:1].x))
+    chances = prediction.concept_probabilities.T[..., None]  # (k, rows, 1)
     return Parts(
         columns={name: by_concept[:, i] for i, name in enumerate(names) if has_columns},
         aligned={name: aligned[:, i] for i, name in enumerate(names)},
+        chances=dict(zip(data.concept_names, chances, strict=True)),
         residual=residual,
-        concept_groups=concept_groups,
+        concept_groups=_concept_groups(data),
         takes_truth=has_columns,
         is_derived=code.aligned is not None and residual.size > 0,
     )
