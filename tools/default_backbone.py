@@ -21,11 +21,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from PIL import Image
 
-from cbmlib.data import ConceptData, Images, Split, load
+from cbmlib.data import ConceptData, load
 from cbmlib.data.backbone import Backbone
-from cbmlib.environment import data_folder
+from cbmlib.data.wbcatt import GRANULES, attributes_of
 from cbmlib.features import frozen
 from cbmlib.measures import Sample
 from cbmlib.models import predict
@@ -38,26 +37,24 @@ DINOV2 = Backbone("vit_small_patch14_dinov2.lvd142m", size=140)
 SEEDS = 3
 MAX_ROWS = 1500
 MAX_TIME_RATIO = 3
-# With its three attributes on granules, WBCAtt's concepts would all but fix the class.
-NOT_CONCEPTS = ["img_name", "label", "path", "granule_type", "granule_colour", "granularity"]
 
 
 def blood_cells() -> ConceptData:
-    """Read WBCAtt's training and validation rows, with a concept for each attribute's state."""
-    folder = data_folder() / "WBCAtt"
-    tables = {name: pd.read_csv(folder / f"pbc_attr_v1_{name}.csv") for name in ("train", "val")}
-    rows = pd.concat(tables)
-    concepts = pd.get_dummies(rows.drop(columns=NOT_CONCEPTS), prefix_sep="=")
-    labels, classes = pd.factorize(rows["label"], sort=True)
-    cells = Split(Images([folder / path for path in rows["path"]]), concepts.to_numpy(), labels)
-    train = cells[: len(tables["train"])]
-    val = cells[len(train) :]
+    """Return WBCAtt without its granules, whose attributes would all but fix the class.
+
+    The recorded table has a concept for each state, also where an attribute has only two.
+    """
+    cells = load("wbcatt")
+    splits = {}
+    for name, rows in cells.splits.items():
+        concepts = pd.get_dummies(attributes_of(rows).drop(columns=GRANULES), prefix_sep="=")
+        splits[name] = replace(rows, c=concepts.to_numpy())
     groups: dict[str, list[int]] = {}
     for column, concept in enumerate(concepts):
         groups.setdefault(concept.partition("=")[0], []).append(column)
-    splits = {"train": train, "val": val, "test": val}
-    title = f"WBCAtt, {Image.open(folder / rows['path'].iloc[0]).width} px"
-    return ConceptData("wbcatt-incomplete", splits, list(concepts), list(classes), groups, title)
+    return ConceptData(
+        "wbcatt-incomplete", splits, list(concepts), cells.class_names, groups, cells.description
+    )
 
 
 def without_test_rows(data: ConceptData) -> ConceptData:

@@ -18,7 +18,7 @@ from cbmlib.auditing import Audit, audit_model
 from cbmlib.auditing.answers import USES_ELSE, Answer, as_text, is_it_any_good
 from cbmlib.auditing.findings import as_json, wrapped
 from cbmlib.auditing.page import render_page
-from cbmlib.auditing.performance import Performance, performance_of_model
+from cbmlib.auditing.performance import Performance, Recall, performance_of_model
 from cbmlib.auditing.sections import Section, explaining_sections, performance_sections
 from cbmlib.cli.model_folder import save_folder
 from cbmlib.cli.output import METRICS, PAGE, SPLITS
@@ -241,8 +241,8 @@ def as_share(score: Sample) -> Estimate:
     """
     low, high = np.clip(score.interval, 0, 1).tolist()
     if np.isclose(low, 1):
-        units = score.values.shape[1] if score.groups is None else len(np.unique(score.groups))
-        low = 0.025 ** (1 / units)
+        units = np.arange(score.values.shape[1]) if score.groups is None else score.groups
+        low = Recall.of(np.ones(len(units), bool), units).share.low
     return Estimate(score.mean, low, high)
 
 

@@ -16,11 +16,15 @@ BY_COMPARISON = "judged by a comparison, not by its digits"  # a claim's note
 MIN_SEEDS = 3  # for a verdict
 UNITS = {
     "nats": (
-        *("leakage", "error_leakage", "corrected_leakage", "clm_predictor", "label_entropy"),
-        "sufficiency_shortfall",
-        *("input_information", "group_information", "localized_information"),
+        *("leakage", "corrected_leakage", "clm_predictor", "label_entropy"),
+        *(
+            "sufficiency_shortfall",
+            "input_information",
+            "group_information",
+            "localized_information",
+        ),
     ),
-    "divergence": ("leakage_matrix", "leakage_matrix_permuted", "clm_matrix", "cs_qmi"),
+    "divergence": ("clm_matrix", "cs_qmi"),
     "of 5": ("top5_overlap", "concepts_top5_overlap"),
     "squared distance": ("prototype_distance_drop",),
 }
