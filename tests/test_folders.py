@@ -14,6 +14,7 @@ import pytest
 from pyarrow import parquet
 
 from cbmlib import CbmlibError, models
+from cbmlib.auditing import checks
 from cbmlib.data import from_table
 from cbmlib.interventions import intervention_curve
 from cbmlib.tuning import tune
@@ -144,6 +145,21 @@ def test_compare_resumes_from_the_cache_and_says_why_it_measured_no_leakage(
     code, again = cli("compare", *options, "--models=hard-cbm,cem", "--out=again")
     assert code == 0 and again.out == first.out.replace("in first", "in again")
     assert Path("again/comparison.csv").read_text() == Path("first/comparison.csv").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("brief_audits")
+def test_compare_says_why_an_audit_was_inconclusive_without_repeating_it(cli, cache, monkeypatch):
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    pd.DataFrame({"ripe": x[:, 0] > 0, "f": x[:, 0], "use": x.sum(1) > 0}).to_csv("rows.csv")
+    audits = []
+    monkeypatch.setenv("CBMLIB_JOBS", "1")
+    monkeypatch.setattr(checks, "finding_of", lambda *_: audits.append(1) or checks.BLANKS)
+    roles = ["--label=use", "--concepts=ripe", "--features=f"]
+    options = ["--models=hard-cbm", "--seeds=1", "--setting=epochs=8"]
+    code, printed = cli("compare", "rows.csv", *roles, *options)
+    assert code == 0 and checks.BLANKS.reason in " ".join(printed.out.split())
+    assert len(audits) == 1
 
 
 @pytest.mark.slow
