@@ -11,9 +11,10 @@ from cbmlib.data import ConceptData, Split
 from cbmlib.errors import CbmlibError
 from cbmlib.measures import Sample
 from cbmlib.measures.estimators import surprise_by_row
-from cbmlib.models import ConceptModel, decompose, predict, without_residual
+from cbmlib.models import ConceptModel, predict, without_residual
 from cbmlib.models.inference import decided
 from cbmlib.models.inputs import Interventions, by_name
+from cbmlib.models.residual import residual_and_share
 
 NEIGHBOURS = 15  # whose labels stand in for a lookup of soft concepts
 LOOKUPS_AT_ONCE = 256  # rows, which bounds the memory for their distances
@@ -113,8 +114,9 @@ def accuracy_by_concept(
 def residual_use(model: ConceptModel, data: ConceptData, name: str) -> dict[str, Sample]:
     """Return the residual's share of the lead on the split `name`, and the accuracy without it."""
     split = data[name]
+    _, share = residual_and_share(model, split.x)
     by_row = {
-        "residual_share": decompose(model, split.x).residual_share,
+        "residual_share": share,
         "residual_off_accuracy": predict(without_residual(model), split.x).labels == split.y,
     }
     return by_group(by_row, split)

@@ -18,7 +18,7 @@ from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, Settings
 from cbmlib.models.recipes import recipe_of
 from cbmlib.training import train
-from cbmlib.training.building import prepared
+from cbmlib.training.building import check_size, prepared
 from cbmlib.training.defaults import candidates
 from cbmlib.training.trainer import faults_of
 
@@ -60,6 +60,7 @@ def tune(
     recipe = recipe_of(model)
     seeds = parse_seeds(seeds)
     stated = Settings(**settings).for_model(model)
+    check_size(recipe, data)
     data = prepared(data, stated, device)
     weights = data.backbone.file if data.backbone and stated.backbone else None
     tried = candidates(stated, data)

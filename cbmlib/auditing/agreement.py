@@ -17,6 +17,7 @@ import torch
 
 from cbmlib.auditing.case import Case, WhatIf
 from cbmlib.data import Split
+from cbmlib.data.base import MANY_CONCEPTS
 from cbmlib.measures import Estimate, Sample
 from cbmlib.measures.benign import Truth
 from cbmlib.models.anchor import ConceptRule
@@ -83,28 +84,32 @@ def by_concept(
     def steps_to(sets: np.ndarray) -> np.ndarray:
         return np.stack([by_rule(concepts) for concepts in sets]) - expected
 
+    def sets_of(name: str) -> np.ndarray:
+        sets = np.repeat(c[None], NEAR_DONORS, axis=0)
+        sets[..., groups[name]] = donated[name]
+        return sets
+
     expected = by_rule(c)
     errors = (split.y[rows, None] == np.arange(classes)) - expected
-    swapped = {}
+    donated = dict(_donated_values(c, _weightiest(groups, rule), seed))
     called_for = {}
-    for name, sets in _with_one_group_swapped(c, groups, seed):
-        steps = steps_to(sets)  # (donors, rows, classes)
+    for name in donated:
+        steps = steps_to(sets_of(name))  # (donors, rows, classes)
         # The first term is the change that the rule calls for. The second corrects it by the true
         # labels: a row and its donor could trade places, so the row's error counts twice.
         change = Sample((steps * (steps - 2 * errors)).sum(2).mean(0), units)
         if change.mean > LEAST_CHANGE and change.interval[0] > change.mean / 2:
-            swapped[name] = sets
             called_for[name] = change
     largest = sorted(called_for, key=lambda name: -called_for[name].mean)[:MOST_GROUPS]
     tested = [name for name in groups if name in largest]
     if not tested:
         return {}
 
-    answers = what_if(rows, np.concatenate([c[None], *(swapped[name] for name in tested)]))
+    answers = what_if(rows, np.concatenate([c[None], *map(sets_of, tested)]))
     all_changes = np.split(answers[1:] - answers[0], len(tested))
     agreements = {}
     for name, changes in zip(tested, all_changes, strict=True):
-        made = (changes * steps_to(swapped[name])).sum(2).mean(0)
+        made = (changes * steps_to(sets_of(name))).sum(2).mean(0)
         change = called_for[name]
         ratio = made.mean() / change.mean
         influence = (made - ratio * change.values) / change.mean  # by the delta method
@@ -112,10 +117,24 @@ def by_concept(
     return agreements
 
 
-def _with_one_group_swapped(
+def _weightiest(groups: Mapping[str, list[int]], rule: ConceptRule) -> dict[str, list[int]]:
+    """Return the `MANY_CONCEPTS` groups that weigh most in the rule, or all if they are fewer.
+
+    Trying a group takes a pass over all concepts, so this keeps the time in proportion to them.
+    """
+    k = len(rule.base_rates)
+    sizes = rule.weights[1:].norm(dim=1)  # of the concepts, and then of their products
+    spreads = (rule.base_rates * (1 - rule.base_rates)).sqrt()
+    weights = spreads * (sizes[:k] + sizes[k:] @ rule.products.float())
+    ranked = sorted(groups, key=lambda name: -float(weights[groups[name]].sum()))
+    chosen = set(ranked[:MANY_CONCEPTS])
+    return {name: columns for name, columns in groups.items() if name in chosen}
+
+
+def _donated_values(
     c: np.ndarray, groups: Mapping[str, list[int]], seed: int
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield each group's name, and the concepts (donors, rows, k) with its values from donors.
+    """Yield each group's name, and the values (donors, rows, columns) that its donors give it.
 
     A row's donors are the rows nearest to it in all the other concepts, and in what those imply
     about the group by a linear fit. So no row is given a combination that could not occur, and a
@@ -136,9 +155,7 @@ def _with_one_group_swapped(
         donors = in_others.topk(NEAR_DONORS, largest=False).indices.T.numpy()
         donated = c[:, columns][donors]  # (donors, rows, columns)
         is_known = ~np.isnan(donated + c[:, columns]).any(2, keepdims=True)
-        sets = np.repeat(c[None], NEAR_DONORS, axis=0)
-        sets[..., columns] = np.where(is_known, donated, c[:, columns])
-        yield name, sets
+        yield name, np.where(is_known, donated, c[:, columns])
 
 
 def _squared_distances(points: torch.Tensor) -> torch.Tensor:

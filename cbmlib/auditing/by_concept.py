@@ -15,6 +15,7 @@ place of states. Information is in nats, and an `Estimate` is a value with its 9
 """
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,9 +23,11 @@ from typing import Any
 
 import numpy as np
 from joblib import Parallel, cpu_count, delayed
+from sklearn.metrics import mutual_info_score
 
 from cbmlib.auditing.case import Blocks, Parts
 from cbmlib.auditing.result import Audit
+from cbmlib.data.base import MANY_CONCEPTS
 from cbmlib.environment import parse_jobs, progress
 from cbmlib.measures import Estimate, benign, field_scores
 from cbmlib.measures.arrays import pattern_ids
@@ -38,23 +41,60 @@ SCORED_ROWS = 2000  # ICL depends on the number of rows, and costs a search for 
 # workers pay only from about 9 concepts of 1,500 rows on.
 FIXED_COST = 2000
 LARGE_WORK = 32_000
+# Every fit reads all concepts. So beyond `MANY_CONCEPTS`, the more there are, the fewer get one.
+MOST_GROUPS_BY_CONCEPTS = 10_000
 
 
 def with_measures_by_concept(result: Audit, truth: Truth, parts: Parts) -> Audit:
     """Return the `result` with all that the `parts` allow to be measured of each concept."""
     notes = list(result.notes)
-    columns = _by_concept_group(parts.columns, parts)
+    measured = _within_time(truth, parts, notes)
+    columns = _by_concept_group(measured.columns, measured)
     if columns:
         leaks = _for_each(list(columns), partial(_leakage, truth, columns), "leakage", truth)
         result = replace(
             result,
             by_concept=leaks,
-            between_concepts=_between_concepts(truth, columns, parts),
-            scores=_field_scores(truth, parts, notes),
+            between_concepts=_between_concepts(truth, columns, measured),
+            scores=_field_scores(truth, measured, notes),
         )
     if parts.aligned and parts.residual is not None:
-        result = _with_localization(result, truth, parts, notes)
+        result = _with_localization(result, truth, parts, list(measured.concept_groups), notes)
     return replace(result, notes=notes)
+
+
+def _most_measured(truth: Truth) -> int:
+    """Return how many concepts or concept groups may be measured one by one."""
+    concepts = len(truth.c.names)
+    return max(2, MOST_GROUPS_BY_CONCEPTS // concepts) if concepts > MANY_CONCEPTS else sys.maxsize
+
+
+def _within_time(truth: Truth, parts: Parts, notes: list[str]) -> Parts:
+    """Return the `parts`, or if their groups are too many, those of the most informative groups.
+
+    The choice reads only the true concepts and the label, so it is the same for every model.
+    """
+    candidates = list(_by_concept_group(parts.aligned | parts.columns, parts))
+    most = _most_measured(truth)
+    if len(candidates) <= most:
+        return parts
+    notes.append(
+        f"With {len(truth.c.names):,} concepts, only {most} of the {len(candidates):,} concepts or "
+        "concept groups were measured one by one, to bound the time. They are those whose true "
+        "values say most about the label. A leak or a fault in any other is not listed."
+    )
+    states = {name: _states_of(truth, parts.concept_groups[name]) for name in candidates}
+    ranked = sorted(candidates, key=lambda name: -mutual_info_score(states[name], truth.y))
+    chosen = set(ranked[:most])
+    groups = {name: parts.concept_groups[name] for name in candidates if name in chosen}
+    members = {member for group in groups.values() for member in group}
+    columns = {name: block for name, block in parts.columns.items() if name in members}
+    return replace(parts, columns=columns, concept_groups=groups)
+
+
+def _states_of(truth: Truth, members: list[str]) -> np.ndarray:
+    """Return a group's state in each row: a number for each combination of its members' values."""
+    return pattern_ids(truth.c.indicators(members).round())
 
 
 def _by_concept_group(blocks: Blocks, parts: Parts) -> Blocks:
@@ -97,9 +137,7 @@ def _between_concepts(
     names = list(parts.concept_groups)
     if len(names) < 2 or truth.c.soft:
         return {}
-    # A group's state is a number for each distinct combination of its members' values.
-    states = [pattern_ids(truth.c.indicators(members)) for members in parts.concept_groups.values()]
-    codes = np.column_stack(states)
+    codes = np.column_stack([_states_of(truth, group) for group in parts.concept_groups.values()])
     folds = truth.folds
 
     def leaks_of(source: str) -> dict[str, Estimate]:
@@ -151,6 +189,7 @@ def _field_scores(truth: Truth, parts: Parts, notes: list[str]) -> dict[str, flo
             f"and {MIN_ROWS} rows without a blank."
         )
         return {}
+    varying = varying[: _most_measured(truth)]  # a few groups may hold many concepts
     c = c[:, varying]
     if c.shape != states.codes.shape:
         notes.append(
@@ -172,8 +211,10 @@ def _field_scores(truth: Truth, parts: Parts, notes: list[str]) -> dict[str, flo
     }
 
 
-def _with_localization(result: Audit, truth: Truth, parts: Parts, notes: list[str]) -> Audit:
-    """Add localization's sides for each concept group with an aligned part.
+def _with_localization(
+    result: Audit, truth: Truth, parts: Parts, groups: list[str], notes: list[str]
+) -> Audit:
+    """Add localization's sides for each of the concept `groups` that has an aligned part.
 
     A group is *localized* if what it alone says about the label is found only in its aligned part.
     The left side is what that part says beyond all the rest of the representation. The right side
@@ -207,7 +248,8 @@ def _with_localization(result: Audit, truth: Truth, parts: Parts, notes: list[st
         )
         return test.sides
 
-    return replace(result, localization=_for_each(list(aligned), sides_of, "localization", truth))
+    tested = [group for group in groups if group in aligned]
+    return replace(result, localization=_for_each(tested, sides_of, "localization", truth))
 
 
 def _is_linear_in(residual: np.ndarray, aligned: np.ndarray) -> bool:

@@ -9,15 +9,14 @@ import pandas as pd
 
 from cbmlib.auditing.candidate_cells import candidate_frame
 from cbmlib.auditing.own_scores import require_true_concepts
+from cbmlib.data.base import require_few_classes
 from cbmlib.data.copies import linked
-from cbmlib.errors import CbmlibError
 from cbmlib.measures import arrays
 from cbmlib.measures.benign import Truth
 from cbmlib.measures.folds import MIN_GROUPS, MIN_ROWS, require_rows_for_classes
 from cbmlib.measures.repeats import copies
 
 MAX_ROWS_BY_CLASSES = 5 * 10**6  # the fits hold many tables of that size
-MAX_CLASSES = 2500
 Blocks = dict[str, np.ndarray]  # a concept's name to its columns
 # From row numbers, and sets of concepts (sets, rows, k), to probabilities (sets, rows, classes).
 WhatIf = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -146,10 +145,7 @@ def _within_memory(rows: np.ndarray, y: np.ndarray, seed: int, notes: list[str])
     that an audit needs, and is mentioned in `notes`. Too many classes raise an error.
     """
     classes = len(set(y[rows]))
-    if classes > MAX_CLASSES:
-        raise CbmlibError(
-            f"{classes:,} classes are too many to audit. Give {MAX_CLASSES:,} at most."
-        )
+    require_few_classes(classes)
     most_rows = max(MAX_ROWS_BY_CLASSES // classes, 3 * classes)
     if len(rows) <= most_rows:
         return rows

@@ -33,9 +33,10 @@ from cbmlib.auditing.probabilities import by_class
 from cbmlib.auditing.result import Audit
 from cbmlib.auditing.unseen import require_unseen
 from cbmlib.data import ConceptData, Split
-from cbmlib.data.base import Raw
+from cbmlib.data.base import Raw, require_few_classes
 from cbmlib.errors import CbmlibError, require_known
 from cbmlib.interventions import intervention_curve
+from cbmlib.interventions.curves import MOST_POINTS
 from cbmlib.interventions.what_ifs import answers
 from cbmlib.measures import Estimate, arrays
 from cbmlib.models import RECIPES, ConceptModel, foreign, inference, predict
@@ -195,6 +196,7 @@ def audit_model(
     if is_ours and (columns or aligned):
         raise CbmlibError("A cbmlib model knows its own columns. Leave columns and aligned out.")
     raw = data[require_known("split", split, data.splits)].x
+    require_few_classes(len(data.class_names))
     caveats = require_unseen(data, split)
     candidates = _checked_candidates(candidates, data, split)
     input_columns = data.layout.features if isinstance(data, TableData) else []
@@ -254,6 +256,11 @@ def audit_model(
         name: Estimate.of(trivial[name]["task_accuracy"]) for name in ("majority", "concepts-only")
     }
     points = [Estimate.of(point) for point in curve.points]
+    if curve.is_thinned:
+        caveats.append(
+            "To bound the time, the intervention curve was measured at its ends and at "
+            f"{MOST_POINTS} points between them. Each other point repeats the nearest of those."
+        )
     return replace(result, curve=points, baselines=baselines, notes=caveats + result.notes)
 
 

@@ -163,7 +163,7 @@ def scope_of(audit: Findings) -> str:
     subject = f"{audit.model}{weight}. The layer scored is {audit.layer}. " if audit.model else ""
     return (
         f"{subject}{audit.rows_used:,} rows{grouped}, {audit.classes} classes, "
-        f"{audit.concepts} concepts; "
+        f"{audit.concepts} {'concept' if audit.concepts == 1 else 'concepts'}; "
         f"the {audit.estimator} estimator, seed {audit.seed}. Brackets are 95% intervals."
     )
 

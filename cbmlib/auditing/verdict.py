@@ -41,7 +41,7 @@ def with_verdicts(result: Audit, finding: Finding, parts: Parts) -> Audit:
     """Return the measured `result` with its four verdicts and their reasons."""
     verdicts = {
         "sufficient": MISLED if finding.bars_verdicts else _sufficient(result, parts),
-        "localized": MISLED if finding.bars_verdicts else _localized(result),
+        "localized": MISLED if finding.bars_verdicts else _localized(result, parts),
         "follows_concepts": _follows_concepts(result),
     }
     verdicts["benign"] = _benign(result, verdicts)
@@ -80,7 +80,7 @@ def _sufficient(result: Audit, parts: Parts) -> Verdict:
     return Verdict("yes", "The residual keeps about all that the input adds to the concepts.")
 
 
-def _localized(result: Audit) -> Verdict:
+def _localized(result: Audit, parts: Parts) -> Verdict:
     """Judge whether each concept's say lies in its aligned part. All concepts must pass."""
     if not result.informative:
         return Verdict("unknown", "It is not tested where the concepts all but fix the label.")
@@ -91,6 +91,12 @@ def _localized(result: Audit) -> Verdict:
         return Verdict("no", f"For {listed(failed)}, the aligned part says too little by itself.")
     if not result.situation.knows_aligned:
         return Verdict("unknown", "The audit did not measure every concept's aligned columns.")
+    if len(answers) < len(parts.concept_groups):
+        return Verdict(
+            "unknown",
+            f"The concepts are too many to test each. None of the {len(answers)} that were tested "
+            "was seen to fail.",
+        )
     if all(sides.right.estimate <= MARGIN for sides in result.localization.values()):
         return Verdict(
             "unknown", "There is nothing to test: no concept says much that the others do not."

@@ -11,18 +11,18 @@ import pandas as pd
 from cbmlib.data.base import Raw
 from cbmlib.environment import progress
 from cbmlib.interventions.what_ifs import Answer
-from cbmlib.models import ConceptModel, decompose, predict
+from cbmlib.models import ConceptModel, predict
 from cbmlib.models.inference import is_sum_of_terms
 from cbmlib.models.inputs import Inputs, by_name, states_of
 from cbmlib.models.reasons import Reasons, reasons
-from cbmlib.models.residual import has_residual
+from cbmlib.models.residual import has_residual, residual_and_share
 from cbmlib.novelty import ONE_IN
 from cbmlib.tables import Table
 from cbmlib.tables.layout import Layout
 from cbmlib.tables.table import holds_images
 
 TOP = 3  # reasons for a prediction, and against it
-CHUNK = 1024  # rows; their contributions are (rows, concepts, classes)
+CHUNK = 1024  # rows that are explained at once
 
 
 def predictions(
@@ -102,10 +102,10 @@ def explained(model: ConceptModel, x: Inputs, interventions: np.ndarray) -> pd.D
     columns |= _reason_columns(model, why)
     rest = why.rest
     if has_residual(model):
-        parts = decompose(model, x, named_interventions)
-        of_residual = prediction.lead(parts.residual)
+        residual, share = residual_and_share(model, x, named_interventions)
+        of_residual = prediction.lead(residual)
         columns["contribution of the residual"] = of_residual
-        columns["residual share"] = parts.residual_share
+        columns["residual share"] = share
         rest = rest - of_residual
     if is_sum_of_terms(model):
         columns["contribution of the rest"] = rest

@@ -13,6 +13,8 @@ from cbmlib.data.texts import Texts
 from cbmlib.errors import CbmlibError, require_whole
 
 GROUPS_SEED = 42  # of the second paper's draw of concept groups
+MAX_CLASSES = 2500
+MANY_CONCEPTS = 128  # above this, work that would grow with their square takes another form
 
 Raw = Images | Texts
 
@@ -200,8 +202,9 @@ class ConceptData:
     def all_concept_groups(self) -> dict[str, list[int]]:
         """`concept_groups`, and a group of its own for each concept that none of them lists."""
         columns = range(len(self.concept_names))
+        known = set(columns)
         for name, group in self.concept_groups.items():
-            if np.ndim(group) != 1 or not len(group) or not set(group) <= set(columns):
+            if np.ndim(group) != 1 or not len(group) or not set(group) <= known:
                 raise CbmlibError(
                     f"The group {name!r} must list columns of c, from 0 to {columns[-1]}, "
                     f"not {group!r}."
@@ -242,6 +245,15 @@ class ConceptData:
             for name, split in self.splits.items()
         }
         return replace(self, splits=splits)
+
+
+def require_few_classes(count: int) -> None:
+    """Stop if there are more than `MAX_CLASSES`, since several fits hold tables of their square."""
+    if count > MAX_CLASSES:
+        raise CbmlibError(
+            f"{count:,} classes are too many. Give {MAX_CLASSES:,} at most: merge or drop the rare "
+            "ones, and check that the label is not an id or a measurement."
+        )
 
 
 def variables_of(names: list[str], categories: dict[str, list[int]]) -> dict[str, list[int]]:

@@ -36,6 +36,7 @@ from cbmlib.models.wrapping import as_concept_model
 
 CACHED_SCORES = 2**17  # that fit a processor's cache
 MANY_GROUPS = 128  # above this, a curve takes the form whose time is linear in their number
+MOST_POINTS = 128  # between its ends, of a curve that runs the model anew for each
 ORDERS = ("random", "uncertain", "informative", "best-fixed")
 
 
@@ -71,6 +72,7 @@ class Curve:
     """An intervention curve."""
 
     points: list[Sample]  # accuracy after intervening on 0, 1, ... and all groups
+    is_thinned: bool = False  # whether all but `MOST_POINTS` inner points repeat their nearest
 
     @property
     def area(self) -> Sample:
@@ -120,6 +122,8 @@ def intervention_curve(
     -------
     Curve
         Its `points` are groups + 1 accuracies, and `area` is their mean. Each is a `Sample`.
+        Beyond 129 groups, a model whose scores are no sum over concepts, such as your own, is run
+        at 130 evenly spaced points. The others repeat their nearest, and `is_thinned` is then True.
 
     Examples
     --------
@@ -165,6 +169,7 @@ def intervention_curve(
         )
 
     labels = []
+    is_thinned = False
     in_batches = encoded_in_parts if groups.count > MANY_GROUPS else encoded
     for batch, code in in_batches(model, rows.x):
         if all_priorities is None:
@@ -176,10 +181,14 @@ def intervention_curve(
         unaided = model.decode(code).argmax(1)
         all_set = torch.stack([model.decode(code, concepts).argmax(1) for concepts in values])
         between = _labels_between(model, code, values, turns, groups=groups)
+        is_thinned = len(between) < groups.count - 1
+        if is_thinned:
+            nearest = np.linspace(0, len(between) - 1, groups.count - 1).round().astype(int)
+            between = [between[point] for point in nearest]
         points = [unaided.expand(repeats, -1), *between, all_set.expand(repeats, -1)]
         labels.append(torch.stack(points).cpu())
     is_right = torch.cat(labels, 2).numpy() == rows.y  # (points, repeats, rows)
-    return Curve([Sample(point.mean(0), rows.groups) for point in is_right])
+    return Curve([Sample(point.mean(0), rows.groups) for point in is_right], is_thinned)
 
 
 def _chosen_priorities(
@@ -245,10 +254,12 @@ def _labels_by_decoding(
 
     The expert sets the concepts to `values` (repeats or 1, rows, k), each in its block's turn.
     `turns` (repeats, rows, blocks) counts from 0, so `turn < count` masks what `count` groups set.
+    Each point takes a pass over all concepts, so at most `MOST_POINTS` evenly spaced ones are made.
     """
     repeats = list(zip(values.expand(len(turns), -1, -1), turns[..., groups.block_of], strict=True))
+    counts = np.linspace(1, groups.count - 1, min(groups.count - 1, MOST_POINTS))
     points = []
-    for count in range(1, groups.count):
+    for count in counts.round().astype(int).tolist():
         labels = [
             model.decode(code, concepts, turn < count).argmax(1) for concepts, turn in repeats
         ]

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from cbmlib.models import Code, ConceptModel
+from cbmlib.models.base import EXTRA_CELLS
 from cbmlib.models.benign_cem import BenignCEM
 from cbmlib.models.inference import is_sum_of_terms
 from cbmlib.models.inputs import ROWS_IN_A_BATCH, Inputs, as_inputs, encoded
 
 CELLS = 2**23  # of a batch's terms, which bounds the memory
-EXTRA_WIDTH = 128  # allowed for in a term, beside one number for each class
 
 
 class Sums(NamedTuple):
@@ -83,7 +83,7 @@ def encoded_in_parts(
     model: ConceptModel, x: Inputs, copies: int = 1
 ) -> Iterator[tuple[slice, Code]]:
     """Yield each batch's rows and code, with so few rows that `copies` of its terms stay small."""
-    cells_of_a_row = copies * model.spec.concepts * (model.spec.classes + EXTRA_WIDTH)
+    cells_of_a_row = copies * model.spec.concepts * (model.spec.classes + EXTRA_CELLS)
     size = min(ROWS_IN_A_BATCH, max(1, CELLS // cells_of_a_row))
     inputs = as_inputs(model, x)
     for start in range(0, len(inputs), size):

@@ -29,14 +29,23 @@ def naive_bayes(x: Tensor, folds: Folds, train: Tensor, strength: float) -> Scor
     return lambda rows: _below_best(x[rows] @ weight + bias)
 
 
+def inverse_gram(basis: Tensor, train: Tensor) -> Tensor:
+    """Return the pseudo-inverse of B'B, where B is the `basis` in the rows of the mask `train`."""
+    return torch.linalg.pinv(basis[train].T @ basis[train], rtol=1e-8, hermitian=True)
+
+
 class Gaussians:
     """A fit of x as a linear function of `basis`, plus its class's centre, plus Gaussian noise.
 
     All classes share one covariance. The attributes `x` and `centres` are in whitened units, in
     which that covariance is the identity, and `x` has lost its linear function.
+
+    `inverse` is the basis's `inverse_gram`, if that is at hand. It is slow with many terms.
     """
 
-    def __init__(self, x: Tensor, basis: Tensor, folds: Folds, train: Tensor) -> None:
+    def __init__(
+        self, x: Tensor, basis: Tensor, folds: Folds, train: Tensor, inverse: Tensor | None = None
+    ) -> None:
         self.y = folds.y[train]
         self.classes = folds.classes
         self.train = train
@@ -44,7 +53,8 @@ class Gaussians:
         # By Frisch and Waugh, the centres are the regression of x on the class, once both have
         # lost what the basis explains.
         one_hot = functional.one_hot(self.y, self.classes).double()
-        inverse = torch.linalg.pinv(basis[train].T @ basis[train], rtol=1e-8, hermitian=True)
+        if inverse is None:
+            inverse = inverse_gram(basis, train)
         class_slopes = inverse @ (basis[train].T @ one_hot)
         x_slopes = inverse @ (basis[train].T @ x[train])
         surprise = one_hot - basis[train] @ class_slopes

@@ -21,6 +21,7 @@ are two tables (rows, classes): `unseen` from the fit that left each row out, an
 that did not. `folds.losses` gives each row's log loss.
 """
 
+from functools import cached_property
 from itertools import combinations
 from math import comb
 
@@ -33,7 +34,7 @@ from torch.nn import functional
 from cbmlib.measures.arrays import pattern_ids
 from cbmlib.measures.blending import best_weights, blended, improved
 from cbmlib.measures.columns import basis_of, constant_basis, network_inputs, principal_axes
-from cbmlib.measures.discriminants import Gaussians, naive_bayes
+from cbmlib.measures.discriminants import Gaussians, inverse_gram, naive_bayes
 from cbmlib.measures.folds import Folds, Scores
 from cbmlib.measures.networks import boost
 
@@ -99,6 +100,16 @@ class FirstModel:
     def errors(self) -> Tensor:
         """The one-hot labels, less their probabilities on unseen rows."""
         return self.folds.one_hot - self.log_p.unseen.exp()
+
+    @cached_property
+    def inverses(self) -> list[Tensor]:
+        """The `inverse_gram` of the basis in each fold's training rows."""
+        return [inverse_gram(self.basis, train) for train in self.folds.train]
+
+    def gaussians(self, axes: Tensor) -> list[Gaussians]:
+        """Fit the `axes` to the basis and the class, once for each fold."""
+        by_fold = zip(self.folds.train, self.inverses, strict=True)
+        return [Gaussians(axes, self.basis, self.folds, *fold) for fold in by_fold]
 
     def similarities(self, rows: Tensor) -> Tensor:
         """Return the cosine between the centred given columns of each two of the `rows`."""

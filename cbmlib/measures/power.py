@@ -16,7 +16,6 @@ from torch.nn import functional
 
 from cbmlib.measures.blending import improved
 from cbmlib.measures.columns import remainders
-from cbmlib.measures.discriminants import Gaussians
 from cbmlib.measures.first_model import FirstModel
 from cbmlib.measures.folds import BLOCK_ROWS, MAX_BLOCKS
 
@@ -52,7 +51,7 @@ def smallest_leak(first: FirstModel, axes: Tensor) -> float | None:
     def is_found(size: float) -> bool:
         shift = scipy.optimize.brentq(lambda s: information(s) - size, 0, MAX_SHIFT, rtol=0.01)
         planted = torch.cat([axes, noise + shift * centres[folds.y]], 1)
-        fits = [Gaussians(planted, first.basis, folds, train) for train in folds.train]
+        fits = first.gaussians(planted)
         added = folds.scores([fit.one_cluster() for fit in fits]).unseen
         gains = first_losses - folds.losses(improved(first.log_p, added, folds.y).unseen)
         return bool(gains.mean() > SURELY * folds.margin(gains))

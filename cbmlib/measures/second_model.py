@@ -128,7 +128,7 @@ def _fit_discriminants(first: FirstModel, axes: Tensor) -> list[list[Scorer]]:
     count = axes.shape[1]
     models = []
     for width in sorted({min(count, FIRST_AXES), min(count, CLUSTER_AXES), count}):
-        fits = [Gaussians(axes[:, :width], first.basis, folds, train) for train in folds.train]
+        fits = first.gaussians(axes[:, :width])
         models.append([fit.one_cluster() for fit in fits])
         if width <= CLUSTER_AXES:
             models.append([fit.two_clusters() for fit in fits])

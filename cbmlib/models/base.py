@@ -1,9 +1,9 @@
 """The one model interface: `encode` an input to a `Code`, then `decode` it to class logits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,9 @@ from cbmlib.device import index_on
 from cbmlib.models.anchor import Anchor
 from cbmlib.models.modes import mode_of
 from cbmlib.models.settings import Settings
+
+ROW_CELLS = 2**16  # that a row of a usual batch may take
+EXTRA_CELLS = 128  # allowed for each concept, beside one for each class
 
 
 class Batch(NamedTuple):
@@ -52,6 +55,11 @@ class Spec:
     def variables(self) -> dict[str, list[int]]:
         """The columns of each category, and of each other concept by itself."""
         return variables_of(self.concept_names, self.categories)
+
+    def batch_rows(self, usual: int) -> int:
+        """Return the `usual` rows of a batch, or fewer if concepts times classes are many."""
+        cells_of_a_row = self.concepts * (self.classes + EXTRA_CELLS)
+        return usual if cells_of_a_row <= ROW_CELLS else max(1, usual * ROW_CELLS // cells_of_a_row)
 
 
 @dataclass
@@ -152,24 +160,30 @@ class Bottleneck(nn.Module):
 
     def competing(self, logits: Tensor) -> Tensor:
         """Return logits (rows, k) whose sigmoids are a softmax over each category's states."""
-        for columns in self.categories:
-            states = index_on(logits.device, *columns)
-            scores = logits[:, states]
-            itself = torch.eye(len(states), dtype=torch.bool, device=logits.device)
-            others = scores[:, None].masked_fill(itself, -torch.inf).logsumexp(2)
-            logits = logits.index_copy(1, states, scores - others)
-        return logits
+
+        def against_others(scores: Tensor) -> Tensor:
+            itself = torch.eye(scores.shape[1], dtype=torch.bool, device=logits.device)
+            return scores - scores[:, None].masked_fill(itself, -torch.inf).logsumexp(2)
+
+        return self._in_each_category(against_others, logits)
 
     def decided(self, logits: Tensor) -> Tensor:
         """Return logits (rows, k) that are 0 or more for each category's likeliest state alone."""
-        for columns in self.categories:
-            states = index_on(logits.device, *columns)
-            scores = logits[:, states]
-            places = torch.arange(len(states), device=logits.device)
+
+        def signed(scores: Tensor) -> Tensor:
+            places = torch.arange(scores.shape[1], device=logits.device)
             is_best = scores.argmax(1, keepdim=True) == places
-            signed = torch.where(is_best, scores.clamp(min=0), scores.clamp(max=-1e-6))
-            logits = logits.index_copy(1, states, signed)
-        return logits
+            return torch.where(is_best, scores.clamp(min=0), scores.clamp(max=-1e-6))
+
+        return self._in_each_category(signed, logits)
+
+    def _in_each_category(self, change: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
+        """Return the logits, with `change` applied to each category's own (rows, states)."""
+        if not self.categories:
+            return logits
+        states = index_on(logits.device, *chain.from_iterable(self.categories))
+        by_category = logits[:, states].split([len(columns) for columns in self.categories], 1)
+        return logits.index_copy(1, states, torch.cat([*map(change, by_category)], 1))
 
 
 class ConceptModel(nn.Module):
@@ -189,7 +203,6 @@ class ConceptModel(nn.Module):
 
     centre: Tensor
     spread: Tensor
-    has_own_what_if = False  # whether its `what_if` differs from an intervention
     is_opaque = False  # whether its class logits are all that can be seen, as of a user's function
 
     def __init__(self, spec: Spec, bottleneck: Bottleneck, head: nn.Module) -> None:

@@ -211,4 +211,5 @@ RECIPES["benign-cem"] = Recipe(
     options=OPTIONS,
     colour="#0033DD",
     marker="*",
+    most_concepts_by_classes=500_000,
 )

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cbmlib.data.base import ConceptData, random_share
+from cbmlib.data.base import MANY_CONCEPTS, ConceptData, random_share
 from cbmlib.models.base import Bottleneck, Code, ConceptModel, Spec, without_blanks
 from cbmlib.models.recipes import RECIPES, Recipe, Stage, head_alone
 from cbmlib.models.settings import Settings
@@ -60,8 +60,13 @@ class EditingModel(ConceptModel):
         one is set and 0 elsewhere. The probe is the linear layer that predicts the concepts from
         `z`. The edit needs gradients even in prediction, which the decorators switch back on.
         """
-        concepts = concepts.clone()  # autograd refuses inference tensors
-        mask = mask.clone()
+        k = mask.shape[1]
+        # Among many concepts, the probe reads only those that some row has set.
+        read = mask.any(0) if k > MANY_CONCEPTS else slice(None)
+        probe = self.bottleneck.probe
+        tensors = probe.weight[read], probe.bias[read], concepts[:, read], mask[:, read]
+        # They are copied, since autograd refuses inference tensors.
+        weight, bias, concepts, mask = (tensor.detach().clone() for tensor in tensors)
         change = torch.zeros(z.shape, device=z.device, requires_grad=True)
         optimiser = torch.optim.Adam([change], lr=EDIT_RATE)
         tolerance = CONCEPT_PULL * (1e-4 if self.training else 1e-6)
@@ -70,9 +75,10 @@ class EditingModel(ConceptModel):
         is_improving = torch.ones_like(last_loss, dtype=torch.bool)
         for _ in range(EDIT_STEPS + 1):
             errors = functional.binary_cross_entropy_with_logits(
-                self.bottleneck.probe(z + change), concepts, reduction="none"
+                functional.linear(z + change, weight, bias), concepts, reduction="none"
             )
-            loss = change.norm(dim=1) / (2 * UNITS) + CONCEPT_PULL * (mask * errors).mean(1)
+            mean_error = (mask * errors).sum(1) / k
+            loss = change.norm(dim=1) / (2 * UNITS) + CONCEPT_PULL * mean_error
             is_improving &= last_loss - loss.detach() >= tolerance
             if z.is_cpu and not is_improving.any():  # asking would make a GPU wait
                 break

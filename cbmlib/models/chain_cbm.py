@@ -26,6 +26,7 @@ from cbmlib.models.settings import Option, count, flag, share
 EM_STEPS = 30
 PRIOR_ROWS = 20_000  # at most
 CHUNK = 256  # rows at once, which bounds the memory of a fit
+MANY_CLASSES = 384  # above this, EM takes the labels as a sparse matrix, for speed
 BLOCK = 128  # variables at once, since one huge tensor takes twice the time of its parts
 BROAD_SHARE = 0.001  # the share of q(c, y) that is naive Bayes, for patterns that training lacks
 BROAD_DOUBT = 64  # the distinct patterns that a class needs before its naive Bayes is half trusted
@@ -261,7 +262,6 @@ class ChainHead(nn.Module):
 
 class ChainCBM(ConceptModel):
     head: ChainHead
-    has_own_what_if = True
 
     def encode(self, x: Tensor) -> Code:
         code = super().encode(x)
@@ -388,6 +388,8 @@ def fit_patterns(prior: Prior, c: Tensor, y: Tensor) -> None:
     prior.shares[sharp] = 1
 
     states = flat_states(prior, c).nan_to_num()  # so a blank is summed out
+    if classes > MANY_CLASSES and labels.is_cpu:
+        labels = labels.to_sparse()
     for _ in range(EM_STEPS):
         posterior = prior.posterior(states @ log_rates(prior).T, labels)
         prior.rates[sharp] = weighted_rates(posterior[:, sharp], SHARP_DOUBT)
@@ -460,11 +462,17 @@ def true_concepts_loss(model: ChainCBM, code: Code, batch: Batch) -> Tensor:
     return 2 * model.spec.settings.concept_weight * own_loss + label_loss
 
 
+def in_chunks(model: ChainCBM, rows: TrainingRows) -> Iterator[tuple[Tensor, Tensor]]:
+    """Return the features and the true concepts of a few rows at a time."""
+    size = model.spec.batch_rows(CHUNK)
+    return zip(rows.features().split(size), rows.c.split(size), strict=True)
+
+
 def find_plain_concepts(model: ChainCBM, rows: TrainingRows) -> None:
     """Mark the concepts that are read about as well by their own belief as with all of q."""
     prior = model.head.prior
     gains = rows.c.new_zeros(len(prior.states))  # in the rows where each variable is read right
-    for features, truth in zip(rows.features().split(CHUNK), rows.c.split(CHUNK), strict=True):
+    for features, truth in in_chunks(model, rows):
         code = model.bottleneck(features, features, False)
         belief = belief_after(code)
         given_all = prior.marginals(belief, belief, residual_of(code).softmax(1))
@@ -479,7 +487,7 @@ def fit_centres(model: ChainCBM, rows: TrainingRows) -> None:
     head = model.head
     gram = torch.zeros(len(head.centres), len(head.centres), dtype=torch.float64)
     moments = torch.zeros(head.centres.shape, dtype=torch.float64)
-    for features, truth in zip(rows.features().split(CHUNK), rows.c.split(CHUNK), strict=True):
+    for features, truth in in_chunks(model, rows):
         code = model.bottleneck(features, features, False)
         c, u = model.head_input(code, truth)[0].tensor_split([head.k], 1)
         regressors = head.regressors(c).cpu().double()
@@ -505,4 +513,5 @@ RECIPES["chain-cbm"] = Recipe(
     colour="#AA0044",
     marker="*",
     has_own_concept_loss=True,
+    most_concepts_by_classes=500_000,
 )

@@ -1,5 +1,7 @@
 """A control for intervention curves: a black box that rules out contradicted classes."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -38,6 +40,11 @@ class FilteredHead(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         known, units = x.tensor_split([len(self.never_seen)], -1)
         return self.inner(units) - CONTRADICTION * known @ self.never_seen
+
+    def after_change(self, x: Tensor) -> Callable[[list[int], Tensor], Tensor]:
+        """Return a function from a change in some of the concepts' columns of `x` to the logits."""
+        logits = self(x)
+        return lambda columns, change: logits - CONTRADICTION * change @ self.never_seen[columns]
 
 
 def note_contradictions(model: ConceptModel, rows: TrainingRows) -> None:

@@ -1,7 +1,8 @@
 """Heads map (..., width) to class logits (..., classes).
 
 A head with `terms` splits its logits by input, which explains a prediction. One with `ranking`
-orders the classes by an affine function, which makes an intervention curve quick.
+orders the classes by an affine function, which makes an intervention curve quick. One with
+`after_change` gives its logits after a change in a few columns, without reading the others again.
 """
 
 import torch

@@ -19,6 +19,8 @@ from cbmlib.models.inputs import (
     intervention_table,
 )
 
+TERM_CELLS = 2**25  # that a head is asked for at once, which bounds the memory
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -144,8 +146,10 @@ def concept_terms(model: ConceptModel, code: Code, concepts: Tensor | None) -> T
     head: Any = model.head
     k = model.spec.concepts
     m = model.bottleneck.size
-    terms = head.terms(model.head_input(code, concepts).mean(0))  # (rows, k * m + side, classes)
-    return terms[:, : k * m].unflatten(1, (k, m)).sum(2)
+    head_input = model.head_input(code, concepts).mean(0)
+    rows_at_once = max(1, TERM_CELLS // (head_input.shape[1] * model.spec.classes))
+    parts = map(head.terms, head_input.split(rows_at_once))  # each (rows, k * m + side, classes)
+    return torch.cat([terms[:, : k * m].unflatten(1, (k, m)).sum(2) for terms in parts])
 
 
 def effects(model: ConceptModel, x: Inputs) -> np.ndarray:

@@ -47,7 +47,7 @@ def batches(model: ConceptModel, x: Inputs) -> Iterator[tuple[slice, Any]]:
     """Yield each batch's rows, and its inputs as `model.encode` takes them."""
     inputs = as_inputs(model, x)
     backbone = model.spec.backbone
-    size = IMAGE_BATCH if isinstance(inputs, Images) else ROWS_IN_A_BATCH
+    size = model.spec.batch_rows(IMAGE_BATCH if isinstance(inputs, Images) else ROWS_IN_A_BATCH)
     for start in range(0, len(inputs), size):
         rows = slice(start, start + size)
         batch = inputs[rows]
@@ -127,12 +127,13 @@ def states_of(spec: Spec, variable: str, columns: list[int]) -> list[str]:
 
 def intervention_table(spec: Spec, rows: int, interventions: Interventions) -> np.ndarray:
     """Return the interventions as an array (rows, k), with NaN where nothing is set."""
-    names = spec.concept_names
+    column_of = {name: column for column, name in enumerate(spec.concept_names)}
+    known = column_of | spec.categories
     table = np.full((rows, spec.concepts), np.nan, np.float32)
     for name, value in interventions.items():
-        require_known("concept", name, [*names, *spec.categories])
-        is_concept = name in names
-        columns = [names.index(name)] if is_concept else spec.categories[name]
+        require_known("concept", name, known)
+        is_concept = name in column_of
+        columns = [column_of[name]] if is_concept else spec.categories[name]
         states = states_of(spec, name, columns)
         rule = "from 0 to 1" if is_concept else f"one of {states}"
         problem = (

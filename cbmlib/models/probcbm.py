@@ -1,5 +1,7 @@
 """Probabilistic concept bottleneck models (Kim et al., 2023)."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -63,8 +65,18 @@ class ClassEmbeddingHead(nn.Module):
         self.sharpness = nn.Parameter(torch.tensor(5.0))
 
     def forward(self, x: Tensor) -> Tensor:
-        squared = squared_distances(self.project(x), self.class_vectors) / self.size
+        return self.logits_at(self.project(x))
+
+    def logits_at(self, point: Tensor) -> Tensor:
+        """Return the logits of a point among the classes' vectors."""
+        squared = squared_distances(point, self.class_vectors) / self.size
         return -self.sharpness * squared.clamp(min=1e-10).sqrt()
+
+    def after_change(self, x: Tensor) -> Callable[[list[int], Tensor], Tensor]:
+        """Return a function from a change in some columns of `x` to the logits."""
+        point = self.project(x)
+        weight = self.project.weight
+        return lambda columns, change: self.logits_at(point + change @ weight[:, columns].T)
 
     def ranking(self) -> tuple[Tensor, Tensor]:
         """Return a weight and a bias, whose scores order the classes as the logits do."""

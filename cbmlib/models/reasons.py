@@ -8,12 +8,14 @@ model made of a batch's inputs, with the concepts' logits. `model.decode(code, v
 class logits after an intervention on each of `values` (rows, k) that is not NaN.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cbmlib.data.base import MANY_CONCEPTS
 from cbmlib.models.base import Code, ConceptModel
 from cbmlib.models.inference import (
     concept_chances,
@@ -141,12 +143,33 @@ class _Explainer:
         is_in_category = self.sizes[self.variable_of] > 1
         other_states = (1 - self.states).masked_fill(is_in_category & (self.states == 0), torch.nan)
         other_states = completed(self.model.spec, other_states, self.code.logits)
-        effects = []
-        for variable in range(len(self.sizes)):
-            as_read = self.logits_with(self.states, self.variable_of == variable).softmax(1)
-            otherwise = self.logits_with(other_states, self.variable_of == variable).softmax(1)
-            effects.append((as_read - otherwise).gather(1, self.best[:, None]))
-        return torch.cat(effects, 1)
+
+        def chances(states: Tensor) -> Tensor:
+            by_variable = self.logits_by_variable(states)
+            best = self.best[:, None]
+            return torch.cat([logits.softmax(1).gather(1, best) for logits in by_variable], 1)
+
+        return chances(self.states) - chances(other_states)
+
+    def logits_by_variable(self, states: Tensor) -> Iterator[Tensor]:
+        """Yield the logits with each variable in turn set to its `states`.
+
+        Among many concepts, a head that offers `after_change` reads only that variable's columns.
+        """
+        model = self.model
+        after_change = getattr(model.head, "after_change", None)
+        if after_change is None or model.spec.concepts <= MANY_CONCEPTS:
+            for variable in range(len(self.sizes)):
+                yield self.logits_with(states, self.variable_of == variable)
+            return
+        (before,) = model.head_input(self.code, self.interventions)
+        (all_set,) = model.head_input(self.code, states)
+        changes = all_set - before
+        logits_after = after_change(before)
+        m = model.bottleneck.size
+        for concepts in model.spec.variables.values():
+            columns = [concept * m + place for concept in concepts for place in range(m)]
+            yield logits_after(columns, changes[:, columns])
 
     def most_telling(self, parts: Tensor) -> Tensor:
         """Return each row's `MOST_CONFIRMED` variables that are most for, against or uncertain."""

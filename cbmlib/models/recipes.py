@@ -126,6 +126,8 @@ class Recipe:
         Its look in figures, in Matplotlib's terms.
     has_own_concept_loss : bool
         Whether it learns the concepts although none of its stages has L_c.
+    most_concepts_by_classes : int, optional
+        A limit on their product, for a model whose training holds that many numbers for each row.
 
     Examples
     --------
@@ -144,6 +146,7 @@ class Recipe:
     colour: str | None = None
     marker: str = "o"
     has_own_concept_loss: bool = False
+    most_concepts_by_classes: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.stages, tuple | list):

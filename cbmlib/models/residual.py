@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cbmlib.errors import CbmlibError
-from cbmlib.models.base import ConceptModel
-from cbmlib.models.inference import contributions, predict
+from cbmlib.models.base import Code, ConceptModel
+from cbmlib.models.inference import concept_terms, contributions, in_batches, predict
 from cbmlib.models.inputs import Inputs, Interventions, as_inputs
 
 
@@ -48,15 +49,29 @@ def decompose(
     >>> decompose(model, [[0.2, 0.9]]).concepts.shape
     (1, 2, 2)
     """
+    inputs = as_inputs(model, x)
+    residual, share = residual_and_share(model, inputs, interventions)
+    terms = contributions(model, inputs, interventions)
+    head: Any = model.head
+    return Decomposition(terms, residual, head.bias.numpy(force=True), share)
+
+
+def residual_and_share(
+    model: ConceptModel, x: Inputs, interventions: Interventions | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return those two fields of `decompose`, without holding every concept's term in every row."""
+
+    def net_terms(code: Code, concepts: Tensor | None) -> list[Tensor]:
+        terms = concept_terms(model, code, concepts).contiguous().numpy(force=True)
+        return [torch.from_numpy(terms.sum(1))]
+
     alone = without_residual(model)
     inputs = as_inputs(model, x)
     prediction = predict(model, inputs, interventions)
-    terms = contributions(model, inputs, interventions)
     residual = prediction.logits - predict(alone, inputs, interventions).logits
     r = np.abs(prediction.lead(residual))
-    c = np.abs(prediction.lead(terms.sum(1)))
-    head: Any = model.head
-    return Decomposition(terms, residual, head.bias.numpy(force=True), r / np.maximum(r + c, 1e-30))
+    c = np.abs(prediction.lead(in_batches(model, inputs, interventions, net_terms)[0]))
+    return residual, r / np.maximum(r + c, 1e-30)
 
 
 def without_residual(model: ConceptModel) -> ConceptModel:

@@ -23,7 +23,7 @@ from cbmlib.measures import Sample
 from cbmlib.models import RECIPES, ConceptModel, Recipe, Settings
 from cbmlib.models.storage import packed, unpacked
 from cbmlib.study.measuring import Measure, Metrics
-from cbmlib.training.building import check_inputs
+from cbmlib.training.building import check_inputs, check_size
 from cbmlib.training.checkpoints import Checkpoint
 from cbmlib.training.keys import run_key
 from cbmlib.training.stages import train_from
@@ -70,6 +70,7 @@ class Run:
         RECIPES.update(self.recipes)
         if stored := self.stored_model(self.device):
             return stored
+        check_size(self.recipe, data)
         check_inputs(data, self.settings, self.weights)
         start = None
         if earlier := dict(list(self.recipes.items())[:-1]):

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cbmlib.data.backbone import IMAGE_BACKBONE, TEXT_BACKBONE, Backbone
-from cbmlib.data.base import ConceptData, Raw, Split
+from cbmlib.data.base import ConceptData, Raw, Split, require_few_classes
 from cbmlib.errors import CbmlibError, Note, require_whole
 from cbmlib.tables.candidates import read_candidates
 from cbmlib.tables.cells import ordered
@@ -178,6 +178,7 @@ def from_table(
         network = Backbone(backbone or TEXT_BACKBONE, reads_text=True)
 
     rows, labels = labelled(rows, label_pattern, meanings, MIN_ROWS)
+    require_few_classes(labels.nunique())
     roles = rows.roles(**patterns)
     layout = Layout(
         label=rows.name(label_pattern),

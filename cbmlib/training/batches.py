@@ -18,7 +18,7 @@ from cbmlib.backbones import random_views, resized
 from cbmlib.data import Images, Split
 from cbmlib.data.backbone import Backbone
 from cbmlib.environment import cache_folder, progress, require_writable_cache
-from cbmlib.models.base import Batch
+from cbmlib.models.base import Batch, Spec
 from cbmlib.models.inputs import IMAGE_BATCH
 
 FEATURE_BATCH = 1024  # rows, outside training
@@ -54,9 +54,10 @@ class Rows:
         for x, c, y in self._batches(order, batches, steps):
             yield Batch(random_views(x) if self.has_images else x, c, y)
 
-    def in_order(self) -> Iterator[Batch]:
-        """Return the batches for prediction, in the rows' own order."""
-        batches = math.ceil(len(self.y) / (IMAGE_BATCH if self.has_images else FEATURE_BATCH))
+    def in_order(self, spec: Spec | None = None) -> Iterator[Batch]:
+        """Return batches for prediction, in the rows' own order and of a size that suits `spec`."""
+        size = IMAGE_BATCH if self.has_images else FEATURE_BATCH
+        batches = math.ceil(len(self.y) / (spec.batch_rows(size) if spec else size))
         return self._batches(torch.arange(len(self.y)), batches, batches)
 
     def _batches(self, order: Tensor, batches: int, steps: int) -> Iterator[Batch]:

@@ -7,11 +7,12 @@ from pathlib import Path
 import torch
 
 from cbmlib.data import ConceptData
+from cbmlib.data.base import require_few_classes
 from cbmlib.errors import CbmlibError
 from cbmlib.models import ConceptModel, Settings
 from cbmlib.models.base import Spec
 from cbmlib.models.modes import frozen, mode_of
-from cbmlib.models.recipes import build
+from cbmlib.models.recipes import RECIPES, build
 from cbmlib.training.scaling import fit_scales
 
 
@@ -24,6 +25,20 @@ def prepared(
     on them. Data that is prepared already comes back as it is.
     """
     return mode_of(settings).prepared(data, device)
+
+
+def check_size(recipe: str, data: ConceptData) -> None:
+    """Stop if the data has more classes, or more concepts times classes, than the recipe takes."""
+    concepts = len(data.concept_names)
+    classes = len(data.class_names)
+    require_few_classes(classes)
+    most = RECIPES[recipe].most_concepts_by_classes
+    if most and concepts * classes > most:
+        raise CbmlibError(
+            f"With {classes:,} classes, {recipe} takes {most // classes:,} concepts at most, to "
+            f"bound its memory, and there are {concepts:,}. Choose fewer, or train another model, "
+            "such as independent-cbm."
+        )
 
 
 def check_inputs(data: ConceptData, settings: Settings, weights: str | Path | None) -> None:

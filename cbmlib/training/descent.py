@@ -177,7 +177,7 @@ def validate(
     model.eval()
     loss_sum = rows.c.new_zeros(())
     error_sum = rows.c.new_zeros(())
-    for batch in rows.in_order():
+    for batch in rows.in_order(model.spec):
         x, c, y = batch
         code = model.encode(x)
         loss_sum += len(y) * total_loss(model, stage, code, batch, concept_weights=concept_weights)

@@ -23,7 +23,8 @@ from cbmlib.models import RECIPES, Recipe, Settings, load, save
 from cbmlib.models.recipes import lineage
 from cbmlib.training.stages import train_from
 
-UNKEYED_FIELDS = ("title", "colour", "marker", "options")  # of a recipe; options count by value
+# Of a recipe. Its options count by their values.
+UNKEYED_FIELDS = ("title", "colour", "marker", "most_concepts_by_classes", "options")
 
 
 def run_key(recipe: str, data: str, settings: Settings, seed: int, device: torch.device) -> str:

@@ -14,7 +14,7 @@ from cbmlib.models import ConceptModel, Settings
 from cbmlib.models.recipes import lineage, recipe_of
 from cbmlib.training.anchoring import anchor_for
 from cbmlib.training.batches import rows_of
-from cbmlib.training.building import check_inputs, prepared
+from cbmlib.training.building import check_inputs, check_size, prepared
 from cbmlib.training.checkpoints import Checkpoint
 from cbmlib.training.defaults import completed
 from cbmlib.training.keys import data_key, run_key
@@ -66,6 +66,7 @@ def train(
     recipe = recipe_of(model)
     target = choose_device(device)
     settings = (settings or Settings()).for_model(model)
+    check_size(recipe, data)
     data = prepared(data, settings, device)
     settings = completed(settings, data)
     check_inputs(data, settings, weights)
@@ -111,7 +112,8 @@ def faults_of(model: ConceptModel, data: ConceptData) -> list[str]:
         blank_concepts = np.array(data.concept_names)[is_blank].tolist()
         faults.append(f"The concepts {blank_concepts} are blank in every training row.")
     rows = rows_of(data["val"], model.spec.backbone, model.device)
-    predicted = torch.cat([model(batch.x).argmax(1) for batch in rows.in_order()]).unique()
+    batches = rows.in_order(model.spec)
+    predicted = torch.cat([model(batch.x).argmax(1) for batch in batches]).unique()
     if len(predicted) == 1 and len(rows.y.unique()) > 1:
         faults.append(
             f"{model.spec.recipe} names the class {data.class_names[predicted[0]]!r} for every "
