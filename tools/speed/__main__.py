@@ -14,7 +14,7 @@ from cbmlib.device import has_bfloat16, small_fits
 from cbmlib.errors import require_known
 from cbmlib.report.tables import write_table
 
-from . import candidates, command, curves, growth, images, memory, steps
+from . import candidates, command, concepts, curves, growth, images, memory, steps
 from .timing import Row
 
 FILE = Path(__file__).parents[2] / "results" / "benchmark.csv"
@@ -26,6 +26,7 @@ PARTS = {
     "fused": steps.fused_cs_qmi,
     "curve": curves.curves,
     "growth": growth.tenfold,
+    "concepts": concepts.tenfold,
     "candidates": candidates.fifty,
     "features": images.features,
 }

@@ -13,8 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from cbmlib.cache import joined
+from cbmlib.cli.predictions import explained
+from cbmlib.data.base import MAX_CLASSES
+from cbmlib.device import small_fits
 from cbmlib.measures import leakage
+from cbmlib.models import Settings
 from cbmlib.study import Study, variant
+from cbmlib.training import train
 
 from .generated import labelled, normal
 from .timing import Row, compared
@@ -23,10 +28,12 @@ IMAGES = 223_000
 FEATURES = 2048
 CHUNK = 1000  # rows
 KERNEL_ROWS = 50_000
+EXPLAINED_ROWS = 32
 
 
 def peaks() -> Iterator[Row]:
     kernel = f"the matrix estimator on {KERNEL_ROWS:,} rows"
+    chain = f"one epoch of ChainCBM, and {EXPLAINED_ROWS} explained predictions"
     cases: dict[str, tuple[Callable[[], int], float, str]] = {
         "mapped-epoch-memory": (
             _mapped_epoch,
@@ -36,6 +43,16 @@ def peaks() -> Iterator[Row]:
         ),
         "kernel-memory": (partial(_kernel, None), 1.5, kernel),
         "kernel-memory-5-groups": (partial(_kernel, 5), 1.5, f"{kernel}, in five whole groups"),
+        "most-classes-memory": (
+            partial(_chain_cbm, rows=MAX_CLASSES, concepts=10, classes=MAX_CLASSES),
+            3,
+            f"{chain}: {MAX_CLASSES:,} classes and rows, and 10 concepts",
+        ),
+        "concepts-by-classes-memory": (
+            partial(_chain_cbm, rows=128, concepts=500, classes=1000),
+            3,
+            f"{chain}: 1,000 classes, the 500 concepts that they allow, and 128 rows",
+        ),
     }
     for case, (work, limit, note) in cases.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -62,6 +79,15 @@ def _mapped_epoch() -> int:
         study = Study("memory", scale="standard", seeds=1, device="cpu", out=folder, jobs=1)
         study.run(labelled(x, 13, 2, 5000), [variant("static-cem-bl", epochs=1)])
         return x.nbytes
+
+
+@small_fits()
+def _chain_cbm(rows: int, concepts: int, classes: int) -> int:
+    """Train ChainCBM on so many rows, explain some as `cbmlib predict` does, and return 0."""
+    data = labelled(normal(rows, concepts), concepts, classes, held_out=EXPLAINED_ROWS)
+    model = train("chain-cbm", data, Settings(epochs=1, hidden=()), device="cpu")
+    explained(model, data["test"].x, interventions=np.full_like(data["test"].c, np.nan))
+    return 0
 
 
 def _kernel(groups: int | None) -> int:

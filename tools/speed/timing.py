@@ -10,7 +10,10 @@ Row = dict[str, Any]
 
 
 def in_turn(
-    calls: Mapping[str, Callable[[], object]], rounds: int, each: int = 1
+    calls: Mapping[str, Callable[[], object]],
+    rounds: int,
+    each: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, np.ndarray]:
     """Return each call's seconds in each round. Taking turns spreads any drift over all calls."""
     seconds: dict[str, list[float]] = {name: [] for name in calls}
@@ -18,10 +21,10 @@ def in_turn(
         for name, call in calls.items():
             if each > 1:
                 call()  # the other side has just pushed this one's weights out of the cache
-            start = time.perf_counter()
+            start = clock()
             for _ in range(each):
                 call()
-            seconds[name].append((time.perf_counter() - start) / each)
+            seconds[name].append((clock() - start) / each)
     return {name: np.array(by_round) for name, by_round in seconds.items()}
 
 
