@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from cbmlib.errors import CbmlibError
 
 if TYPE_CHECKING:
-    from cbmlib.auditing import audit, audit_model
+    from cbmlib.auditing import audit, audit_model, random_control
     from cbmlib.estimator import ConceptClassifier
 
 __version__ = "0.1.0"

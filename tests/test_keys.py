@@ -10,6 +10,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -51,7 +52,7 @@ def keys():
     models = ["cem", "joint-cbm", "static-cem-bl", "after-cem", "borrower"]
     by_model = {name: run_key(name, "data", Settings(), 0, torch.device("cpu")) for name in RECIPES}
     by_name = {name: by_model[name] for name in models} | {"any model": by_model}
-    for measure in (leakage, imported, dotted, lazy, within):
+    for measure in (leakage, imported, dotted, lazy, control, within):
         by_name[measure.__name__] = key_with_code(measure)
     return by_name
 
@@ -63,6 +64,9 @@ def dotted(model, rows):
 
 def lazy(model, rows):
     return cbmlib.audit(rows.c, rows.y, rows.x)
+
+def control(model, rows):
+    return cbmlib.random_control(rows.x, rows.c, rows.y)
 
 def within(model, rows):
     from cbmlib.measures import leakage as estimate
@@ -154,6 +158,11 @@ EDITS = {
     "the trainer": (changing(train_from), MODELS),
     "a measure": (changing(leakage), MEASURES),
     "the audit": (changing(cbmlib.audit), {"lazy"}),
+    "the control": (changing(cbmlib.random_control), {"control"}),
+    "an import for type checkers": (
+        replacing("plotting.py", "if TYPE_CHECKING:", "if TYPE_CHECKING:\n    import this"),
+        set(),
+    ),
 }
 
 
@@ -252,6 +261,65 @@ def test_a_users_docstring_does_not_count_but_a_sentence_in_their_code_does():
 
     assert key_of_function("Old.", "A red bird.") == key_of_function("New.", "A red bird.")
     assert key_of_function("Old.", "A red bird.") != key_of_function("Old.", "A blue bird.")
+
+
+def key_of_measure(code, **notebook):
+    """The key of the `measure` that the code defines, among a notebook's globals."""
+    exec(code, notebook)
+    return cache.key_with_code(notebook["measure"])
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def measure(rows): return rows.scale",
+        "def measure(rows): return [row.scale() for row in rows]",
+        "def measure(rows): rows.scale = 3",
+    ],
+)
+def test_a_global_that_only_shares_an_attributes_name_does_not_count(code):
+    assert key_of_measure(code, scale=1) == key_of_measure(code, scale=2) == key_of_measure(code)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def measure(rows): return rows.scale * scale",
+        "def measure(rows): return [lambda: scale for row in rows]",
+        "def measure(rows):\n    class Inner:\n        factor = scale",
+        "def measure(rows):\n    global scale\n    scale += 1",
+        "def measure(rows):\n    from helpers import scale",
+    ],
+)
+def test_a_global_that_is_read_counts(code):
+    assert key_of_measure(code, scale=1) != key_of_measure(code, scale=2)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return helpers.scale",
+        "return helpers.inner.scale",
+        "return rows.helpers.scale",
+        "import helpers; return helpers.scale",
+    ],
+)
+def test_an_attribute_of_a_users_module_counts(body):
+    def key_with(scale):
+        helpers = ModuleType("helpers")
+        helpers.inner = ModuleType("helpers.inner")
+        owner = helpers.inner if "inner" in body else helpers
+        owner.scale = scale
+        return key_of_measure(f"def measure(rows): {body}", helpers=helpers)
+
+    assert key_with(1) == key_with(1) != key_with(2)
+
+
+@pytest.mark.parametrize("link", ["table", "{lambda: table, lambda: [table]}"])
+def test_a_dict_that_leads_back_to_itself_counts_by_its_content(link):
+    code = f"table = dict(scale=scale); table['link'] = {link}\ndef measure(): return table"
+    first, again, other = (key_of_measure(code, scale=scale) for scale in (1, 1, 2))
+    assert first == again != other
 
 
 def test_every_import_is_absolute_as_keys_expect():

@@ -6,12 +6,14 @@ cbmlib counts by its name, and `cbmlib.cache.source` can add the source that it 
 to.
 """
 
+import dis
 import functools
 import hashlib
 import platform
 import sys
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from importlib import metadata
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -25,8 +27,10 @@ from cbmlib.cache.entries import FORMAT_VERSION
 PACKAGES = ("torch", "torchvision", "timm", "numpy", "scipy", "scikit-learn", "xgboost")
 # A key names their functions and classes, and reads the bytecode of all others.
 LIBRARIES = {*sys.stdlib_module_names, *PACKAGES, "cbmlib", "sklearn", "pandas", "IPython"}
+# The instructions that fetch a global. A name that a function imports for itself may be one too.
+GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "IMPORT_FROM"}
 _THIS_PROCESS = uuid.uuid4().hex
-Seen = dict[int, tuple[Any, str]]  # each object that has been hashed and its digest, by its id
+Seen = MutableMapping[int, tuple[Any, str]]  # each hashed object and its digest, by its id
 
 
 def key_of(*values: object) -> str:
@@ -88,14 +92,14 @@ def _digest(value: Any, seen: Seen) -> str:
     if id(value) not in seen:
         seen[id(value)] = value, "a cycle"
         try:
-            digests = [_digest(part, seen) for part in _parts(value)]
+            digests = [_digest(part, seen) for part in _parts(value, seen)]
         except Exception:  # such as an open file: it counts as itself, in this process alone
             digests = [_THIS_PROCESS, str(id(value))]
         seen[id(value)] = value, hashlib.sha256(repr(digests).encode()).hexdigest()
     return seen[id(value)][1]
 
 
-def _parts(value: Any) -> Iterable[Any]:
+def _parts(value: Any, seen: Seen) -> Iterable[Any]:
     """Return what makes a value what it is. File names, line numbers and comments do not."""
     match value:
         case tuple() | list():
@@ -103,7 +107,9 @@ def _parts(value: Any) -> Iterable[Any]:
         case dict():
             return value.items()
         case set() | frozenset():
-            return sorted(value, key=key_of)
+            # A member may lead back to the set, so it needs `seen`. It must not add to it, since
+            # the members come in an order that differs between processes.
+            return sorted(value, key=lambda member: _digest(member, ChainMap({}, seen)))
         case ModuleType():
             return [value.__name__]
         case type() | FunctionType() if _is_from_a_library(value):
@@ -160,14 +166,45 @@ def _function_parts(function: FunctionType) -> tuple[Any, ...]:
     """Return a function's code without the docstring, its defaults, and the values that it uses.
 
     Python keeps a docstring as the code's first constant. The values are those of the closure, and
-    of the globals that the code names.
+    of the globals that the code reads.
     """
     code = function.__code__
     if function.__doc__ and code.co_consts[:1] == (function.__doc__,):
         code = code.replace(co_consts=("a docstring", *code.co_consts[1:]))
     enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
-    used_globals = _values_named(sorted(_names_in(code)), function.__globals__)
+    used_globals = _globals_used(function)
     return code, function.__defaults__, function.__kwdefaults__, enclosed, used_globals
+
+
+def _globals_used(function: FunctionType) -> list[Any]:
+    """Return the globals that a function reads, and what it may read of a user's modules.
+
+    `rows.x` does not bring in a notebook's own `x`. A user's module counts wherever its name
+    stands, since `self.helpers`, or an import within the function, can lead to `helpers`.
+    """
+    names = sorted(_names_in(function.__code__))
+    instructions = instructions_of(function.__code__)
+    names_read = {step.argval for step in instructions if step.opname in GLOBAL_READS}
+    named = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    used = {
+        name: value
+        for name, value in named.items()
+        if name in names_read or _is_users_module(value)
+    }
+    return _values_named(names, used)
+
+
+def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield the bytecode instructions of the code, and of the functions and classes within it."""
+    for instruction in dis.get_instructions(code):
+        yield instruction
+        if isinstance(instruction.argval, CodeType):
+            yield from instructions_of(instruction.argval)
+
+
+def _is_users_module(value: Any) -> bool:
+    """Say whether the value is a module that is no part of `LIBRARIES`."""
+    return isinstance(value, ModuleType) and not _is_library(value.__name__)
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -186,8 +223,8 @@ def _values_named(
     import each other.
     """
     values = [namespace[name] for name in names if name in namespace]
-    for module in [value for value in values if isinstance(value, ModuleType)]:
-        if not _is_library(module.__name__) and module not in visited:
+    for module in [value for value in values if _is_users_module(value)]:
+        if module not in visited:
             values += _values_named(names, vars(module), module, *visited)
     return values
 

@@ -161,7 +161,7 @@ def _names_defined_by(statement: ast.stmt) -> list[str]:
     """Return the names under which a top-level statement counts in a key.
 
     Imports, which `_parsed` collects apart, and docstrings have none. Nor has `RECIPES[name] =
-    ...`, which registers a kind of model.
+    ...`, which registers a kind of model, or a block for type checkers, which never runs.
     """
     match statement:
         case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
@@ -171,6 +171,8 @@ def _names_defined_by(statement: ast.stmt) -> list[str]:
         case ast.Assign(targets=[ast.Subscript(value=ast.Name(id="RECIPES"))]):
             return []  # a run's key takes its recipe by value, without the title and colour
         case ast.Import() | ast.ImportFrom() | ast.Expr(value=ast.Constant()):
+            return []
+        case ast.If(test=ast.Name(id="TYPE_CHECKING"), orelse=[]):
             return []
     return [ON_IMPORT]
 

@@ -10,19 +10,18 @@ notebook defines has the module "__main__", and counts by its text.
 """
 
 import dataclasses
-import dis
 import hashlib
 import inspect
 import textwrap
-from collections.abc import Iterator
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from cbmlib.cache.keys import instructions_of
 from cbmlib.data import ConceptData
 from cbmlib.errors import CbmlibError
 from cbmlib.interventions import Expert
@@ -104,7 +103,8 @@ def _function_parts(function: FunctionType) -> list[Any]:
         text = textwrap.dedent(inspect.getsource(function))
     except OSError:  # it was typed at a prompt
         text = function.__qualname__
-    global_names = sorted(set(_globals_read(function.__code__)))
+    instructions = instructions_of(function.__code__)
+    global_names = sorted({step.argval for step in instructions if step.opname == "LOAD_GLOBAL"})
     return [
         [line.rstrip() for line in text.splitlines() if line.strip()],
         function.__defaults__,
@@ -112,12 +112,3 @@ def _function_parts(function: FunctionType) -> list[Any]:
         [function.__globals__.get(name) for name in global_names],
         inspect.getclosurevars(function).nonlocals,
     ]
-
-
-def _globals_read(code: CodeType) -> Iterator[str]:
-    """Yield the names of the global variables that the code, or a function within it, reads."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _globals_read(instruction.argval)
