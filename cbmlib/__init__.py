@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from cbmlib.auditing import audit, audit_model, random_control
     from cbmlib.estimator import ConceptClassifier
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CbmlibError",
     "ConceptClassifier",
