@@ -55,6 +55,14 @@ def test_the_missing_concept_comes_first_though_a_decoy_closes_more():
     assert stored["closes"]["low"] < stored["closes"]["estimate"] < stored["closes"]["high"]
 
 
+@pytest.mark.parametrize("seed", [500, 501])
+def test_every_interval_holds_the_share_that_a_number_truly_closes(seed):
+    case = candidate_case("numbers", seed=seed)
+    candidates = cbmlib.audit(**case.arguments).candidates
+    for name, share in case.closes.items():
+        assert candidates[name].closes.low <= share <= candidates[name].closes.high, name
+
+
 def test_a_proxy_alone_is_not_advised_and_its_name_stays_text(tmp_path):
     table = clinic()
     candidates = {"<b>ward": table["ward"], "empty": [None] * len(table)}

@@ -9,6 +9,7 @@ the code that made it, so a run that was stopped goes on where it was.
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,12 @@ from scipy.stats import binomtest
 
 from cbmlib import cache
 from cbmlib.auditing import audit
-from cbmlib.data.known_candidates import FAMILIES, candidate_case
+from cbmlib.data.known_candidates import ATTRIBUTES, FAMILIES, candidate_case
 from cbmlib.report.tables import write_table
 
 FILE = Path(__file__).parents[1] / "results" / "candidates.csv"
 FORMAT_VERSION = 1
-SEEDS = range(2000, 2100)  # the measures were developed on lower seeds
+SEEDS = range(3000, 3100)  # the measures were developed on lower seeds
 DECOYS = ["strong decoy", "decoy", "weak decoy"]
 UNSEEN = [*DECOYS, "noise", "derived", "id"]  # none is in the input
 
@@ -40,10 +41,6 @@ QUESTIONS: dict[str, Callable[[pd.DataFrame], Any]] = {
     "a decoy is called read": lambda draw: _any(draw, DECOYS, "yes"),
     "any column outside the input is called read": lambda draw: _any(draw, UNSEEN, "yes"),
     "the middling decoy is called not read": lambda draw: _any(draw, ["decoy"], "no"),
-    "the interval covers the missing concept's share": lambda draw: _covers(draw, "missing"),
-    "the interval covers the shortcut's share": lambda draw: _covers(draw, "shortcut"),
-    "the interval covers the middling decoy's share": lambda draw: _covers(draw, "decoy"),
-    "the interval covers the noise's share": lambda draw: _covers(draw, "noise"),
 }
 
 
@@ -56,6 +53,11 @@ def _covers(draw: pd.DataFrame, name: str) -> bool:
     """Say whether a candidate's interval holds the share that it truly closes. A blank does not."""
     candidate = draw.loc[name]
     return bool(candidate["low"] <= candidate["truth"] <= candidate["high"])
+
+
+QUESTIONS |= {
+    f"the interval covers the share of `{name}`": partial(_covers, name=name) for name in ATTRIBUTES
+}
 
 
 def audited(family: str, seed: int) -> list[dict[str, Any]]:

@@ -25,6 +25,7 @@ FEWEST_ROWS = 30
 FEWEST_UNITS = 10
 MOST_ROWS = 5000  # more would only cost time
 TESTED_AXES = 32
+FIT_ERROR = 0.04  # by which imperfect fits may bias a share, as seen where the truth is known
 
 # Why a candidate cannot be tested, and what would mend that.
 FEW_GROUPS = "too few groups have it; fill it in for more of them"
@@ -81,7 +82,7 @@ def measure_candidates(
             closes = None
             if closer:
                 share, overlaps[name] = closer.closing(columns)
-                closes = _allowing_for_unlearned(share, gain)
+                closes = _allowing_for_bias(share, gain)
             candidates[name] = Candidate(closes, reading.answer, reading.reason, filled)
 
     def place(name: str) -> tuple[bool, float, bool]:
@@ -115,10 +116,12 @@ def _by_filled_rows(cells: pd.DataFrame, seed: int) -> Iterator[tuple[np.ndarray
         yield np.sort(np.random.default_rng(seed).permutation(rows)[:MOST_ROWS]), names
 
 
-def _allowing_for_unlearned(share: Estimate, gain: Gain) -> Estimate:
-    """Lower the interval's low end, since the part of the leak that was not learned may stay open.
+def _allowing_for_bias(share: Estimate, gain: Gain) -> Estimate:
+    """Widen an interval that covers only the sampling of rows, to cover the fits' errors too.
 
     The second model learns the main source of a leak best, so that source seems to close too much.
+    The low end therefore lets the part of the leak that was not learned stay open.
     """
     learned = min(gain.held_out / gain.mean, 1.0)
-    return replace(share, low=min(share.low, share.low * learned))
+    low = min(share.low, share.low * learned)
+    return replace(share, low=max(low - FIT_ERROR, -1.0), high=min(share.high + FIT_ERROR, 1.0))
