@@ -11,6 +11,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -288,7 +289,6 @@ def test_a_global_that_only_shares_an_attributes_name_does_not_count(code):
         "def measure(rows): return [lambda: scale for row in rows]",
         "def measure(rows):\n    class Inner:\n        factor = scale",
         "def measure(rows):\n    global scale\n    scale += 1",
-        "def measure(rows):\n    from helpers import scale",
     ],
 )
 def test_a_global_that_is_read_counts(code):
@@ -301,7 +301,6 @@ def test_a_global_that_is_read_counts(code):
         "return helpers.scale",
         "return helpers.inner.scale",
         "return rows.helpers.scale",
-        "import helpers; return helpers.scale",
     ],
 )
 def test_an_attribute_of_a_users_module_counts(body):
@@ -311,6 +310,29 @@ def test_an_attribute_of_a_users_module_counts(body):
         owner = helpers.inner if "inner" in body else helpers
         owner.scale = scale
         return key_of_measure(f"def measure(rows): {body}", helpers=helpers)
+
+    assert key_with(1) == key_with(1) != key_with(2)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "import helpers; return helpers.scale",
+        "import helpers.inner as inner; return inner.scale",
+        "from helpers import scale; return scale",
+        "from .inner import scale; return scale",
+        "from . import scale; return scale",
+    ],
+)
+def test_a_users_module_counts_if_a_function_imports_it_for_itself(body, tmp_path, monkeypatch):
+    def key_with(scale):
+        folder = tmp_path / str(scale) / "helpers"
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in ("__init__.py", "inner.py"):
+            (folder / name).write_text(f"scale = {scale}")
+        with monkeypatch.context() as patched, patch.dict(sys.modules):
+            patched.syspath_prepend(folder.parent)
+            return key_of_measure(f"def measure(rows): {body}", __package__="helpers")
 
     assert key_with(1) == key_with(1) != key_with(2)
 

@@ -14,7 +14,7 @@ import sys
 import uuid
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from importlib import metadata
+from importlib import import_module, metadata
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -27,8 +27,7 @@ from cbmlib.cache.entries import FORMAT_VERSION
 PACKAGES = ("torch", "torchvision", "timm", "numpy", "scipy", "scikit-learn", "xgboost")
 # A key names their functions and classes, and reads the bytecode of all others.
 LIBRARIES = {*sys.stdlib_module_names, *PACKAGES, "cbmlib", "sklearn", "pandas", "IPython"}
-# The instructions that fetch a global. A name that a function imports for itself may be one too.
-GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "IMPORT_FROM"}
+GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}  # bytecode instructions
 _THIS_PROCESS = uuid.uuid4().hex
 Seen = MutableMapping[int, tuple[Any, str]]  # each hashed object and its digest, by its id
 
@@ -180,7 +179,7 @@ def _globals_used(function: FunctionType) -> list[Any]:
     """Return the globals that a function reads, and what it may read of a user's modules.
 
     `rows.x` does not bring in a notebook's own `x`. A user's module counts wherever its name
-    stands, since `self.helpers`, or an import within the function, can lead to `helpers`.
+    stands, since `self.helpers` can lead to `helpers`. So does one that the function imports.
     """
     names = sorted(_names_in(function.__code__))
     instructions = instructions_of(function.__code__)
@@ -191,13 +190,29 @@ def _globals_used(function: FunctionType) -> list[Any]:
         for name, value in named.items()
         if name in names_read or _is_users_module(value)
     }
-    return _values_named(names, used)
+    return _values_named(names, used | _users_modules_imported(function))
+
+
+def _users_modules_imported(function: FunctionType) -> dict[str, ModuleType]:
+    """Import the user's modules that a function imports for itself, and return them by name."""
+    if _is_library(str(function.__module__)):
+        return {}
+    modules = {}
+    instructions = list(instructions_of(function.__code__))
+    for place, step in enumerate(instructions):
+        if step.opname == "IMPORT_NAME":
+            dots = "." * instructions[place - 2].argval  # those of `from ..helpers import scale`
+            if dots or not _is_library(step.argval):
+                package = function.__globals__.get("__package__")
+                modules[step.argval] = import_module(dots + step.argval, package)
+    return modules
 
 
 def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
     """Yield the bytecode instructions of the code, and of the functions and classes within it."""
     for instruction in dis.get_instructions(code):
-        yield instruction
+        if instruction.opname != "EXTENDED_ARG":  # which only lengthens the next one's argument
+            yield instruction
         if isinstance(instruction.argval, CodeType):
             yield from instructions_of(instruction.argval)
 
