@@ -15,6 +15,7 @@ from cbmlib.models.base import Spec
 from cbmlib.models.reasons import reasons
 from cbmlib.models.recipes import build
 from cbmlib.models.settings import PAPERS
+from cbmlib.study import Study
 from cbmlib.training import train
 from cbmlib.tuning import tune
 
@@ -56,6 +57,12 @@ def test_too_many_classes_stop_every_entry_point():
 def test_concepts_times_classes_are_limited_where_training_holds_them_for_each_row(recipe):
     with pytest.raises(CbmlibError, match=r"takes 500 concepts at most.*independent-cbm"):
         train(recipe, random_data(501, 1000))
+
+
+def test_a_study_refuses_a_model_that_is_too_large_before_it_trains_another(monkeypatch):
+    monkeypatch.delattr("cbmlib.study.grid.Grid.scores")
+    with pytest.raises(CbmlibError, match="chain-cbm takes 500 concepts at most"):
+        Study("large", seeds=1, jobs=1).run(random_data(501, 1000), ["cem", "chain-cbm"])
 
 
 def test_many_concepts_and_classes_take_fewer_rows_at_once():
@@ -134,6 +141,30 @@ def test_among_many_concepts_the_audit_measures_the_telling_ones(monkeypatch, br
     assert list(result.between_concepts["c1"]) == ["c4"]
     assert result.localized == "unknown"
     assert "only 2 of the 5 concepts" in " ".join(result.notes)
+
+
+def test_a_group_does_not_count_as_telling_for_its_many_states():
+    rng = np.random.default_rng(0)
+    c = rng.integers(2, size=(300, 3))
+    y = np.where(rng.random(300) < 0.8, c.sum(1) > 1, rng.integers(2, size=300))
+    noise = {name: rng.integers(64, size=300) for name in names(30)}
+    telling = dict(zip("abc", c.T, strict=True))
+    assert by_concept._most_telling(noise | telling, y, 3) == ["a", "b", "c"]
+
+
+def test_the_fields_scores_read_the_telling_concepts_of_a_large_group(monkeypatch, brief_audits):
+    rng = np.random.default_rng(0)
+    c = rng.integers(2, size=(200, 5))
+    y = np.where(rng.random(200) < 0.8, 2 * c[:, 3] + c[:, 4], rng.integers(4, size=200))
+    read = []
+    monkeypatch.setattr(by_concept, "MANY_CONCEPTS", 4)
+    monkeypatch.setattr(by_concept, "MOST_GROUPS_BY_CONCEPTS", 10)
+    monkeypatch.setattr(by_concept.field_scores, "ctl", lambda _, *given: read.extend(given) or 0)
+    groups = {"idle": ["c0", "c1", "c2"], "telling": ["c3", "c4"]}
+    result = audit(c, y, c, columns={i: i for i in range(5)}, concept_groups=groups)
+    concepts, labels, _ = read
+    assert (concepts @ [2, 1] == labels).mean() > 0.7
+    assert "only those that say most about the label" in " ".join(result.notes)
 
 
 def test_what_ifs_among_many_concepts_try_those_that_the_rule_weighs(monkeypatch):

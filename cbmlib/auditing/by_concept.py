@@ -15,7 +15,6 @@ place of states. Information is in nats, and an `Estimate` is a value with its 9
 """
 
 import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -66,7 +65,23 @@ def with_measures_by_concept(result: Audit, truth: Truth, parts: Parts) -> Audit
 def _most_measured(truth: Truth) -> int:
     """Return how many concepts or concept groups may be measured one by one."""
     concepts = len(truth.c.names)
-    return max(2, MOST_GROUPS_BY_CONCEPTS // concepts) if concepts > MANY_CONCEPTS else sys.maxsize
+    if concepts <= MANY_CONCEPTS:
+        return concepts
+    return max(2, MOST_GROUPS_BY_CONCEPTS // concepts)
+
+
+def _most_telling(states: dict[str, np.ndarray], y: np.ndarray, count: int) -> list[str]:
+    """Return the `count` names whose `states` say most about y, each by itself, in their order.
+
+    Many states seem to say something by chance, so what they say of a shuffled y is taken off.
+    """
+    shuffled = np.random.default_rng(0).permutation(y)
+
+    def information(name: str) -> float:
+        return mutual_info_score(states[name], y) - mutual_info_score(states[name], shuffled)
+
+    chosen = set(sorted(states, key=information, reverse=True)[:count])
+    return [name for name in states if name in chosen]
 
 
 def _within_time(truth: Truth, parts: Parts, notes: list[str]) -> Parts:
@@ -74,19 +89,18 @@ def _within_time(truth: Truth, parts: Parts, notes: list[str]) -> Parts:
 
     The choice reads only the true concepts and the label, so it is the same for every model.
     """
-    candidates = list(_by_concept_group(parts.aligned | parts.columns, parts))
+    names = list(_by_concept_group(parts.aligned | parts.columns, parts))
     most = _most_measured(truth)
-    if len(candidates) <= most:
+    if len(names) <= most:
         return parts
     notes.append(
-        f"With {len(truth.c.names):,} concepts, only {most} of the {len(candidates):,} concepts or "
+        f"With {len(truth.c.names):,} concepts, only {most} of the {len(names):,} concepts or "
         "concept groups were measured one by one, to bound the time. They are those whose true "
-        "values say most about the label. A leak or a fault in any other is not listed."
+        "values say most about the label, each by itself. A leak or a fault in any other is not "
+        "listed."
     )
-    states = {name: _states_of(truth, parts.concept_groups[name]) for name in candidates}
-    ranked = sorted(candidates, key=lambda name: -mutual_info_score(states[name], truth.y))
-    chosen = set(ranked[:most])
-    groups = {name: parts.concept_groups[name] for name in candidates if name in chosen}
+    states = {name: _states_of(truth, parts.concept_groups[name]) for name in names}
+    groups = {name: parts.concept_groups[name] for name in _most_telling(states, truth.y, most)}
     members = {member for group in groups.values() for member in group}
     columns = {name: block for name, block in parts.columns.items() if name in members}
     return replace(parts, columns=columns, concept_groups=groups)
@@ -189,15 +203,18 @@ def _field_scores(truth: Truth, parts: Parts, notes: list[str]) -> dict[str, flo
             f"and {MIN_ROWS} rows without a blank."
         )
         return {}
-    varying = varying[: _most_measured(truth)]  # a few groups may hold many concepts
-    c = c[:, varying]
+    values = {states.names[i]: c[:, i] for i in varying}
+    names = _most_telling(values, y, _most_measured(truth))  # a few groups may hold many concepts
+    c = np.column_stack([values[name] for name in names])
     if c.shape != states.codes.shape:
-        notes.append(
-            f"CTL, ICL, OIS and NIS are from {len(rows):,} rows and {len(varying)} concepts. They "
+        note = (
+            f"CTL, ICL, OIS and NIS are from {len(rows):,} rows and {len(names)} concepts. They "
             f"take at most {SCORED_ROWS:,} complete rows, and 0/1 concepts that vary."
         )
+        if len(names) < len(varying):
+            note += " To bound the time, they read only those that say most about the label."
+        notes.append(note)
 
-    names = [states.names[i] for i in varying]
     # The networks read all of a concept's columns. The `scores` are one number a row for each
     # predicted concept, and are read off its aligned part where it has one.
     blocks = [parts.columns[name][rows] for name in names]

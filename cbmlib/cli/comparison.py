@@ -29,7 +29,7 @@ from cbmlib.study import Measure, Results, Search, Study, variant
 from cbmlib.study.measuring import Metrics
 from cbmlib.study.search import lint_search
 from cbmlib.tables.dataset import TableData
-from cbmlib.training.building import prepared
+from cbmlib.training.building import check_size, prepared
 from cbmlib.training.defaults import candidates
 from cbmlib.training.trainer import faults_of
 
@@ -54,6 +54,8 @@ def compared(
 
     A stated `lint_weight` is that of the "+lint" models. If none is named so, all are.
     """
+    for name in models:
+        check_size(variant(name).recipe, data)
     searches = []
     if settings.lint_weight:
         if not any(variant(name).has_lint for name in models):

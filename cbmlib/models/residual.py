@@ -59,7 +59,7 @@ def decompose(
 def residual_and_share(
     model: ConceptModel, x: Inputs, interventions: Interventions | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return those two fields of `decompose`, without holding every concept's term in every row."""
+    """Return the residual's logits and its share, as `decompose` does, but in less memory."""
 
     def net_terms(code: Code, concepts: Tensor | None) -> list[Tensor]:
         terms = concept_terms(model, code, concepts).contiguous().numpy(force=True)

@@ -40,7 +40,7 @@ from cbmlib.study.sources import Recorded, Training
 from cbmlib.study.variants import Models, Variant, variant
 from cbmlib.study.workers import Workers
 from cbmlib.training.anchoring import anchor_for
-from cbmlib.training.building import prepared
+from cbmlib.training.building import check_size, prepared
 from cbmlib.training.keys import rows_key
 
 SettingsOf = Callable[[Dataset, str], Settings]  # from a dataset and a name in `RECIPES`
@@ -196,6 +196,9 @@ class Study:
         """Do as `run` does, but take only these measures, each on its own split."""
         _require_list("models", models, str | Variant, "['cem']")
         variants = [variant(model) for model in models]
+        if isinstance(data, ConceptData):
+            for model in variants:
+                check_size(model.recipe, data)
         self._enter(data)
         settings = self._settings(data, variants, self.searches)
         used_seeds = self.seeds[: parse_cap("seeds", seeds)]

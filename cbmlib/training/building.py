@@ -8,7 +8,7 @@ import torch
 
 from cbmlib.data import ConceptData
 from cbmlib.data.base import require_few_classes
-from cbmlib.errors import CbmlibError
+from cbmlib.errors import CbmlibError, require_known
 from cbmlib.models import ConceptModel, Settings
 from cbmlib.models.base import Spec
 from cbmlib.models.modes import frozen, mode_of
@@ -32,7 +32,7 @@ def check_size(recipe: str, data: ConceptData) -> None:
     concepts = len(data.concept_names)
     classes = len(data.class_names)
     require_few_classes(classes)
-    most = RECIPES[recipe].most_concepts_by_classes
+    most = RECIPES[require_known("model", recipe, RECIPES)].most_concepts_by_classes
     if most and concepts * classes > most:
         raise CbmlibError(
             f"With {classes:,} classes, {recipe} takes {most // classes:,} concepts at most, to "
