@@ -14,7 +14,7 @@ from cbmlib.models import RECIPES
 from cbmlib.report import summary, tables
 from cbmlib.report.trials import share
 from cbmlib.study.records import record_path
-from tools.publish import LESSONS, pages
+from tools.publish import HEADLINE_FILES, LESSONS, pages
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -95,7 +95,7 @@ def test_each_generated_table_has_its_place(claims):
     """Publishing passes over a page that has lost its markers."""
     markers_by_page = {
         "README.md": ["verdicts"],
-        "docs/results.md": ["claims", "scorecard", "what-ifs"],
+        "docs/results.md": ["claims", *HEADLINE_FILES],
         "docs/running.md": ["times"],
     }
     for page, markers in markers_by_page.items():

@@ -35,7 +35,13 @@ LOG = "outputs/.published"  # what publishing put into the clone, and so may rep
 # JupyterLab writes this into each notebook that it opens, and any other would count as a change.
 KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
 PAPERS = {1: "StaticCEM and Benign Leakage", 2: "In Defense of Information Leakage"}
-HEADLINE_FILES = {"scorecard": "11_headline.csv", "what-ifs": "12_headline.csv"}  # by marker
+HEADLINE_FILES = {  # by marker
+    "scorecard": "11_headline.csv",
+    "four-answers": "11_answers.csv",
+    "blood-cells": "11_blood_cells.csv",
+    "second-annotator": "11_second_annotator.csv",
+    "what-ifs": "12_headline.csv",
+}
 ORDER_IN_PAPERS = [
     *("Table 1", "Theorem 1", "Table 2", "Table 3", "Table 4", "Section 3.3", "Table 8"),
     *(f"Figure {number}" for number in range(3, 9)),
