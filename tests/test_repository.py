@@ -249,4 +249,5 @@ def test_the_scorecards_searches_were_equal_and_its_runs_took_their_winners():
         (best,) = search[search["chosen"]].itertuples()
         name, value = best.setting.split("=")
         assert best.validation == search["validation"].max()
-        assert used[dataset, model][name] == float(value)
+        trained = model if (dataset, model) in used else f"{model}+lint"  # which takes its rate
+        assert used[dataset, trained][name] == float(value)
