@@ -121,7 +121,7 @@ def test_the_summary_of_the_standard_run_fits_a_screen(shown, claims, metrics, m
     assert f"{counts['reproduced']} reproduced, {counts['inconclusive']} inconclusive" in lines[0]
     assert lines[2].split()[:2] == ["not", "reproduced"]
     assert f"Claims with no verdict: {counts['not run']} (need real data)." in lines
-    assert any("CUB" in line for line in lines if line.startswith("Data:")) == bool(shown)
+    assert ("Data: Dot." in lines) == bool(shown)  # only Dot's rows fit
 
 
 def test_every_published_number_has_a_row(claims):
