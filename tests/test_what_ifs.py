@@ -271,6 +271,26 @@ def test_changing_nothing_gives_the_prediction(name, answer, trained):
     assert np.allclose(intervened, predict(model, x, known).probabilities, atol=1e-4)
 
 
+def test_a_what_if_that_keeps_no_residual_gives_the_labels_rate_at_the_new_concepts():
+    """The log odds are 4 c - 2 + 3 z. At c = 1, the rate is 88% where z = 0, and 72% overall."""
+    rng = np.random.default_rng(0)
+    c, z = rng.integers(2, size=20_000), rng.normal(size=20_000)
+    y = rng.logistic(size=20_000) < 4 * c - 2 + 3 * z
+    rows = Split(np.column_stack([c, z]), c[:, None], y.astype(int))
+    splits = {"train": rows[:10_000], "val": rows[10_000:], "test": rows[c == 0][:20]}
+    data = ConceptData("hidden", splits, ["c"], ["no", "yes"])
+
+    def true_logits(x, concepts, mask):
+        return (4 * x[:, :1] - 2 + 3 * x[:, 1:]) * torch.tensor([0, 1])
+
+    x, anchor = data["test"].x, fit_anchor(data, device="cpu")
+    with_its_own_z = 1 / (1 + np.exp(-2 - 3 * x[:, 1]))
+    for keep in (0, 0.5, 1):
+        answer = what_if(true_logits, x, {"c": 1}, known={"c": 0}, anchor=anchor, keep=keep)
+        expected = keep * with_its_own_z + (1 - keep) * y[c == 1].mean()
+        assert np.allclose(answer[:, 1], expected, atol=0.03)
+
+
 @pytest.mark.slow
 def test_rows_that_share_a_group_do_not_lower_the_share_that_is_kept(trained):
     model, x, change = trained["hybrid-cbm"], reviews()["test"].x, {"food": "bad"}

@@ -66,14 +66,18 @@ class Anchor:
         return self.rule(concepts) @ self.slopes + self.intercept + residual
 
     def what_if(self, logits: Tensor, before: Tensor, after: Tensor, keep: float) -> Tensor:
-        """Return the class probabilities, had the concepts been `after` in place of `before`."""
+        """Return the class probabilities, had the concepts been `after` in place of `before`.
+
+        The residual outlasts the change with the chance `keep`. Otherwise the rule alone answers.
+        """
         residual = self.residual(logits, before)
-        kept = kept_share(before, after, keep) * residual
-        return moved(
+        with_residual = moved(
             logits.double().softmax(1),
             start=self.logits(before, residual).double().softmax(1),
-            end=self.logits(after, kept).double().softmax(1),
+            end=self.logits(after, residual).double().softmax(1),
         )
+        by_rule = self.rule(after).double().softmax(1)
+        return by_rule.lerp(with_residual, kept_share(before, after, keep).double())
 
     def read_concepts(self, head_input: Tensor) -> Tensor:
         """Return the concepts' probabilities (rows, k), for a model that has none of its own."""
