@@ -198,10 +198,11 @@ def _users_modules_imported(function: FunctionType) -> dict[str, ModuleType]:
     if _is_library(str(function.__module__)):
         return {}
     modules = {}
-    instructions = list(instructions_of(function.__code__))
-    for place, step in enumerate(instructions):
+    steps = list(instructions_of(function.__code__))
+    # `from ..helpers import scale` takes three steps: load 2, load ("scale",), import "helpers".
+    for load_level, step in zip(steps, steps[2:], strict=False):
         if step.opname == "IMPORT_NAME":
-            dots = "." * instructions[place - 2].argval  # those of `from ..helpers import scale`
+            dots = "." * load_level.argval
             if dots or not _is_library(step.argval):
                 package = function.__globals__.get("__package__")
                 modules[step.argval] = import_module(dots + step.argval, package)

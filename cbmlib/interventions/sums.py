@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from cbmlib.models import Code, ConceptModel
-from cbmlib.models.base import EXTRA_CELLS
 from cbmlib.models.benign_cem import BenignCEM
 from cbmlib.models.inference import is_sum_of_terms
 from cbmlib.models.inputs import ROWS_IN_A_BATCH, Inputs, as_inputs, encoded
@@ -83,8 +82,8 @@ def encoded_in_parts(
     model: ConceptModel, x: Inputs, copies: int = 1
 ) -> Iterator[tuple[slice, Code]]:
     """Yield each batch's rows and code, with so few rows that `copies` of its terms stay small."""
-    cells_of_a_row = copies * model.spec.concepts * (model.spec.classes + EXTRA_CELLS)
-    size = min(ROWS_IN_A_BATCH, max(1, CELLS // cells_of_a_row))
+    rows_that_fit = CELLS // (copies * model.spec.cells_of_a_row)
+    size = min(ROWS_IN_A_BATCH, max(1, rows_that_fit))
     inputs = as_inputs(model, x)
     for start in range(0, len(inputs), size):
         for rows, code in encoded(model, inputs[start : start + size]):

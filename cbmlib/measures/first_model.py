@@ -68,12 +68,14 @@ class FirstModel:
         self.folds = folds
         given = given[:, (given != given[0]).any(0)].astype(float)
         is_binary = bool(np.isin(given, (0, 1)).all())
-        self.switches = torch.tensor(given > 0 if is_binary else given[:, :0] > 0)
+        no_columns = given[:, :0]
+        self.switches = torch.tensor(given if is_binary else no_columns).bool()
         patterns = pattern_ids(given) if given.size else np.zeros(len(given), int)
         self.patterns = torch.tensor(patterns)
-        sizes = self.patterns.bincount()
-        commonest = sizes.argsort(descending=True, stable=True)[:MAX_COMMON]
-        in_common_pattern = self.patterns[:, None] == commonest[sizes[commonest] >= COMMON_ROWS]
+        pattern_rows = self.patterns.bincount()
+        commonest = pattern_rows.argsort(descending=True, stable=True)[:MAX_COMMON]
+        common = commonest[pattern_rows[commonest] >= COMMON_ROWS]
+        in_common_pattern = self.patterns[:, None] == common  # (rows, common patterns)
 
         self.log_p = _blend_discriminants(given, is_binary, folds)
         if is_binary:
@@ -108,8 +110,10 @@ class FirstModel:
 
     def gaussians(self, axes: Tensor) -> list[Gaussians]:
         """Fit the `axes` to the basis and the class, once for each fold."""
-        by_fold = zip(self.folds.train, self.inverses, strict=True)
-        return [Gaussians(axes, self.basis, self.folds, *fold) for fold in by_fold]
+        return [
+            Gaussians(axes, self.basis, self.folds, train, inverse)
+            for train, inverse in zip(self.folds.train, self.inverses, strict=True)
+        ]
 
     def similarities(self, rows: Tensor) -> Tensor:
         """Return the cosine between the centred given columns of each two of the `rows`."""

@@ -56,10 +56,16 @@ class Spec:
         """The columns of each category, and of each other concept by itself."""
         return variables_of(self.concept_names, self.categories)
 
+    @property
+    def cells_of_a_row(self) -> int:
+        """About how many numbers a model holds for one row, which sizes its batches."""
+        return self.concepts * (self.classes + EXTRA_CELLS)
+
     def batch_rows(self, usual: int) -> int:
         """Return the `usual` rows of a batch, or fewer if concepts times classes are many."""
-        cells_of_a_row = self.concepts * (self.classes + EXTRA_CELLS)
-        return usual if cells_of_a_row <= ROW_CELLS else max(1, usual * ROW_CELLS // cells_of_a_row)
+        if self.cells_of_a_row <= ROW_CELLS:
+            return usual
+        return max(1, usual * ROW_CELLS // self.cells_of_a_row)
 
 
 @dataclass

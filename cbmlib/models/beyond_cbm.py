@@ -63,10 +63,11 @@ class EditingModel(ConceptModel):
         k = mask.shape[1]
         # Among many concepts, the probe reads only those that some row has set.
         read = mask.any(0) if k > MANY_CONCEPTS else slice(None)
-        probe = self.bottleneck.probe
-        tensors = probe.weight[read], probe.bias[read], concepts[:, read], mask[:, read]
-        # They are copied, since autograd refuses inference tensors.
-        weight, bias, concepts, mask = (tensor.detach().clone() for tensor in tensors)
+        # These are copied, since autograd refuses inference tensors.
+        weight = self.bottleneck.probe.weight[read].detach().clone()
+        bias = self.bottleneck.probe.bias[read].detach().clone()
+        concepts = concepts[:, read].detach().clone()
+        mask = mask[:, read].detach().clone()
         change = torch.zeros(z.shape, device=z.device, requires_grad=True)
         optimiser = torch.optim.Adam([change], lr=EDIT_RATE)
         tolerance = CONCEPT_PULL * (1e-4 if self.training else 1e-6)

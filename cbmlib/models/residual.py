@@ -62,8 +62,7 @@ def residual_and_share(
     """Return the residual's logits and its share, as `decompose` does, but in less memory."""
 
     def net_terms(code: Code, concepts: Tensor | None) -> list[Tensor]:
-        terms = concept_terms(model, code, concepts).contiguous().numpy(force=True)
-        return [torch.from_numpy(terms.sum(1))]
+        return [concept_terms(model, code, concepts).sum(1)]
 
     alone = without_residual(model)
     inputs = as_inputs(model, x)
