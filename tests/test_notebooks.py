@@ -200,3 +200,5 @@ def test_the_second_papers_scale_fine_tunes(device, data_folder, cache, tmp_path
     assert set(metrics["device"]) == {device} and set(metrics["scale"]) == {"capped paper"}
     fine_tuned = load(next((cache / "models").glob("cub-incomplete-hybrid-cbm-*")))
     assert fine_tuned.spec.settings.backbone.startswith("resnet18")
+    control = metrics.query("model == 'independent-cbm' and metric == 'top5_overlap'")
+    assert len(control) == 2 and (control["value"] < 5).all()  # no seed is compared with itself
