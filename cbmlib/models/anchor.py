@@ -8,7 +8,8 @@ With c for a row's concepts and l for the model's class logits:
     g(c, u) = b(c) A + intercept + u
 
 A what-if replaces c and keeps u. The step that g then takes is applied to the model's own
-probabilities, so a change that leaves g alone leaves the prediction alone.
+probabilities, so a change that leaves g alone leaves the prediction alone. With a `keep` below 1,
+that answer is mixed with the rule's own, at the new concepts.
 
 The slopes A enlarge the rule where the residual matters. The rule averages over the residual, and
 such log odds are smaller than those with the residual held fixed.
@@ -68,7 +69,7 @@ class Anchor:
     def what_if(self, logits: Tensor, before: Tensor, after: Tensor, keep: float) -> Tensor:
         """Return the class probabilities, had the concepts been `after` in place of `before`.
 
-        The residual outlasts the change with the chance `keep`. Otherwise the rule alone answers.
+        The residual outlasts the change with the chance `kept_share`. Otherwise the rule answers.
         """
         residual = self.residual(logits, before)
         with_residual = moved(
