@@ -39,7 +39,7 @@ from cbmlib.models.inputs import (
 from cbmlib.models.residual import reads_a_residual
 from cbmlib.models.settings import share
 from cbmlib.models.wrapping import as_concept_model
-from cbmlib.training.anchoring import fit_rule, joined_to, sample_of
+from cbmlib.training.anchoring import anchor_for, fit_rule, joined_to, sample_of
 
 
 class Answer(np.ndarray):
@@ -233,8 +233,10 @@ def chosen_anchor(
         if not isinstance(anchor, UnjoinedAnchor):
             raise CbmlibError("anchor must come from fit_anchor(data). Fit it again.")
         return anchor.joined_to(model)
-    if model.anchor or not reads_a_residual(model):
+    if model.anchor:
         return model.anchor
+    if not reads_a_residual(model):  # its concepts' scores may still leak
+        return None if data is None else anchor_for(model, data)
     if data is None:
         raise CbmlibError(
             "This model carries no anchor, and without one it may ignore a what-if. Give "
@@ -272,8 +274,10 @@ def answers(
             logits = model.decode(code, truth, ~truth.isnan() & (anchor.reader is None))
             logits = logits.float().cpu()
             before = _filled(_filled(truth, predicted), anchor.rule.base_rates)
+            # The anchor was fitted to unaided logits. Others would repeat the known concepts.
+            residual = anchor.residual(model.decode(code).float().cpu(), before)
             chances = [
-                anchor.what_if(logits, before, _filled(changes, before), keep)
+                anchor.what_if(logits, residual, before, _filled(changes, before), keep)
                 for changes, keep in questions
             ]
         else:

@@ -66,12 +66,13 @@ class Anchor:
         """Return g(c, u) (rows, classes)."""
         return self.rule(concepts) @ self.slopes + self.intercept + residual
 
-    def what_if(self, logits: Tensor, before: Tensor, after: Tensor, keep: float) -> Tensor:
+    def what_if(
+        self, logits: Tensor, residual: Tensor, before: Tensor, after: Tensor, keep: float
+    ) -> Tensor:
         """Return the class probabilities, had the concepts been `after` in place of `before`.
 
         The residual outlasts the change with the chance `kept_share`. Otherwise the rule answers.
         """
-        residual = self.residual(logits, before)
         with_residual = moved(
             logits.double().softmax(1),
             start=self.logits(before, residual).double().softmax(1),
