@@ -292,6 +292,20 @@ def test_a_what_if_that_keeps_no_residual_gives_the_labels_rate_at_the_new_conce
 
 
 @pytest.mark.slow
+def test_known_concepts_are_not_taken_for_a_residual():
+    """This model reads the writer's mood through its concepts' scores, which `known` replaces."""
+    data = reviews()
+    model = train("logit-cbm", data, BRIEF, device="cpu")
+    carried = what_if_scores(model, data)
+    with_no_residual = what_if_scores(model, data, keep=0)
+    assert carried["what_if_accuracy"].mean > with_no_residual["what_if_accuracy"].mean
+    model.anchor = None  # as within a study's measure
+    refitted = what_if_scores(model, data)
+    assert refitted.answer == carried.answer == "anchored"
+    assert refitted["what_if_accuracy"].mean == carried["what_if_accuracy"].mean
+
+
+@pytest.mark.slow
 def test_rows_that_share_a_group_do_not_lower_the_share_that_is_kept(trained):
     model, x, change = trained["hybrid-cbm"], reviews()["test"].x, {"food": "bad"}
     by_default = what_if(model, x, change)
