@@ -122,7 +122,7 @@ class Corrector(ipywidgets.VBox):
         """The anchor for what-ifs, which is fitted only once the reader asks for one.
 
         It is the one that the user gave, or else the model's own, or else one fitted on the data.
-        It is None for a model that needs none, since it reads nothing but its concepts.
+        It is None for a model that reads only its concepts, and does not leak through their scores.
         """
         return chosen_anchor(self.model, "anchored", self._unjoined_anchor, self._data)
 

@@ -274,7 +274,8 @@ def answers(
             logits = model.decode(code, truth, ~truth.isnan() & (anchor.reader is None))
             logits = logits.float().cpu()
             before = _filled(_filled(truth, predicted), anchor.rule.base_rates)
-            # The anchor was fitted to unaided logits. Others would repeat the known concepts.
+            # The residual comes from the logits before any intervention, as in the anchor's fit.
+            # After one, it would hold the known concepts too, and so resist their change.
             residual = anchor.residual(model.decode(code).float().cpu(), before)
             chances = [
                 anchor.what_if(logits, residual, before, _filled(changes, before), keep)

@@ -71,7 +71,8 @@ class Anchor:
     ) -> Tensor:
         """Return the class probabilities, had the concepts been `after` in place of `before`.
 
-        The residual outlasts the change with the chance `kept_share`. Otherwise the rule answers.
+        `logits` are the model's with any known concepts set, and `residual` is the row's u. That
+        outlasts the change with the chance `kept_share`. Otherwise the rule alone answers.
         """
         with_residual = moved(
             logits.double().softmax(1),
